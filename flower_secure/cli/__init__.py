@@ -1,0 +1,1 @@
+"""The `flower-secure` command, one file a subcommand."""

@@ -1,0 +1,1 @@
+"""Arithmetic and primitives. Nothing here knows about messages or rounds."""

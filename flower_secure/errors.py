@@ -1,0 +1,54 @@
+"""The errors that this package raises. Their texts hold public inputs only."""
+
+
+class FlowerSecureError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+
+class SettingError(FlowerSecureError, ValueError):
+    """A setting is outside what is allowed."""
+
+    def __init__(self, name: str, value: object, allowed: str) -> None:
+        super().__init__(name, value, allowed)
+
+    def __str__(self) -> str:
+        name, value, allowed = self.args
+        return f"{name} = {value!r} is not allowed: it must be {allowed}"
+
+
+class Refusal(FlowerSecureError):
+    """A site will not do what it was asked.
+
+    The code goes to the coordinator. The detail stays in the site's log.
+    """
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.detail}"
+
+
+class WireError(FlowerSecureError):
+    """A message is damaged, too large or not of the expected form."""
+
+
+class RoundError(FlowerSecureError):
+    """A sum could not be opened. The model is unchanged."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(code, detail)
+        self.code = code
+
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+class MismatchError(FlowerSecureError):
+    """The coordinator and a site are set up in ways that cannot work together."""
+
+
+class FileError(FlowerSecureError):
+    """A user's file is missing, damaged, of a newer format or cannot be used as it is."""

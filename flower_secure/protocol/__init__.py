@@ -1,0 +1,1 @@
+"""Secure sums of integer vectors, as state machines with no I/O."""

@@ -1,0 +1,1 @@
+"""How both sides lay out what they send in Flower records."""
