@@ -1,0 +1,220 @@
+"""`DPClient`: a Flower client that trains a torch model with DP-SGD."""
+
+import copy
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from flwr.app import Context
+from flwr.client import NumPyClient
+from flwr.common import NDArrays, Scalar
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from flower_secure.clients.dp.budget import Plan, charge_round, public_metrics
+from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.clipping import trainable
+from flower_secure.clients.dp.layers import check_layers
+from flower_secure.clients.dp.loss import Loss, RowLoss
+from flower_secure.clients.dp.rows import read_table
+from flower_secure.clients.dp.step import noised_step
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.accounting import require_positive
+
+_EVALUATION_ROWS = 1024
+
+
+class DPClient(NumPyClient):
+    """Train a model so that all rounds of a run together are (ε, δ)-differentially private.
+
+    Build one for each message, as `client_fn` does: what has been spent lives in `context.state`.
+
+    Parameters
+    ----------
+    model
+        Maps a tensor of rows to a tensor of outputs. It receives the trained weights, and is
+        otherwise left as it is.
+    features, labels
+        All training rows, as arrays or tensors. Scale them by public constants only.
+    context
+        The context that Flower gave to `client_fn`.
+    epsilon, delta
+        The budget of the whole run, for each row, or each patient if `patients` is given.
+    rounds
+        How many times `fit` may be called in the run. A further call is refused.
+    steps_per_round
+        The steps of DP-SGD in one `fit`.
+    sample_rate
+        The chance that a row or patient is in a step's batch.
+    clipping_norm
+        The most that one row or patient adds to a gradient sum.
+    learning_rate
+        The step size, applied to the noised sum over the expected size of a batch.
+    loss
+        A torch loss, or a function of outputs and labels that gives a value for each row. By
+        default `BCEWithLogitsLoss` for one output and `CrossEntropyLoss` for more.
+    patients
+        Each row's patient id. Needed whenever a patient can have several rows.
+    public_size
+        The number of rows (of patients, with `patients`), or a round figure near it, that anyone
+        may know. It is the site's weight and sets the divisor. By default the true number is
+        noised once, which is charged to ε.
+    held_out
+        Features and labels for `evaluate`. They are not covered by ε.
+    device
+        Where to train. By default a CUDA GPU if there is one.
+
+    Raises
+    ------
+    SettingError
+        If a setting is outside what is allowed.
+    Refusal
+        If the data or the model cannot be trained on safely. The detail gives the fix.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        features: ArrayLike | Tensor,
+        labels: ArrayLike | Tensor,
+        *,
+        context: Context,
+        epsilon: float,
+        rounds: int,
+        delta: float = 1e-5,
+        steps_per_round: int = 5,
+        sample_rate: float = 0.2,
+        clipping_norm: float = 3.0,
+        learning_rate: float = 0.6,
+        loss: Loss | None = None,
+        patients: ArrayLike | Tensor | None = None,
+        public_size: int | None = None,
+        held_out: tuple[ArrayLike | Tensor, ArrayLike | Tensor] | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self._plan = Plan(epsilon, delta, rounds, steps_per_round, sample_rate, public_size)
+        require_positive("clipping_norm", clipping_norm)
+        require_positive("learning_rate", learning_rate)
+        if not isinstance(context, Context):
+            raise SettingError("context", type(context).__name__, "the node's flwr Context")
+        check_layers(model)
+        self._model = model
+        self._state = context.state
+        self._clipping_norm = float(clipping_norm)
+        self._learning_rate = float(learning_rate)
+        self._device = _choose_device(device)
+        self._loss = RowLoss(loss)
+        self._by_patient = patients is not None
+        self._table = read_table(model, features, labels, patients)
+        self._held_out = None if held_out is None else read_table(model, *held_out)
+
+    def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
+        """Give copies of the model's arrays, in `state_dict` order."""
+        return [value.cpu().numpy().copy() for value in self._model.state_dict().values()]
+
+    def fit(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """Spend one round of the budget. `config` is the coordinator's, and is ignored.
+
+        Returns
+        -------
+        tuple
+            The new arrays, the site's public size, and its DP settings with the ε spent so far.
+        """
+        self._load(parameters)
+        method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
+        clipper = method(self._model, self._loss, self._clipping_norm, self._device)
+        plan = self._plan
+        spending = charge_round(self._state, plan, len(self._table))
+        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
+            for _ in range(plan.steps_per_round):
+                noised_step(
+                    clipper,
+                    self._table,
+                    sample_rate=float(plan.sample_rate),
+                    noise_multiplier=spending.noise_multiplier,
+                    step_size=self._learning_rate / (float(plan.sample_rate) * spending.size),
+                )
+        # Only what was noised comes back from the copy that saw the data.
+        with torch.no_grad():
+            for name, parameter in trainable(self._model).items():
+                parameter.copy_(clipper.parameters[name])
+        return self.get_parameters({}), spending.size, dict(public_metrics(plan, spending))
+
+    def evaluate(
+        self, parameters: NDArrays, config: dict[str, Scalar]
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        """Give the exact mean loss on the held-out rows and their number, or weight 0 if none."""
+        rows = self._held_out
+        if rows is None or not len(rows):
+            return 0.0, 0, {}
+        self._load(parameters)
+        # A copy, so that no layer can carry these rows into the next update.
+        model = copy.deepcopy(self._model).to(self._device).eval()
+        total = 0.0
+        with _withheld_errors("evaluation-failed"), torch.no_grad():
+            for start in range(0, len(rows), _EVALUATION_ROWS):
+                piece = slice(start, start + _EVALUATION_ROWS)
+                outputs = model(rows.features[piece].to(self._device, copy=True))
+                total += float(self._loss(outputs, rows.labels[piece].to(self._device)).sum())
+        return total / len(rows), len(rows), {}
+
+    def _load(self, parameters: NDArrays) -> None:
+        state = self._model.state_dict()
+        if len(parameters) != len(state):
+            raise Refusal(
+                "model-mismatch",
+                f"got {len(parameters)} arrays for a model of {len(state)}: "
+                "send every entry of state_dict, in order",
+            )
+        for (name, own), array in zip(state.items(), parameters, strict=True):
+            if np.shape(array) != tuple(own.shape):
+                raise Refusal(
+                    "model-mismatch",
+                    f"'{name}' has shape {tuple(own.shape)} here, but {np.shape(array)} was sent",
+                )
+            state[name] = torch.from_numpy(np.array(array)).to(own.dtype)
+        for name in trainable(self._model):
+            if not state[name].isfinite().all():
+                raise Refusal("model-not-finite", f"'{name}' was sent with a NaN or an infinity")
+        self._model.load_state_dict(state)
+
+
+def _choose_device(device: str | torch.device | None) -> torch.device:
+    has_gpu = torch.cuda.is_available()
+    if device is None:
+        return torch.device("cuda" if has_gpu else "cpu")
+    usable = ["cpu"]
+    if has_gpu:
+        usable += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if str(device) not in usable:
+        raise SettingError("device", str(device), f"one of {', '.join(usable)}")
+    return torch.device(device)
+
+
+@contextmanager
+def _withheld_errors(code: str) -> Iterator[None]:
+    """Replace an error met on real rows, since torch puts values and batch sizes in its texts."""
+    try:
+        yield
+    except Exception as error:
+        raise Refusal(
+            code,
+            f"the model or the loss raised {type(error).__name__} on the site's rows (its text "
+            "may hold data): run them on all rows outside Flower to see it",
+        ) from None
+
+
+@contextmanager
+def _fresh_torch_seed(device: torch.device) -> Iterator[None]:
+    """Keep dropout unpredictable: with known masks, one row would shift those of all later rows."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(secrets.randbits(63))
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(secrets.randbits(63))
+        yield

@@ -1,0 +1,91 @@
+"""A site's table, grouped into the units that ε protects."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
+
+from flower_secure.errors import Refusal, SettingError
+
+
+@dataclass(frozen=True, repr=False)
+class Batch:
+    """Rows in which those of one unit are adjacent, and the number of rows of each unit."""
+
+    features: Tensor
+    labels: Tensor
+    sizes: Tensor
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def select(self, units: Tensor | NDArray[np.intp]) -> "Batch":
+        """Take some units, each with all of its rows."""
+        units = torch.as_tensor(units)
+        rows, sizes = units, self.sizes[units]
+        if len(self) != len(self.features):
+            shifts = (self.sizes.cumsum(0) - self.sizes)[units] - (sizes.cumsum(0) - sizes)
+            rows = torch.arange(int(sizes.sum())) + shifts.repeat_interleave(sizes)
+        return Batch(self.features.index_select(0, rows), self.labels.index_select(0, rows), sizes)
+
+
+def read_table(
+    model: nn.Module,
+    features: ArrayLike | Tensor,
+    labels: ArrayLike | Tensor,
+    patients: ArrayLike | Tensor | None = None,
+) -> Batch:
+    """Check a table and give it the model's types. Without `patients` each row is a unit."""
+    inputs, targets = _as_tensor("features", features), _as_tensor("labels", labels)
+    if inputs.is_floating_point() or not _takes_indices(model):
+        inputs = inputs.to(next(p.dtype for p in model.parameters() if p.requires_grad))
+    else:
+        inputs = inputs.long()
+    if len(inputs) != len(targets):
+        raise Refusal("bad-data", "features and labels must have the same number of rows")
+    for name, values in (("features", inputs), ("labels", targets)):
+        if not values.isfinite().all():
+            raise Refusal(
+                "bad-data",
+                f"the {name} hold a NaN or an infinite value: "
+                "fill it with a public constant, or drop the row",
+            )
+    if patients is None:
+        return Batch(inputs, targets, torch.ones(len(inputs), dtype=torch.long))
+    owners = _number_patients(patients, len(inputs))
+    order = torch.argsort(owners, stable=True)
+    return Batch(inputs[order], targets[order], torch.bincount(owners))
+
+
+def _as_tensor(name: str, values: ArrayLike | Tensor) -> Tensor:
+    if isinstance(values, Tensor) and values.ndim:
+        return values.detach().cpu()
+    # A loader would bring its own batches, and ε holds for Poisson samples only.
+    if hasattr(values, "__array__"):
+        array = np.asarray(values)
+        if array.ndim and array.dtype.kind in "biuf":
+            return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    raise SettingError(
+        name,
+        type(values).__name__,
+        "a numeric array or tensor of all rows (DPClient draws its own batches)",
+    )
+
+
+def _takes_indices(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+
+
+def _number_patients(patients: ArrayLike | Tensor, rows: int) -> Tensor:
+    ids = patients.cpu().numpy() if isinstance(patients, Tensor) else np.asarray(patients)
+    if ids.shape != (rows,):
+        raise Refusal("bad-data", "patients must hold one id for each row")
+    try:
+        # Only NaN differs from itself.
+        if not (ids != ids).any():
+            return torch.from_numpy(np.unique(ids, return_inverse=True)[1])
+    except TypeError:
+        pass
+    raise Refusal("bad-data", "every row needs a patient id: all numbers, or all strings")

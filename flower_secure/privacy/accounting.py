@@ -1,0 +1,154 @@
+"""Privacy events, the ε that they add up to, and the noise that meets a target.
+
+Two data sets are neighbours when one has a unit (a row, or a patient) that the other lacks.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Integral, Real
+
+import dp_accounting
+
+from flower_secure.errors import SettingError
+
+# Below this the noise protects nobody, and the accountant's tables grow without bound.
+LEAST_NOISE = 0.1
+MOST_NOISE = 1e6
+# The accountant drops about 1e-15 of probability in each composition.
+LEAST_DELTA = 1e-12
+_CALIBRATION_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class GaussianEvent:
+    """Releases of a Poisson-sampled sum with Gaussian noise.
+
+    Attributes
+    ----------
+    noise_multiplier
+        The noise's standard deviation, over the most that one unit moves the sum.
+    sample_rate
+        The chance that a unit is in a sum.
+    steps
+        The number of such releases.
+    """
+
+    noise_multiplier: float
+    sample_rate: float = 1.0
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        require_positive("noise_multiplier", self.noise_multiplier)
+        require_rate("sample_rate", self.sample_rate)
+        require_count("steps", self.steps, least=0)
+
+
+def spent_epsilon(events: Iterable[GaussianEvent], delta: float) -> float:
+    """Give an upper bound on the ε of all events together, by privacy loss distributions."""
+    require_delta(delta)
+    steps: Counter[tuple[float, float]] = Counter()
+    for event in events:
+        if not isinstance(event, GaussianEvent):
+            raise SettingError("event", type(event).__name__, "a GaussianEvent")
+        steps[event.noise_multiplier, event.sample_rate] += event.steps
+    merged = tuple(GaussianEvent(*kind, count) for kind, count in sorted(steps.items()) if count)
+    return _compose(merged, delta) if merged else 0.0
+
+
+@lru_cache(maxsize=256)
+def calibrate_noise(
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    steps: int,
+    beside: tuple[GaussianEvent, ...] = (),
+) -> float:
+    """Find the least noise multiplier, to within 0.1%, that spends at most `epsilon`.
+
+    Parameters
+    ----------
+    epsilon, delta
+        The budget.
+    sample_rate, steps
+        The releases that the noise is for.
+    beside
+        Other events that the same budget must cover.
+    """
+    require_positive("epsilon", epsilon)
+    require_count("steps", steps)
+
+    def fits(noise: float) -> bool:
+        return spent_epsilon([*beside, GaussianEvent(noise, sample_rate, steps)], delta) <= epsilon
+
+    # Come down from much noise, where the accountant is quickest.
+    enough = 16.0
+    while not fits(enough):
+        enough *= 4
+        if enough > MOST_NOISE:
+            raise SettingError("epsilon", epsilon, f"large enough for {steps} steps")
+    too_little = enough / 2
+    while fits(too_little):
+        if too_little == LEAST_NOISE:
+            return LEAST_NOISE
+        enough, too_little = too_little, max(too_little / 2, LEAST_NOISE)
+    while enough > too_little * (1 + _CALIBRATION_TOLERANCE):
+        middle = math.sqrt(enough * too_little)
+        enough, too_little = (middle, too_little) if fits(middle) else (enough, middle)
+    return enough
+
+
+def require_positive(name: str, value: object) -> None:
+    """Raise `SettingError` unless the value is a finite number above 0."""
+    if not 0 < _as_number(value) < math.inf:
+        raise SettingError(name, value, "a finite number above 0")
+
+
+def require_rate(name: str, value: object) -> None:
+    """Raise `SettingError` unless the value is a chance other than 0."""
+    if not 0 < _as_number(value) <= 1:
+        raise SettingError(name, value, "above 0 and at most 1")
+
+
+def require_delta(value: object) -> None:
+    """Raise `SettingError` unless the value is a δ that can be accounted for."""
+    if not LEAST_DELTA <= _as_number(value) < 1:
+        raise SettingError("delta", value, f"at least {LEAST_DELTA} and below 1")
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Raise `SettingError` unless the value is a whole number of `least` or more."""
+    if not (isinstance(value, Integral) and _as_number(value) >= least):
+        raise SettingError(name, value, f"a whole number of {least} or more")
+
+
+def _as_number(value: object) -> float:
+    # NaN fails every comparison.
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+
+
+@lru_cache(maxsize=1024)
+def _compose(events: tuple[GaussianEvent, ...], delta: float) -> float:
+    accountant = dp_accounting.pld.PLDAccountant(
+        dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE, _loss_interval(events)
+    )
+    for event in events:
+        release = dp_accounting.GaussianDpEvent(event.noise_multiplier)
+        if event.sample_rate < 1:
+            release = dp_accounting.PoissonSampledDpEvent(event.sample_rate, release)
+        accountant.compose(release, int(event.steps))
+    return float(accountant.get_epsilon(delta))
+
+
+def _loss_interval(events: tuple[GaussianEvent, ...]) -> float:
+    """Choose the grid of privacy losses. Any grid gives an upper bound; a fine one is slow."""
+    variance = widest = 0.0
+    for event in events:
+        shift = 1 / event.noise_multiplier
+        sampled = event.sample_rate**2 * math.expm1(min(shift**2, 100))
+        variance += event.steps * min(sampled, shift**2)
+        widest = max(widest, shift * (10 + shift))
+    typical_loss = math.sqrt(variance / sum(event.steps for event in events))
+    return max(typical_loss / 10, widest / 20_000)
