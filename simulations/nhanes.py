@@ -1,0 +1,37 @@
+"""The public data of the demo: NHANES 2017–2018, from the CDC (see data/README.md)."""
+
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+
+from flower_secure.simulations.dataset import Patients
+
+LABEL = "diabetes"
+
+# (centre, spread) of each feature: round clinical figures. Statistics of the rows themselves
+# would be a use of the data that ε does not cover.
+SCALES = {
+    "age": (50.0, 18.0),  # years
+    "male": (0.5, 0.5),
+    "bmi": (30.0, 7.0),  # kg/m²
+    "waist": (100.0, 17.0),  # cm
+    "systolic": (125.0, 20.0),  # mmHg
+    "diastolic": (72.0, 13.0),  # mmHg
+    "hdl": (53.0, 16.0),  # mg/dL
+    "cholesterol": (190.0, 40.0),  # mg/dL
+    "pulse": (72.0, 12.0),  # a minute
+    "income_ratio": (2.5, 1.6),  # family income over the poverty line
+    "smoked": (0.5, 0.5),  # 100 cigarettes or more in a lifetime
+    "vigorous_recreation": (0.25, 0.5),
+}
+
+
+@cache
+def load_nhanes() -> Patients:
+    """Return all 5,098 adults. A missing value becomes the feature's centre."""
+    with (files("flower_secure.simulations") / "data" / "nhanes.csv").open() as csv:
+        table = np.genfromtxt(csv, delimiter=",", names=True)
+    scaled = [(table[name] - centre) / spread for name, (centre, spread) in SCALES.items()]
+    features = np.nan_to_num(np.column_stack(scaled))
+    return Patients(features.astype(np.float32), table[LABEL].astype(np.float32))
