@@ -1,10 +1,10 @@
 """A trial on made-up rows, which shows whether clipping really bounds this model and loss.
 
-Only the shape and type of the site's rows enter it, so its errors hold no patient's data.
+The model sees only the shape and type of the site's rows, so its errors hold no patient's data.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -20,7 +20,7 @@ from flower_secure.clients.dp.clipping import (
 )
 from flower_secure.clients.dp.layers import refuse_layer
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.rows import Batch
+from flower_secure.clients.dp.rows import Batch, takes_indices
 from flower_secure.errors import FlowerSecureError, Refusal
 
 # Odd and prime, so that no other axis is likely to pass for the rows.
@@ -33,23 +33,9 @@ def choose_clipper(
     model: nn.Module, loss: RowLoss, table: Batch, *, by_patient: bool
 ) -> type[Clipper]:
     """Give the fastest method that clips this model correctly, or refuse and name the cause."""
-    with _same_randomness():
-        subject, batch = _made_up_model(model), _made_up_rows(table)
     try:
-        with torch.no_grad():
-            _check_state_is_kept(subject, batch)
-            repeatable = _check_rows_stay_apart(subject, loss, batch, table.labels)
-        gradients = _row_gradients(subject, loss, batch)
-        # Half the typical norm, so that clipping has work to do.
-        bound = float(gradients.norm(dim=1).median()) / 2 or 1.0
-        verify = partial(_check_clipper, subject, loss, batch, gradients, bound, repeatable)
-        if not by_patient:
-            try:
-                return verify(GhostClipper)
-            except Exception:
-                # Tied or unused weights, for example. Hooks either work or give the reason.
-                pass
-        return verify(HookClipper)
+        with _same_randomness():
+            return _run_trial(_made_up_model(model), loss, table, by_patient)
     except FlowerSecureError:
         raise
     except Exception as error:
@@ -61,6 +47,24 @@ def choose_clipper(
         raise Refusal(
             "unsafe-model", f"{fix}. On made-up rows: {type(error).__name__}: {error}"
         ) from error
+
+
+def _run_trial(model: nn.Module, loss: RowLoss, table: Batch, by_patient: bool) -> type[Clipper]:
+    batch = _made_up_rows(table)
+    with torch.no_grad():
+        _check_state_is_kept(model, batch)
+        # A sample of one row is common, and is where squeeze() goes wrong.
+        loss.check_labels(_trace(model, batch.features[:1])[""], table.labels)
+        repeatable = _check_rows_stay_apart(model, loss, batch)
+    gradients = _row_gradients(model, loss, batch)
+    # Half the typical norm, so that clipping has work to do.
+    bound = float(gradients.norm(dim=1).median()) / 2 or 1.0
+    verify = partial(_check_clipper, model, loss, batch, gradients, bound, repeatable)
+    if not by_patient:
+        # It fails on tied or unused weights, for example. Hooks then work, or give the reason.
+        with suppress(Exception):
+            return verify(GhostClipper)
+    return verify(HookClipper)
 
 
 @contextmanager
@@ -112,19 +116,16 @@ def _check_state_is_kept(model: nn.Module, batch: Batch) -> None:
             )
 
 
-def _check_rows_stay_apart(model: nn.Module, loss: RowLoss, batch: Batch, labels: Tensor) -> bool:
+def _check_rows_stay_apart(model: nn.Module, loss: RowLoss, batch: Batch) -> bool:
     """Change the last row, then remove it. Tell whether the model is free of randomness."""
     whole = _trace(model, batch.features)
-    loss.check_labels(whole[""], labels)
     losses = loss(whole[""], batch.labels)
     repeatable = torch.equal(whole[""], _trace(model, batch.features, seed=1)[""])
 
     changed = Batch(batch.features.clone(), batch.labels.clone(), batch.sizes)
-    # A large value also disturbs a maximum over the batch.
     changed.features[-1] = batch.features[-1] < 1
-    if batch.features.is_floating_point() and not any(
-        isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules()
-    ):
+    if not takes_indices(model):
+        # A large value also disturbs a maximum over the batch.
         changed.features[-1] += 4
     changed.labels[-1] = batch.labels[-1] == 0
     neighbours = [changed]
@@ -224,8 +225,6 @@ def _check_clipper(
             "with the rows on the first axis",
         )
     if repeatable:
-        # A sample of one row is common, and is where squeeze() goes wrong.
-        _trace(model, batch.features[:1])
         moved = total - clipper.clipped_sum(batch.select(torch.arange(_ROWS - 1)))
         if not moved.norm() <= bound * (1 + _TOLERANCE):
             refuse_layer(model, "", f"with the loss {loss.name} lets one row exceed the bound")

@@ -24,6 +24,9 @@ def training_copy(model: nn.Module) -> nn.Module:
     for layer in twin.modules():
         if getattr(layer, "inplace", False) is True:
             setattr(layer, "inplace", False)  # noqa: B010
+        # Opacus gives the padding row a gradient, and noise moves it in any case.
+        if isinstance(layer, nn.Embedding):
+            layer.padding_idx = None
     return twin
 
 
@@ -62,7 +65,7 @@ class Clipper(ABC):
         """
         parameters = self.parameters.values()
         total = next(iter(parameters)).new_zeros(sum(p.numel() for p in parameters))
-        parts = total.split([p.numel() for p in parameters])
+        parts = total.split_with_sizes([p.numel() for p in parameters])
         with warnings.catch_warnings(), torch.enable_grad():
             # Torch remarks on every first layer, whose input needs no gradient.
             warnings.filterwarnings("ignore", "Full backward hook is firing")
@@ -113,6 +116,9 @@ class GhostClipper(Clipper):
     name = "ghost"
 
     def _wrap(self, model: nn.Module) -> Any:
+        for layer in model.modules():
+            if type(layer) is nn.Linear and layer.weight.requires_grad:
+                layer.register_forward_pre_hook(_require_flat_rows)
         return GradSampleModuleFastGradientClipping(
             model, loss_reduction="sum", strict=False, max_grad_norm=self.bound
         )
@@ -170,3 +176,10 @@ class HookClipper(Clipper):
             norms, by_unit = norms[finite], {name: rows[finite] for name, rows in by_unit.items()}
         factors = (self.bound / (norms + 1e-6)).clamp(max=1)
         return tuple(factors @ by_unit[n] if n in by_unit else None for n in self.parameters)
+
+
+def _require_flat_rows(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    # Over a sequence, the ghost norm is a sum of signed terms. With large weights, which the
+    # coordinator chooses, they cancel in float32 and the norm comes out too small.
+    if inputs[0].ndim != 2:
+        raise ValueError("ghost clipping cannot bound a linear layer over a sequence")

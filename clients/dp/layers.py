@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from flower_secure.errors import Refusal, SettingError
 
-_REPLACEMENTS = {
+_REPLACEMENTS: dict[type[nn.Module], str] = {
     nn.LSTM: "DPLSTM",
     nn.GRU: "DPGRU",
     nn.RNN: "DPRNN",

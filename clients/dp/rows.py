@@ -39,7 +39,7 @@ def read_table(
 ) -> Batch:
     """Check a table and give it the model's types. Without `patients` each row is a unit."""
     inputs, targets = _as_tensor("features", features), _as_tensor("labels", labels)
-    if inputs.is_floating_point() or not _takes_indices(model):
+    if inputs.is_floating_point() or not takes_indices(model):
         inputs = inputs.to(next(p.dtype for p in model.parameters() if p.requires_grad))
     else:
         inputs = inputs.long()
@@ -74,7 +74,8 @@ def _as_tensor(name: str, values: ArrayLike | Tensor) -> Tensor:
     )
 
 
-def _takes_indices(model: nn.Module) -> bool:
+def takes_indices(model: nn.Module) -> bool:
+    """Tell whether the model may look its input up in a table."""
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
 
 

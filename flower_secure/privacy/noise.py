@@ -69,7 +69,7 @@ def add_noise(
     if not 0 < deviation < math.inf:
         raise SettingError("deviation", deviation, "a finite number above 0")
     cell = deviation * NOISE_GRID
-    noised: NDArray[np.float64] = gaussian(len(values), stream)
+    noised = gaussian(len(values), stream).astype(np.float64, copy=False)
     noised *= deviation
     noised += values
     noised /= cell

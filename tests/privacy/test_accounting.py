@@ -1,0 +1,92 @@
+import math
+
+import pytest
+from scipy.stats import norm
+
+from flower_secure.errors import SettingError
+from flower_secure.privacy.accounting import (
+    LEAST_NOISE,
+    GaussianEvent,
+    calibrate_noise,
+    spent_epsilon,
+)
+
+
+@pytest.mark.parametrize(
+    ("rate", "noise", "steps", "rdp", "prv"),
+    [
+        (256 / 60000, 1.1, 14_062, 2.597, 2.392),
+        (256 / 60000, 1.3, 3_516, 0.955, 0.875),
+        (0.05, 4.0, 200, 0.733, 0.676),
+    ],
+)
+def test_known_answers_of_opacus(rate, noise, steps, rdp, prv):
+    epsilon = spent_epsilon([GaussianEvent(noise, rate, steps)], 1e-5)
+    assert epsilon == pytest.approx(prv, abs=0.02)
+    assert epsilon < rdp
+
+
+@pytest.mark.parametrize(("shares", "expected"), [(4, 1.14), (3, 1.37), (1, 3.02)])
+def test_known_cost_of_missing_noise_shares(shares, expected):
+    noise = calibrate_noise(1.0, 1e-5, 0.05, 200) * math.sqrt(shares / 5)
+    assert spent_epsilon([GaussianEvent(noise, 0.05, 200)], 1e-5) == pytest.approx(
+        expected, rel=0.025
+    )
+
+
+@pytest.mark.parametrize("noise", [0.5, 3.0, 200.0])
+def test_epsilon_is_a_close_upper_bound_on_the_exact_gaussian_curve(noise):
+    def exact_delta(epsilon):
+        centre, half = -epsilon * noise, 0.5 / noise
+        return norm.cdf(centre + half) - math.exp(epsilon) * norm.cdf(centre - half)
+
+    epsilon = spent_epsilon([GaussianEvent(noise)], 1e-5)
+    assert exact_delta(epsilon) <= 1e-5 * (1 + 1e-6) < exact_delta(0.99 * epsilon)
+
+
+def test_events_compose():
+    round_, other = GaussianEvent(2.0, 0.1, 5), GaussianEvent(10.0)
+    together = spent_epsilon([round_] * 20, 1e-5)
+    assert together == spent_epsilon([GaussianEvent(2.0, 0.1, 100)], 1e-5)
+    assert spent_epsilon([other, *[round_] * 20], 1e-5) > together
+
+
+def test_an_empty_history_costs_nothing():
+    assert spent_epsilon([], 1e-5) == 0
+    assert spent_epsilon([GaussianEvent(1.0, 0.1, 0)], 1e-5) == 0
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "rate", "steps"), [(0.01, 0.2, 50), (0.5, 0.2, 50), (8, 0.01, 1000), (1, 1.0, 1)]
+)
+def test_calibration_meets_the_target_and_wastes_little(epsilon, rate, steps):
+    noise = calibrate_noise(epsilon, 1e-5, rate, steps)
+    assert 0.99 * epsilon < spent_epsilon([GaussianEvent(noise, rate, steps)], 1e-5) <= epsilon
+
+
+def test_calibration_leaves_room_for_other_events():
+    count = GaussianEvent(8.0)
+    noise = calibrate_noise(1.0, 1e-5, 0.2, 50, (count,))
+    assert 0.99 < spent_epsilon([count, GaussianEvent(noise, 0.2, 50)], 1e-5) <= 1
+    with pytest.raises(SettingError, match="epsilon"):
+        calibrate_noise(0.1, 1e-5, 0.2, 50, (count,))
+
+
+def test_a_huge_epsilon_still_gets_noise():
+    assert calibrate_noise(1e6, 1e-5, 1.0, 1) == LEAST_NOISE
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("noise_multiplier", lambda: GaussianEvent(0.0)),
+        ("sample_rate", lambda: GaussianEvent(1.0, 1.5)),
+        ("steps", lambda: GaussianEvent(1.0, 0.5, 2.5)),
+        ("delta", lambda: spent_epsilon([], 0.0)),
+        ("event", lambda: spent_epsilon([(1.0, 0.5, 2)], 1e-5)),
+        ("epsilon", lambda: calibrate_noise(math.nan, 1e-5, 0.5, 2)),
+    ],
+)
+def test_bad_settings_are_named(name, call):
+    with pytest.raises(SettingError, match=f"^{name} = "):
+        call()
