@@ -1,5 +1,6 @@
 import copy
 import math
+import secrets
 import traceback
 
 import numpy as np
@@ -107,6 +108,11 @@ def test_torch_seed_does_not_fix_the_noise(fit):
         return fit(zeroed(2000), np.zeros((5, 2000)), np.zeros(5))[0][0][0]
 
     assert abs(np.corrcoef(noise(), noise())[0, 1]) < 0.1
+
+
+def test_noise_and_batches_come_from_the_keyed_stream_alone(fit, monkeypatch):
+    monkeypatch.setattr(secrets, "token_bytes", bytes)
+    np.testing.assert_array_equal(fit(zeroed(4))[0], fit(zeroed(4))[0])
 
 
 def test_torch_seed_does_not_fix_dropout_and_is_left_alone(fit):
