@@ -1,0 +1,18 @@
+"""The hospital's side: `secure_mod`, and `DPClient`, which loads torch on first use."""
+
+from typing import TYPE_CHECKING
+
+from flower_secure.clients.mod import SecureMod, secure_mod
+
+if TYPE_CHECKING:
+    from flower_secure.clients.dp.client import DPClient
+
+__all__ = ["DPClient", "SecureMod", "secure_mod"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "DPClient":
+        from flower_secure.clients.dp.client import DPClient
+
+        return DPClient
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

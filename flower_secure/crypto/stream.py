@@ -36,4 +36,5 @@ class Stream:
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Draw uniform multiples of 2^-53 in [0, 1)."""
-        return (self.words(count, np.uint64) >> np.uint64(11)).view(np.int64) * 2.0**-53
+        top = (self.words(count, np.uint64) >> np.uint64(11)).view(np.int64)
+        return np.multiply(top, 2.0**-53, dtype=np.float64)

@@ -1,0 +1,145 @@
+"""Calls the site's own app, of either API, and reads its reply."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.common import Code
+from flwr.compat.common import recorddict_compat as compat
+
+from flower_secure.errors import Refusal
+from flower_secure.records import envelope
+from flower_secure.records.arrays import to_model
+from flower_secure.records.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
+from flower_secure.rounds.messages import TRAIN, Metrics
+from flower_secure.rounds.work import Result, Task
+
+
+class AppCall:
+    """One run of the app. Afterwards `shared` holds the extras that the site allows out."""
+
+    def __init__(
+        self,
+        message: Message,
+        request: Request,
+        app: Callable[[Message], Message],
+        allowed: Collection[str],
+    ) -> None:
+        self.keys: Keys | None = None
+        self.shared: dict[str, Any] = {}
+        self.purpose = message.metadata.message_type.partition(".")[0]
+        self._message, self._request, self._app, self._allowed = message, request, app, allowed
+        self._arrays = envelope.find_arrays(
+            request.task, request.keys.arrays, LEGACY_ARRAYS.get(self.purpose, "")
+        )
+
+    def task(self) -> Task:
+        """Describe the call to the engine, which makes it at most once a round."""
+        model = to_model(self._request.task.array_records[self._arrays]) if self._arrays else {}
+        return Task(self.purpose, model, self._run)
+
+    def _run(self) -> Result:
+        aliases = {
+            LEGACY_ARRAYS.get(self.purpose, ""): self._arrays or "",
+            LEGACY_CONFIG.get(self.purpose, ""): self._request.keys.config,
+        }
+        content = _EitherApi(self._request.task, aliases)
+        reply = self._app(Message(metadata=self._message.metadata, content=content))  # type: ignore[call-overload]
+        if reply.has_error():
+            raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
+        if "fitres.status" in reply.content or "evaluateres.status" in reply.content:
+            return self._read_legacy(reply.content)
+        return self._read(reply.content)
+
+    def _read(self, content: RecordDict) -> Result:
+        keys = self._request.keys
+        weighted = [name for name, item in content.metric_records.items() if keys.weight in item]
+        if len(weighted) != 1:
+            raise Refusal("bad-weight", f"exactly one MetricRecord must hold {keys.weight!r}")
+        metrics: Metrics = dict(content.metric_records[weighted[0]])  # type: ignore[arg-type]
+        weight = metrics.pop(keys.weight)
+        if isinstance(weight, list):
+            raise Refusal("bad-weight", f"{keys.weight!r} must be a single number")
+        self.keys, summed, tensors = replace(keys, metrics=weighted[0]), {weighted[0]}, {}
+        if self.purpose == TRAIN:
+            if (arrays := envelope.find_arrays(content, keys.arrays)) is None:
+                detail = f"the reply needs one ArrayRecord, or one named {keys.arrays!r}"
+                raise Refusal("wrong-shape", detail)
+            self.keys = replace(self.keys, arrays=arrays)
+            summed.add(arrays)
+            tensors = to_model(content.array_records[arrays])
+        self._share({name: record for name, record in content.items() if name not in summed})
+        return Result(weight, tensors, metrics)
+
+    def _read_legacy(self, content: RecordDict) -> Result:
+        metrics: Metrics = {}
+        if self.purpose == TRAIN:
+            fit = compat.recorddict_to_fitres(content, keep_input=True)
+            status, weight, reported = fit.status, fit.num_examples, fit.metrics
+            tensors = to_model(content.array_records["fitres.parameters"])
+        else:
+            scores = compat.recorddict_to_evaluateres(content)
+            status, weight, reported = scores.status, scores.num_examples, scores.metrics
+            tensors, metrics[envelope.LOSS] = {}, scores.loss
+            if weight and not math.isfinite(scores.loss):
+                raise Refusal("not-finite", "the loss is NaN or infinity")
+        if status.code != Code.OK:
+            raise Refusal("site-error", f"the client returned {status.code.name}: {status.message}")
+        metrics |= {name: item for name, item in reported.items() if isinstance(item, int | float)}
+        self._share({name: value for name, value in reported.items() if name not in metrics})
+        return Result(weight, tensors, metrics)
+
+    def _share(self, extras: Mapping[str, Any]) -> None:
+        self.shared = {name: value for name, value in extras.items() if name in self._allowed}
+
+
+class _EitherApi(RecordDict):
+    """Records that a NumPyClient finds under its own names.
+
+    A mod cannot tell which kind of app it wraps. The legacy names answer only when asked for,
+    so an `@app.train` function, or a mod that counts the records, sees just what was sent.
+    """
+
+    def __init__(self, records: RecordDict, aliases: Mapping[str, str]) -> None:
+        super().__init__(dict(records))
+        self.aliases = aliases
+
+    @property
+    def array_records(self) -> Any:
+        return _Aliased(super().array_records, self.aliases, ArrayRecord)
+
+    @property
+    def config_records(self) -> Any:
+        return _Aliased(super().config_records, self.aliases, ConfigRecord)
+
+
+class _Aliased(MutableMapping[str, Any]):
+    def __init__(
+        self,
+        records: MutableMapping[str, Any],
+        aliases: Mapping[str, str],
+        empty: Callable[[], Any],
+    ) -> None:
+        self._records, self._aliases, self._empty = records, aliases, empty
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._records or name not in self._aliases:
+            return self._records[name]
+        return self._records.get(self._aliases[name], self._empty())
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._records
+
+    def __setitem__(self, name: str, record: Any) -> None:
+        self._records[name] = record
+
+    def __delitem__(self, name: str) -> None:
+        del self._records[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __len__(self) -> int:
+        return len(self._records)

@@ -1,0 +1,103 @@
+"""`secure_mod`: nothing that the app computes leaves the site, except inside a secure sum."""
+
+import logging
+from collections.abc import Collection
+from typing import cast
+
+from flwr.app import ConfigRecord, Context, Error, Message
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode, MessageTypeLegacy
+
+from flower_secure.clients.app_call import AppCall
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.records import envelope
+from flower_secure.records.envelope import Reply, Request
+from flower_secure.rounds.site import Site
+
+_log = logging.getLogger("flwr.secure")
+
+_ONLY_SUMS = (
+    "this site answers secure sums only. At the coordinator, wrap the strategy, as in "
+    "SecretShareStrategy(FedAvg()) or PaillierStrategy(FedAvg())"
+)
+
+
+class SecureMod:
+    """The client mod. `secure_mod` is the one with default settings.
+
+    Parameters
+    ----------
+    allow
+        Names that may leave the site in clear: extra records of a reply, a NumPyClient's text
+        metrics, and message types other than train and evaluate, such as "query.status".
+        The node config's `secure-allow`, a comma-separated list, adds to them.
+    min_sites
+        The site joins no sum that may be opened with fewer contributions. The node config's
+        `secure-min-sites` can raise it.
+    """
+
+    def __init__(self, allow: Collection[str] = (), min_sites: int = 2) -> None:
+        if isinstance(allow, str):
+            raise SettingError("allow", allow, "a list of names")
+        self._allow, self._min_sites = frozenset(allow), _whole("min_sites", min_sites)
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        """Answer one message."""
+        try:
+            allowed = self._allow | {
+                name.strip() for name in str(context.node_config.get("secure-allow", "")).split(",")
+            }
+            if (request := envelope.read_request(message.content)) is not None:
+                call = AppCall(message, request, lambda task: call_next(task, context), allowed)
+                return self._take_part(message, context, request, call)
+            _check_plain(message.metadata.message_type, context, allowed)
+            return call_next(message, context)
+        except Refusal as refusal:
+            _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
+            reason = (
+                f"plain-request: {_ONLY_SUMS}" if refusal.code == "plain-request" else refusal.code
+            )
+        except Exception:
+            # Flower would send the exception's text, which may quote a patient's data.
+            _log.exception("The site raised an exception.")
+            reason = "site-error"
+        error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: {reason}")
+        return Message(error, reply_to=message)
+
+    def _take_part(
+        self, message: Message, context: Context, request: Request, call: AppCall
+    ) -> Message:
+        floor = _whole("secure-min-sites", context.node_config.get("secure-min-sites", 2))
+        memory = cast(dict[str, bytes], dict(context.state.get(envelope.NAME, {})))
+        # Flower carries the state over to the next run of a series. Keys must not follow.
+        if memory.get("run") != (run := context.run_id.to_bytes(8)):
+            memory = {"run": run}
+        site = Site(context.run_id, context.node_id, memory, max(floor, self._min_sites))
+        frame = site.handle(request.frame, call.task())
+        context.state[envelope.NAME] = ConfigRecord({**memory})
+        reply = Reply(frame, call.keys, call.shared)
+        if request.legacy:
+            return Message(envelope.write_legacy_reply(reply, call.purpose), reply_to=message)
+        return Message(envelope.write_reply(reply), reply_to=message)
+
+
+def _check_plain(message_type: str, context: Context, allowed: Collection[str]) -> None:
+    """Refuse a message that is no part of a secure sum, unless the site allows its type."""
+    if message_type.partition(".")[0] in ("train", "evaluate"):
+        raise Refusal("plain-request", _ONLY_SUMS)
+    # A legacy server with no initial parameters asks one site for its untrained model.
+    untrained = envelope.NAME not in context.state
+    if message_type == MessageTypeLegacy.GET_PARAMETERS and untrained:
+        return
+    if message_type not in allowed:
+        detail = f"to answer {message_type!r} messages in clear, add that name to secure-allow"
+        raise Refusal("not-allowed", detail)
+
+
+def _whole(name: str, value: object) -> int:
+    if type(value) is not int or value < 2:
+        raise SettingError(name, value, "a whole number, 2 or more")
+    return value
+
+
+secure_mod = SecureMod()

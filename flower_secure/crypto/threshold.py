@@ -1,0 +1,108 @@
+"""Threshold decryption of Paillier ciphertexts, by Shoup's threshold RSA modulo N.
+
+Modulo N a ciphertext c is r^N. The holders share d = 1/N mod p'q', so t of them can compute
+w = r^(4Δ²) with Δ = n!, and then c^(4Δ²) / w^N = 1 + 4Δ²mN mod N².
+"""
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import gmpy2
+from gmpy2 import mpz
+
+from flower_secure.crypto import primes
+from flower_secure.crypto.paillier import PublicKey
+from flower_secure.crypto.threads import spread
+from flower_secure.errors import RoundError
+
+
+@dataclass(frozen=True)
+class ThresholdKey:
+    """A public key whose secret is shared among `holders`, any `threshold` of whom decrypt."""
+
+    public: PublicKey
+    holders: int
+    threshold: int
+
+    @property
+    def delta(self) -> int:
+        """Δ = n!, which makes every Lagrange coefficient an integer."""
+        return math.factorial(self.holders)
+
+
+@dataclass(frozen=True)
+class KeyShare:
+    """One holder's secret. Holders count from 0, and holder i has the point i + 1."""
+
+    holder: int
+    value: int = field(repr=False)
+
+
+def deal(key_bits: int, holders: int, threshold: int) -> tuple[ThresholdKey, list[KeyShare]]:
+    """Make a key and split it. The factors do not outlive this call."""
+    first = second = primes.safe_prime(key_bits // 2)
+    while second == first:
+        second = primes.safe_prime(key_bits // 2)
+    modulus, order = first * second, (first // 2) * (second // 2)
+    coefficients = [pow(modulus, -1, order)]
+    coefficients += [secrets.randbelow(order) for _ in range(threshold - 1)]
+    shares = []
+    for holder in range(holders):
+        value = sum(term * (holder + 1) ** degree for degree, term in enumerate(coefficients))
+        shares.append(KeyShare(holder, value % order))
+    base = -(secrets.randbelow(modulus) ** 2) % modulus
+    return ThresholdKey(PublicKey(modulus, base), holders, threshold), shares
+
+
+def decrypt_partly(key: ThresholdKey, share: KeyShare, ciphertexts: Sequence[mpz]) -> list[mpz]:
+    """Compute one holder's part. It needs the ciphertexts only modulo N."""
+    modulus, exponent = mpz(key.public.modulus), mpz(2 * key.delta * share.value)
+    return spread(lambda value: gmpy2.powmod_sec(value % modulus, exponent, modulus), ciphertexts)
+
+
+def combine_parts(key: ThresholdKey, parts: Mapping[int, Sequence[mpz]]) -> list[mpz]:
+    """Compute w for each ciphertext from the parts of `threshold` holders."""
+    modulus = mpz(key.public.modulus)
+    holders = sorted(parts)[: key.threshold]
+    weights = []
+    for holder in holders:
+        others = [other for other in holders if other != holder]
+        numerator = 2 * key.delta * math.prod(other + 1 for other in others)
+        weights.append(numerator // math.prod(other - holder for other in others))
+
+    def root(values: Sequence[mpz]) -> mpz:
+        product = mpz(1)
+        for value, weight in zip(values, weights, strict=True):
+            product = product * gmpy2.powmod(value, weight, modulus) % modulus
+        return product
+
+    try:
+        return spread(root, list(zip(*(parts[holder] for holder in holders), strict=True)))
+    except ValueError:
+        raise _wrong_decryption() from None
+
+
+def decrypt(key: ThresholdKey, ciphertexts: Sequence[mpz], roots: Sequence[mpz]) -> list[int]:
+    """Recover the plaintexts. It needs no secret, and it raises unless every w is right."""
+    modulus = mpz(key.public.modulus)
+    square, scale = modulus**2, mpz(4 * key.delta**2)
+    unscale = gmpy2.invert(scale, modulus)
+
+    def plaintext(pair: tuple[mpz, mpz]) -> int:
+        ciphertext, root = pair
+        lifted = gmpy2.powmod(ciphertext, scale, square) * gmpy2.powmod(root, -modulus, square)
+        scaled, remainder = divmod(lifted % square, modulus)
+        if remainder != 1:
+            raise _wrong_decryption()
+        return int(scaled * unscale % modulus)
+
+    try:
+        return spread(plaintext, list(zip(ciphertexts, roots, strict=True)))
+    except ValueError:
+        raise _wrong_decryption() from None
+
+
+def _wrong_decryption() -> RoundError:
+    return RoundError("wrong-decryption", "the key holders' parts do not open the ciphertext")

@@ -1,0 +1,1 @@
+"""From model updates and metrics to integers, and back."""

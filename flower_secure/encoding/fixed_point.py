@@ -1,0 +1,60 @@
+"""A tensor's change since the global model, as integers. All arithmetic is in float64."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.crypto.ring import PIECE, Integers
+from flower_secure.crypto.stream import Stream
+from flower_secure.encoding.model import Tensor, cast_like
+
+
+def largest_change(tensor: Tensor, start: Tensor | None = None) -> float:
+    """Return the largest magnitude of tensor - start: NaN or infinity if any entry is."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        peaks = [np.abs(change, out=change).max() for _, change in _changes(tensor, start)]
+    return float(np.max(peaks, initial=0.0))
+
+
+def quantize(
+    tensor: Tensor, start: Tensor | None, scale: float, out: Integers, dither: Stream | None = None
+) -> None:
+    """Write (tensor - start)·scale, rounded to the nearest, or without bias given a stream."""
+    for place, change in _changes(tensor, start):
+        change *= scale
+        if dither is None:
+            np.rint(change, out=change)
+        else:
+            # Adding the dither to the fraction alone is exact, however large the value.
+            whole = np.floor(change)
+            np.add(whole, dither.uniform(change.size) < change - whole, out=change)
+        out[place] = change
+
+
+def restore(total: Integers, scale: float, start: Tensor) -> Tensor:
+    """Return start + total/scale, in start's shape and type."""
+    flat = start.ravel()
+    mean = np.empty(flat.size, start.dtype)
+    for at in range(0, flat.size, PIECE):
+        place = slice(at, at + PIECE)
+        change = total[place] / scale
+        if not change.any():
+            # float64 would round a large integer that no site touched.
+            mean[place] = flat[place]
+        else:
+            change += flat[place]
+            mean[place] = cast_like(change, start.dtype)
+    return mean.reshape(start.shape)
+
+
+def _changes(tensor: Tensor, start: Tensor | None) -> Iterator[tuple[slice, NDArray[np.float64]]]:
+    flat, base = tensor.ravel(), None if start is None else start.ravel()
+    scratch = np.empty(min(PIECE, flat.size))
+    for at in range(0, flat.size, PIECE):
+        place = slice(at, at + PIECE)
+        change = scratch[: flat[place].size]
+        change[:] = flat[place]
+        if base is not None:
+            change -= base[place]
+        yield place, change

@@ -1,0 +1,89 @@
+"""Each tensor's range, and the modulus, from summed counts of magnitudes.
+
+A site puts one count in each row of a table: the row of each tensor for its weight times its
+largest change, and a last row for its weight. The columns are powers of four.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from flower_secure.crypto.ring import Integers
+from flower_secure.errors import RoundError
+from flower_secure.protocol.messages import site_limit
+
+BUCKETS = 96
+_LEAST_EXPONENT = -64
+SMALLEST = 2.0**_LEAST_EXPONENT
+LARGEST = SMALLEST * 4.0 ** (BUCKETS - 1)
+
+# The mean's error stays under half of this, times max(1, the tensor's magnitude).
+TOLERANCE = 1e-6
+# Spare bits go first to room for growth, which saves exchanges, and then to precision.
+_LEAST_ROOM, _MOST_ROOM = 2.0, 64.0
+_WEIGHT_ROOM = 4.0
+
+
+def count_magnitudes(magnitudes: Sequence[float], out: Integers) -> None:
+    """Mark, in a zeroed table, the least power of four that bounds each magnitude."""
+    for row, magnitude in enumerate(magnitudes):
+        bucket = math.ceil((math.log2(max(magnitude, SMALLEST)) - _LEAST_EXPONENT) / 2)
+        out[row * BUCKETS + bucket] = 1
+
+
+@dataclass(frozen=True)
+class Magnitudes:
+    """What the summed table says: a bound for each tensor, and one below every weight."""
+
+    bounds: tuple[float, ...]
+    least_weight: float
+
+    @classmethod
+    def read(cls, counts: Integers) -> "Magnitudes":
+        """Read a summed table."""
+        rows = [np.flatnonzero(row) for row in counts.reshape(-1, BUCKETS)]
+        if not all(row.size for row in rows):
+            raise RoundError("failed-check", "the counts of magnitudes have an empty row")
+        bounds = tuple(SMALLEST * 4.0 ** int(row[-1]) for row in rows[:-1])
+        return cls(bounds, SMALLEST * 4.0 ** (int(rows[-1][0]) - 1))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The modulus, each tensor's range, and the least weight that keeps the tolerance."""
+
+    bits: int
+    ranges: tuple[float, ...]
+    least_weight: float = 0.0
+
+
+def precise_grid(
+    seen: Magnitudes, scales: Sequence[float], sites: int, usual_bits: int, most_bits: int
+) -> Grid:
+    """Choose a grid so fine that the mean of *any* of the sites keeps the tolerance.
+
+    Each site is off by half a step, so a step of tolerance · the least weight is enough.
+    """
+    steps = [TOLERANCE * scale * seen.least_weight for scale in scales]
+    levels = max((bound / step for bound, step in zip(seen.bounds, steps, strict=True)), default=1)
+    needed = 1 + (sites * math.ceil(_LEAST_ROOM * levels)).bit_length()
+    # A wider modulus is rounded up to whole bytes, which pack faster.
+    bits = usual_bits if needed <= usual_bits else min(most_bits, -(-needed // 8) * 8)
+    limit = site_limit(bits, sites)
+    ranges = tuple(
+        min(max(step * limit / _WEIGHT_ROOM, _LEAST_ROOM * bound), _MOST_ROOM * bound)
+        for bound, step in zip(seen.bounds, steps, strict=True)
+    )
+    if needed > bits:
+        # No promise can be made beforehand. The opened total weight decides.
+        return Grid(bits, ranges)
+    widest = max((span / scale for span, scale in zip(ranges, scales, strict=True)), default=0)
+    return Grid(bits, ranges, min(seen.least_weight, widest / limit / TOLERANCE))
+
+
+def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Grid:
+    """Give each site this many bits, and add the sum's headroom."""
+    bits = site_bits + (sites - 1).bit_length()
+    return Grid(bits, tuple(_LEAST_ROOM * bound for bound in seen.bounds))

@@ -1,0 +1,107 @@
+"""The coordinator's view of the network: it yields requests and is sent the replies."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from flower_secure.errors import MismatchError, WireError
+from flower_secure.protocol import wire
+from flower_secure.protocol.messages import Declined
+from flower_secure.protocol.wire import Expected, Frame, Message
+
+NO_REPLY = "no-reply"
+DAMAGED = "damaged-reply"
+NO_MOD = "no-mod"
+WRONG_VERSION = "wrong-version"
+KEY_LOST = "key-lost"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One request for each of some sites. `with_task` sends the model and config along."""
+
+    frames: Mapping[int, bytes]
+    with_task: bool = False
+
+
+# A reply is a frame, or the code of what went wrong on the way.
+Replies = Iterable[tuple[int, Frame | str]]
+Outcome = TypeVar("Outcome")
+Steps = Generator[Exchange, Replies, Outcome]
+
+
+@dataclass
+class Link:
+    """Sends typed requests for one round, sorts the replies and counts the cost."""
+
+    online: Collection[int]
+    task_bytes: int = 0
+    failures: dict[int, str] = field(default_factory=dict)
+    """Each site's latest failure."""
+    exchanges: int = 0
+    bytes_up: Counter[int] = field(default_factory=Counter)
+    bytes_down: Counter[int] = field(default_factory=Counter)
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    version_error: MismatchError | None = None
+
+    def ask(
+        self, requests: Mapping[int, Message], *expected: type[Expected], with_task: bool = False
+    ) -> Steps[dict[int, Expected]]:
+        """Return the first sound reply of each site that sent one."""
+        distinct = {id(request): request for request in requests.values()}
+        encoded = {key: wire.encode(request) for key, request in distinct.items()}
+        frames = {site: encoded[id(request)] for site, request in requests.items()}
+        self.exchanges += 1
+        along = self.task_bytes if with_task else 0
+        self.bytes_down.update({site: len(frame) + along for site, frame in frames.items()})
+        answers: dict[int, Expected] = {}
+        problems = dict.fromkeys(frames, NO_REPLY)
+        for site, reply in (yield Exchange(frames, with_task)):
+            if site not in problems:
+                continue
+            answer = reply if isinstance(reply, str) else self._read(site, reply, frames, expected)
+            if isinstance(answer, str):
+                problems[site] = answer
+            else:
+                answers[site] = answer
+                del problems[site]
+        self.failures.update(problems)
+        return answers
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the time spent in the block to a phase."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.perf_counter() - start
+
+    def explain(self, sites: Iterable[int]) -> str:
+        """Say why those of the sites that failed did, by count."""
+        codes = Counter(self.failures[site] for site in sites if site in self.failures)
+        return ", ".join(f"{count} × {code}" for code, count in codes.items()) or "none failed"
+
+    def _read(
+        self,
+        site: int,
+        reply: Frame,
+        requests: Mapping[int, bytes],
+        expected: tuple[type[Expected], ...],
+    ) -> Expected | str:
+        self.bytes_up[site] += len(reply)
+        try:
+            answer = wire.decode(
+                reply, Declined, *expected, reply_to=wire.digest_of(requests[site])
+            )
+        except WireError:
+            return DAMAGED
+        except MismatchError as error:
+            self.version_error = error
+            return WRONG_VERSION
+        if isinstance(answer, expected):
+            return answer
+        return answer.code if isinstance(answer, Declined) else DAMAGED

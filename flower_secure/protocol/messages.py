@@ -1,0 +1,122 @@
+"""The messages that every protocol has in common."""
+
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from flower_secure.crypto import checksum
+from flower_secure.protocol import wire
+from flower_secure.protocol.wire import Blob, Message
+
+MAX_SITES = 50_000
+MAX_VALUES = 1 << 29
+MAX_BITS = 60
+MAX_ATTEMPTS = 2
+
+SiteId = Annotated[int, Field(ge=0, lt=1 << 64)]
+Count = Annotated[int, Field(ge=0, le=MAX_SITES)]
+Word = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
+Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
+
+
+class SumId(Message):
+    """Names one sum. `series` tells apart two sequences of rounds within one Flower run."""
+
+    run: SiteId
+    series: Word
+    round: Annotated[int, Field(ge=0, lt=1 << 32)]
+    purpose: Word
+    attempt: Annotated[int, Field(ge=0, lt=MAX_ATTEMPTS)] = 0
+
+    @property
+    def line(self) -> str:
+        """What the sums of one purpose share, from round to round."""
+        return f"{self.run}/{self.series}/{self.purpose}"
+
+
+class Plan(Message):
+    """All that is public about one sum. Its digest enters every key derived for it."""
+
+    sum_id: SumId
+    cohort: Annotated[tuple[SiteId, ...], Field(max_length=MAX_SITES)]
+    min_sites: Annotated[Count, Field(ge=2)]
+    length: Annotated[int, Field(ge=0, le=MAX_VALUES)]
+    bits: Annotated[int, Field(ge=2, le=MAX_BITS)]
+    protocol: Word
+    terms: Blob
+    """The protocol's own settings."""
+    layout: Blob
+    """What the integers mean. Protocols do not read it."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not self.min_sites <= len(set(self.cohort)) == len(self.cohort) or self.limit < 1:
+            raise ValueError("the cohort repeats a site, or does not fit min_sites or the bits")
+        return self
+
+    @cached_property
+    def frame(self) -> bytes:
+        """The plan as bytes."""
+        return wire.encode(self)
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of the whole plan."""
+        return wire.digest_of(self.frame)
+
+    @property
+    def limit(self) -> int:
+        """The largest magnitude that a site may add."""
+        return site_limit(self.bits, len(self.cohort))
+
+    @property
+    def width(self) -> int:
+        """The length with the check value, which the protocols sum too."""
+        return self.length + limb_count(checksum.BITS, self.limit)
+
+
+def site_limit(bits: int, sites: int) -> int:
+    """Return the largest magnitude that this many sites can each add without a wrap."""
+    return ((1 << (bits - 1)) - 1) // sites
+
+
+def limb_bits(limit: int) -> int:
+    """Return the bits of a wide number that go into one value."""
+    return (limit + 1).bit_length() - 1
+
+
+def limb_count(bits: int, limit: int) -> int:
+    """Return how many values a number of this many bits takes."""
+    return -(-bits // limb_bits(limit))
+
+
+class Hello(Message):
+    """Asks a site for its key, and thereby whether it runs the mod."""
+
+
+class Identity(Message):
+    """A site's key for this run."""
+
+    site: SiteId
+    key: Bytes32
+
+
+class Share(Message):
+    """One site's protected vector."""
+
+    vector: Blob
+    attachment: Blob
+    """What the protocol needs in order to open the sum: sealed seed shares, or ciphertexts."""
+
+
+class Declined(Message):
+    """A refusal. Only its code leaves the site."""
+
+    code: Word
+
+
+class Opening(Message):
+    """Base of the requests to help open a sum. A site answers one for each round and purpose."""
+
+    plan: Plan

@@ -1,0 +1,1 @@
+"""Sums under a threshold Paillier key that the sites hold."""

@@ -1,0 +1,82 @@
+"""How a vector goes under a Paillier key."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from flower_secure.crypto import paillier, ring
+from flower_secure.crypto.paillier import PublicKey
+from flower_secure.crypto.ring import Integers
+from flower_secure.protocol.messages import MAX_BITS, Plan, site_limit
+from flower_secure.protocol.wire import Frame
+
+
+class Scheme(ABC):
+    """Splits a vector into an open part and a secret part, which is packed and encrypted."""
+
+    def __init__(self, plan: Plan, key: PublicKey) -> None:
+        self.plan, self.key = plan, key
+
+    @staticmethod
+    @abstractmethod
+    def bit_range(sites: int) -> tuple[int, int]:
+        """Return the usual and the widest modulus, in bits."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, int, int]:
+        """The open part's bytes, and the secret part's length and bits."""
+
+    @abstractmethod
+    def split(self, values: Integers) -> tuple[Frame, Integers]:
+        """Return the open part and the secret part."""
+
+    @abstractmethod
+    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
+        """Return the sum of the vectors."""
+
+    @property
+    def ciphertexts(self) -> int:
+        """How many ciphertexts the secret part takes."""
+        _, length, bits = self.sizes
+        return -(-length // self.key.slots(bits))
+
+    def to_plaintexts(self, secret: Integers) -> list[int]:
+        """Shift the values up to be positive, so that none borrows from the next, and pack."""
+        bits = self.sizes[2]
+        shifted = secret.astype(np.int64) + site_limit(bits, len(self.plan.cohort))
+        return paillier.pack_slots(shifted.tolist(), bits, self.key.slots(bits))
+
+    def from_plaintexts(self, plaintexts: Sequence[int], contributors: int) -> Integers:
+        """Read the sum of this many sites' secret parts."""
+        _, length, bits = self.sizes
+        shifted = np.array(paillier.unpack_slots(plaintexts, bits, self.key.slots(bits)), np.int64)
+        secret = ring.zeros(length, bits)
+        secret[:] = shifted[:length] - contributors * site_limit(bits, len(self.plan.cohort))
+        return secret
+
+
+class Packed(Scheme):
+    """The whole vector is encrypted."""
+
+    @staticmethod
+    def bit_range(sites: int) -> tuple[int, int]:
+        """Any width will do."""
+        return 32, MAX_BITS
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """There is no open part."""
+        return 0, self.plan.width, self.plan.bits
+
+    def split(self, values: Integers) -> tuple[Frame, Integers]:
+        """Keep all of it secret."""
+        return b"", values
+
+    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
+        """The secret sum is the sum."""
+        return secret_sum
+
+
+SCHEMES: dict[str, type[Scheme]] = {"packed": Packed}

@@ -1,0 +1,68 @@
+"""A site's half of threshold Paillier: contributor, key holder and, once, dealer."""
+
+from flower_secure.crypto import channel, paillier, threshold
+from flower_secure.crypto.ring import Integers
+from flower_secure.crypto.threshold import KeyShare
+from flower_secure.errors import Refusal, WireError
+from flower_secure.protocol import wire
+from flower_secure.protocol.base import SiteProtocol
+from flower_secure.protocol.link import KEY_LOST
+from flower_secure.protocol.messages import Plan, Share
+from flower_secure.protocol.paillier.messages import NAME, Deal, Dealt, Decrypt, Key, Part, Terms
+from flower_secure.protocol.paillier.schemes import SCHEMES
+from flower_secure.protocol.wire import Frame, Message
+
+
+class PaillierSite(SiteProtocol):
+    """Encrypts a vector, and helps decrypt the sum."""
+
+    name = NAME
+    requests = (Deal, Decrypt)
+
+    def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
+        """Encrypt under the plan's key."""
+        terms = wire.decode(plan.terms, Terms)
+        key = terms.key.read().public
+        scheme = SCHEMES[terms.scheme](plan, key)
+        open_part, secret = scheme.split(values)
+        plaintexts = scheme.to_plaintexts(secret)
+        ciphertexts = paillier.encrypt(key, plaintexts, key.draw_exponents(len(plaintexts)))
+        return Share(vector=open_part, attachment=paillier.to_bytes(ciphertexts, 2 * key.size))
+
+    def answer(self, request: Message) -> Message:
+        """Deal a key, or decrypt in part."""
+        if isinstance(request, Deal):
+            return _deal(request)
+        assert isinstance(request, Decrypt)
+        return self._decrypt(request)
+
+    def _decrypt(self, request: Decrypt) -> Part:
+        plan = request.plan
+        if request.contributors < plan.min_sites:
+            detail = f"the sum has {request.contributors} contributions and needs {plan.min_sites}"
+            raise Refusal("too-few-sites", detail)
+        terms = wire.decode(plan.terms, Terms)
+        key = terms.key.read()
+        size = key.public.size
+        if len(request.residues) != size * SCHEMES[terms.scheme](plan, key.public).ciphertexts:
+            raise WireError("the number of ciphertexts is not the plan's")
+        try:
+            label = terms.key.share_label(request.holder)
+            secret = self.seat.key.unseal(bytes(request.sealed_share), label)
+        except WireError as error:
+            raise Refusal(KEY_LOST, str(error)) from None
+        share = KeyShare(request.holder, int.from_bytes(secret))
+        parts = threshold.decrypt_partly(key, share, paillier.from_bytes(request.residues, size))
+        return Part(values=paillier.to_bytes(parts, size))
+
+
+def _deal(request: Deal) -> Dealt:
+    dealt, shares = threshold.deal(request.key_bits, len(request.holders), request.threshold)
+    key = Key.of(dealt)
+    sealed = tuple(
+        channel.seal(
+            share.value.to_bytes(dealt.public.size), holder.key, key.share_label(share.holder)
+        )
+        for share, holder in zip(shares, request.holders, strict=True)
+    )
+    return Dealt(key=key, sealed_shares=sealed)

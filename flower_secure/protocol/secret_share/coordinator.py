@@ -1,0 +1,131 @@
+"""The coordinator's half of secret sharing."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from flower_secure.crypto import ring, shamir
+from flower_secure.crypto.ring import Integers, Words
+from flower_secure.errors import RoundError
+from flower_secure.protocol import wire
+from flower_secure.protocol.base import CoordinatorProtocol, Directory
+from flower_secure.protocol.link import DAMAGED, Link, Steps
+from flower_secure.protocol.messages import Plan, Share
+from flower_secure.protocol.secret_share.messages import (
+    NAME,
+    SEED_BYTES,
+    Graph,
+    Neighbours,
+    Seeds,
+    Terms,
+    Unmask,
+)
+from flower_secure.protocol.sizing import Risks, graph_size
+
+
+class SecretShareCoordinator(CoordinatorProtocol[Words]):
+    """Adds masked vectors, then takes off the masks that did not cancel."""
+
+    name = NAME
+
+    def __init__(self, risks: Risks) -> None:
+        self._risks = risks
+
+    def least_sites(self, sites: int) -> int:
+        """A sparse graph is safe only up to the dropout that it was sized for."""
+        neighbours, threshold = graph_size(sites, self._risks)
+        return threshold if neighbours == sites - 1 else sites - self._risks.counts(sites)[0]
+
+    def terms(self, sites: int) -> Terms:
+        """Size the graph."""
+        neighbours, threshold = graph_size(sites, self._risks)
+        return Terms(neighbours=neighbours, threshold=threshold)
+
+    def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
+        """Give each site its neighbours' keys."""
+        graph = Graph(plan)
+        return {
+            site: wire.encode(
+                Neighbours(identities=tuple(directory[other] for other in graph.neighbours(site)))
+            )
+            for site in plan.cohort
+        }
+
+    def share_bytes(self, plan: Plan) -> tuple[int, int]:
+        """Return the sizes of the masked vector and of the envelopes."""
+        graph = Graph(plan)
+        return ring.packed_bytes(plan.width, plan.bits), graph.degree * graph.envelope_bytes
+
+    def add(self, plan: Plan, shares: Mapping[int, Share]) -> Words:
+        """Add modulo 2^bits."""
+        total = ring.as_words(ring.zeros(plan.width, plan.bits))
+        for share in shares.values():
+            ring.add_packed(total, share.vector, plan.bits)
+        return total
+
+    def open(
+        self, link: Link, plan: Plan, shares: Mapping[int, Share], total: Words
+    ) -> Steps[Integers]:
+        """Collect the due seeds, from their owners or else from their owners' neighbours."""
+        graph = Graph(plan)
+        dropped = frozenset(plan.cohort) - shares.keys()
+        requests = _unmask_requests(plan, graph, shares, dropped)
+        answers = yield from link.ask(requests, Seeds)
+        due = {site: graph.due_rows(site, dropped) for site in shares}
+        seeds = _rebuild_seeds(link, graph, due, answers)
+        masks = []
+        for site, rows in due.items():
+            neighbours = graph.neighbours(site)
+            for row, seed in zip(rows, seeds[site], strict=True):
+                masks.append((shamir.stream_of(seed), row > 0 and site > neighbours[row - 1]))
+        ring.apply_masks(total, masks)
+        return ring.centre(total, plan.bits)
+
+
+def _unmask_requests(
+    plan: Plan, graph: Graph, shares: Mapping[int, Share], dropped: frozenset[int]
+) -> dict[int, Unmask]:
+    size = graph.envelope_bytes
+    envelopes = {
+        (sender, recipient): share.attachment[at * size : (at + 1) * size]
+        for sender, share in shares.items()
+        for at, recipient in enumerate(graph.neighbours(sender))
+    }
+    names = tuple(sorted(dropped))
+    requests = {}
+    for site in shares:
+        inbox = [envelopes[other, site] for other in graph.neighbours(site) if other in shares]
+        requests[site] = Unmask(plan=plan, dropped=names, envelopes=b"".join(inbox))
+    return requests
+
+
+def _rebuild_seeds(
+    link: Link, graph: Graph, due: Mapping[int, list[int]], answers: Mapping[int, Seeds]
+) -> dict[int, shamir.Elements]:
+    pieces: defaultdict[int, dict[int, shamir.Elements]] = defaultdict(dict)
+    for holder, answer in answers.items():
+        owners = [holder, *(other for other in graph.neighbours(holder) if other in due)]
+        if len(answer.elements) != SEED_BYTES * sum(len(due[owner]) for owner in owners):
+            link.failures[holder] = DAMAGED
+            continue
+        rows = np.frombuffer(answer.elements, np.uint16).reshape(-1, shamir.SEED_ELEMENTS)
+        for owner in owners:
+            pieces[owner][holder], rows = rows[: len(due[owner])], rows[len(due[owner]) :]
+
+    seeds = {}
+    for owner in due:
+        held = pieces[owner]
+        if owner in held:
+            seeds[owner] = held[owner]
+            continue
+        neighbours = graph.neighbours(owner)
+        places = [at for at, other in enumerate(neighbours) if other in held][: graph.threshold]
+        if len(places) < graph.threshold:
+            raise RoundError(
+                "too-few-holders",
+                f"site {owner} left, and {len(places)} of its neighbours answered where "
+                f"{graph.threshold} are needed to remove its mask ({link.explain(due)})",
+            )
+        seeds[owner] = shamir.combine(places, np.stack([held[neighbours[at]] for at in places]))
+    return seeds

@@ -1,0 +1,41 @@
+"""Flower's arrays as the engine's models, and back."""
+
+import io
+import math
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+from flwr.common.constant import SType
+from flwr.compat.common.recorddict_compat import EMPTY_TENSOR_KEY
+
+from flower_secure.encoding.model import Model, Tensor
+
+_LONGEST_HEADER = 10_000
+
+
+def to_model(record: ArrayRecord) -> dict[str, Tensor]:
+    """View a record's arrays, read-only and without a copy."""
+    return {name: _view(array) for name, array in record.items() if name != EMPTY_TENSOR_KEY}
+
+
+def to_record(model: Model) -> ArrayRecord:
+    """Write a model's tensors."""
+    return ArrayRecord({name: to_array(tensor) for name, tensor in model.items()})
+
+
+def to_array(tensor: Tensor) -> Array:
+    """Write a tensor as `Array(tensor)` does, with one copy in place of two."""
+    tensor = np.asarray(tensor, order="C")
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(tensor))
+    data = b"".join([header.getvalue(), tensor.ravel().view(np.uint8).data])
+    return Array(dtype=str(tensor.dtype), shape=tensor.shape, stype=SType.NUMPY, data=data)
+
+
+def _view(array: Array) -> Tensor:
+    header = io.BytesIO(array.data[:_LONGEST_HEADER])
+    if array.stype != SType.NUMPY or np.lib.format.read_magic(header) != (1, 0):
+        return array.numpy()
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(header)
+    flat = np.frombuffer(array.data, dtype, math.prod(shape), header.tell())
+    return flat.reshape(shape, order="F" if fortran_order else "C")

@@ -1,0 +1,130 @@
+"""Where a frame rides in a Flower message.
+
+A request's frame is in a ConfigRecord of its own, beside the wrapped strategy's records when
+those go along. A reply's frame is one array. Flower's legacy server builds and reads one
+exchange of each round itself: there the frames ride inside its instruction and result records.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, cast
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.common import Code, EvaluateRes, FitRes, Parameters, Scalar, Status
+from flwr.compat.common import recorddict_compat as compat
+
+NAME = "flower-secure"
+LOSS = "flower-secure.loss"
+LEGACY_ARRAYS = {"train": "fitins.parameters", "evaluate": "evaluateins.parameters"}
+LEGACY_CONFIG = {"train": "fitins.config", "evaluate": "evaluateins.config"}
+_KEYS = "flower-secure.keys"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The names under which an app keeps its records, and its weight."""
+
+    arrays: str = "arrays"
+    config: str = "config"
+    metrics: str = "metrics"
+    weight: str = "num-examples"
+
+    @classmethod
+    def read(cls, record: Mapping[str, Any]) -> "Keys":
+        """Read what `asdict` wrote."""
+        return cls(**{name: str(record[name]) for name in asdict(cls()) if name in record})
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    """A request taken apart. `task` is what the wrapped strategy sent."""
+
+    frame: bytes
+    task: RecordDict
+    keys: Keys
+    legacy: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Reply:
+    """A reply taken apart. `shared` is what the site allows to leave in clear."""
+
+    frame: bytes
+    keys: Keys | None = None
+    shared: Mapping[str, Any] = field(default_factory=dict)
+
+
+def write_request(frame: bytes, task: RecordDict | None, keys: Keys) -> RecordDict:
+    """Put a frame beside a task's records, which are not changed."""
+    ours = ConfigRecord({"frame": frame, **asdict(keys)})
+    return RecordDict({**(task or {}), NAME: ours})
+
+
+def write_legacy_config(frame: bytes, config: Mapping[str, Scalar]) -> dict[str, Scalar]:
+    """Put a frame into a legacy instruction's config."""
+    return {**config, NAME: frame}
+
+
+def read_request(content: RecordDict) -> Request | None:
+    """Take a request apart, or return None if it is not one of ours."""
+    ours = content.get(NAME)
+    if isinstance(ours, ConfigRecord) and isinstance(frame := ours.get("frame"), bytes):
+        task = RecordDict({name: record for name, record in content.items() if name != NAME})
+        return Request(frame, task, Keys.read(ours))
+    for name in LEGACY_CONFIG.values():
+        config = content.get(name)
+        if isinstance(config, ConfigRecord) and isinstance(frame := config.get(NAME), bytes):
+            rest = ConfigRecord({key: value for key, value in config.items() if key != NAME})
+            return Request(frame, RecordDict({**content, name: rest}), Keys(), legacy=True)
+    return None
+
+
+def write_reply(reply: Reply) -> RecordDict:
+    """Lay out a reply for the message API."""
+    array = Array(dtype="uint8", shape=(len(reply.frame),), stype=NAME, data=reply.frame)
+    content = RecordDict({NAME: ArrayRecord({"frame": array})})
+    if reply.keys is not None:
+        content[_KEYS] = ConfigRecord(asdict(reply.keys))
+    for name, value in reply.shared.items():
+        # A NumPyClient shares single values, and each gets a record of its own.
+        content[name] = ConfigRecord({NAME: value}) if isinstance(value, Scalar) else value
+    return content
+
+
+def read_reply(content: RecordDict) -> Reply | None:
+    """Undo `write_reply`, or return None if the reply is not one of ours."""
+    ours, keys = content.get(NAME), content.get(_KEYS)
+    if not isinstance(ours, ArrayRecord) or "frame" not in ours:
+        return None
+    shared = {name: item.get(NAME, item) for name, item in content.items()}
+    del shared[NAME]
+    shared.pop(_KEYS, None)
+    return Reply(ours["frame"].data, None if keys is None else Keys.read(keys), shared)
+
+
+def write_legacy_reply(reply: Reply, purpose: str) -> RecordDict:
+    """Lay out a reply as the result that a legacy server expects."""
+    done = Status(Code.OK, "Success")
+    shared = {name: value for name, value in reply.shared.items() if isinstance(value, Scalar)}
+    if purpose == "train":
+        result = FitRes(done, Parameters([reply.frame], NAME), 0, shared)
+        return compat.fitres_to_recorddict(result, keep_input=True)
+    return compat.evaluateres_to_recorddict(
+        EvaluateRes(done, 0.0, 0, {**shared, NAME: reply.frame})
+    )
+
+
+def read_legacy_reply(result: FitRes | EvaluateRes) -> Reply | None:
+    """Undo `write_legacy_reply`, or return None if the result is not one of ours."""
+    shared = dict(result.metrics)
+    frame = shared.pop(NAME, None)
+    if isinstance(result, FitRes) and result.parameters.tensor_type == NAME:
+        frame = next(iter(result.parameters.tensors), None)
+    return Reply(frame, shared=shared) if isinstance(frame, bytes) else None
+
+
+def find_arrays(content: RecordDict, *names: str) -> str | None:
+    """Return the first of these names that is an ArrayRecord, or else the only such record."""
+    records = cast(Mapping[str, ArrayRecord], content.array_records)
+    only = list(records) if len(records) == 1 else []
+    return next((name for name in (*names, *only) if name in records), None)

@@ -1,0 +1,224 @@
+"""The sums of one round: usually one, and a second attempt when a site does not fit."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flower_secure.crypto.ring import Integers
+from flower_secure.encoding import fixed_point, scalars
+from flower_secure.encoding.model import Model, Tensor, model_digest
+from flower_secure.encoding.ranges import TOLERANCE, Grid, Magnitudes, coarse_grid, precise_grid
+from flower_secure.errors import RoundError, SettingError
+from flower_secure.protocol import wire
+from flower_secure.protocol.base import CoordinatorProtocol, Directory
+from flower_secure.protocol.link import Link, Steps
+from flower_secure.protocol.messages import Plan, SumId, site_limit
+from flower_secure.protocol.summing import open_sum, require_sites
+from flower_secure.rounds.messages import (
+    DP_SETTINGS,
+    RANGES,
+    TRAIN,
+    Contribute,
+    Contribution,
+    Layout,
+    Metrics,
+    MetricShape,
+    Segments,
+)
+from flower_secure.rounds.report import RoundReport
+
+_log = logging.getLogger("flwr.secure")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The coordinator's choices that do not depend on the protocol."""
+
+    min_sites: int | None = None
+    bits: int | None = None
+    total_metrics: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):
+            raise SettingError("min_sites", self.min_sites, "a whole number, 2 or more")
+        if self.bits is not None and not (type(self.bits) is int and 8 <= self.bits <= 44):
+            raise SettingError("bits", self.bits, "a whole number from 8 to 44")
+        if isinstance(self.total_metrics, str):
+            raise SettingError("total_metrics", self.total_metrics, "a list of names")
+
+
+@dataclass(frozen=True)
+class Mean:
+    """A round's result. `tensors` is empty unless the round trained."""
+
+    tensors: dict[str, Tensor]
+    weight: float
+    metrics: Metrics
+
+
+@dataclass
+class Lessons:
+    """What earlier rounds opened, from which the next one is planned."""
+
+    magnitudes: Magnitudes | None = None
+    scales: dict[str, float] = field(default_factory=dict)
+    """For each tensor, max(1, the largest magnitude in the last mean)."""
+    metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
+    left_behind: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    plan: Plan
+    layout: Layout
+    segments: Segments
+    replies: Mapping[int, Contribution]
+
+
+@dataclass
+class Averaging:
+    """One round, after its keys are set up."""
+
+    protocol: CoordinatorProtocol[Any]
+    settings: Settings
+    lessons: Lessons
+    link: Link
+    directory: Directory
+    report: RoundReport
+
+    def run(
+        self, sum_id: SumId, cohort: Sequence[int], min_sites: int, model: Model
+    ) -> Steps[Mean]:
+        """Collect the cohort's work, and open its sum."""
+        self._min_sites, self._model, self._digest = min_sites, model, model_digest(model)
+        purpose, known = sum_id.purpose, self.lessons.magnitudes
+        unsettled = purpose == TRAIN and (known is None or len(known.bounds) != len(model))
+        if not unsettled:
+            attempt = yield from self._collect(sum_id, cohort)
+            unsettled = not all(reply.in_range for reply in attempt.replies.values())
+            if not unsettled and attempt.layout.metrics == self.lessons.metrics[purpose]:
+                return (yield from self._open_mean(attempt))
+            cohort = list(attempt.replies)
+            sum_id = sum_id.model_copy(update={"attempt": 1})
+            del attempt
+        if unsettled:
+            attempt = yield from self._collect(
+                sum_id.model_copy(update={"purpose": RANGES}), cohort
+            )
+            counts, cohort = yield from self._open(attempt)
+            self.lessons.magnitudes = Magnitudes.read(counts)
+            # Waiting again for a site that has just gone silent would cost another timeout.
+            answering = [site for site in cohort if site not in self.link.failures]
+            cohort = answering if len(answering) >= min_sites else cohort
+        return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
+
+    def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
+        purpose = sum_id.purpose
+        grid = self._grid(purpose, len(cohort))
+        metrics = () if purpose == RANGES else self.lessons.metrics.get(purpose, ())
+        layout = Layout(
+            model=self._digest,
+            ranges=grid.ranges,
+            least_weight=grid.least_weight,
+            unbiased=self.settings.bits is not None,
+            metrics=metrics,
+            totals=tuple(self.settings.total_metrics),
+        )
+        segments = Segments.of(purpose, self._model, layout, site_limit(grid.bits, len(cohort)))
+        plan = Plan(
+            sum_id=sum_id,
+            cohort=tuple(sorted(cohort)),
+            min_sites=max(self._min_sites, self.protocol.least_sites(len(cohort))),
+            length=segments.length,
+            bits=grid.bits,
+            protocol=self.protocol.name,
+            terms=wire.encode(self.protocol.terms(len(cohort))),
+            layout=wire.encode(layout),
+        )
+        briefs = self.protocol.briefs(plan, self.directory)
+        requests = {site: Contribute(plan=plan, brief=briefs[site]) for site in cohort}
+        replies = yield from self.link.ask(requests, Contribution, with_task=True)
+        self._note(TRAIN if purpose == RANGES else purpose, replies)
+        require_sites(self.link, len(replies), self._min_sites)
+        return _Attempt(plan, layout, segments, replies)
+
+    def _grid(self, purpose: str, sites: int) -> Grid:
+        usual_bits, most_bits = self.protocol.bit_range(sites)
+        seen = self.lessons.magnitudes
+        if purpose != TRAIN or seen is None:
+            return Grid(usual_bits, ())
+        if self.settings.bits is None:
+            scales = [self.lessons.scales.get(name, 1.0) for name in self._model]
+            return precise_grid(seen, scales, sites, usual_bits, most_bits)
+        grid = coarse_grid(seen, self.settings.bits, sites)
+        if grid.bits > most_bits:
+            allowed = f"at most {self.settings.bits - grid.bits + most_bits} for {sites} sites"
+            raise SettingError("bits", self.settings.bits, allowed)
+        return grid
+
+    def _note(self, purpose: str, replies: Mapping[int, Contribution]) -> None:
+        """Take in what the replies say in clear."""
+        if not replies:
+            return
+        self.link.seconds["train"] += max(reply.train_seconds for reply in replies.values())
+        self.link.seconds["protect"] += max(reply.protect_seconds for reply in replies.values())
+        for site, reply in replies.items():
+            settings = zip(DP_SETTINGS, reply.dp_settings, strict=True)
+            if public := {name: value for name, value in settings if value is not None}:
+                self.report.public[site] = public
+        # The sum of a metric that one site alone reports would be that site's value.
+        offered = [set(reply.metrics) for reply in replies.values()]
+        common = set.intersection(*offered)
+        self.lessons.metrics[purpose] = tuple(sorted(common, key=lambda shape: shape.name))
+        odd = {shape.name for shape in set.union(*offered) - common} - self.lessons.left_behind
+        if odd:
+            self.lessons.left_behind |= odd
+            _log.warning("Metrics that not every site reports are left out: %s.", sorted(odd))
+
+    def _open(self, attempt: _Attempt) -> Steps[tuple[Integers, tuple[int, ...]]]:
+        shares = {}
+        for site, reply in attempt.replies.items():
+            if reply.share is None:
+                self.link.failures[site] = "does-not-fit"
+            else:
+                shares[site] = reply.share
+        return (yield from open_sum(self.protocol, self.link, attempt.plan, shares))
+
+    def _open_mean(self, attempt: _Attempt) -> Steps[Mean]:
+        total, counted = yield from self._open(attempt)
+        with self.link.timing("open"):
+            mean = self._decode(attempt, total, len(counted))
+        self.report.counted = counted
+        return mean
+
+    def _decode(self, attempt: _Attempt, total: Integers, sites: int) -> Mean:
+        layout, segments, limit = attempt.layout, attempt.segments, attempt.plan.limit
+        weight, *numbers = scalars.decode(total[segments.scalars], limit)
+        if weight <= 0:
+            raise RoundError("failed-check", "the total weight is not positive")
+        metrics: Metrics = {}
+        for shape in layout.metrics:
+            divisor = 1 if shape.name in layout.totals else weight
+            values = [float(number / divisor) for number in numbers[: shape.size]]
+            metrics[shape.name] = values[0] if shape.length is None else values
+            del numbers[: shape.size]
+        tensors = {}
+        if attempt.plan.sum_id.purpose == TRAIN:
+            self.lessons.magnitudes = Magnitudes.read(total[segments.counts])
+            parts = zip(self._model.items(), segments.tensors, layout.ranges, strict=True)
+            for (name, start), place, span in parts:
+                scale = float(weight) * limit / span
+                tensors[name] = fixed_point.restore(total[place], scale, start)
+                self._check_precision(name, tensors[name], sites / 2 / scale)
+        return Mean(tensors, int(weight) if weight.denominator == 1 else float(weight), metrics)
+
+    def _check_precision(self, name: str, mean: Tensor, worst_error: float) -> None:
+        last = self.lessons.scales.get(name, 1.0)
+        now = self.lessons.scales[name] = max(1.0, fixed_point.largest_change(mean))
+        if self.settings.bits is None and worst_error > TOLERANCE * max(last, now):
+            raise RoundError(
+                "imprecise",
+                f"the sites' weights or updates span too many orders of magnitude for tensor "
+                f"{name!r}: its mean could be off by {worst_error:.1e}",
+            )

@@ -1,0 +1,96 @@
+"""The messages that ask for a site's work, and the meaning of the vector that it adds."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Annotated
+
+from pydantic import Field
+
+from flower_secure.encoding import scalars
+from flower_secure.encoding.model import Model
+from flower_secure.encoding.ranges import BUCKETS
+from flower_secure.protocol.messages import Bytes32, Plan, Share
+from flower_secure.protocol.wire import Blob, Message
+
+TRAIN = "train"
+RANGES = "train-ranges"
+MAX_METRICS = 4096
+MAX_METRIC_LENGTH = 1 << 16
+MAX_NAME_LENGTH = 200
+
+# The only metrics that leave a site in clear.
+DP_SETTINGS = ("dp-epsilon", "dp-delta", "dp-noise-multiplier", "dp-sample-rate", "dp-steps")
+
+Metrics = dict[str, float | list[float]]
+Seconds = Annotated[float, Field(ge=0)]
+
+
+class MetricShape(Message):
+    """A metric's name, and its length if it is a list."""
+
+    name: Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+    length: Annotated[int, Field(ge=0, le=MAX_METRIC_LENGTH)] | None
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return 1 if self.length is None else self.length
+
+
+MetricShapes = Annotated[tuple[MetricShape, ...], Field(max_length=MAX_METRICS)]
+
+
+class Layout(Message):
+    """What a plan's integers stand for."""
+
+    model: Bytes32
+    ranges: tuple[Annotated[float, Field(gt=1e-100, lt=1e100)], ...] = ()
+    least_weight: float = 0.0
+    unbiased: bool = False
+    metrics: MetricShapes = ()
+    totals: tuple[str, ...] = ()
+    """The metrics that are added as they are, not weighted."""
+
+
+class Contribute(Message):
+    """Asks a site to do the round's work, if it has not yet, and to add it to a sum."""
+
+    plan: Plan
+    brief: Blob
+
+
+class Contribution(Message):
+    """A site's share, or none if its work does not fit the plan."""
+
+    share: Share | None
+    in_range: bool
+    metrics: MetricShapes
+    dp_settings: Annotated[
+        tuple[float | None, ...], Field(min_length=len(DP_SETTINGS), max_length=len(DP_SETTINGS))
+    ]
+    train_seconds: Seconds
+    protect_seconds: Seconds
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Where the tensors, the counts of magnitudes, and the weight and metrics lie."""
+
+    tensors: list[slice]
+    counts: slice
+    scalars: slice
+
+    @classmethod
+    def of(cls, purpose: str, model: Model, layout: Layout, limit: int) -> "Segments":
+        """Lay out the vector of a sum."""
+        sizes = [tensor.size for tensor in model.values()] if purpose == TRAIN else []
+        sizes.append(BUCKETS * (len(model) + 1) if purpose in (TRAIN, RANGES) else 0)
+        numbers = 0 if purpose == RANGES else 1 + sum(metric.size for metric in layout.metrics)
+        sizes.append(numbers * scalars.width(limit))
+        *tensors, counts, last = (slice(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
+        return cls(tensors, counts, last)
+
+    @property
+    def length(self) -> int:
+        """The length of the whole vector."""
+        return int(self.scalars.stop)

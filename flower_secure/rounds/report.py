@@ -1,0 +1,66 @@
+"""What the coordinator knows about a round, besides its result."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class RoundReport:
+    """Who took part in one round's training or evaluation, and what it cost.
+
+    Attributes
+    ----------
+    round, purpose
+        The round's number, and "train" or "evaluate".
+    cohort, counted
+        The node ids that were sampled, and those whose work is in the mean.
+    left_out
+        A code for each of the others.
+    error
+        Why nothing was opened, or None.
+    exchanges
+        How many times the coordinator waited for sites.
+    bytes_up, bytes_down
+        By node id. Down includes the global model.
+    model_bytes
+        The model's size as float32.
+    seconds
+        By phase. "train" and "protect" are the slowest site's. "setup", "sum", "open" and
+        "total" are measured at the coordinator.
+    public
+        Each site's DP settings, by node id.
+    shared
+        What each site chose to send in clear, by node id.
+    """
+
+    round: int
+    purpose: str
+    cohort: tuple[int, ...]
+    model_bytes: int = 0
+    counted: tuple[int, ...] = ()
+    left_out: Mapping[int, str] = field(default_factory=dict)
+    error: str | None = None
+    exchanges: int = 0
+    bytes_up: Mapping[int, int] = field(default_factory=dict)
+    bytes_down: Mapping[int, int] = field(default_factory=dict)
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    public: dict[int, dict[str, float]] = field(default_factory=dict)
+    shared: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the figures that a strategy adds to the round's metrics."""
+        up = sum(self.bytes_up.values())
+        figures: dict[str, float] = {
+            "secure-sites": len(self.counted),
+            "secure-exchanges": self.exchanges,
+            "secure-bytes-up": up,
+            "secure-bytes-down": sum(self.bytes_down.values()),
+            **{f"secure-seconds-{phase}": seconds for phase, seconds in self.seconds.items()},
+        }
+        if self.purpose == "train" and self.model_bytes and self.counted:
+            figures["secure-expansion"] = up / len(self.counted) / self.model_bytes
+        for name in ("dp-epsilon", "dp-delta"):
+            if values := [site[name] for site in self.public.values() if name in site]:
+                figures[name] = max(values)
+        return figures

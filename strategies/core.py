@@ -1,0 +1,195 @@
+"""What the secure strategies do alike under Flower's two APIs."""
+
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from flower_secure.encoding.model import Model, Tensor, cast_like
+from flower_secure.errors import FileError, RoundError, SettingError
+from flower_secure.protocol.base import CoordinatorProtocol
+from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
+from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.sizing import Risks
+from flower_secure.rounds.averaging import Settings
+from flower_secure.rounds.coordinator import Coordinator
+from flower_secure.rounds.messages import TRAIN
+from flower_secure.rounds.report import RoundReport
+from flower_secure.strategies.checkpoint import Checkpoint
+from flower_secure.strategies.driver import Assignment, Driver
+from flower_secure.strategies.wrappable import check_wrappable
+
+_log = logging.getLogger("flwr.secure")
+
+_MOST_FAILED_ROUNDS = 3
+
+Wrapped = TypeVar("Wrapped")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `SecureStrategy`."""
+
+    min_sites: int | None
+    bits: int | None
+    dropout: float
+    corrupt: float
+    total_metrics: Collection[str]
+    timeout: float
+    checkpoint: str | os.PathLike[str] | None
+    resume: bool
+
+
+class SecureStrategy(Generic[Wrapped]):
+    """Wraps a strategy, which then receives one reply a round: the sites' weighted mean.
+
+    Parameters
+    ----------
+    strategy
+        The strategy to wrap, FedAvg by default.
+    min_sites
+        No sum of fewer sites is opened. By default, more than half of the cohort.
+    bits
+        Bits for each value of a site, with unbiased rounding. By default, as many as keep the
+        mean within 1e-6.
+    dropout, corrupt
+        For cohorts above 32 sites: the shares that may drop out, and that may side with the
+        coordinator.
+    total_metrics
+        Metrics to add up, such as counts. All others come back as weighted means.
+    timeout
+        Seconds to wait in one exchange.
+    checkpoint
+        A file to write after each round.
+    resume
+        Whether to go on from that file, if it exists.
+    """
+
+    _default: ClassVar[type]
+    _base: ClassVar[type]
+    _hook: ClassVar[str]
+
+    def __init__(
+        self,
+        strategy: Wrapped | None = None,
+        *,
+        min_sites: int | None = None,
+        bits: int | None = None,
+        dropout: float = Risks.dropout,
+        corrupt: float = Risks.corrupt,
+        total_metrics: Collection[str] = (),
+        timeout: float = 3600.0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+    ) -> None:
+        self.strategy: Wrapped = self._default() if strategy is None else strategy
+        check_wrappable(self.strategy, self._base, self._hook)
+        if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
+            raise SettingError("timeout", timeout, "a positive number of seconds")
+        if resume and checkpoint is None:
+            raise SettingError("resume", resume, "given together with a checkpoint")
+        settings = Settings(min_sites, bits, total_metrics)
+        self._coordinator = Coordinator(self._protocol(Risks(dropout, corrupt)), settings)
+        self._timeout = timeout
+        self._driver: Driver | None = None
+        self._failed_rounds = 0
+        self._path = None if checkpoint is None else Path(checkpoint)
+        self._resumed: Checkpoint | None = None
+        if self._path is not None and self._path.exists():
+            if not resume:
+                raise FileError(f"{self._path} exists: pass resume=True, or name another file")
+            self._resumed = Checkpoint.load(self._path)
+
+    @property
+    def reports(self) -> list[RoundReport]:
+        """A report for each round's training, and one for its evaluation."""
+        return self._coordinator.reports
+
+    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
+        raise NotImplementedError
+
+    @property
+    def _rounds_done(self) -> int:
+        return 0 if self._resumed is None else self._resumed.round
+
+    def _resume(self, initial: Model | None) -> Model | None:
+        """Restore the wrapped strategy, and return the checkpoint's model if there is one."""
+        if self._resumed is None or self._path is None:
+            return None
+        if initial is not None:
+            self._resumed.require_like(initial, self._path)
+        self._resumed.restore(self.strategy)
+        _log.info("Resuming after round %d, from %s.", self._resumed.round, self._path)
+        return self._resumed.model
+
+    def _begin(self, grid: Grid, assignment: Assignment) -> Driver:
+        self._driver = Driver(self._coordinator, grid, assignment, self._timeout)
+        return self._driver
+
+    def _take_driver(self) -> Driver | None:
+        driver, self._driver = self._driver, None
+        return driver
+
+    def _count_failure(self, driver: Driver) -> None:
+        """Stop a run whose training gets nowhere."""
+        if driver.assignment.purpose != TRAIN:
+            return
+        self._failed_rounds = self._failed_rounds + 1 if driver.error else 0
+        if driver.error and self._failed_rounds >= _MOST_FAILED_ROUNDS:
+            detail = f"{self._failed_rounds} rounds in a row failed, the last with {driver.error}"
+            raise RoundError(driver.error.code, detail)
+
+    def _conclude(self, driver: Driver, updated: Model) -> Model:
+        """Give the wrapped strategy's result the global model's types, and store it."""
+        start = driver.assignment.model
+        model = {
+            name: cast_like(tensor, start[name].dtype) if name in start else tensor
+            for name, tensor in updated.items()
+        }
+        if self._path is not None:
+            Checkpoint.take(driver.assignment.round, model, self.strategy).save(self._path)
+        return model
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Spare a tensor the overflow and truncation that Flower's averaging gives narrow types."""
+    return tensor if tensor.dtype in (np.float32, np.float64) else tensor.astype(np.float64)
+
+
+class UsesSecretSharing(SecureStrategy[Wrapped]):
+    """Selects secret sharing."""
+
+    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
+        return SecretShareCoordinator(risks)
+
+
+class UsesPaillier(SecureStrategy[Wrapped]):
+    """Selects threshold Paillier.
+
+    Parameters
+    ----------
+    threshold
+        How many key holders it takes to decrypt. By default, a majority.
+    key_bits
+        2048, 3072 or 4096.
+    scheme
+        "packed" encrypts every value.
+    """
+
+    def __init__(
+        self,
+        strategy: Wrapped | None = None,
+        *,
+        threshold: int | None = None,
+        key_bits: int = 2048,
+        scheme: str = "packed",
+        **options: Unpack[Options],
+    ) -> None:
+        self._paillier = (threshold, key_bits, scheme)
+        super().__init__(strategy, **options)
+
+    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
+        return PaillierCoordinator(*self._paillier, risks)

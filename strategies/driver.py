@@ -1,0 +1,144 @@
+"""Carries the engine's exchanges over a Flower grid.
+
+Flower itself sends the exchange in which the sites work, between a strategy's `configure_*` and
+`aggregate_*`. The driver sends those before it in `begin`, and those after it in `finish`.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from flower_secure.encoding.model import Model
+from flower_secure.errors import RoundError
+from flower_secure.protocol.link import NO_MOD, NO_REPLY, Exchange, Replies, Steps
+from flower_secure.records import envelope
+from flower_secure.records.envelope import Keys, Reply
+from flower_secure.rounds.averaging import Mean
+from flower_secure.rounds.coordinator import Coordinator
+from flower_secure.rounds.report import RoundReport
+
+_log = logging.getLogger("flwr.secure")
+
+# Deployment reports an app's exception under either code.
+_APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+
+Answers = Iterable[tuple[int, Reply | str]]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What the wrapped strategy wants done in one round."""
+
+    round: int
+    message_type: str
+    model: Model
+    tasks: Mapping[int, RecordDict]
+    keys: Keys
+
+    @property
+    def purpose(self) -> str:
+        """The message type without its action."""
+        return self.message_type.partition(".")[0]
+
+
+class Driver:
+    """One round's training or evaluation."""
+
+    def __init__(
+        self, coordinator: Coordinator, grid: Grid, assignment: Assignment, timeout: float
+    ) -> None:
+        self.assignment = assignment
+        self.site_keys = assignment.keys
+        self.error: RoundError | None = None
+        self._coordinator, self._grid, self._timeout = coordinator, grid, timeout
+        self._mean: Mean | None = None
+        self._steps: Steps[Mean] = coordinator.average(
+            grid.run.run_id,
+            assignment.round,
+            assignment.purpose,
+            list(assignment.tasks),
+            assignment.model,
+            set(grid.get_node_ids()),
+        )
+
+    @property
+    def report(self) -> RoundReport:
+        """This round's report."""
+        return self._coordinator.reports[-1]
+
+    def begin(self) -> Mapping[int, bytes]:
+        """Set up, and return the frames that ask for work: none if the round has failed."""
+        exchange = self._advance(None)
+        while exchange is not None and not exchange.with_task:
+            exchange = self._advance(self._send(exchange))
+        return {} if exchange is None else exchange.frames
+
+    def finish(self, answers: Answers) -> Mean | None:
+        """Take the answers to `begin`'s frames, and return the mean, or None if it failed."""
+        exchange = None if self.error else self._advance(self._frames(answers))
+        while exchange is not None:
+            exchange = self._advance(self._send(exchange))
+        mean, self._mean = self._mean, None
+        return mean
+
+    def run(self) -> Mean | None:
+        """Do the whole round, with no help from Flower's loop."""
+        frames = self.begin()
+        return self.finish(self._answers(frames, with_task=True) if frames else ())
+
+    def messages(self, frames: Mapping[int, bytes], with_task: bool) -> list[Message]:
+        """Address the frames."""
+        work = self.assignment
+        return [
+            Message(
+                envelope.write_request(frame, work.tasks[site] if with_task else None, work.keys),
+                dst_node_id=site,
+                message_type=work.message_type,
+                group_id=str(work.round),
+            )
+            for site, frame in frames.items()
+        ]
+
+    def _advance(self, replies: Replies | None) -> Exchange | None:
+        try:
+            return next(self._steps) if replies is None else self._steps.send(replies)
+        except StopIteration as done:
+            self._mean = done.value
+        except RoundError as error:
+            self.error = error
+            work = self.assignment
+            _log.error("Round %d (%s) has no result. %s.", work.round, work.purpose, error)
+        return None
+
+    def _send(self, exchange: Exchange) -> Replies:
+        return self._frames(self._answers(exchange.frames, exchange.with_task))
+
+    def _answers(self, frames: Mapping[int, bytes], with_task: bool) -> Answers:
+        messages = self.messages(frames, with_task)
+        return read_replies(self._grid.send_and_receive(messages, timeout=self._timeout))
+
+    def _frames(self, answers: Answers) -> Replies:
+        for site, answer in answers:
+            if isinstance(answer, str):
+                yield site, answer
+                continue
+            self.site_keys = answer.keys or self.site_keys
+            if answer.shared:
+                self.report.shared[site] = answer.shared
+            yield site, answer.frame
+
+
+def read_replies(replies: Iterable[Message]) -> Iterator[tuple[int, Reply | str]]:
+    """Pair each reply's sender with its content, or with the code of its failure."""
+    for reply in replies:
+        site = reply.metadata.src_node_id
+        if not reply.has_error():
+            yield site, envelope.read_reply(reply.content) or NO_MOD
+        elif (reply.error.reason or "").startswith(envelope.NAME):
+            yield site, "site-error"
+        else:
+            yield site, NO_MOD if reply.error.code in _APP_FAILED else NO_REPLY

@@ -1,0 +1,191 @@
+"""The secure strategies for Flower's message API."""
+
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
+
+from flower_secure.errors import MismatchError, RoundError
+from flower_secure.records import envelope
+from flower_secure.records.arrays import to_array, to_model, to_record
+from flower_secure.records.envelope import Keys
+from flower_secure.rounds.messages import TRAIN
+from flower_secure.strategies.core import SecureStrategy, UsesPaillier, UsesSecretSharing, widen
+from flower_secure.strategies.driver import Assignment, Driver, read_replies
+from flower_secure.strategies.wrappable import layers
+
+_log = logging.getLogger("flwr.secure")
+
+_HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class _MessageStrategy(SecureStrategy[Strategy], Strategy):
+    _default, _base, _hook = FedAvg, Strategy, "aggregate_train"
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float | None = None,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
+        **extras: Any,
+    ) -> Result:
+        """Run the wrapped strategy's own loop. Raises RoundError if no round gave a model."""
+        self._timeout = timeout or self._timeout
+        resumed = self._resume(to_model(initial_arrays))
+        earlier = len(self.reports)
+
+        def evaluate_new(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+            due = evaluate_fn is not None and server_round >= self._rounds_done
+            return evaluate_fn(server_round, arrays) if evaluate_fn and due else None
+
+        result = self._stand_in().start(
+            grid=grid,
+            initial_arrays=initial_arrays if resumed is None else to_record(resumed),
+            num_rounds=num_rounds,
+            timeout=self._timeout,
+            train_config=train_config,
+            evaluate_config=evaluate_config,
+            evaluate_fn=evaluate_new if evaluate_fn else None,
+            **extras,
+        )
+        errors = [report.error for report in self.reports[earlier:] if report.purpose == TRAIN]
+        if errors and all(errors):
+            raise RoundError("no-model", f"every round failed, the last with {errors[-1]}")
+        if resumed is not None and not result.arrays:
+            result.arrays = to_record(resumed)
+        return result
+
+    def _stand_in(self) -> Strategy:
+        """Return the wrapped strategy with our hooks in place, since it may override `start`."""
+        hooks = {name: staticmethod(getattr(self, name)) for name in (*_HOOKS, "summary")}
+        stand_in: Strategy = object.__new__(
+            type(type(self).__name__, (type(self.strategy),), hooks)
+        )
+        stand_in.__dict__ = self.strategy.__dict__
+        return stand_in
+
+    def summary(self) -> None:
+        """Log the configuration."""
+        _log.info("\t├──> Secure aggregation around %s", type(self.strategy).__name__)
+        self.strategy.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Let the wrapped strategy sample the cohort, and ask it for protected updates."""
+        return self._configure(self.strategy.configure_train, server_round, arrays, config, grid)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Let the wrapped strategy sample the cohort, and ask it for protected metrics."""
+        return self._configure(self.strategy.configure_evaluate, server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Open the sum, and hand its mean to the wrapped strategy."""
+        driver = self._take_driver()
+        if driver is None or not (synthetic := self._open(driver, replies)):
+            return None, None
+        arrays, metrics = self.strategy.aggregate_train(server_round, synthetic)
+        del synthetic
+        if arrays is not None:
+            updated = to_model(arrays)
+            for name, tensor in self._conclude(driver, updated).items():
+                if tensor is not updated[name]:
+                    arrays[name] = to_array(tensor)
+        return arrays, MetricRecord({**(metrics or {}), **driver.report.metrics()})
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Open the sum, and hand its mean metrics to the wrapped strategy."""
+        driver = self._take_driver()
+        if driver is None or not (synthetic := self._open(driver, replies)):
+            return None
+        return self.strategy.aggregate_evaluate(server_round, synthetic)
+
+    def _configure(
+        self,
+        configure: Callable[[int, ArrayRecord, ConfigRecord, Grid], Iterable[Message]],
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+    ) -> list[Message]:
+        if server_round <= self._rounds_done:
+            return []
+        plain = list(configure(server_round, arrays, config, grid))
+        if not plain:
+            return []
+        inner = list(layers(self.strategy))[-1]
+        keys = Keys(
+            arrays=getattr(inner, "arrayrecord_key", Keys.arrays),
+            config=getattr(inner, "configrecord_key", Keys.config),
+            weight=getattr(inner, "weighted_by_key", Keys.weight),
+        )
+        sent = [_global_model(message.content, keys) for message in plain]
+        kinds = {message.metadata.message_type for message in plain}
+        if len(kinds) > 1 or any(record is not sent[0] and record != sent[0] for record in sent):
+            raise MismatchError("a secure sum needs the same model and message type at every site")
+        tasks = {message.metadata.dst_node_id: message.content for message in plain}
+        assignment = Assignment(server_round, kinds.pop(), to_model(sent[0]), tasks, keys)
+        driver = self._begin(grid, assignment)
+        return driver.messages(driver.begin(), with_task=True)
+
+    def _open(self, driver: Driver, replies: Iterable[Message]) -> list[Message]:
+        """Return the mean as one reply, and an error for each site that was left out."""
+        mean = driver.finish(read_replies(replies))
+        self._count_failure(driver)
+        if mean is None:
+            return []
+        keys, work = driver.site_keys, driver.assignment
+        metrics = {"loss" if name == envelope.LOSS else name: v for name, v in mean.metrics.items()}
+        content = RecordDict(
+            {keys.metrics: MetricRecord({**metrics, work.keys.weight: mean.weight})}
+        )
+        if work.purpose == TRAIN:
+            # Popping frees each tensor as soon as it is written.
+            content[keys.arrays] = ArrayRecord(
+                {name: to_array(widen(mean.tensors.pop(name))) for name in work.model}
+            )
+
+        def request(site: int) -> Message:
+            return Message(RecordDict(), dst_node_id=site, message_type=work.message_type)
+
+        errors = [
+            Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, code), reply_to=request(site))
+            for site, code in driver.report.left_out.items()
+        ]
+        return [Message(content, reply_to=request(driver.report.counted[0])), *errors]
+
+
+def _global_model(content: RecordDict, keys: Keys) -> ArrayRecord:
+    if (name := envelope.find_arrays(content, keys.arrays)) is None and content.array_records:
+        raise MismatchError(f"of the strategy's ArrayRecords, the model must be {keys.arrays!r}")
+    return ArrayRecord() if name is None else content.array_records[name]
+
+
+class SecretShareStrategy(UsesSecretSharing[Strategy], _MessageStrategy):
+    """Wraps a strategy so that the coordinator sees only the sum of masked updates.
+
+    See `SecureStrategy` for the parameters.
+    """
+
+
+class PaillierStrategy(UsesPaillier[Strategy], _MessageStrategy):
+    """Wraps a strategy so that only the sum of encrypted updates is ever decrypted.
+
+    See `SecureStrategy` and `UsesPaillier` for the parameters.
+    """

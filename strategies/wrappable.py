@@ -1,0 +1,63 @@
+"""Which of Flower's strategies can work from one weighted mean."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from flower_secure.errors import SettingError
+
+_log = logging.getLogger("flwr.secure")
+
+_COMPARES = "compares the sites' updates with each other"
+_CLIPS = "clips each site's update at the coordinator"
+_TREES = "joins the sites' trees, which cannot be summed"
+_COUNTS = "reads each site's own clipping flag"
+_NEEDS_SINGLE_UPDATES = {
+    "Bulyan": _COMPARES,
+    "FedMedian": _COMPARES,
+    "FedTrimmedAvg": _COMPARES,
+    "Krum": _COMPARES,
+    "MultiKrum": _COMPARES,
+    "QFedAvg": "scales each site's update by that site's loss",
+    "FedXgbBagging": _TREES,
+    "FedXgbCyclic": _TREES,
+    "FedXgbNnAvg": _TREES,
+    "FedAvgAndroid": "sends untyped bytes to clients that cannot run the mod",
+    "DifferentialPrivacyServerSideFixedClipping": _CLIPS,
+    "DifferentialPrivacyServerSideAdaptiveClipping": _CLIPS,
+    "DifferentialPrivacyClientSideAdaptiveClipping": _COUNTS,
+    "DPFedAvgAdaptive": _COUNTS,
+    "DPFedAvgFixed": "sizes its noise for being added to each site's update",
+}
+
+
+def layers(strategy: Any) -> Iterator[Any]:
+    """Yield a strategy, and those that it wraps in turn."""
+    while strategy is not None:
+        yield strategy
+        strategy = getattr(strategy, "strategy", None)
+
+
+def check_wrappable(strategy: Any, base: type, hook: str) -> None:
+    """Refuse a strategy of the other API, or one that needs to see single updates."""
+    name = type(strategy).__name__
+    if not isinstance(strategy, base):
+        allowed = (
+            f"an instance of {base.__module__}.Strategy (flower_secure.strategies wraps "
+            "flwr.serverapp's, and flower_secure.strategies.legacy wraps flwr.server's)"
+        )
+        raise SettingError("strategy", getattr(strategy, "__name__", name), allowed)
+    for layer in layers(strategy):
+        for kind in type(layer).__mro__:
+            reason = _NEEDS_SINGLE_UPDATES.get(kind.__name__) if _is_flowers(kind) else None
+            if reason is None and getattr(layer, "accountant", None) and _is_flowers(kind):
+                reason = "has an accountant, which must see each site's weight"
+            if reason:
+                allowed = f"one that needs only the weighted mean, and {kind.__name__} {reason}"
+                raise SettingError("strategy", name, allowed)
+    if not _is_flowers(getattr(strategy, hook)):
+        _log.info("%s.%s will receive one reply, which holds the weighted mean.", name, hook)
+
+
+def _is_flowers(thing: Any) -> bool:
+    return str(thing.__module__).startswith("flwr.")
