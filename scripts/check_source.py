@@ -45,7 +45,7 @@ def types_hold(tree: Path, files: int) -> bool:
 
 def layers_hold(tree: Path) -> bool:
     linter = Path(sysconfig.get_path("scripts"), "lint-imports")
-    command = [str(linter), "--config", str(PYPROJECT), "--no-cache"]
+    command = [str(linter), "--no-cache", "--no-logo", str(PYPROJECT)]
     return subprocess.run(command, cwd=tree).returncode == 0
 
 

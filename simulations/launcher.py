@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tomli_w
+from typer import unstyle
 
 from flower_secure.errors import FlowerSecureError
 from flower_secure.simulations.offline import prepare_offline_home
@@ -125,7 +126,7 @@ def _stream(
         try:
             for line in process.stdout or ():
                 tail.append(line)
-                on_line(line.rstrip("\n"))
+                on_line(unstyle(line.rstrip("\n")))
             process.wait()
         finally:
             process.kill()

@@ -21,8 +21,7 @@ AUTO = "auto"
 class Settings:
     """One run of the app. None leaves the choice to the federation or to the strategy.
 
-    The strategies know the limits of `key_bits`, `bits`, `threshold` and `min_sites`, and check
-    them when they are built.
+    The strategies know the limits of `key_bits` and `bits`, and check them when they are built.
     """
 
     aggregation: str = "paillier"
@@ -45,13 +44,13 @@ class Settings:
         _require_between("delta", self.delta, 1, "a number above 0 and below 1")
         _require_whole("rounds", self.rounds, 1)
         _require_whole("seed", self.seed, 0, 2**63 - 1)
-        _require_whole("key-bits", self.key_bits, 2048)
         if not isinstance(self.out, str) or not self.out:
             raise SettingError("out", self.out, "the path of a folder")
         if self.sites is not None:
             _require_whole("sites", self.sites, 2, MAX_SITES)
-        if self.bits is not None:
-            _require_whole("bits", self.bits, 1)
+        for name, size in (("key-bits", self.key_bits), ("bits", self.bits)):
+            if size is not None and type(size) is not int:
+                raise SettingError(name, size, "a whole number")
         for name, count in (("min-sites", self.min_sites), ("threshold", self.threshold)):
             if count is not None:
                 _require_whole(name, count, 2, self.sites, " (the number of sites)")
@@ -60,11 +59,11 @@ class Settings:
     def _refuse_ignored_settings(self) -> None:
         ignored: dict[str, int | None] = {}
         if self.aggregation != "paillier":
-            ignored["threshold"] = self.threshold
+            ignored |= {"threshold": self.threshold, "key-bits": self.key_bits}
         if self.aggregation == "plain":
             ignored |= {"min-sites": self.min_sites, "bits": self.bits}
         for name, value in ignored.items():
-            if value is not None:
+            if value != getattr(Settings, name.replace("-", "_")):
                 raise SettingError(name, value, f"left unset with {self.aggregation} aggregation")
 
     @classmethod

@@ -1,1 +1,1 @@
-"""The `flower-secure` command, one file a subcommand."""
+"""The `flower-secure` command, one file for each subcommand."""

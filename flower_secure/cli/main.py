@@ -1,0 +1,33 @@
+"""The entry point. Subcommands import their work only when they run, so `--help` is quick."""
+
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from flower_secure.cli.simulate import simulate
+from flower_secure.errors import FlowerSecureError, SettingError
+
+# Typer's own tracebacks can show local variables, which may hold keys or patient data.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(simulate)
+
+
+@app.callback()
+def describe() -> None:
+    """Secure aggregation and patient-level differential privacy for Flower."""
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _unwind)
+    try:
+        app()
+    except FlowerSecureError as error:
+        print(f"flower-secure: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SettingError) else 1)
+
+
+def _unwind(number: int, _frame: FrameType | None) -> None:
+    """End as Ctrl-C does, through every `finally`."""
+    sys.exit(128 + number)

@@ -1,0 +1,44 @@
+"""The files that a run leaves in its output folder."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from flower_secure.errors import SettingError
+from flower_secure.files import write_atomically
+
+MODEL_FILE = "model.safetensors"
+SUMMARY_FILE = "summary.json"
+LOG_FILE = "flower.log"
+
+
+def prepare_folder(out: str) -> Path:
+    """Make the folder now, so that no ε is spent on a model that cannot be saved."""
+    folder = Path(out).expanduser().resolve()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SettingError("out", out, f"a writable folder ({error.strerror})") from None
+    return folder
+
+
+def write_results(
+    folder: Path,
+    weights: Mapping[str, Any],
+    scales: Mapping[str, tuple[float, float]],
+    summary: Mapping[str, Any],
+) -> None:
+    """Save the summary, and the model with the feature scales that it expects."""
+    model = safetensors.numpy.save(dict(weights), metadata={"scales": json.dumps(scales)})
+    text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
+    write_atomically(folder / MODEL_FILE, model)
+    write_atomically(folder / SUMMARY_FILE, text.encode())
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / SUMMARY_FILE).read_bytes()))

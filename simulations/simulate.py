@@ -1,0 +1,79 @@
+"""Run this package's Flower app on virtual sites, from any folder."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from flower_secure import __version__
+from flower_secure.simulations.aggregation import build_strategy
+from flower_secure.simulations.launcher import RunError, run_flower_app
+from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary
+from flower_secure.simulations.progress import announcement_in
+from flower_secure.simulations.settings import DEFAULT_SITES, Settings
+
+
+def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[str, Any]:
+    """Train on Ray, pass each line of progress to `show`, and return the run's summary.
+
+    Raises
+    ------
+    SettingError
+        Before anything is started.
+    RunError
+        If the run failed.
+    """
+    settings = replace(settings, sites=settings.sites or DEFAULT_SITES)
+    _check_strategy(settings)
+    folder = prepare_folder(settings.out)
+    run_config = replace(settings, out=str(folder)).to_run_config()
+    show("Starting Flower and Ray on this machine")
+    with (
+        tempfile.TemporaryDirectory(prefix="flower-secure-") as app,
+        (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log,
+    ):
+
+        def on_line(line: str) -> None:
+            print(line, file=log)
+            if (text := announcement_in(line)) is not None:
+                show(text)
+
+        write_app(Path(app))
+        try:
+            run_flower_app(Path(app), run_config, settings.sites, on_line)
+        except RunError as error:
+            raise RunError(f"{error} (Flower's log is in {log.name})") from None
+    return read_summary(folder)
+
+
+def write_app(folder: Path) -> None:
+    """Write what a checkout's root is to Flower. It only names the installed package's apps."""
+    description = "Secure aggregation and patient-level differential privacy for Flower"
+    project = {"name": "flower-secure", "version": __version__, "description": description}
+    app = {
+        "publisher": "flower-secure",
+        "fab-include": ["README.md"],
+        "components": {
+            "serverapp": "flower_secure.simulations.server_app:app",
+            "clientapp": "flower_secure.simulations.client_app:app",
+        },
+        "config": Settings().to_run_config(),
+    }
+    pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+    (folder / "pyproject.toml").write_text(pyproject, encoding="utf-8")
+    (folder / "README.md").write_text(f"{description}\n", encoding="utf-8")
+
+
+def _check_strategy(settings: Settings) -> None:
+    """Build the strategy for its checks alone, without the notes that it logs on the way."""
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        build_strategy(settings)
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,121 @@
+import json
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import safetensors
+import torch
+from safetensors.torch import load_file
+
+COMMAND = ["flower-secure", "simulate"]
+
+
+def run(folder, *options):
+    return subprocess.run([*COMMAND, *options], cwd=folder, capture_output=True, text=True)
+
+
+def follow(process, until, running="raylet"):
+    """Read the output up to a line, and return every process seen on the way."""
+    seen = set()
+    for line in process.stdout:
+        seen.update(psutil.Process(process.pid).children(recursive=True))
+        if line.startswith(until):
+            assert running in map(name_of, seen)
+            return seen
+    pytest.fail(f"the command ended before it printed {until!r}")
+
+
+def name_of(process):
+    return process.as_dict(["name"])["name"] if process.is_running() else ""
+
+
+def survivors(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_path):
+    with subprocess.Popen(COMMAND, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        family = follow(process, until="Round 5/10: 5 of 5 sites")
+        assert "Round 10/10" in process.stdout.read()
+    assert process.returncode == 0
+    assert not survivors(family)
+
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["format"], summary["rounds"], summary["delta"]) == (1, 10, 1e-5)
+    assert summary["settings"]["aggregation"] == "paillier"
+    # The noise cannot be seeded, so these bounds are many standard deviations wide.
+    assert summary["auc"] > summary["pooled_auc"] - 0.12
+    assert summary["mean_risk"] == pytest.approx(summary["prevalence"], abs=0.1)
+    assert len(summary["sites"]) == 5
+    for site in summary["sites"]:
+        assert 0.45 < site["epsilon"] <= summary["epsilon"] <= 0.5
+        assert (site["steps"], site["sample_rate"]) == (50, 0.2)
+        assert site["noise_multiplier"] > 5
+        assert site["bytes_up"] > 10 * 512  # At least a ciphertext a round.
+
+    model = tmp_path / "out/model.safetensors"
+    torch.nn.Linear(12, 1).load_state_dict(load_file(model))
+    with safetensors.safe_open(model, "numpy") as saved:
+        assert json.loads(saved.metadata()["scales"])["age"] == [50, 18]
+
+
+@pytest.mark.parametrize(
+    ("stop", "until", "running"),
+    [(signal.SIGINT, "Round 1/", "raylet"), (signal.SIGTERM, "Diabetes", "flwr-simulation")],
+    ids=["ctrl-c-in-training", "sigterm-while-ray-starts"],
+)
+def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, running):
+    with subprocess.Popen(
+        [*COMMAND, "--aggregation", "plain", "--noise", "off", "--sites", "2", "--rounds", "9999"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            family = follow(process, until, running)
+        finally:
+            process.send_signal(stop)
+        _, errors = process.communicate()
+    assert process.returncode == 128 + stop
+    assert "Traceback" not in errors
+    assert not survivors(family)
+    assert not (tmp_path / "out/summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "given", "allowed"),
+    [
+        (["--epsilon", "0"], "epsilon = 0.0", "above 0"),
+        (["--threshold", "6"], "threshold = 6", "to 5"),
+        (["--key-bits", "1024"], "key-bits = 1024", "2048"),
+        (["--aggregation", "rsa"], "aggregation = 'rsa'", "paillier, secret-share, plain"),
+        (["--bits", "999"], "bits = 999", "from 8"),
+        (["--out", "/dev/null/out"], "out = '/dev/null/out'", "writable folder"),
+    ],
+)
+def test_a_bad_setting_is_one_line_and_nothing_starts(tmp_path, options, given, allowed):
+    result = run(tmp_path, *options)
+    (line,) = result.stderr.splitlines()
+    assert line.startswith(f"flower-secure: {given} is not allowed")
+    assert allowed in line
+    assert (result.returncode, result.stdout) == (2, "")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        ("cli.main", "flwr"),
+        ("simulations.simulate", "torch"),
+        ("simulations.server_app", "torch"),
+        ("simulations.client_app", "torch"),
+    ],
+)
+def test_start_up_skips_heavy_imports(module, heavy):
+    probe = f"import sys, flower_secure.{module}; assert {heavy!r} not in sys.modules"
+    subprocess.run([sys.executable, "-c", probe], check=True)

@@ -1,0 +1,44 @@
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.supercore.task_identity import TaskIdentity
+
+from flower_secure.errors import Refusal
+from flower_secure.simulations import client_app
+from flower_secure.simulations.logistic import initial_weights
+from flower_secure.simulations.settings import Settings
+
+VIRTUAL = {"partition-id": 4, "num-partitions": 5}
+NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]
+
+
+@pytest.fixture
+def plain_request():
+    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+    arrays = ArrayRecord({name: Array(values) for name, values in initial_weights(12, 0).items()})
+    content = RecordDict({"arrays": arrays, "config": ConfigRecord({"server-round": 1})})
+    return Message(content, dst_node_id=7, message_type="train")
+
+
+def context(node_config, **settings):
+    return Context(1, 7, node_config, RecordDict(), dict(Settings(**settings).to_run_config()))
+
+
+def test_a_virtual_site_joins_the_plain_baseline(plain_request):
+    reply = client_app.app(plain_request, context(VIRTUAL, aggregation="plain"))
+    assert list(reply.content["arrays"]) == ["weight", "bias"]
+    assert 0 < reply.content["metrics"]["dp-epsilon"] < 0.5
+
+
+def test_a_virtual_site_sends_nothing_in_clear_outside_the_baseline(plain_request):
+    assert client_app.app(plain_request, context(VIRTUAL)).has_error()
+
+
+@pytest.mark.parametrize("node_config", NOT_VIRTUAL)
+def test_the_run_config_cannot_switch_off_secure_aggregation(plain_request, node_config):
+    assert client_app.app(plain_request, context(node_config, aggregation="plain")).has_error()
+
+
+@pytest.mark.parametrize("node_config", NOT_VIRTUAL)
+def test_the_run_config_cannot_switch_off_noise(plain_request, node_config):
+    with pytest.raises(Refusal, match="noise-required"):
+        client_app.train(plain_request, context(node_config, noise="off"))

@@ -1,0 +1,19 @@
+import pytest
+from safetensors.numpy import load_file
+
+from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.simulate import simulate
+
+
+def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path):
+    rounds, shown, models = 2, {}, {}
+    for aggregation in ("plain", "secret-share"):
+        out = tmp_path / aggregation
+        settings = Settings(aggregation=aggregation, noise="off", rounds=rounds, out=str(out))
+        summary = simulate(settings, shown.setdefault(aggregation, []).append)
+        models[aggregation] = load_file(out / "model.safetensors")
+        assert (summary["epsilon"], summary["delta"]) == (None, None)
+        assert summary["auc"] > 0.7
+    for name, values in models["plain"].items():
+        assert models["secret-share"][name] == pytest.approx(values, abs=rounds * 1e-6)
+    assert any("BASELINE: the coordinator sees every update" in line for line in shown["plain"])
