@@ -2,7 +2,8 @@ import struct
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, MetricRecord
+from flwr.common.serde import metric_record_to_proto
 from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.errors import RoundError, SettingError
@@ -50,9 +51,10 @@ def private_bytes(partition):
     vectors = [trained[0], change, change * weight]
     found = {"update": [v.astype(kind).tobytes()[:8] for v in vectors for kind in ("f4", "f8")]}
     found["loss"] = [struct.pack(f, v) for f in ("<d", ">d") for v in (loss, loss * weight)]
-    varint = bytes([2 * weight & 127 | 128, 2 * weight >> 7])
     found["weight"] = [struct.pack(f, weight) for f in ("<d", ">d", "<q", ">q")]
-    found["weight"] += [b"num-examples\x12\x03\x10" + varint]
+    found["weight"] += [
+        metric_record_to_proto(MetricRecord({"num-examples": weight})).SerializeToString()
+    ]
     found["note"] = [b"Ada Patient"]
     return found
 
@@ -83,7 +85,7 @@ def test_a_run_in_which_no_round_opens_raises(secure):
     def decline(content, partition):
         content["metrics"]["num-examples"] *= partition > 2
 
-    with pytest.raises(RoundError, match="every round failed.*3 × nothing-to-add"):
+    with pytest.raises(RoundError, match=r"every round failed.*3 × nothing-to-add"):
         secure().start(LocalGrid(message_app(amend=decline)), record(first_model()), 2)
     with pytest.raises(RoundError, match="3 rounds in a row"):
         secure().start(LocalGrid(message_app(amend=decline)), record(first_model()), 9)
