@@ -9,6 +9,20 @@ def announce(text: str) -> None:
     logging.getLogger("flwr").info("%s%s", MARK, text)
 
 
-def announcement_in(log_line: str) -> str | None:
-    _, mark, text = log_line.partition(MARK)
-    return text if mark else None
+class ProgressFilter:
+    """Keeps the app's announcements, and the coordinator's warnings once the app has begun.
+
+    Earlier warnings are Flower's notes on its own defaults, which a user cannot act on.
+    """
+
+    def __init__(self) -> None:
+        self._begun = False
+
+    def pick(self, log_line: str) -> str | None:
+        _, mark, text = log_line.partition(MARK)
+        if mark:
+            self._begun = True
+            return text
+        if self._begun and log_line.startswith("WARNING"):
+            return f"Warning: {log_line.partition(':')[2].strip()}"
+        return None

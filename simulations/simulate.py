@@ -13,7 +13,7 @@ from flower_secure import __version__
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.launcher import RunError, run_flower_app
 from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary
-from flower_secure.simulations.progress import announcement_in
+from flower_secure.simulations.progress import ProgressFilter
 from flower_secure.simulations.settings import DEFAULT_SITES, Settings
 
 
@@ -31,6 +31,7 @@ def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[
     _check_strategy(settings)
     folder = prepare_folder(settings.out)
     run_config = replace(settings, out=str(folder)).to_run_config()
+    progress = ProgressFilter()
     show("Starting Flower and Ray on this machine")
     with (
         tempfile.TemporaryDirectory(prefix="flower-secure-") as app,
@@ -39,7 +40,7 @@ def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[
 
         def on_line(line: str) -> None:
             print(line, file=log)
-            if (text := announcement_in(line)) is not None:
+            if (text := progress.pick(line)) is not None:
                 show(text)
 
         write_app(Path(app))

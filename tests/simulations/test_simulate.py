@@ -9,7 +9,9 @@ def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path)
     rounds, shown, models = 2, {}, {}
     for aggregation in ("plain", "secret-share"):
         out = tmp_path / aggregation
-        settings = Settings(aggregation=aggregation, noise="off", rounds=rounds, out=str(out))
+        settings = Settings(
+            aggregation=aggregation, noise="off", sites=2, rounds=rounds, out=str(out)
+        )
         summary = simulate(settings, shown.setdefault(aggregation, []).append)
         models[aggregation] = load_file(out / "model.safetensors")
         assert (summary["epsilon"], summary["delta"]) == (None, None)
@@ -17,3 +19,5 @@ def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path)
     for name, values in models["plain"].items():
         assert models["secret-share"][name] == pytest.approx(values, abs=rounds * 1e-6)
     assert any("BASELINE: the coordinator sees every update" in line for line in shown["plain"])
+    (warning,) = (line for line in shown["secret-share"] if line.startswith("Warning"))
+    assert "only two sites" in warning
