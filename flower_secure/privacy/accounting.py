@@ -5,8 +5,8 @@ Two data sets are neighbours when one has a unit (a row, or a patient) that the 
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from numbers import Integral, Real
 
@@ -58,7 +58,6 @@ def spent_epsilon(events: Iterable[GaussianEvent], delta: float) -> float:
     return _compose(merged, delta) if merged else 0.0
 
 
-@lru_cache(maxsize=256)
 def calibrate_noise(
     epsilon: float,
     delta: float,
@@ -77,11 +76,24 @@ def calibrate_noise(
     beside
         Other events that the same budget must cover.
     """
-    require_positive("epsilon", epsilon)
     require_count("steps", steps)
+    return calibrate_scale(epsilon, delta, (GaussianEvent(1.0, sample_rate, steps),), beside)
 
-    def fits(noise: float) -> bool:
-        return spent_epsilon([*beside, GaussianEvent(noise, sample_rate, steps)], delta) <= epsilon
+
+@lru_cache(maxsize=256)
+def calibrate_scale(
+    epsilon: float,
+    delta: float,
+    shape: tuple[GaussianEvent, ...],
+    beside: tuple[GaussianEvent, ...] = (),
+) -> float:
+    """Find the least factor on the noise of all events in `shape` that spends at most `epsilon`."""
+    require_positive("epsilon", epsilon)
+    steps = sum(event.steps for event in shape)
+
+    def fits(scale: float) -> bool:
+        scaled = [replace(e, noise_multiplier=scale * e.noise_multiplier) for e in shape]
+        return spent_epsilon([*beside, *scaled], delta) <= epsilon
 
     # Come down from much noise, where the accountant is quickest.
     enough = 16.0
@@ -112,16 +124,22 @@ def require_rate(name: str, value: object) -> None:
         raise SettingError(name, value, "above 0 and at most 1")
 
 
-def require_delta(value: object) -> None:
+def require_delta(value: object, name: str = "delta") -> None:
     """Raise `SettingError` unless the value is a δ that can be accounted for."""
     if not LEAST_DELTA <= _as_number(value) < 1:
-        raise SettingError("delta", value, f"at least {LEAST_DELTA} and below 1")
+        raise SettingError(name, value, f"at least {LEAST_DELTA} and below 1")
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:
     """Raise `SettingError` unless the value is a whole number of `least` or more."""
     if not (isinstance(value, Integral) and _as_number(value) >= least):
         raise SettingError(name, value, f"a whole number of {least} or more")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raise `SettingError` unless the value is one of the choices."""
+    if not (isinstance(value, str) and value in choices):
+        raise SettingError(name, value, f"one of {', '.join(choices)}")
 
 
 def _as_number(value: object) -> float:

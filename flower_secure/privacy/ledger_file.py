@@ -1,0 +1,172 @@
+"""The ledger's SQLite file: made whole or not at all, checked on every use, never repaired."""
+
+import hashlib
+import os
+import secrets
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from flower_secure.errors import FileError, Refusal
+from flower_secure.files import check_format
+
+FORMAT = 1
+_APPLICATION_ID = int.from_bytes(b"FSlg")
+_LOCK_WAIT_SECONDS = 60
+
+# Run ids are text, because SQLite's integers end at 2^63.
+_SCHEMA = f"""
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE datasets (
+    name TEXT PRIMARY KEY, unit TEXT NOT NULL, cap REAL NOT NULL, delta REAL NOT NULL
+) WITHOUT ROWID;
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, run TEXT NOT NULL, mode TEXT NOT NULL,
+    time TEXT NOT NULL, noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL,
+    steps INTEGER NOT NULL
+);
+CREATE TABLE runs (
+    dataset TEXT, run TEXT, progress TEXT NOT NULL, PRIMARY KEY (dataset, run)
+) WITHOUT ROWID;
+CREATE TABLE patients (
+    dataset TEXT, tag BLOB, rounds INTEGER NOT NULL, PRIMARY KEY (dataset, tag)
+) WITHOUT ROWID;
+CREATE TABLE tag_key (key BLOB NOT NULL);
+CREATE TABLE seal (digest BLOB NOT NULL);
+INSERT INTO seal VALUES (x'');
+"""
+_SEALED = (
+    "SELECT * FROM datasets ORDER BY name",
+    "SELECT * FROM events ORDER BY id",
+    "SELECT * FROM runs ORDER BY dataset, run",
+    "SELECT * FROM patients ORDER BY dataset, tag",
+    "SELECT * FROM tag_key",
+)
+_FAULTS_OF_ACCESS = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+}
+
+
+@contextmanager
+def writing(path: Path, *, create: bool) -> Iterator[sqlite3.Connection]:
+    """Lock out other writers. The block's work is on disk when it ends, or undone if it raises."""
+    with _as_refusals(path):
+        if not os.path.lexists(path):
+            if not create:
+                raise damaged(path, "it is gone")
+            _create(path)
+        # The system would let root write in spite of the file's mode.
+        if not path.stat().st_mode & 0o222:
+            raise _unusable(path, "it is read-only")
+        with closing(_connect(path)) as database:
+            database.execute("BEGIN IMMEDIATE")
+            _verify(path, database)
+            yield database
+            _seal(database)
+            database.execute("COMMIT")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """Give one consistent view of a ledger that exists."""
+    with _as_refusals(path), closing(_connect(path)) as database:
+        database.execute("BEGIN")
+        _verify(path, database)
+        yield database
+
+
+def damaged(path: Path, reason: str) -> Refusal:
+    """Make the refusal for a ledger that may show less than was spent."""
+    return Refusal(
+        "ledger-damaged",
+        f"the ledger {path} is damaged ({reason}): restore a copy that holds every spend",
+    )
+
+
+def _unusable(path: Path, reason: str) -> Refusal:
+    return Refusal(
+        "ledger-unwritable",
+        f"the ledger {path} cannot be used ({reason}): "
+        "the file and its folder must be writable, on a local disk with room",
+    )
+
+
+@contextmanager
+def _as_refusals(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _unusable(path, str(error.strerror)) from None
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _FAULTS_OF_ACCESS:
+            raise _unusable(path, str(error)) from None
+        # The error's text may quote the file's content.
+        raise damaged(path, "SQLite cannot read it") from None
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    # mode=rw never creates a file. Even a reader may have to undo a killed writer's half commit.
+    database = sqlite3.connect(
+        f"{path.absolute().as_uri()}?mode=rw",
+        uri=True,
+        timeout=_LOCK_WAIT_SECONDS,
+        isolation_level=None,
+    )
+    try:
+        # Removing the journal is the commit, and only EXTRA waits for that to reach the disk.
+        database.execute("PRAGMA synchronous = EXTRA")
+        database.execute("PRAGMA fullfsync = ON")
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _create(path: Path) -> None:
+    """Link a finished file into place, so that an empty or partial one always means damage."""
+    # The folder is not made: a volume that failed to mount must not yield a fresh budget.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+        draft = Path(folder, "draft")
+        draft.touch(0o600)
+        with closing(_connect(draft)) as database:
+            database.executescript(f"BEGIN; {_SCHEMA}")
+            database.execute("INSERT INTO tag_key VALUES (?)", [secrets.token_bytes(32)])
+            _seal(database)
+            database.execute("COMMIT")
+        # Unlike a rename, a link cannot replace the ledger that another run has just made.
+        with suppress(FileExistsError):
+            os.link(draft, path)
+
+
+def _verify(path: Path, database: sqlite3.Connection) -> None:
+    if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+        raise damaged(path, "it is empty, or another kind of file")
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    try:
+        check_format(path, "ledger", version, FORMAT)
+    except FileError as error:
+        raise Refusal("ledger-format", str(error)) from None
+    if database.execute("PRAGMA quick_check").fetchall() != [("ok",)]:
+        raise damaged(path, "its pages are inconsistent")
+    # SQLite checks its structure only: it would not notice a flipped bit in a number.
+    if database.execute("SELECT digest FROM seal").fetchall() != [(_digest(database),)]:
+        raise damaged(path, "its content does not match its digest")
+
+
+def _seal(database: sqlite3.Connection) -> None:
+    database.execute("UPDATE seal SET digest = ?", [_digest(database)])
+
+
+def _digest(database: sqlite3.Connection) -> bytes:
+    digest = hashlib.sha256()
+    for query in _SEALED:
+        digest.update(ascii(database.execute(query).fetchall()).encode())
+    return digest.digest()
