@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow test-all lint install
 
 demo: $(INSTALLED)
 	$(BIN)/flower-secure simulate
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not slow'
+
+# The examples, and a real SuperLink with its SuperNodes.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
+
+test-all: test test-slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""A Flower app that tells malignant breast tumours from benign ones."""
