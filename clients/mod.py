@@ -13,6 +13,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Reply, Request
 from flower_secure.rounds.site import Site
+from flower_secure.rounds.site_rules import SiteRules, whole
 
 _log = logging.getLogger("flwr.secure")
 
@@ -39,19 +40,20 @@ class SecureMod:
     def __init__(self, allow: Collection[str] = (), min_sites: int = 2) -> None:
         if isinstance(allow, str):
             raise SettingError("allow", allow, "a list of names")
-        self._allow, self._min_sites = frozenset(allow), _whole("min_sites", min_sites)
+        self._allow, self._min_sites = frozenset(allow), whole("min_sites", min_sites, 2)
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""
         try:
-            allowed = self._allow | {
-                name.strip() for name in str(context.node_config.get("secure-allow", "")).split(",")
-            }
+            listed = str(context.node_config.get("secure-allow", "")).split(",")
+            allowed = self._allow | {name.strip() for name in listed if name.strip()}
             if (request := envelope.read_request(message.content)) is not None:
                 call = AppCall(message, request, lambda task: call_next(task, context), allowed)
                 return self._take_part(message, context, request, call)
             _check_plain(message.metadata.message_type, context, allowed)
-            return call_next(message, context)
+            if (reply := call_next(message, context)).has_error():
+                raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
+            return reply
         except Refusal as refusal:
             _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
             reason = (
@@ -67,12 +69,12 @@ class SecureMod:
     def _take_part(
         self, message: Message, context: Context, request: Request, call: AppCall
     ) -> Message:
-        floor = _whole("secure-min-sites", context.node_config.get("secure-min-sites", 2))
+        rules = SiteRules.from_node_config(context.node_config, self._min_sites)
         memory = cast(dict[str, bytes], dict(context.state.get(envelope.NAME, {})))
         # Flower carries the state over to the next run of a series. Keys must not follow.
         if memory.get("run") != (run := context.run_id.to_bytes(8)):
             memory = {"run": run}
-        site = Site(context.run_id, context.node_id, memory, max(floor, self._min_sites))
+        site = Site(context.run_id, context.node_id, memory, rules)
         frame = site.handle(request.frame, call.task())
         context.state[envelope.NAME] = ConfigRecord({**memory})
         reply = Reply(frame, call.keys, call.shared)
@@ -92,12 +94,6 @@ def _check_plain(message_type: str, context: Context, allowed: Collection[str]) 
     if message_type not in allowed:
         detail = f"to answer {message_type!r} messages in clear, add that name to secure-allow"
         raise Refusal("not-allowed", detail)
-
-
-def _whole(name: str, value: object) -> int:
-    if type(value) is not int or value < 2:
-        raise SettingError(name, value, "a whole number, 2 or more")
-    return value
 
 
 secure_mod = SecureMod()

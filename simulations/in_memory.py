@@ -8,11 +8,13 @@ from typing import Any
 from flower_secure.encoding.model import Model
 from flower_secure.protocol.base import CoordinatorProtocol, Memory
 from flower_secure.protocol.wire import Frame
-from flower_secure.rounds.averaging import Mean, Settings
+from flower_secure.rounds.averaging import Mean
 from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
+from flower_secure.rounds.settings import Settings
 from flower_secure.rounds.site import Site
+from flower_secure.rounds.site_rules import SiteRules
 from flower_secure.rounds.work import Result, Task
 
 RUN = 1
@@ -64,7 +66,7 @@ class InMemory:
 
     def site(self, site: int) -> Site:
         """Make a site anew around its memory, as the mod does for each message."""
-        return Site(RUN, site, self.memories[site])
+        return Site(RUN, site, self.memories[site], SiteRules())
 
     def work(self, site: int) -> Result:
         """Stand in for a site's training."""

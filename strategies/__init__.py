@@ -1,6 +1,7 @@
 """The coordinator's side, for Flower's message API. `strategies.legacy` has the same names."""
 
+from flower_secure.privacy.sum_noise import PatientNoise, SiteNoise
 from flower_secure.rounds.report import RoundReport
 from flower_secure.strategies.message import PaillierStrategy, SecretShareStrategy
 
-__all__ = ["PaillierStrategy", "RoundReport", "SecretShareStrategy"]
+__all__ = ["PaillierStrategy", "PatientNoise", "RoundReport", "SecretShareStrategy", "SiteNoise"]

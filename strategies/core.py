@@ -4,24 +4,26 @@ import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from flwr.serverapp import Grid
 
 from flower_secure.encoding.model import Model, Tensor, cast_like
-from flower_secure.errors import FileError, RoundError, SettingError
+from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
+from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.averaging import Settings
 from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
+from flower_secure.rounds.settings import Settings
 from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
-from flower_secure.strategies.wrappable import check_wrappable
+from flower_secure.strategies.strategy_state import StrategyState, numbers_of
+from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
 
 _log = logging.getLogger("flwr.secure")
 
@@ -35,6 +37,8 @@ class Options(TypedDict, total=False):
 
     min_sites: int | None
     bits: int | None
+    keep: float
+    noise: SumNoise | None
     dropout: float
     corrupt: float
     total_metrics: Collection[str]
@@ -55,6 +59,10 @@ class SecureStrategy(Generic[Wrapped]):
     bits
         Bits for each value of a site, with unbiased rounding. By default, as many as keep the
         mean within 1e-6.
+    keep
+        The share of each weight matrix that is sent in a round. The rest follows in later ones.
+    noise
+        A `PatientNoise` or a `SiteNoise`. Leave it out if each site's `DPClient` adds local noise.
     dropout, corrupt
         For cohorts above 32 sites: the shares that may drop out, and that may side with the
         coordinator.
@@ -78,6 +86,8 @@ class SecureStrategy(Generic[Wrapped]):
         *,
         min_sites: int | None = None,
         bits: int | None = None,
+        keep: float = 1.0,
+        noise: SumNoise | None = None,
         dropout: float = Risks.dropout,
         corrupt: float = Risks.corrupt,
         total_metrics: Collection[str] = (),
@@ -87,21 +97,32 @@ class SecureStrategy(Generic[Wrapped]):
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
         check_wrappable(self.strategy, self._base, self._hook)
-        if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
-            raise SettingError("timeout", timeout, "a positive number of seconds")
+        if any(isinstance(layer, SecureStrategy) for layer in layers(self.strategy)):
+            raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
-        settings = Settings(min_sites, bits, total_metrics)
+        settings = Settings(min_sites, bits, total_metrics, noise, keep)
         self._coordinator = Coordinator(self._protocol(Risks(dropout, corrupt)), settings)
-        self._timeout = timeout
+        self._timeout = checked_timeout(timeout)
         self._driver: Driver | None = None
         self._failed_rounds = 0
         self._path = None if checkpoint is None else Path(checkpoint)
+        self._as_built = numbers_of(self.strategy)
         self._resumed: Checkpoint | None = None
+        self._restored = False
         if self._path is not None and self._path.exists():
             if not resume:
                 raise FileError(f"{self._path} exists: pass resume=True, or name another file")
             self._resumed = Checkpoint.load(self._path)
+            self._resumed.require_strategy(self.strategy, self._path)
+
+    if not TYPE_CHECKING:  # It would hide misspelt names from a type checker.
+
+        def __getattr__(self, name: str) -> Any:
+            """Keep the wrapped strategy's own methods and attributes within reach."""
+            if name == "strategy" or name.startswith("_"):
+                raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+            return getattr(self.strategy, name)
 
     @property
     def reports(self) -> list[RoundReport]:
@@ -115,17 +136,30 @@ class SecureStrategy(Generic[Wrapped]):
     def _rounds_done(self) -> int:
         return 0 if self._resumed is None else self._resumed.round
 
+    def _is_due(self, server_round: int) -> bool:
+        """Tell whether a round is still to be done, if it can be done right."""
+        check_outermost(self, self._base)
+        if self._resumed is not None and not self._restored:
+            raise MismatchError(
+                "the checkpoint's model was never loaded: to resume, the run must go through this "
+                "strategy's start, or its initialize_parameters in the legacy API"
+            )
+        return server_round > self._rounds_done
+
     def _resume(self, initial: Model | None) -> Model | None:
         """Restore the wrapped strategy, and return the checkpoint's model if there is one."""
         if self._resumed is None or self._path is None:
             return None
         if initial is not None:
-            self._resumed.require_like(initial, self._path)
-        self._resumed.restore(self.strategy)
+            self._resumed.require_model(initial, self._path)
+        self._resumed.state.restore(self.strategy)
+        self._restored = True
         _log.info("Resuming after round %d, from %s.", self._resumed.round, self._path)
         return self._resumed.model
 
     def _begin(self, grid: Grid, assignment: Assignment) -> Driver:
+        if assignment.purpose == TRAIN and not assignment.model:
+            raise MismatchError("a secure sum needs a global model: give the run initial arrays")
         self._driver = Driver(self._coordinator, grid, assignment, self._timeout)
         return self._driver
 
@@ -146,17 +180,36 @@ class SecureStrategy(Generic[Wrapped]):
         """Give the wrapped strategy's result the global model's types, and store it."""
         start = driver.assignment.model
         model = {
-            name: cast_like(tensor, start[name].dtype) if name in start else tensor
+            name: _narrow(tensor, start[name]) if name in start else tensor
             for name, tensor in updated.items()
         }
         if self._path is not None:
-            Checkpoint.take(driver.assignment.round, model, self.strategy).save(self._path)
+            state = StrategyState.of(self.strategy, self._as_built)
+            Checkpoint(driver.assignment.round, model, state).save(self._path)
         return model
+
+
+def checked_timeout(timeout: float) -> float:
+    """Refuse a timeout that would never wait, or never end."""
+    if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
+        raise SettingError("timeout", timeout, "a positive number of seconds")
+    return timeout
 
 
 def widen(tensor: Tensor) -> Tensor:
     """Spare a tensor the overflow and truncation that Flower's averaging gives narrow types."""
     return tensor if tensor.dtype in (np.float32, np.float64) else tensor.astype(np.float64)
+
+
+def _narrow(tensor: Tensor, start: Tensor) -> Tensor:
+    narrow = cast_like(tensor, start.dtype)
+    if start.dtype.kind not in "iu" or start.itemsize < 8 or tensor.shape != start.shape:
+        return narrow
+    # Above 2^53, float64 would round an integer that no site touched. Multiplying and dividing
+    # by the weight, as Flower does, can move it by one more step.
+    wide = widen(start)
+    untouched = (np.abs(wide) >= 2.0**53) & (np.abs(tensor - wide) <= np.abs(np.spacing(wide)))
+    return np.where(untouched, start, narrow)
 
 
 class UsesSecretSharing(SecureStrategy[Wrapped]):

@@ -11,8 +11,8 @@ from flower_secure.protocol.messages import Declined, Hello
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.averaging import Settings
 from flower_secure.rounds.messages import Contribute
+from flower_secure.rounds.settings import Settings
 from flower_secure.rounds.work import Result
 from flower_secure.simulations.in_memory import InMemory
 

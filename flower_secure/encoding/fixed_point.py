@@ -32,7 +32,7 @@ def quantize(
         out[place] = change
 
 
-def restore(total: Integers, scale: float, start: Tensor) -> Tensor:
+def restore(total: Tensor, scale: float, start: Tensor) -> Tensor:
     """Return start + total/scale, in start's shape and type."""
     flat = start.ravel()
     mean = np.empty(flat.size, start.dtype)

@@ -59,6 +59,13 @@ class Grid:
     least_weight: float = 0.0
 
 
+def fitting_bits(levels: float, sites: int, usual_bits: int, most_bits: int) -> int:
+    """Return a modulus that gives each site more than this many steps, or else the widest."""
+    needed = 1 + (sites * (math.floor(levels) + 1)).bit_length()
+    # A wider modulus is rounded up to whole bytes, which pack faster.
+    return usual_bits if needed <= usual_bits else min(most_bits, -(-needed // 8) * 8)
+
+
 def precise_grid(
     seen: Magnitudes, scales: Sequence[float], sites: int, usual_bits: int, most_bits: int
 ) -> Grid:
@@ -68,15 +75,13 @@ def precise_grid(
     """
     steps = [TOLERANCE * scale * seen.least_weight for scale in scales]
     levels = max((bound / step for bound, step in zip(seen.bounds, steps, strict=True)), default=1)
-    needed = 1 + (sites * math.ceil(_LEAST_ROOM * levels)).bit_length()
-    # A wider modulus is rounded up to whole bytes, which pack faster.
-    bits = usual_bits if needed <= usual_bits else min(most_bits, -(-needed // 8) * 8)
+    bits = fitting_bits(_LEAST_ROOM * levels, sites, usual_bits, most_bits)
     limit = site_limit(bits, sites)
     ranges = tuple(
         min(max(step * limit / _WEIGHT_ROOM, _LEAST_ROOM * bound), _MOST_ROOM * bound)
         for bound, step in zip(seen.bounds, steps, strict=True)
     )
-    if needed > bits:
+    if limit < _LEAST_ROOM * levels:
         # No promise can be made beforehand. The opened total weight decides.
         return Grid(bits, ranges)
     widest = max((span / scale for span, scale in zip(ranges, scales, strict=True)), default=0)

@@ -1,15 +1,17 @@
 """The sums of one round: usually one, and a second attempt when a site does not fit."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from flower_secure.crypto.ring import Integers
-from flower_secure.encoding import fixed_point, scalars
+from flower_secure.encoding import fixed_point
 from flower_secure.encoding.model import Model, Tensor, model_digest
 from flower_secure.encoding.ranges import TOLERANCE, Grid, Magnitudes, coarse_grid, precise_grid
 from flower_secure.errors import RoundError, SettingError
+from flower_secure.privacy.handoff import NoiseTerms
+from flower_secure.privacy.noise import add_noise
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
 from flower_secure.protocol.link import Link, Steps
@@ -24,28 +26,13 @@ from flower_secure.rounds.messages import (
     Layout,
     Metrics,
     MetricShape,
-    Segments,
 )
+from flower_secure.rounds.noise_grid import central_deviation, public_grid
 from flower_secure.rounds.report import RoundReport
+from flower_secure.rounds.settings import Settings
+from flower_secure.rounds.vector import Vector
 
 _log = logging.getLogger("flwr.secure")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The coordinator's choices that do not depend on the protocol."""
-
-    min_sites: int | None = None
-    bits: int | None = None
-    total_metrics: Collection[str] = ()
-
-    def __post_init__(self) -> None:
-        if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):
-            raise SettingError("min_sites", self.min_sites, "a whole number, 2 or more")
-        if self.bits is not None and not (type(self.bits) is int and 8 <= self.bits <= 44):
-            raise SettingError("bits", self.bits, "a whole number from 8 to 44")
-        if isinstance(self.total_metrics, str):
-            raise SettingError("total_metrics", self.total_metrics, "a list of names")
 
 
 @dataclass(frozen=True)
@@ -71,8 +58,7 @@ class Lessons:
 @dataclass(frozen=True)
 class _Attempt:
     plan: Plan
-    layout: Layout
-    segments: Segments
+    vector: Vector
     replies: Mapping[int, Contribution]
 
 
@@ -93,11 +79,15 @@ class Averaging:
         """Collect the cohort's work, and open its sum."""
         self._min_sites, self._model, self._digest = min_sites, model, model_digest(model)
         purpose, known = sum_id.purpose, self.lessons.magnitudes
+        noise = self.settings.noise if purpose == TRAIN else None
+        self._noise: NoiseTerms | None = None if noise is None else noise.terms(sum_id.round)
+        if noise is not None and noise.mode != "local":
+            return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
         unsettled = purpose == TRAIN and (known is None or len(known.bounds) != len(model))
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
             unsettled = not all(reply.in_range for reply in attempt.replies.values())
-            if not unsettled and attempt.layout.metrics == self.lessons.metrics[purpose]:
+            if not unsettled and attempt.vector.layout.metrics == self.lessons.metrics[purpose]:
                 return (yield from self._open_mean(attempt))
             cohort = list(attempt.replies)
             sum_id = sum_id.model_copy(update={"attempt": 1})
@@ -115,7 +105,8 @@ class Averaging:
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
         purpose = sum_id.purpose
-        grid = self._grid(purpose, len(cohort))
+        min_sites = max(self._min_sites, self.protocol.least_sites(len(cohort)))
+        grid = self._grid(purpose, len(cohort), min_sites)
         metrics = () if purpose == RANGES else self.lessons.metrics.get(purpose, ())
         layout = Layout(
             model=self._digest,
@@ -124,13 +115,15 @@ class Averaging:
             unbiased=self.settings.bits is not None,
             metrics=metrics,
             totals=tuple(self.settings.total_metrics),
+            keep=self.settings.keep,
+            noise=self._noise,
         )
-        segments = Segments.of(purpose, self._model, layout, site_limit(grid.bits, len(cohort)))
+        vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
         plan = Plan(
             sum_id=sum_id,
             cohort=tuple(sorted(cohort)),
-            min_sites=max(self._min_sites, self.protocol.least_sites(len(cohort))),
-            length=segments.length,
+            min_sites=min_sites,
+            length=vector.length,
             bits=grid.bits,
             protocol=self.protocol.name,
             terms=wire.encode(self.protocol.terms(len(cohort))),
@@ -141,11 +134,21 @@ class Averaging:
         replies = yield from self.link.ask(requests, Contribution, with_task=True)
         self._note(TRAIN if purpose == RANGES else purpose, replies)
         require_sites(self.link, len(replies), self._min_sites)
-        return _Attempt(plan, layout, segments, replies)
+        return _Attempt(plan, vector, replies)
 
-    def _grid(self, purpose: str, sites: int) -> Grid:
+    def _grid(self, purpose: str, sites: int, min_sites: int) -> Grid:
         usual_bits, most_bits = self.protocol.bit_range(sites)
-        seen = self.lessons.magnitudes
+        seen, noise = self.lessons.magnitudes, self.settings.noise
+        if noise is not None and self._noise is not None and noise.mode != "local":
+            return public_grid(
+                self._noise,
+                [tensor.size for tensor in self._model.values()],
+                units=noise.most_units,
+                sites=sites,
+                min_sites=min_sites,
+                bit_range=(usual_bits, most_bits),
+                site_bits=self.settings.bits,
+            )
         if purpose != TRAIN or seen is None:
             return Grid(usual_bits, ())
         if self.settings.bits is None:
@@ -188,30 +191,47 @@ class Averaging:
     def _open_mean(self, attempt: _Attempt) -> Steps[Mean]:
         total, counted = yield from self._open(attempt)
         with self.link.timing("open"):
-            mean = self._decode(attempt, total, len(counted))
+            vector = attempt.vector
+            weight, metrics = vector.read_scalars(total)
+            tensors = {}
+            if vector.layout.has_public_ranges:
+                tensors = self._read_noised(vector, total, len(counted))
+            elif vector.sum_id.purpose == TRAIN:
+                tensors = self._read_weighted(vector, total, weight, len(counted))
         self.report.counted = counted
-        return mean
+        return Mean(tensors, weight, metrics)
 
-    def _decode(self, attempt: _Attempt, total: Integers, sites: int) -> Mean:
-        layout, segments, limit = attempt.layout, attempt.segments, attempt.plan.limit
-        weight, *numbers = scalars.decode(total[segments.scalars], limit)
-        if weight <= 0:
-            raise RoundError("failed-check", "the total weight is not positive")
-        metrics: Metrics = {}
-        for shape in layout.metrics:
-            divisor = 1 if shape.name in layout.totals else weight
-            values = [float(number / divisor) for number in numbers[: shape.size]]
-            metrics[shape.name] = values[0] if shape.length is None else values
-            del numbers[: shape.size]
+    def _read_weighted(
+        self, vector: Vector, total: Integers, weight: float, sites: int
+    ) -> dict[str, Tensor]:
+        self.lessons.magnitudes = Magnitudes.read(total[vector.counts])
         tensors = {}
-        if attempt.plan.sum_id.purpose == TRAIN:
-            self.lessons.magnitudes = Magnitudes.read(total[segments.counts])
-            parts = zip(self._model.items(), segments.tensors, layout.ranges, strict=True)
-            for (name, start), place, span in parts:
-                scale = float(weight) * limit / span
-                tensors[name] = fixed_point.restore(total[place], scale, start)
-                self._check_precision(name, tensors[name], sites / 2 / scale)
-        return Mean(tensors, int(weight) if weight.denominator == 1 else float(weight), metrics)
+        for at, ((name, start), place) in enumerate(
+            zip(self._model.items(), vector.tensors, strict=True)
+        ):
+            tensors[name] = vector.read_tensor(at, start, total[place], weight)
+            step = vector.layout.ranges[at] / vector.limit
+            self._check_precision(name, tensors[name], sites * step / 2 / weight)
+        return tensors
+
+    def _read_noised(self, vector: Vector, total: Integers, sites: int) -> dict[str, Tensor]:
+        terms, noise = self._noise, self.settings.noise
+        assert terms is not None
+        assert noise is not None
+        divisor = noise.divisor(vector.sum_id.round, sites)
+        tensors = dict(self._model)
+        for at, ((name, start), place) in enumerate(
+            zip(self._model.items(), vector.tensors, strict=True)
+        ):
+            if not total[vector.counts][at]:
+                continue
+            steps: Tensor = total[place]
+            if terms.mode == "central":
+                step = vector.layout.ranges[at] / vector.limit
+                deviation = central_deviation(terms, vector.counts.start, step)
+                steps = add_noise(steps.astype(float), deviation / step)
+            tensors[name] = vector.read_tensor(at, start, steps, divisor)
+        return tensors
 
     def _check_precision(self, name: str, mean: Tensor, worst_error: float) -> None:
         last = self.lessons.scales.get(name, 1.0)

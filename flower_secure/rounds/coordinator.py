@@ -13,8 +13,9 @@ from flower_secure.protocol.link import DAMAGED, KEY_LOST, NO_MOD, Link, Steps
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.sizing import majority
 from flower_secure.protocol.summing import require_sites
-from flower_secure.rounds.averaging import Averaging, Lessons, Mean, Settings
+from flower_secure.rounds.averaging import Averaging, Lessons, Mean
 from flower_secure.rounds.report import RoundReport
+from flower_secure.rounds.settings import Settings
 
 _log = logging.getLogger("flwr.secure")
 

@@ -1,14 +1,10 @@
 """The messages that ask for a site's work, and the meaning of the vector that it adds."""
 
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Annotated
 
 from pydantic import Field
 
-from flower_secure.encoding import scalars
-from flower_secure.encoding.model import Model
-from flower_secure.encoding.ranges import BUCKETS
+from flower_secure.privacy.handoff import NoiseTerms
 from flower_secure.protocol.messages import Bytes32, Plan, Share
 from flower_secure.protocol.wire import Blob, Message
 
@@ -17,6 +13,7 @@ RANGES = "train-ranges"
 MAX_METRICS = 4096
 MAX_METRIC_LENGTH = 1 << 16
 MAX_NAME_LENGTH = 200
+LEAST_KEEP = 0.001
 
 # The only metrics that leave a site in clear.
 DP_SETTINGS = ("dp-epsilon", "dp-delta", "dp-noise-multiplier", "dp-sample-rate", "dp-steps")
@@ -50,6 +47,13 @@ class Layout(Message):
     metrics: MetricShapes = ()
     totals: tuple[str, ...] = ()
     """The metrics that are added as they are, not weighted."""
+    keep: Annotated[float, Field(ge=LEAST_KEEP, le=1)] = 1.0
+    noise: NoiseTerms | None = None
+
+    @property
+    def has_public_ranges(self) -> bool:
+        """Whether a site's values lack the noise that would make their magnitudes safe to count."""
+        return self.noise is not None and self.noise.mode != "local"
 
 
 class Contribute(Message):
@@ -70,27 +74,3 @@ class Contribution(Message):
     ]
     train_seconds: Seconds
     protect_seconds: Seconds
-
-
-@dataclass(frozen=True)
-class Segments:
-    """Where the tensors, the counts of magnitudes, and the weight and metrics lie."""
-
-    tensors: list[slice]
-    counts: slice
-    scalars: slice
-
-    @classmethod
-    def of(cls, purpose: str, model: Model, layout: Layout, limit: int) -> "Segments":
-        """Lay out the vector of a sum."""
-        sizes = [tensor.size for tensor in model.values()] if purpose == TRAIN else []
-        sizes.append(BUCKETS * (len(model) + 1) if purpose in (TRAIN, RANGES) else 0)
-        numbers = 0 if purpose == RANGES else 1 + sum(metric.size for metric in layout.metrics)
-        sizes.append(numbers * scalars.width(limit))
-        *tensors, counts, last = (slice(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
-        return cls(tensors, counts, last)
-
-    @property
-    def length(self) -> int:
-        """The length of the whole vector."""
-        return int(self.scalars.stop)

@@ -2,11 +2,8 @@
 
 import logging
 import time
-from fractions import Fraction
+from dataclasses import replace
 
-from flower_secure.crypto.ring import Integers
-from flower_secure.crypto.stream import Stream
-from flower_secure.encoding import fixed_point, ranges, scalars
 from flower_secure.encoding.model import model_digest
 from flower_secure.errors import MismatchError, Refusal, WireError
 from flower_secure.protocol import wire
@@ -15,20 +12,22 @@ from flower_secure.protocol.link import WRONG_VERSION
 from flower_secure.protocol.member import Member
 from flower_secure.protocol.messages import Declined, Hello, Opening, Plan
 from flower_secure.protocol.wire import Frame, Message
-from flower_secure.rounds.messages import RANGES, TRAIN, Contribute, Contribution, Layout, Segments
-from flower_secure.rounds.work import Shelf, Task, Work
+from flower_secure.rounds import noising
+from flower_secure.rounds.messages import RANGES, TRAIN, Contribute, Contribution, Layout
+from flower_secure.rounds.noise_grid import check_grid
+from flower_secure.rounds.shelf import Shelf
+from flower_secure.rounds.site_rules import SiteRules
+from flower_secure.rounds.vector import Vector, dp_settings, summable_metrics
+from flower_secure.rounds.work import Result, Task, Update
 
 _log = logging.getLogger("flwr.secure")
-
-# Keeps a value at the very end of its range from rounding past the limit.
-_RANGE_MARGIN = 1 - 2.0**-40
 
 
 class Site:
     """Answers the coordinator. All its state is in `memory`, so it can be made anew each time."""
 
-    def __init__(self, run: int, site: int, memory: Memory, min_sites: int = 2) -> None:
-        self._member = Member(run, site, memory, min_sites)
+    def __init__(self, run: int, site: int, memory: Memory, rules: SiteRules) -> None:
+        self._member, self._rules = Member(run, site, memory, rules.min_sites), rules
 
     def handle(self, frame: Frame, task: Task) -> bytes:
         """Reply to a request. Whatever goes wrong, only a code leaves the site."""
@@ -61,67 +60,62 @@ class Site:
     def _contribute(self, request: Contribute, task: Task) -> Contribution:
         started = time.perf_counter()
         plan = request.plan
-        purpose = plan.sum_id.purpose
-        layout = wire.decode(plan.layout, Layout)
-        if task.purpose != (TRAIN if purpose == RANGES else purpose):
-            raise WireError(f"a sum for {purpose!r} came in a message for {task.purpose!r}")
-        if layout.model != model_digest(task.model):
-            raise Refusal("wrong-model", "the model that came is not the one that the plan names")
-        segments = Segments.of(purpose, task.model, layout, plan.limit)
-        if (segments.length, len(segments.tensors)) != (plan.length, len(layout.ranges)):
-            raise WireError("the plan's length or ranges do not fit the model")
+        vector = Vector(plan.sum_id, task.model, wire.decode(plan.layout, Layout), plan.limit)
+        _check_layout(plan, vector, task)
         self._member.admit(plan)
-        work, train_seconds = self._work(plan, layout, task)
-
-        facts, share = work.facts, None
-        in_range = facts.weight >= layout.least_weight and all(
-            magnitude <= span * _RANGE_MARGIN
-            for magnitude, span in zip(facts.magnitudes, layout.ranges, strict=False)
-        )
-        if in_range and set(layout.metrics) <= set(facts.shapes):
-            vector = self._member.blank(plan)
-            _fill(vector, segments, plan, layout, task, work)
-            share = self._member.protect(plan, request.brief, vector)
+        update, train_seconds = self._update(plan, vector, task)
+        in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
+        if in_range and set(vector.layout.metrics) <= set(metrics):
+            values = self._member.blank(plan)
+            vector.write(update, values)
+            share = self._member.protect(plan, request.brief, values)
         return Contribution(
             share=share,
             in_range=in_range,
-            metrics=facts.shapes,
-            dp_settings=facts.dp_settings,
+            metrics=metrics,
+            dp_settings=dp_settings(update),
             train_seconds=train_seconds,
             protect_seconds=time.perf_counter() - started - train_seconds,
         )
 
-    def _work(self, plan: Plan, layout: Layout, task: Task) -> tuple[Work, float]:
-        """Run the task, unless an earlier sum of this round already has."""
-        shelf = Shelf(self._member.memory, task.purpose)
-        if work := shelf.get(plan.sum_id, task.model, layout.model):
-            return work, 0.0
-        self._member.claims.once_a_round(
-            "work", plan.sum_id.model_copy(update={"purpose": task.purpose})
-        )
-        started = time.perf_counter()
-        result = task.run()
-        seconds = time.perf_counter() - started
-        work = Work.check(task, result, plan.sum_id, layout.model)
-        shelf.put(work)
-        return work, seconds
+    def _update(self, plan: Plan, vector: Vector, task: Task) -> tuple[Update, float]:
+        """Run the task, unless an earlier sum of this round already has. Time the run."""
+        layout, memory = vector.layout, self._member.memory
+        work_id = plan.sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
+        made_for = Layout(model=layout.model, keep=layout.keep, noise=layout.noise)
+        shelf, label = Shelf(memory, task.purpose), wire.encode(work_id) + wire.encode(made_for)
+        if update := shelf.get(label, task.model):
+            return update, 0.0
+        self._member.claims.once_a_round("work", work_id)
+        times = []
+
+        def timed_run() -> Result:
+            times.append(time.perf_counter())
+            result = task.run()
+            times.append(time.perf_counter())
+            return result
+
+        if task.purpose == TRAIN:
+            timed = replace(task, run=timed_run)
+            update = noising.train(timed, layout.noise, plan, self._rules, memory)
+            update = update.thin(vector.selection, memory)
+        else:
+            update = Update.check(task, timed_run())
+        # A share of noise is sized for its own plan, so it gets no second attempt.
+        if not layout.has_public_ranges:
+            shelf.put(label, update)
+        return update, times[1] - times[0]
 
 
-def _fill(
-    vector: Integers, segments: Segments, plan: Plan, layout: Layout, task: Task, work: Work
-) -> None:
-    facts = work.facts
-    dither = Stream() if layout.unbiased else None
-    tensors = zip(segments.tensors, layout.ranges, work.tensors, task.model.values(), strict=False)
-    for place, span, tensor, start in tensors:
-        fixed_point.quantize(tensor, start, facts.weight * plan.limit / span, vector[place], dither)
-    if task.purpose == TRAIN:
-        ranges.count_magnitudes([*facts.magnitudes, facts.weight], vector[segments.counts])
-    if plan.sum_id.purpose != RANGES:
-        weight = Fraction(facts.weight)
-        metrics = dict(zip(facts.shapes, facts.metrics, strict=True))
-        numbers = [weight]
-        for shape in layout.metrics:
-            factor = 1 if shape.name in layout.totals else weight
-            numbers += [factor * Fraction(number) for number in metrics[shape]]
-        vector[segments.scalars] = scalars.encode(numbers, plan.limit)
+def _check_layout(plan: Plan, vector: Vector, task: Task) -> None:
+    purpose, layout = plan.sum_id.purpose, vector.layout
+    if task.purpose != (TRAIN if purpose == RANGES else purpose):
+        raise WireError(f"a sum for {purpose!r} came in a message for {task.purpose!r}")
+    if layout.model != model_digest(task.model):
+        raise Refusal("wrong-model", "the model that came is not the one that the plan names")
+    if (vector.length, len(vector.tensors)) != (plan.length, len(layout.ranges)):
+        raise WireError("the plan's length or ranges do not fit the model")
+    if layout.noise is not None and layout.has_public_ranges:
+        if purpose != TRAIN or layout.keep < 1:
+            raise Refusal("unsafe-noise", "this noise covers one whole update, and nothing else")
+        check_grid(layout.noise, plan, layout.ranges)

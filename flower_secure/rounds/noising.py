@@ -1,0 +1,103 @@
+"""A site's training under the noise that a plan calls for: clip, charge, add noise."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from flower_secure.encoding.model import Tensor
+from flower_secure.errors import Refusal
+from flower_secure.privacy import handoff, noise
+from flower_secure.privacy.handoff import NoiseTerms
+from flower_secure.protocol.base import Memory
+from flower_secure.protocol.messages import Plan
+from flower_secure.rounds.messages import DP_SETTINGS
+from flower_secure.rounds.noise_grid import share_deviation
+from flower_secure.rounds.site_rules import SiteRules
+from flower_secure.rounds.work import Task, Update
+
+_EVENTS = "noise-events"
+
+
+def train(
+    task: Task, terms: NoiseTerms | None, plan: Plan, rules: SiteRules, memory: Memory
+) -> Update:
+    """Run the site's training, and return what may go into the sum."""
+    if terms is not None:
+        _check_trust(terms, rules)
+    with handoff.offering(terms) as offer:
+        update = Update.check(task, task.run())
+    if terms is None:
+        if rules.ledger is not None and not offer.noised_locally:
+            raise Refusal("noise-required", "this site has a ledger, and the update has no noise")
+        return update
+    changes = _clipped_sum(offer, update) if terms.unit == "patient" else _clipped(update, terms)
+    spent = _charge(terms, plan.sum_id.run, rules, memory)
+    deviation = share_deviation(terms, plan.min_sites)
+    noised = []
+    for change, start in zip(changes, task.model.values(), strict=True):
+        values = np.zeros(start.size) if change is None else change
+        if terms.mode == "distributed":
+            # The sum's grid must be the only one that a share is rounded to.
+            values = values + deviation * noise.gaussian(start.size)
+        elif terms.mode == "local" and change is not None:
+            values = noise.add_noise(values, deviation)
+        noised.append(values)
+    # The weight and the app's metrics describe the data, and have no noise.
+    trained = tuple(change is not None for change in changes)
+    return replace(update, weight=1, tensors=noised, starts=None, metrics=spent, trained=trained)
+
+
+def _check_trust(terms: NoiseTerms, rules: SiteRules) -> None:
+    if terms.mode == "distributed" and terms.colluders < rules.colluders:
+        detail = f"the noise allows for {terms.colluders} colluders, not {rules.colluders}"
+        raise Refusal("unsafe-noise", detail)
+    if terms.mode == "local" and terms.unit == "patient":
+        raise Refusal("unsafe-noise", "local noise for patients is DPClient's to add")
+    if terms.unit == "site" and terms.sample_rate != 1:
+        raise Refusal("unsafe-noise", "the coordinator knows its sample, which so hides nothing")
+    # For patients, it is DPClient's own `noise` setting that agrees to central noise.
+    central = terms.mode == "central" and terms.unit == "site"
+    if central and rules.ledger is not None and not rules.trusts_coordinator:
+        raise Refusal("unsafe-noise", "central noise needs dp-trust-coordinator in the node config")
+
+
+def _clipped_sum(offer: handoff.Handoff, update: Update) -> Sequence[Tensor | None]:
+    sums = offer.clipped_sum
+    if sums is None or len(sums) != len(update.tensors):
+        detail = "the coordinator uses PatientNoise: train with a DPClient of the same noise mode"
+        raise Refusal("noise-mismatch", detail)
+    return [None if part is None else np.ravel(part) for part in sums]
+
+
+def _clipped(update: Update, terms: NoiseTerms) -> Sequence[Tensor | None]:
+    """Scale the whole update into the clipping norm. Counters and flags are not sent."""
+    assert update.starts is not None
+    changes = [
+        np.subtract(tensor, start, dtype=np.float64).ravel() if start.dtype.kind == "f" else None
+        for tensor, start in zip(update.tensors, update.starts, strict=True)
+    ]
+    norm = math.sqrt(sum(np.square(change).sum() for change in changes if change is not None))
+    factor = min(1.0, terms.clipping_norm / (norm * (1 + 1e-9) or 1))
+    return [None if change is None else change * factor for change in changes]
+
+
+def _charge(
+    terms: NoiseTerms, run: int, rules: SiteRules, memory: Memory
+) -> dict[str, float | list[float]]:
+    """Add this round to the run's account and to the ledger, and return the DP settings."""
+    # The accountant loads SciPy, which a run without noise does not need.
+    from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+
+    event = GaussianEvent(terms.noise_multiplier, terms.sample_rate)
+    events = [*(GaussianEvent(*past) for past in json.loads(memory.get(_EVENTS, b"[]"))), event]
+    epsilon = spent_epsilon(events, terms.delta)
+    if epsilon > terms.epsilon:
+        raise Refusal("budget-spent", f"another round would pass the run's ε of {terms.epsilon}")
+    if rules.ledger is not None:
+        rules.ledger.charge(run, [event], unit=terms.unit, mode=terms.mode)
+    memory[_EVENTS] = json.dumps([astuple(past) for past in events]).encode()
+    settings = (epsilon, terms.delta, terms.noise_multiplier, terms.sample_rate, len(events))
+    return dict(zip(DP_SETTINGS, settings, strict=True))
