@@ -13,15 +13,20 @@ from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.budget import Plan, charge_round, public_metrics
+from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.check import choose_clipper
-from flower_secure.clients.dp.clipping import trainable
+from flower_secure.clients.dp.clipping import Clipper, trainable
 from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
+from flower_secure.clients.dp.plan import Plan
+from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import read_table
-from flower_secure.clients.dp.step import noised_step
+from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
+from flower_secure.clients.dp.step import noised_step, sampled_gradient_sum
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy.accounting import require_positive
+from flower_secure.privacy import handoff
+from flower_secure.privacy.accounting import require_choice, require_positive
+from flower_secure.privacy.ledger import MODES, Ledger
 
 _EVALUATION_ROWS = 1024
 
@@ -29,7 +34,8 @@ _EVALUATION_ROWS = 1024
 class DPClient(NumPyClient):
     """Train a model so that all rounds of a run together are (ε, δ)-differentially private.
 
-    Build one for each message, as `client_fn` does: what has been spent lives in `context.state`.
+    Build one for each message, as `client_fn` does: what has been spent lives in `context.state`,
+    and in the ledger if the node config names one.
 
     Parameters
     ----------
@@ -44,6 +50,13 @@ class DPClient(NumPyClient):
         The budget of the whole run, for each row, or each patient if `patients` is given.
     rounds
         How many times `fit` may be called in the run. A further call is refused.
+    noise
+        "local": the client adds the noise. "distributed" or "central": `fit` hands one clipped
+        gradient sum to `secure_mod`, if the strategy's noise is of that mode, has this
+        `sample_rate` and `clipping_norm`, and keeps to `epsilon` and `delta`. `rounds`,
+        `schedule`, `steps_per_round`, `learning_rate` and `public_size` then have no effect.
+    schedule
+        "constant", "rising" or "falling" noise over the rounds, for the same ε.
     steps_per_round
         The steps of DP-SGD in one `fit`.
     sample_rate
@@ -57,6 +70,9 @@ class DPClient(NumPyClient):
         default `BCEWithLogitsLoss` for one output and `CrossEntropyLoss` for more.
     patients
         Each row's patient id. Needed whenever a patient can have several rows.
+    max_rounds_per_patient
+        The rounds that a patient may be in the training pool, sampled or not, over all runs
+        that set a limit. It needs `patients` and a ledger.
     public_size
         The number of rows (of patients, with `patients`), or a round figure near it, that anyone
         may know. It is the site's weight and sets the divisor. By default the true number is
@@ -84,30 +100,43 @@ class DPClient(NumPyClient):
         epsilon: float,
         rounds: int,
         delta: float = 1e-5,
+        noise: str = "local",
+        schedule: str = "constant",
         steps_per_round: int = 5,
         sample_rate: float = 0.2,
         clipping_norm: float = 3.0,
         learning_rate: float = 0.6,
         loss: Loss | None = None,
         patients: ArrayLike | Tensor | None = None,
+        max_rounds_per_patient: int | None = None,
         public_size: int | None = None,
         held_out: tuple[ArrayLike | Tensor, ArrayLike | Tensor] | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        self._plan = Plan(epsilon, delta, rounds, steps_per_round, sample_rate, public_size)
+        self._plan = Plan(
+            epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule
+        )
+        require_choice("noise", noise, MODES)
         require_positive("clipping_norm", clipping_norm)
         require_positive("learning_rate", learning_rate)
         if not isinstance(context, Context):
             raise SettingError("context", type(context).__name__, "the node's flwr Context")
         check_layers(model)
         self._model = model
-        self._state = context.state
+        self._noise = noise
+        ledger = Ledger.from_node_config(context.node_config)
+        self._budget = Budget(self._plan, context, ledger)
         self._clipping_norm = float(clipping_norm)
         self._learning_rate = float(learning_rate)
         self._device = _choose_device(device)
         self._loss = RowLoss(loss)
         self._by_patient = patients is not None
         self._table = read_table(model, features, labels, patients)
+        self._limit = (
+            None
+            if max_rounds_per_patient is None
+            else RoundLimit(max_rounds_per_patient, ledger, patients, len(self._table.features))
+        )
         self._held_out = None if held_out is None else read_table(model, *held_out)
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
@@ -117,32 +146,18 @@ class DPClient(NumPyClient):
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """Spend one round of the budget. `config` is the coordinator's, and is ignored.
+        """Train one round. `config` is the coordinator's, and is ignored.
 
         Returns
         -------
         tuple
             The new arrays, the site's public size, and its DP settings with the ε spent so far.
+            Under distributed or central noise: the arrays as they came, 1, and no metrics.
         """
-        self._load(parameters)
-        method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
-        clipper = method(self._model, self._loss, self._clipping_norm, self._device)
-        plan = self._plan
-        spending = charge_round(self._state, plan, len(self._table))
-        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
-            for _ in range(plan.steps_per_round):
-                noised_step(
-                    clipper,
-                    self._table,
-                    sample_rate=float(plan.sample_rate),
-                    noise_multiplier=spending.noise_multiplier,
-                    step_size=self._learning_rate / (float(plan.sample_rate) * spending.size),
-                )
-        # Only what was noised comes back from the copy that saw the data.
-        with torch.no_grad():
-            for name, parameter in trainable(self._model).items():
-                parameter.copy_(clipper.parameters[name])
-        return self.get_parameters({}), spending.size, dict(public_metrics(plan, spending))
+        if self._noise == "local":
+            return self._train_locally(parameters)
+        self._hand_over_sum(parameters)
+        return parameters, 1, {}
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -161,6 +176,41 @@ class DPClient(NumPyClient):
                 outputs = model(rows.features[piece].to(self._device, copy=True))
                 total += float(self._loss(outputs, rows.labels[piece].to(self._device)).sum())
         return total / len(rows), len(rows), {}
+
+    def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        plan, offer = self._plan, handoff.current()
+        require_no_terms(offer)
+        clipper = self._checked_clipper(parameters)
+        spending, pool = self._budget.charge_round(self._table, self._limit)
+        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
+            for _ in range(plan.steps_per_round):
+                noised_step(
+                    clipper,
+                    pool,
+                    sample_rate=float(plan.sample_rate),
+                    noise_multiplier=spending.noise_multiplier,
+                    step_size=self._learning_rate / (float(plan.sample_rate) * spending.size),
+                )
+        # Only what was noised comes back from the copy that saw the data.
+        with torch.no_grad():
+            for name, parameter in trainable(self._model).items():
+                parameter.copy_(clipper.parameters[name])
+        if offer is not None:
+            offer.noised_locally = True
+        return self.get_parameters({}), spending.size, dict(plan.public_metrics(spending))
+
+    def _hand_over_sum(self, parameters: NDArrays) -> None:
+        offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
+        clipper = self._checked_clipper(parameters)
+        pool = self._table if self._limit is None else self._limit.admit_now(self._table)
+        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
+            total = sampled_gradient_sum(clipper, pool, float(self._plan.sample_rate))
+        offer.clipped_sum = as_descent(self._model, total)
+
+    def _checked_clipper(self, parameters: NDArrays) -> Clipper:
+        self._load(parameters)
+        method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
+        return method(self._model, self._loss, self._clipping_norm, self._device)
 
     def _load(self, parameters: NDArrays) -> None:
         state = self._model.state_dict()

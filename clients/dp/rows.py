@@ -1,6 +1,7 @@
 """A site's table, grouped into the units that ε protects."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ def read_table(
             )
     if patients is None:
         return Batch(inputs, targets, torch.ones(len(inputs), dtype=torch.long))
-    owners = _number_patients(patients, len(inputs))
+    owners = number_patients(patients, len(inputs))[1]
     order = torch.argsort(owners, stable=True)
     return Batch(inputs[order], targets[order], torch.bincount(owners))
 
@@ -79,14 +80,16 @@ def takes_indices(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
 
 
-def _number_patients(patients: ArrayLike | Tensor, rows: int) -> Tensor:
+def number_patients(patients: ArrayLike | Tensor, rows: int) -> tuple[NDArray[Any], Tensor]:
+    """Give the distinct ids, in the order of a table's units, and each row's place among them."""
     ids = patients.cpu().numpy() if isinstance(patients, Tensor) else np.asarray(patients)
     if ids.shape != (rows,):
         raise Refusal("bad-data", "patients must hold one id for each row")
     try:
         # Only NaN differs from itself.
         if not (ids != ids).any():
-            return torch.from_numpy(np.unique(ids, return_inverse=True)[1])
+            distinct, owners = np.unique(ids, return_inverse=True)
+            return distinct, torch.from_numpy(owners)
     except TypeError:
         pass
     raise Refusal("bad-data", "every row needs a patient id: all numbers, or all strings")

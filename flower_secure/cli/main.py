@@ -6,12 +6,14 @@ from types import FrameType
 
 import typer
 
+from flower_secure.cli.ledger import ledger
 from flower_secure.cli.simulate import simulate
 from flower_secure.errors import FlowerSecureError, SettingError
 
 # Typer's own tracebacks can show local variables, which may hold keys or patient data.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(simulate)
+app.command()(ledger)
 
 
 @app.callback()

@@ -24,7 +24,16 @@ def seeded(monkeypatch):
 
 @pytest.fixture
 def new_context():
-    return lambda: Context(run_id=1, node_id=1, node_config={}, state=RecordDict(), run_config={})
+    def make(node_config=(), run_id=1):
+        return Context(run_id, 1, dict(node_config), state=RecordDict(), run_config={})
+
+    return make
+
+
+@pytest.fixture
+def site(tmp_path):
+    """The node config of a site with a ledger."""
+    return {"dp-ledger": str(tmp_path / "ledger.db"), "dp-dataset": "ward", "dp-epsilon-cap": 2.0}
 
 
 @pytest.fixture

@@ -83,7 +83,14 @@ def test_epsilon_is_that_of_prv_and_not_the_optimistic_gdp(fit):
 
 
 @pytest.mark.parametrize(
-    "change", [{"rounds": 9}, {"epsilon": 9.0}, {"sample_rate": 1.0}, {"public_size": None}]
+    "change",
+    [
+        {"rounds": 9},
+        {"epsilon": 9.0},
+        {"sample_rate": 1.0},
+        {"public_size": None},
+        {"schedule": "rising"},
+    ],
 )
 def test_the_plan_cannot_change_during_a_run(fit, new_context, change):
     context = new_context()
@@ -312,6 +319,9 @@ def test_flower_can_carry_the_result_of_numpy_settings(make_client):
         ("delta", 1.0),
         ("rounds", 0),
         ("rounds", True),
+        ("noise", "off"),
+        ("schedule", "cosine"),
+        ("max_rounds_per_patient", 0),
         ("steps_per_round", 1.5),
         ("sample_rate", 1.1),
         ("clipping_norm", math.nan),

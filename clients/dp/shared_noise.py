@@ -1,0 +1,75 @@
+"""The client's half of distributed and central noise, which `secure_mod` adds and accounts for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from flower_secure.clients.dp.clipping import trainable
+from flower_secure.clients.dp.plan import Plan
+from flower_secure.errors import Refusal
+from flower_secure.privacy.handoff import Handoff
+
+
+def require_no_terms(handoff: Handoff | None) -> None:
+    """Refuse to add local noise in a round in which the mod would add its own."""
+    if handoff is not None and (terms := handoff.terms) is not None:
+        fix = (
+            f"give DPClient noise={terms.mode!r}, or remove the strategy's noise"
+            if terms.unit == "patient" and terms.mode != "local"
+            else "remove the strategy's noise"
+        )
+        raise _mismatch(
+            f"DPClient adds its own noise, and the round has {terms.mode} noise per {terms.unit} "
+            f"as well: {fix}"
+        )
+
+
+def require_terms(handoff: Handoff | None, mode: str, plan: Plan, clipping_norm: float) -> Handoff:
+    """Refuse unless the mod will add noise that is at least as strict as the client's settings."""
+    if handoff is None:
+        raise _mismatch(f"noise={mode!r} is added by the mod: use ClientApp(mods=[secure_mod])")
+    if (terms := handoff.terms) is None:
+        raise _mismatch(
+            f"the round has no noise: set the strategy to {mode} noise, "
+            "or give DPClient noise='local'"
+        )
+    own = {
+        "unit": "patient",
+        "mode": mode,
+        "clipping_norm": clipping_norm,
+        "sample_rate": float(plan.sample_rate),
+    }
+    for name, value in own.items():
+        if (theirs := getattr(terms, name)) != value:
+            raise _mismatch(
+                f"the round's {name} is {theirs!r} and DPClient's is {value!r}: "
+                "give the strategy the same"
+            )
+    for name, most in (("epsilon", plan.epsilon), ("delta", plan.delta)):
+        if not (theirs := getattr(terms, name)) <= most:
+            raise _mismatch(
+                f"the run's {name} is {theirs} and DPClient allows {most}: lower the strategy's"
+            )
+    if handoff.clipped_sum is not None:
+        raise _mismatch(f"a round of {mode} noise holds one gradient sum: call fit once")
+    return handoff
+
+
+def as_descent(model: nn.Module, gradient_sum: Tensor) -> list[NDArray[Any] | None]:
+    """Negate a flat gradient sum and lay it out as `state_dict`, with None where none belongs."""
+    parameters = trainable(model).values()
+    parts = (-gradient_sum.cpu().double()).split_with_sizes([p.numel() for p in parameters])
+    unplaced = {
+        id(parameter): np.reshape(part.numpy(), tuple(parameter.shape))
+        for parameter, part in zip(parameters, parts, strict=True)
+    }
+    # A tied weight has several entries. Filling two would pass the bound, and the last one is
+    # what load_state_dict keeps.
+    entries = reversed(model.state_dict(keep_vars=True).values())
+    return [unplaced.pop(id(entry), None) for entry in entries][::-1]
+
+
+def _mismatch(detail: str) -> Refusal:
+    return Refusal("noise-mismatch", detail)
