@@ -1,6 +1,6 @@
 """Calls the site's own app, of either API, and reads its reply."""
 
-import math
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any
@@ -9,12 +9,17 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import Code
 from flwr.compat.common import recorddict_compat as compat
 
+from flower_secure.encoding import scalars
 from flower_secure.errors import Refusal
 from flower_secure.records import envelope
 from flower_secure.records.arrays import to_model
 from flower_secure.records.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
 from flower_secure.rounds.messages import TRAIN, Metrics
 from flower_secure.rounds.work import Result, Task
+
+_log = logging.getLogger("flwr.secure")
+
+_NOT_IMPLEMENTED = (Code.FIT_NOT_IMPLEMENTED, Code.EVALUATE_NOT_IMPLEMENTED)
 
 
 class AppCall:
@@ -82,17 +87,23 @@ class AppCall:
         else:
             scores = compat.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics
-            tensors, metrics[envelope.LOSS] = {}, scores.loss
-            if weight and not math.isfinite(scores.loss):
-                raise Refusal("not-finite", "the loss is NaN or infinity")
+            # A legacy strategy takes the loss apart from the metrics, which may have one too.
+            apart = LEGACY_CONFIG["evaluate"] in self._request.task
+            tensors, metrics[envelope.LOSS if apart else "loss"] = {}, scores.loss
+            if weight and not abs(scores.loss) * max(1, weight) < scalars.LARGEST:
+                raise Refusal("not-finite", "the loss is NaN, infinity or too large to be summed")
         if status.code != Code.OK:
-            raise Refusal("site-error", f"the client returned {status.code.name}: {status.message}")
-        metrics |= {name: item for name, item in reported.items() if isinstance(item, int | float)}
+            code = envelope.NO_HANDLER if status.code in _NOT_IMPLEMENTED else "site-error"
+            raise Refusal(code, f"the client returned {status.code.name}: {status.message}")
+        numbers = {name: item for name, item in reported.items() if isinstance(item, int | float)}
+        metrics = {**numbers, **metrics}
         self._share({name: value for name, value in reported.items() if name not in metrics})
         return Result(weight, tensors, metrics)
 
     def _share(self, extras: Mapping[str, Any]) -> None:
         self.shared = {name: value for name, value in extras.items() if name in self._allowed}
+        if kept := sorted(extras.keys() - self.shared.keys()):
+            _log.info("These cannot be summed and stay here, unless in secure-allow: %s.", kept)
 
 
 class _EitherApi(RecordDict):

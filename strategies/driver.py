@@ -5,10 +5,11 @@ Flower itself sends the exchange in which the sites work, between a strategy's `
 """
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from flwr.app import Message, RecordDict
+from flwr.app import Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
@@ -25,6 +26,8 @@ _log = logging.getLogger("flwr.secure")
 
 # Deployment reports an app's exception under either code.
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+# An app refuses a type for which it has no function before any mod runs.
+_UNREGISTERED = re.compile(r"No \w+ function registered with name")
 
 Answers = Iterable[tuple[int, Reply | str]]
 
@@ -138,7 +141,16 @@ def read_replies(replies: Iterable[Message]) -> Iterator[tuple[int, Reply | str]
         site = reply.metadata.src_node_id
         if not reply.has_error():
             yield site, envelope.read_reply(reply.content) or NO_MOD
-        elif (reply.error.reason or "").startswith(envelope.NAME):
-            yield site, "site-error"
         else:
-            yield site, NO_MOD if reply.error.code in _APP_FAILED else NO_REPLY
+            yield site, _failure_code(reply.error)
+
+
+def _failure_code(error: Error) -> str:
+    reason = error.reason or ""
+    if reason.startswith(envelope.NAME):
+        return "site-error"
+    if error.code == ErrorCode.MOD_FAILED_PRECONDITION:
+        return "mod-order"
+    if error.code not in _APP_FAILED:
+        return NO_REPLY
+    return envelope.NO_HANDLER if _UNREGISTERED.search(reason) else NO_MOD

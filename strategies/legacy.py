@@ -1,31 +1,44 @@
 """The secure strategies for Flower's legacy API, `flwr.server.strategy`."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from flwr.app import RecordDict
-from flwr.common import Code, EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar, Status
+from flwr.common import (
+    Code,
+    EvaluateIns,
+    EvaluateRes,
+    FitIns,
+    FitRes,
+    GetParametersIns,
+    Parameters,
+    Scalar,
+    Status,
+)
 from flwr.compat.common import recorddict_compat as compat
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg, Strategy
+from flwr.serverapp import Grid
 
-from flower_secure.encoding.model import Model
-from flower_secure.errors import MismatchError
+from flower_secure.errors import MismatchError, RoundError
 from flower_secure.protocol.link import NO_MOD
 from flower_secure.records import envelope
-from flower_secure.records.arrays import to_model, to_record
+from flower_secure.records.arrays import from_parameters, to_parameters
 from flower_secure.records.envelope import Keys
 from flower_secure.rounds.averaging import Mean
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.strategies.core import SecureStrategy, UsesPaillier, UsesSecretSharing, widen
 from flower_secure.strategies.driver import Assignment, Driver
+from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
 
 __all__ = ["PaillierStrategy", "SecretShareStrategy"]
+
+_log = logging.getLogger("flwr.secure")
 
 _DONE = Status(Code.OK, "Success")
 
@@ -37,16 +50,12 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
     _default, _base, _hook = FedAvg, Strategy, "aggregate_fit"
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        """Return the wrapped strategy's initial parameters, or the checkpoint's."""
+        """Return the checkpoint's parameters, else the wrapped strategy's, else a site's."""
         initial = self.strategy.initialize_parameters(client_manager)
-        resumed = self._resume(None if initial is None else _to_model(initial))
-        if resumed is None:
-            return initial
-        parameters, inner = _to_parameters(resumed), list(layers(self.strategy))[-1]
-        # FedAvgM keeps the current model under this name.
-        if getattr(inner, "initial_parameters", None) is not None:
-            inner.initial_parameters = parameters
-        return parameters
+        resumed = self._resume(None if initial is None else from_parameters(initial))
+        if resumed is not None:
+            return to_parameters(resumed)
+        return self._ask_for_model(client_manager) if initial is None else initial
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Scalars] | None:
         """Let the wrapped strategy evaluate at the coordinator."""
@@ -58,7 +67,7 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Let the wrapped strategy sample the cohort, and ask it for protected updates."""
-        if server_round <= self._rounds_done:
+        if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_fit(server_round, parameters, client_manager)
         tasks = [compat.fitins_to_recorddict(task, keep_input=True) for _, task in plain]
@@ -68,7 +77,7 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Let the wrapped strategy sample the cohort, and ask it for protected metrics."""
-        if server_round <= self._rounds_done:
+        if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_evaluate(server_round, parameters, client_manager)
         tasks = [compat.evaluateins_to_recorddict(task, keep_input=True) for _, task in plain]
@@ -85,12 +94,12 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         if driver is None or (mean := self._open(driver, results)) is None:
             return None, {}
         wide = {name: widen(tensor) for name, tensor in mean.tensors.items()}
-        result = FitRes(_DONE, _to_parameters(wide), int(mean.weight), _scalars(mean))
+        result = FitRes(_DONE, to_parameters(wide), int(mean.weight), _scalars(mean))
         parameters, metrics = self.strategy.aggregate_fit(
             server_round, [(self._speaker(driver), result)], self._failures(driver, "fit")
         )
         if parameters is not None:
-            parameters = _to_parameters(self._conclude(driver, _to_model(parameters)))
+            parameters = to_parameters(self._conclude(driver, from_parameters(parameters)))
         return parameters, {**metrics, **driver.report.metrics()}
 
     def aggregate_evaluate(
@@ -109,6 +118,20 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
             server_round, [(self._speaker(driver), result)], self._failures(driver, "evaluate")
         )
 
+    def _ask_for_model(self, client_manager: ClientManager) -> Parameters:
+        """Do what Flower would, but with a timeout, and without going on from an empty model."""
+        client_manager.sample(1)  # Waits for the first site.
+        for proxy in list(client_manager.all().values()):
+            limit_exchanges(_grid_of(proxy), self._timeout)
+            try:
+                result = proxy.get_parameters(GetParametersIns({}), timeout=None, group_id=0)
+            except ValueError as error:
+                _log.warning("Site %d gave no initial parameters: %s", proxy.node_id, error)
+                continue
+            if result.status.code == Code.OK and result.parameters.tensors:
+                return result.parameters
+        raise RoundError("no-model", "no site gave a model: give the strategy initial_parameters")
+
     def _protect(
         self,
         server_round: int,
@@ -118,18 +141,14 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
     ) -> list[tuple[ClientProxy, Instruction]]:
         if not plain:
             return []
-        first, parameters = plain[0][0], plain[0][1].parameters
-        if not isinstance(first, GridClientProxy):
-            raise MismatchError("secure strategies run in a ServerApp, not under start_server")
+        grid, parameters = _grid_of(plain[0][0]), plain[0][1].parameters
         if any(task.parameters != parameters for _, task in plain):
             raise MismatchError("a secure sum needs the same model at every site")
-        grid = first.grid
-        # Flower's legacy loops wait without a limit, and take none from a strategy.
-        grid.send_and_receive = partial(grid.send_and_receive, timeout=self._timeout)  # type: ignore[method-assign]
+        limit_exchanges(grid, self._timeout)
         self._proxies: Mapping[int, ClientProxy] = {proxy.node_id: proxy for proxy, _ in plain}
         by_site = dict(zip(self._proxies, tasks, strict=True))
         driver = self._begin(
-            grid, Assignment(server_round, purpose, _to_model(parameters), by_site, Keys())
+            grid, Assignment(server_round, purpose, from_parameters(parameters), by_site, Keys())
         )
         if not (frames := driver.begin()):
             # Flower calls no aggregate hook for an empty round.
@@ -162,12 +181,10 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         return [RuntimeError(f"site {site}: {code}") for site, code in report.left_out.items()]
 
 
-def _to_model(parameters: Parameters) -> Model:
-    return to_model(compat.parameters_to_arrayrecord(parameters, keep_input=True))
-
-
-def _to_parameters(model: Model) -> Parameters:
-    return compat.arrayrecord_to_parameters(to_record(model), keep_input=True)
+def _grid_of(proxy: ClientProxy) -> Grid:
+    if not isinstance(proxy, GridClientProxy):
+        raise MismatchError("secure strategies run in a ServerApp, not under start_server")
+    return proxy.grid
 
 
 def _scalars(mean: Mean) -> Scalars:

@@ -1,5 +1,6 @@
 """The secure strategies for Flower's message API."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,8 +15,15 @@ from flower_secure.records import envelope
 from flower_secure.records.arrays import to_array, to_model, to_record
 from flower_secure.records.envelope import Keys
 from flower_secure.rounds.messages import TRAIN
-from flower_secure.strategies.core import SecureStrategy, UsesPaillier, UsesSecretSharing, widen
+from flower_secure.strategies.core import (
+    SecureStrategy,
+    UsesPaillier,
+    UsesSecretSharing,
+    checked_timeout,
+    widen,
+)
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
+from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
 
 _log = logging.getLogger("flwr.secure")
@@ -32,7 +40,7 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
-        num_rounds: int = 3,
+        num_rounds: int | None = None,
         timeout: float | None = None,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
@@ -40,7 +48,9 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         **extras: Any,
     ) -> Result:
         """Run the wrapped strategy's own loop. Raises RoundError if no round gave a model."""
-        self._timeout = timeout or self._timeout
+        if timeout is not None:
+            self._timeout = checked_timeout(timeout)
+        limit_exchanges(grid, self._timeout)
         resumed = self._resume(to_model(initial_arrays))
         earlier = len(self.reports)
 
@@ -48,20 +58,23 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
             due = evaluate_fn is not None and server_round >= self._rounds_done
             return evaluate_fn(server_round, arrays) if evaluate_fn and due else None
 
-        result = self._stand_in().start(
-            grid=grid,
-            initial_arrays=initial_arrays if resumed is None else to_record(resumed),
-            num_rounds=num_rounds,
-            timeout=self._timeout,
-            train_config=train_config,
-            evaluate_config=evaluate_config,
-            evaluate_fn=evaluate_new if evaluate_fn else None,
-            **extras,
-        )
+        loop = self._stand_in().start
+        takes_timeout = timeout is not None or _takes(loop, "timeout")
+        # An overriding `start` may lack some of these, or have defaults of its own.
+        options: dict[str, Any] = {
+            "num_rounds": num_rounds,
+            "timeout": self._timeout if takes_timeout else None,
+            "train_config": train_config,
+            "evaluate_config": evaluate_config,
+            "evaluate_fn": evaluate_new if evaluate_fn else None,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        arrays = initial_arrays if resumed is None else to_record(resumed)
+        result = loop(grid, arrays, **given, **extras)
         errors = [report.error for report in self.reports[earlier:] if report.purpose == TRAIN]
         if errors and all(errors):
             raise RoundError("no-model", f"every round failed, the last with {errors[-1]}")
-        if resumed is not None and not result.arrays:
+        if resumed is not None and isinstance(result, Result) and not result.arrays:
             result.arrays = to_record(resumed)
         return result
 
@@ -83,13 +96,13 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Let the wrapped strategy sample the cohort, and ask it for protected updates."""
-        return self._configure(self.strategy.configure_train, server_round, arrays, config, grid)
+        return self._configure(TRAIN, server_round, arrays, config, grid)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Let the wrapped strategy sample the cohort, and ask it for protected metrics."""
-        return self._configure(self.strategy.configure_evaluate, server_round, arrays, config, grid)
+        return self._configure("evaluate", server_round, arrays, config, grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -118,15 +131,17 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
 
     def _configure(
         self,
-        configure: Callable[[int, ArrayRecord, ConfigRecord, Grid], Iterable[Message]],
+        purpose: str,
         server_round: int,
         arrays: ArrayRecord,
         config: ConfigRecord,
         grid: Grid,
     ) -> list[Message]:
-        if server_round <= self._rounds_done:
+        if not self._is_due(server_round):
             return []
-        plain = list(configure(server_round, arrays, config, grid))
+        configure = getattr(self.strategy, f"configure_{purpose}")
+        with limit_sampling(grid, self._timeout):
+            plain: list[Message] = list(configure(server_round, arrays, config, grid))
         if not plain:
             return []
         inner = list(layers(self.strategy))[-1]
@@ -140,7 +155,14 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         if len(kinds) > 1 or any(record is not sent[0] and record != sent[0] for record in sent):
             raise MismatchError("a secure sum needs the same model and message type at every site")
         tasks = {message.metadata.dst_node_id: message.content for message in plain}
+        if len(tasks) < len(plain):
+            raise MismatchError("a secure sum takes one message for each site, and a site got two")
         assignment = Assignment(server_round, kinds.pop(), to_model(sent[0]), tasks, keys)
+        if assignment.purpose != purpose:
+            raise MismatchError(
+                f"configure_{purpose} must send messages of type {purpose!r} or "
+                f"'{purpose}.ACTION', not {assignment.message_type!r}"
+            )
         driver = self._begin(grid, assignment)
         return driver.messages(driver.begin(), with_task=True)
 
@@ -151,10 +173,8 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         if mean is None:
             return []
         keys, work = driver.site_keys, driver.assignment
-        metrics = {"loss" if name == envelope.LOSS else name: v for name, v in mean.metrics.items()}
-        content = RecordDict(
-            {keys.metrics: MetricRecord({**metrics, work.keys.weight: mean.weight})}
-        )
+        metrics = MetricRecord({**mean.metrics, work.keys.weight: mean.weight})
+        content = RecordDict({keys.metrics: metrics})
         if work.purpose == TRAIN:
             # Popping frees each tensor as soon as it is written.
             content[keys.arrays] = ArrayRecord(
@@ -169,6 +189,11 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
             for site, code in driver.report.left_out.items()
         ]
         return [Message(content, reply_to=request(driver.report.counted[0])), *errors]
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _global_model(content: RecordDict, keys: Keys) -> ArrayRecord:

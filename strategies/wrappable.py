@@ -1,10 +1,11 @@
 """Which of Flower's strategies can work from one weighted mean."""
 
+import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any
 
-from flower_secure.errors import SettingError
+from flower_secure.errors import MismatchError, SettingError
 
 _log = logging.getLogger("flwr.secure")
 
@@ -12,6 +13,7 @@ _COMPARES = "compares the sites' updates with each other"
 _CLIPS = "clips each site's update at the coordinator"
 _TREES = "joins the sites' trees, which cannot be summed"
 _COUNTS = "reads each site's own clipping flag"
+_CLIENT_SIDE_CLIPPING = "DifferentialPrivacyClientSideFixedClipping"
 _NEEDS_SINGLE_UPDATES = {
     "Bulyan": _COMPARES,
     "FedMedian": _COMPARES,
@@ -50,13 +52,33 @@ def check_wrappable(strategy: Any, base: type, hook: str) -> None:
     for layer in layers(strategy):
         for kind in type(layer).__mro__:
             reason = _NEEDS_SINGLE_UPDATES.get(kind.__name__) if _is_flowers(kind) else None
-            if reason is None and getattr(layer, "accountant", None) and _is_flowers(kind):
+            accounts = getattr(layer, "accountant", None) is not None
+            if reason is None and accounts and kind.__name__ == _CLIENT_SIDE_CLIPPING:
                 reason = "has an accountant, which must see each site's weight"
             if reason:
                 allowed = f"one that needs only the weighted mean, and {kind.__name__} {reason}"
                 raise SettingError("strategy", name, allowed)
     if not _is_flowers(getattr(strategy, hook)):
-        _log.info("%s.%s will receive one reply, which holds the weighted mean.", name, hook)
+        _log.warning("%s.%s will receive one reply, which holds the weighted mean.", name, hook)
+
+
+def check_outermost(secure: object, base: type) -> None:
+    """Refuse to be called by one of Flower's wrappers.
+
+    It would read protected replies as updates, and count a site that declined as present.
+    Nothing but the call stack tells a strategy what it has been wrapped in.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        in_flower = str(frame.f_globals.get("__name__")).startswith("flwr.")
+        caller = frame.f_locals.get("self") if in_flower else None
+        inside = list(layers(caller))[1:] if isinstance(caller, base) else []
+        if any(layer is secure for layer in inside) and frame.f_code.co_name != "start":
+            outer, ours = type(caller).__name__, type(secure).__name__
+            raise MismatchError(
+                f"{outer} cannot read protected replies: put it inside, as in {ours}({outer}(...))"
+            )
+        frame = frame.f_back
 
 
 def _is_flowers(thing: Any) -> bool:

@@ -1,10 +1,13 @@
 """A Flower grid that calls real ClientApps in this process, through Flower's serialisation."""
 
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
 from flwr.common.constant import ErrorCode
 from flwr.common.serde import (
     context_from_proto,
@@ -12,6 +15,9 @@ from flwr.common.serde import (
     message_from_proto,
     message_to_proto,
 )
+from flwr.server import LegacyContext, ServerAppComponents, ServerConfig
+from flwr.server.workflow import DefaultWorkflow
+from flwr.serverapp import ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.clients import secure_mod
@@ -28,6 +34,7 @@ class LocalGrid:
         self.apps, self.contexts, self.node_config = {}, {}, node_config
         self.received, self.sent, self.timeouts = [], [], []
         self.loses = lambda message: False
+        self.one_at_a_time = threading.Lock()
         for app in apps if isinstance(apps, list) else [apps] * sites:
             self.join(app)
 
@@ -46,7 +53,9 @@ class LocalGrid:
 
     def send_and_receive(self, messages, *, timeout=None):
         self.timeouts.append(timeout)
-        return [self.deliver(message) for message in messages if not self.loses(message)]
+        # Flower's legacy server sends from a thread for each site.
+        with self.one_at_a_time:
+            return [self.deliver(message) for message in messages if not self.loses(message)]
 
     def deliver(self, message):
         self.sent.append(message)
@@ -73,7 +82,7 @@ def tensors(arrays):
 
 
 def first_model():
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1000)
     return {"w": rng.normal(size=(6, 5)).astype("f4"), "b": np.zeros(5, "f4")}
 
 
@@ -115,3 +124,77 @@ def message_app(mods=(secure_mod,), amend=lambda content, partition: None):
         return reply(message, context, {})
 
     return app
+
+
+class StepClient(NumPyClient):
+    """The twin of `message_app`."""
+
+    def __init__(self, partition):
+        self.partition = partition
+
+    def get_parameters(self, config):
+        return list(first_model().values())
+
+    def fit(self, parameters, config):
+        metrics = {"loss": loss_of(self.partition)}
+        return local_step(parameters, self.partition), weight_of(self.partition), metrics
+
+    def evaluate(self, parameters, config):
+        return loss_of(self.partition), weight_of(self.partition), {"accuracy": self.partition / 8}
+
+
+def numpy_app(mods=(secure_mod,), client=StepClient):
+    def client_fn(context):
+        return client(context.node_config["partition-id"]).to_client()
+
+    return ClientApp(client_fn=client_fn, mods=list(mods))
+
+
+def exact_mean(partitions, model=None):
+    """The weighted mean of these sites' first steps, in float64."""
+    model = first_model() if model is None else model
+    steps = zip(*(local_step(model.values(), partition) for partition in partitions), strict=True)
+    weights = [weight_of(partition) for partition in partitions]
+    return [np.average(np.array(step, "f8"), axis=0, weights=weights) for step in steps]
+
+
+def mean_of(figure, partitions=range(5)):
+    return np.average([figure(p) for p in partitions], weights=[weight_of(p) for p in partitions])
+
+
+def assert_close(ours, theirs, tolerance=1e-6):
+    """Compare two models, each an ArrayRecord or a list of arrays."""
+    ours, theirs = (m.to_numpy_ndarrays() if hasattr(m, "keys") else m for m in (ours, theirs))
+    for mine, other in zip(ours, theirs, strict=True):
+        assert mine.shape == other.shape
+        np.testing.assert_allclose(mine, other, rtol=tolerance, atol=tolerance)
+
+
+def first_parameters():
+    return ndarrays_to_parameters(list(first_model().values()))
+
+
+class Models(list):
+    """A legacy `evaluate_fn` that keeps each model it is given."""
+
+    def __call__(self, server_round, arrays, config):
+        self.append(arrays)
+
+
+def components_app(strategy, rounds):
+    components = ServerAppComponents(strategy=strategy, config=ServerConfig(rounds))
+    return ServerApp(server_fn=lambda context: components)
+
+
+def workflow_app(strategy, rounds):
+    app = ServerApp()
+
+    @app.main()
+    def main(grid, context):
+        DefaultWorkflow()(grid, LegacyContext(context, ServerConfig(rounds), strategy))
+
+    return app
+
+
+def run_legacy(strategy, grid, rounds=1, server_app=components_app):
+    server_app(strategy, rounds)(grid, Context(grid.run.run_id, 1, {}, RecordDict(), {}))

@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 from flwr.app import Array, ArrayRecord
+from flwr.common import Parameters
 from flwr.common.constant import SType
-from flwr.compat.common.recorddict_compat import EMPTY_TENSOR_KEY
+from flwr.compat.common import recorddict_compat as compat
 
 from flower_secure.encoding.model import Model, Tensor
 
@@ -15,12 +16,22 @@ _LONGEST_HEADER = 10_000
 
 def to_model(record: ArrayRecord) -> dict[str, Tensor]:
     """View a record's arrays, read-only and without a copy."""
-    return {name: _view(array) for name, array in record.items() if name != EMPTY_TENSOR_KEY}
+    return {name: _view(array) for name, array in record.items() if name != compat.EMPTY_TENSOR_KEY}
 
 
 def to_record(model: Model) -> ArrayRecord:
     """Write a model's tensors."""
     return ArrayRecord({name: to_array(tensor) for name, tensor in model.items()})
+
+
+def from_parameters(parameters: Parameters) -> dict[str, Tensor]:
+    """View the legacy API's list of arrays, named by position."""
+    return to_model(compat.parameters_to_arrayrecord(parameters, keep_input=True))
+
+
+def to_parameters(model: Model) -> Parameters:
+    """Write a model's tensors for the legacy API."""
+    return compat.arrayrecord_to_parameters(to_record(model), keep_input=True)
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -15,6 +15,7 @@ from flwr.compat.common import recorddict_compat as compat
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
+NO_HANDLER = "no-handler"
 LEGACY_ARRAYS = {"train": "fitins.parameters", "evaluate": "evaluateins.parameters"}
 LEGACY_CONFIG = {"train": "fitins.config", "evaluate": "evaluateins.config"}
 _KEYS = "flower-secure.keys"
@@ -81,8 +82,7 @@ def read_request(content: RecordDict) -> Request | None:
 
 def write_reply(reply: Reply) -> RecordDict:
     """Lay out a reply for the message API."""
-    array = Array(dtype="uint8", shape=(len(reply.frame),), stype=NAME, data=reply.frame)
-    content = RecordDict({NAME: ArrayRecord({"frame": array})})
+    content = RecordDict({NAME: _frame_record(reply.frame)})
     if reply.keys is not None:
         content[_KEYS] = ConfigRecord(asdict(reply.keys))
     for name, value in reply.shared.items():
@@ -107,8 +107,10 @@ def write_legacy_reply(reply: Reply, purpose: str) -> RecordDict:
     done = Status(Code.OK, "Success")
     shared = {name: value for name, value in reply.shared.items() if isinstance(value, Scalar)}
     if purpose == "train":
-        result = FitRes(done, Parameters([reply.frame], NAME), 0, shared)
-        return compat.fitres_to_recorddict(result, keep_input=True)
+        content = compat.fitres_to_recorddict(FitRes(done, Parameters([], NAME), 0, shared), True)
+        # Flower's conversion leaves out the shape, and its size mods then parse the bytes.
+        content["fitres.parameters"] = _frame_record(reply.frame)
+        return content
     return compat.evaluateres_to_recorddict(
         EvaluateRes(done, 0.0, 0, {**shared, NAME: reply.frame})
     )
@@ -128,3 +130,7 @@ def find_arrays(content: RecordDict, *names: str) -> str | None:
     records = cast(Mapping[str, ArrayRecord], content.array_records)
     only = list(records) if len(records) == 1 else []
     return next((name for name in (*names, *only) if name in records), None)
+
+
+def _frame_record(frame: bytes) -> ArrayRecord:
+    return ArrayRecord({"frame": Array(dtype="uint8", shape=(len(frame),), stype=NAME, data=frame)})
