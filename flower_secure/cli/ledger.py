@@ -45,7 +45,7 @@ def _describe(statement: "Statement") -> Iterator[str]:
             f"in {steps} noised sum{'s' * (steps != 1)}"
         )
     if len(statement.runs) > 1:
-        yield "  Runs are composed, not added: together they cost less than their sum."
+        yield "  Runs are composed, not added: the total is usually less than their sum."
     for mode, warning in _TRUST.items():
         if any(mode in run.modes for run in statement.runs):
             yield f"  With {mode} noise, {warning}"

@@ -1,0 +1,103 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from flower_secure.errors import Refusal
+from flower_secure.privacy.handoff import NoiseTerms, offering
+
+
+def terms(**change):
+    agreed = {"mode": "distributed", "unit": "patient", "epsilon": 2.0, "delta": 1e-5}
+    agreed |= {"noise_multiplier": 5.0, "clipping_norm": 3.0, "sample_rate": 0.2, "colluders": 0}
+    return NoiseTerms(**agreed | change)
+
+
+def pull(outputs, labels):
+    return -outputs
+
+
+@pytest.mark.parametrize("mode", ["distributed", "central"])
+def test_the_clipped_sum_goes_to_the_mod_alone(make_client, new_context, site, mode):
+    model, context = nn.Linear(2, 1), new_context(site)
+    model.bias.requires_grad_(False)
+    model.register_buffer("constant", torch.ones(3))
+    rows = np.array([[30.0, 40.0], [1.0, 0.0]])
+    client = make_client(
+        model, rows, np.zeros(2), context=context, noise=mode, sample_rate=1.0, loss=pull
+    )
+    sent = client.get_parameters({})
+    with offering(terms(mode=mode, sample_rate=1.0, epsilon=1.0, delta=1e-6)) as handoff:
+        result = client.fit([array.copy() for array in sent], {})
+        with pytest.raises(Refusal, match="call fit once"):
+            client.fit(sent, {})
+
+    weight, *others = handoff.clipped_sum
+    np.testing.assert_allclose(weight, [[1.8 + 1, 2.4]], rtol=1e-5)
+    assert (weight.dtype, others, handoff.noised_locally) == (np.float64, [None, None], False)
+    np.testing.assert_equal(result, (sent, 1, {}))
+    np.testing.assert_equal(client.get_parameters({}), sent)
+    assert not context.state
+    assert not Path(site["dp-ledger"]).exists()
+
+
+def test_the_sum_is_of_one_poisson_sample(fit):
+    with offering(terms()) as handoff:
+        model = nn.Linear(1000, 1, bias=False)
+        fit(model, np.eye(1000), np.zeros(1000), noise="distributed", loss=pull)
+    assert set(handoff.clipped_sum[0].ravel()) == {0, 1}
+    assert handoff.clipped_sum[0].sum() == pytest.approx(200, abs=40)
+
+
+def test_a_tied_weight_keeps_the_bound_and_still_learns(fit):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    settings = {"noise": "distributed", "sample_rate": 1.0, "loss": pull}
+    with offering(terms(sample_rate=1.0)) as handoff:
+        arrays, *_ = fit(model, np.full((1, 4), 99.0), np.zeros(1), **settings)
+    parts = [0 if part is None else part for part in handoff.clipped_sum]
+    assert sum(np.square(part).sum() for part in parts) == pytest.approx(3.0**2, rel=1e-4)
+    entries = zip(model.state_dict(), arrays, parts, strict=True)
+    model.load_state_dict({name: torch.tensor(array + part) for name, array, part in entries})
+    assert np.abs(model[0].weight.detach().numpy() - arrays[0]).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("noise", "offered", "fix"),
+    [
+        ("distributed", None, "set the strategy to distributed noise"),
+        ("distributed", terms(mode="central"), "mode is 'central'"),
+        ("distributed", terms(unit="site"), "unit is 'site'"),
+        ("distributed", terms(clipping_norm=2.9), "clipping_norm is 2.9"),
+        ("distributed", terms(sample_rate=0.1), "sample_rate is 0.1"),
+        ("distributed", terms(epsilon=2.1), "epsilon is 2.1"),
+        ("distributed", terms(delta=1e-4), "delta is 0.0001"),
+        ("local", terms(), "give DPClient noise='distributed'"),
+        ("local", terms(mode="local", unit="site"), "remove the strategy's noise"),
+    ],
+)
+def test_other_terms_are_refused_with_the_fix(fit, new_context, noise, offered, fix):
+    context = new_context()
+    with offering(offered) as handoff, pytest.raises(Refusal, match=f"noise-mismatch: .*{fix}"):
+        fit(nn.Linear(4, 1), noise=noise, context=context)
+    assert (handoff.clipped_sum, handoff.noised_locally) == (None, False)
+    assert not context.state
+
+
+def test_without_the_mod_there_is_no_sum(fit):
+    with pytest.raises(Refusal, match=r"noise-mismatch: .*mods=\[secure_mod\]"):
+        fit(nn.Linear(4, 1), noise="central")
+
+
+def test_the_self_check_runs_first(fit):
+    with offering(terms()) as handoff, pytest.raises(Refusal, match="mixes rows"):
+        fit(nn.Sequential(nn.Linear(4, 1), nn.Softmax(0)), noise="distributed")
+    assert handoff.clipped_sum is None
+
+
+def test_local_noise_tells_the_mod(fit):
+    with offering(None) as handoff:
+        fit(nn.Linear(4, 1))
+    assert (handoff.clipped_sum, handoff.noised_locally) == (None, True)
