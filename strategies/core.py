@@ -229,7 +229,8 @@ class UsesPaillier(SecureStrategy[Wrapped]):
     key_bits
         2048, 3072 or 4096.
     scheme
-        "packed" encrypts every value.
+        "packed" encrypts every value. "lattice", for large models, encrypts only the key of a
+        Ring-LWE mask: it adds that assumption, and keeps the mean within 1e-5.
     """
 
     def __init__(

@@ -92,8 +92,8 @@ def exact_mean(results, name):
     )
 
 
-def assert_mean(mean, results, earlier=()):
-    """Hold the mean to 1e-6 of the largest magnitude, beyond its type's own rounding."""
+def assert_mean(mean, results, earlier=(), tolerance=1e-6):
+    """Hold the mean to a share of the largest magnitude, beyond its type's own rounding."""
     assert mean.weight == sum(result.weight for result in results)
     for name, tensor in mean.tensors.items():
         scale = max(
@@ -101,4 +101,4 @@ def assert_mean(mean, results, earlier=()):
         )
         rounding = np.spacing(np.abs(tensor)) / 2 if tensor.dtype.kind == "f" else 0.5
         error = np.abs(tensor.astype(np.longdouble) - exact_mean(results, name))
-        assert np.all(error <= 1e-6 * scale + np.asarray(rounding, float)), name
+        assert np.all(error <= tolerance * scale + np.asarray(rounding, float)), name

@@ -19,8 +19,6 @@ _LEAST_EXPONENT = -64
 SMALLEST = 2.0**_LEAST_EXPONENT
 LARGEST = SMALLEST * 4.0 ** (BUCKETS - 1)
 
-# The mean's error stays under half of this, times max(1, the tensor's magnitude).
-TOLERANCE = 1e-6
 # Spare bits go first to room for growth, which saves exchanges, and then to precision.
 _LEAST_ROOM, _MOST_ROOM = 2.0, 64.0
 _WEIGHT_ROOM = 4.0
@@ -62,18 +60,18 @@ class Grid:
 def fitting_bits(levels: float, sites: int, usual_bits: int, most_bits: int) -> int:
     """Return a modulus that gives each site more than this many steps, or else the widest."""
     needed = 1 + (sites * (math.floor(levels) + 1)).bit_length()
-    # A wider modulus is rounded up to whole bytes, which pack faster.
-    return usual_bits if needed <= usual_bits else min(most_bits, -(-needed // 8) * 8)
+    # It widens by whole bytes, which pack faster.
+    return min(most_bits, usual_bits + max(0, -(-(needed - usual_bits) // 8) * 8))
 
 
 def precise_grid(
-    seen: Magnitudes, scales: Sequence[float], sites: int, usual_bits: int, most_bits: int
+    seen: Magnitudes, errors: Sequence[float], sites: int, usual_bits: int, most_bits: int
 ) -> Grid:
-    """Choose a grid so fine that the mean of *any* of the sites keeps the tolerance.
+    """Choose a grid so fine that the mean of *any* of the sites is within half of these errors.
 
-    Each site is off by half a step, so a step of tolerance · the least weight is enough.
+    Each site is off by half a step, so a step of the error times the least weight is enough.
     """
-    steps = [TOLERANCE * scale * seen.least_weight for scale in scales]
+    steps = [error * seen.least_weight for error in errors]
     levels = max((bound / step for bound, step in zip(seen.bounds, steps, strict=True)), default=1)
     bits = fitting_bits(_LEAST_ROOM * levels, sites, usual_bits, most_bits)
     limit = site_limit(bits, sites)
@@ -84,8 +82,8 @@ def precise_grid(
     if limit < _LEAST_ROOM * levels:
         # No promise can be made beforehand. The opened total weight decides.
         return Grid(bits, ranges)
-    widest = max((span / scale for span, scale in zip(ranges, scales, strict=True)), default=0)
-    return Grid(bits, ranges, min(seen.least_weight, widest / limit / TOLERANCE))
+    widest = max((span / error for span, error in zip(ranges, errors, strict=True)), default=0)
+    return Grid(bits, ranges, min(seen.least_weight, widest / limit))
 
 
 def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Grid:

@@ -13,7 +13,7 @@ from typing import ClassVar, Generic, TypeVar
 from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.protocol.link import Link, Steps
-from flower_secure.protocol.messages import MAX_BITS, Identity, Plan, Share
+from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Identity, Plan, Share
 from flower_secure.protocol.wire import Frame, Message
 
 Directory = Mapping[int, Identity]
@@ -54,8 +54,10 @@ class CoordinatorProtocol(ABC, Generic[Total]):
 
     name: ClassVar[str]
 
-    def check_cohort(self, sites: int) -> None:
-        """Raise SettingError if the protocol's settings cannot work with this many sites."""
+    tolerance = TOLERANCE
+
+    def review(self, sites: int, values: int) -> None:
+        """Before the first round: raise SettingError, or warn, if the settings do not suit it."""
 
     def bit_range(self, sites: int) -> tuple[int, int]:
         """Return the usual and the widest modulus, in bits, for a cohort of this size."""

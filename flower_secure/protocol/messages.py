@@ -13,6 +13,8 @@ MAX_SITES = 50_000
 MAX_VALUES = 1 << 29
 MAX_BITS = 60
 MAX_ATTEMPTS = 2
+# By default a mean is off by under half of this, times max(1, the tensor's magnitude).
+TOLERANCE = 1e-6
 
 SiteId = Annotated[int, Field(ge=0, lt=1 << 64)]
 Count = Annotated[int, Field(ge=0, le=MAX_SITES)]

@@ -8,7 +8,7 @@ from typing import Any
 from flower_secure.crypto.ring import Integers
 from flower_secure.encoding import fixed_point
 from flower_secure.encoding.model import Model, Tensor, model_digest
-from flower_secure.encoding.ranges import TOLERANCE, Grid, Magnitudes, coarse_grid, precise_grid
+from flower_secure.encoding.ranges import Grid, Magnitudes, coarse_grid, precise_grid
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.privacy.handoff import NoiseTerms
 from flower_secure.privacy.noise import add_noise
@@ -153,7 +153,8 @@ class Averaging:
             return Grid(usual_bits, ())
         if self.settings.bits is None:
             scales = [self.lessons.scales.get(name, 1.0) for name in self._model]
-            return precise_grid(seen, scales, sites, usual_bits, most_bits)
+            errors = [self.protocol.tolerance * scale for scale in scales]
+            return precise_grid(seen, errors, sites, usual_bits, most_bits)
         grid = coarse_grid(seen, self.settings.bits, sites)
         if grid.bits > most_bits:
             allowed = f"at most {self.settings.bits - grid.bits + most_bits} for {sites} sites"
@@ -236,7 +237,7 @@ class Averaging:
     def _check_precision(self, name: str, mean: Tensor, worst_error: float) -> None:
         last = self.lessons.scales.get(name, 1.0)
         now = self.lessons.scales[name] = max(1.0, fixed_point.largest_change(mean))
-        if self.settings.bits is None and worst_error > TOLERANCE * max(last, now):
+        if self.settings.bits is None and worst_error > self.protocol.tolerance * max(last, now):
             raise RoundError(
                 "imprecise",
                 f"the sites' weights or updates span too many orders of magnitude for tensor "

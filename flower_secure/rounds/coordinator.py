@@ -14,6 +14,7 @@ from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.sizing import majority
 from flower_secure.protocol.summing import require_sites
 from flower_secure.rounds.averaging import Averaging, Lessons, Mean
+from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
 from flower_secure.rounds.settings import Settings
 
@@ -61,7 +62,7 @@ class Coordinator:
             state = self._run = _Run(run)
         first = purpose not in state.last_round
         state.last_round[purpose] = round_number
-        self._check(cohort, model, first)
+        self._check(cohort, model, purpose, first)
         size = 4 * sum(tensor.size for tensor in model.values())
         report = RoundReport(round_number, purpose, tuple(cohort), model_bytes=size)
         self.reports.append(report)
@@ -86,7 +87,7 @@ class Coordinator:
         self._warn_of_pairs(report)
         return mean
 
-    def _check(self, cohort: Sequence[int], model: Model, first: bool) -> None:
+    def _check(self, cohort: Sequence[int], model: Model, purpose: str, first: bool) -> None:
         for name, tensor in model.items():
             if not is_real(tensor):
                 allowed = "a floating-point, integer or boolean type"
@@ -99,7 +100,8 @@ class Coordinator:
             if (self._settings.min_sites or 0) > len(cohort):
                 allowed = f"from 2 to the {len(cohort)} sites"
                 raise SettingError("min_sites", self._settings.min_sites, allowed)
-            self._protocol.check_cohort(len(cohort))
+            values = sum(tensor.size for tensor in model.values()) if purpose == TRAIN else 0
+            self._protocol.review(len(cohort), round(values * self._settings.keep))
 
     def _greet(
         self, state: _Run, link: Link, cohort: Sequence[int], purpose: str, first: bool

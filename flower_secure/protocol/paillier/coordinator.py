@@ -1,5 +1,6 @@
 """The coordinator's half of threshold Paillier. It never holds a key share."""
 
+import logging
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from flower_secure.errors import RoundError, SettingError
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
 from flower_secure.protocol.link import DAMAGED, Link, Steps
 from flower_secure.protocol.messages import Identity, Plan, Share
+from flower_secure.protocol.paillier.cost import packed_seconds
 from flower_secure.protocol.paillier.messages import (
     KEY_SIZES,
     MAX_HOLDERS,
@@ -26,7 +28,10 @@ from flower_secure.protocol.paillier.messages import (
 from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme
 from flower_secure.protocol.sizing import Risks, committee_size
 
+_log = logging.getLogger("flwr.secure")
+
 _DEALERS_TRIED = 3
+_SLOW_ROUND_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,22 @@ class PaillierCoordinator(CoordinatorProtocol[list[mpz]]):
         if scheme not in SCHEMES:
             raise SettingError("scheme", scheme, " or ".join(map(repr, SCHEMES)))
         self._threshold, self._key_bits, self._risks = threshold, key_bits, risks
-        self._scheme_name = scheme
+        self._scheme_name, self.tolerance = scheme, SCHEMES[scheme].tolerance
         self._committee: _Committee | None = None
 
-    def check_cohort(self, sites: int) -> None:
-        """The first cohort must be able to hold the key."""
+    def review(self, sites: int, values: int) -> None:
+        """Check that the cohort can hold the key, and warn of slow rounds."""
         if self._committee is None and self._threshold is not None and self._threshold > sites:
             raise SettingError("threshold", self._threshold, f"from 2 to the {sites} sites")
+        seconds = packed_seconds(values, self._key_bits) if self._scheme_name == "packed" else 0
+        if seconds > _SLOW_ROUND_SECONDS:
+            _log.warning(
+                'With scheme="packed", %d values will take about %.1f minutes a round on machines '
+                "like this one, and longer if the sites share it. For a few seconds, use "
+                'scheme="lattice", which adds the Ring-LWE assumption, or SecretShareStrategy.',
+                values,
+                seconds / 60,
+            )
 
     def bit_range(self, sites: int) -> tuple[int, int]:
         """Ask the scheme."""

@@ -5,15 +5,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flower_secure.crypto import paillier, ring
+from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Integers
-from flower_secure.protocol.messages import MAX_BITS, Plan, site_limit
+from flower_secure.errors import Refusal
+from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Plan, site_limit
 from flower_secure.protocol.wire import Frame
 
 
 class Scheme(ABC):
     """Splits a vector into an open part and a secret part, which is packed and encrypted."""
+
+    tolerance = TOLERANCE
 
     def __init__(self, plan: Plan, key: PublicKey) -> None:
         self.plan, self.key = plan, key
@@ -79,4 +82,44 @@ class Packed(Scheme):
         return secret_sum
 
 
-SCHEMES: dict[str, type[Scheme]] = {"packed": Packed}
+class LatticeMasked(Scheme):
+    """The vector goes under a Ring-LWE mask, and only the mask's short key is encrypted."""
+
+    tolerance = 1e-5
+
+    def __init__(self, plan: Plan, key: PublicKey) -> None:
+        super().__init__(plan, key)
+        seed = channel.derive(plan.digest, channel.label("lattice"))
+        self._lattice = lattice.Lattice(seed, plan.bits, len(plan.cohort))
+        if self._lattice.modulus_bits > lattice.MAX_MODULUS_BITS:
+            raise Refusal("unsafe-modulus", "the lattice scheme is not secure at the plan's bits")
+
+    @staticmethod
+    def bit_range(sites: int) -> tuple[int, int]:
+        """Leave room for the errors, within 32 bits if that is enough."""
+        room = lattice.error_bits(sites)
+        usual = 32 if room + sites.bit_length() <= 24 else 40
+        return usual - room, lattice.MAX_MODULUS_BITS - room
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The masked vector is open, and the key is secret."""
+        masked = ring.packed_bytes(self.plan.width, self._lattice.modulus_bits)
+        most = discrete_gaussian.reach(lattice.KEY_DEVIATION) * len(self.plan.cohort)
+        return masked, lattice.DEGREE, 1 + most.bit_length()
+
+    def split(self, values: Integers) -> tuple[Frame, Integers]:
+        """Mask under a fresh key."""
+        masked, key = self._lattice.hide(values)
+        return ring.pack(masked, self._lattice.modulus_bits), key
+
+    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
+        """Take the summed key's mask off the sum."""
+        bits = self._lattice.modulus_bits
+        total = ring.as_words(ring.zeros(self.plan.width, bits))
+        for part in open_parts:
+            ring.add_packed(total, part, bits)
+        return self._lattice.reveal(total, secret_sum)
+
+
+SCHEMES: dict[str, type[Scheme]] = {"packed": Packed, "lattice": LatticeMasked}
