@@ -1,15 +1,19 @@
 """The site's half of the Flower app."""
 
-from typing import cast
+import copy
+import logging
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
 
 from flower_secure.clients import secure_mod
-from flower_secure.errors import Refusal
+from flower_secure.errors import FlowerSecureError, Refusal
+from flower_secure.records import envelope
 from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
-from flower_secure.simulations.nhanes import load_nhanes
+from flower_secure.simulations.ledgers import ledger_keys
+from flower_secure.simulations.nhanes import RECIPE, load_nhanes
 from flower_secure.simulations.settings import Settings
 
 PARTITION_KEYS = {"partition-id", "num-partitions"}
@@ -18,21 +22,33 @@ PARTITION_KEYS = {"partition-id", "num-partitions"}
 def is_virtual(context: Context) -> bool:
     """Whether this site has a part of the public data and nothing of its own.
 
-    Only such a site joins the unprotected baselines. The node config decides, because the run
-    config is the coordinator's. Any key that Flower's simulation does not set counts against it.
+    Only such a site joins the unprotected baselines, or takes its ledger from the simulation. The
+    node config decides, because the run config is the coordinator's. Any key that Flower's
+    simulation does not set counts against it.
     """
     return set(context.node_config) == PARTITION_KEYS
 
 
-def secure_unless_baseline_mod(
-    message: Message, context: Context, call_next: ClientAppCallable
-) -> Message:
-    if is_virtual(context) and context.run_config.get("aggregation") == "plain":
-        return call_next(message, context)
-    return secure_mod(message, context, call_next)
+def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    """`secure_mod`, except that a virtual site gets a ledger and may join the plain baseline."""
+    if not is_virtual(context):
+        return secure_mod(message, context, call_next)
+    try:
+        settings = Settings.from_run_config(context.run_config)
+        keys = ledger_keys(settings, context.run_id, int(context.node_config["partition-id"]))
+    except FlowerSecureError as error:
+        logging.getLogger("flwr").warning("This site declines: %s.", error)
+        reason = f"{envelope.NAME}: site-error"
+        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
+    # Flower keeps the context for the next message, in which the site must still be virtual.
+    equipped = copy.copy(context)
+    equipped.node_config = {**context.node_config, **keys}
+    if settings.aggregation == "plain":
+        return call_next(message, equipped)
+    return secure_mod(message, equipped, call_next)
 
 
-app = ClientApp(mods=[secure_unless_baseline_mod])
+app = ClientApp(mods=[site_mod])
 
 
 @app.train()
@@ -44,14 +60,7 @@ def train(message: Message, context: Context) -> Message:
     if settings.noise == "off" and not is_virtual(context):
         raise Refusal("noise-required", "only a virtual site trains without noise")
     patients = _own_patients(context, settings.seed)
-    received = message.content.array_records["arrays"]
-    server_round = cast(int, message.content.config_records["config"]["server-round"])
-    rate = site_training.learning_rate_in(server_round, settings.rounds)
-    if settings.noise == "off":
-        arrays, metrics = site_training.train_without_dp(received, patients, rate)
-    else:
-        arrays, metrics = site_training.train_with_dp(received, patients, rate, settings, context)
-    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+    return site_training.train_round(message, context, patients, settings, RECIPE)
 
 
 def _own_patients(context: Context, seed: int) -> Patients:

@@ -59,7 +59,9 @@ def run_flower_app(
     ) as folder:
         home = Path(folder)
         environment = os.environ | prepare_offline_home(home)
-        environment |= {"RAY_TMPDIR": folder, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+        # An interrupted app cannot remove its own temporary files.
+        environment |= {"TMPDIR": folder, "RAY_TMPDIR": folder}
+        environment |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
         # A file carries any string. Flower's `key=value` syntax cannot hold both kinds of quote.
         overrides = home / "run-config.toml"
         overrides.write_text(tomli_w.dumps(run_config), encoding="utf-8")

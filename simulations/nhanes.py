@@ -6,6 +6,7 @@ from importlib.resources import files
 import numpy as np
 
 from flower_secure.simulations.dataset import Patients
+from flower_secure.simulations.recipe import Recipe
 
 LABEL = "diabetes"
 
@@ -25,6 +26,15 @@ SCALES = {
     "smoked": (0.5, 0.5),  # 100 cigarettes or more in a lifetime
     "vigorous_recreation": (0.25, 0.5),
 }
+
+RECIPE = Recipe(
+    public_size=3800,
+    sample_rate=0.2,
+    # Clipping hits mostly the rare positive patients, so a smaller norm lowers the predicted risk.
+    clipping_norm=2.5,
+    steps_per_round=5,
+    learning_rates=(1.2, 0.1),
+)
 
 
 @cache

@@ -16,14 +16,14 @@ SUMMARY_FILE = "summary.json"
 LOG_FILE = "flower.log"
 
 
-def prepare_folder(out: str) -> Path:
-    """Make the folder now, so that no ε is spent on a model that cannot be saved."""
-    folder = Path(out).expanduser().resolve()
+def prepare_folder(path: str, setting: str = "out") -> Path:
+    """Make a folder now, so that no ε is spent on a run that cannot save its files."""
+    folder = Path(path).expanduser().resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise SettingError("out", out, f"a writable folder ({error.strerror})") from None
+        raise SettingError(setting, path, f"a writable folder ({error.strerror})") from None
     return folder
 
 

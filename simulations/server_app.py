@@ -13,7 +13,8 @@ from flower_secure.rounds.report import RoundReport
 from flower_secure.simulations import logistic
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.dataset import hold_out
-from flower_secure.simulations.nhanes import SCALES, load_nhanes
+from flower_secure.simulations.ledgers import virtual_ledgers
+from flower_secure.simulations.nhanes import RECIPE, SCALES, load_nhanes
 from flower_secure.simulations.output import prepare_folder, write_results
 from flower_secure.simulations.progress import announce
 from flower_secure.simulations.settings import Settings
@@ -39,7 +40,7 @@ def main(grid: Grid, context: Context) -> None:
 
 def coordinate(grid: Grid, settings: Settings) -> None:
     """Train across the sites, score each round's model, and write the results."""
-    strategy = build_strategy(settings)
+    strategy = build_strategy(settings, RECIPE)
     folder = prepare_folder(settings.out)
     training, test = hold_out(load_nhanes(), settings.seed)
     scores: list[logistic.Score] = []
@@ -51,14 +52,15 @@ def coordinate(grid: Grid, settings: Settings) -> None:
             announce(_describe_round(settings, strategy.reports, score))
         return MetricRecord(asdict(score))
 
-    announce(_describe_run(settings))
     initial = logistic.initial_weights(len(SCALES), settings.seed)
-    result = strategy.start(
-        grid,
-        ArrayRecord({name: Array(values) for name, values in initial.items()}),
-        num_rounds=settings.rounds,
-        evaluate_fn=evaluate,
-    )
+    with virtual_ledgers(settings, RECIPE, grid.run.run_id, len(list(grid.get_node_ids()))):
+        announce(_describe_run(settings))
+        result = strategy.start(
+            grid,
+            ArrayRecord({name: Array(values) for name, values in initial.items()}),
+            num_rounds=settings.num_rounds,
+            evaluate_fn=evaluate,
+        )
     pooled = logistic.score(logistic.pooled_weights(training), test)
     prevalence = float(test.labels.mean())
     summary = summarise(settings, strategy.reports, scores, pooled, prevalence)
@@ -92,7 +94,12 @@ def _describe_run(settings: Settings) -> str:
     aggregation = f"{settings.aggregation} aggregation"
     if settings.aggregation == "plain":
         aggregation += " (a BASELINE: the coordinator sees every update)"
-    noise = f"local noise for ε = {settings.epsilon:g}, δ = {settings.delta:g} per {PRIVACY_UNIT}"
+    budget = f"ε = {settings.epsilon:g}, δ = {settings.delta:g} per {PRIVACY_UNIT}"
+    noise = f"{settings.noise} noise for {budget}"
+    if settings.noise == "distributed":
+        noise += f" (against those who see only the sum; colluding sites: {settings.colluders})"
+    if settings.noise == "central":
+        noise += " (the coordinator is trusted: it sees sums without noise)"
     if settings.noise == "off":
         noise = "no noise (a BASELINE: the model may reveal patients)"
     return f"Diabetes in NHANES 2017–2018 at {settings.sites} sites, {aggregation}, {noise}"
@@ -102,7 +109,7 @@ def _describe_round(
     settings: Settings, reports: Sequence[RoundReport], score: logistic.Score
 ) -> str:
     report = reports[-1]
-    title = f"Round {report.round}/{settings.rounds}"
+    title = f"Round {report.round}/{settings.num_rounds}"
     if report.error is not None:
         return f"{title} failed, and the model is unchanged: {report.error}"
     line = f"{title}: {len(report.counted)} of {len(report.cohort)} sites, AUC {score.auc:.3f}"

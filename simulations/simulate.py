@@ -12,6 +12,8 @@ import tomli_w
 from flower_secure import __version__
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.launcher import RunError, run_flower_app
+from flower_secure.simulations.ledgers import require_room
+from flower_secure.simulations.nhanes import RECIPE
 from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary
 from flower_secure.simulations.progress import ProgressFilter
 from flower_secure.simulations.settings import DEFAULT_SITES, Settings
@@ -24,11 +26,16 @@ def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[
     ------
     SettingError
         Before anything is started.
+    Refusal
+        Before anything is started, if a kept ledger is damaged or has no room for the run.
     RunError
         If the run failed.
     """
     settings = replace(settings, sites=settings.sites or DEFAULT_SITES)
     _check_strategy(settings)
+    if settings.ledger is not None:
+        settings = replace(settings, ledger=str(prepare_folder(settings.ledger, "ledger")))
+        require_room(settings, RECIPE)
     folder = prepare_folder(settings.out)
     run_config = replace(settings, out=str(folder)).to_run_config()
     progress = ProgressFilter()
@@ -75,6 +82,6 @@ def _check_strategy(settings: Settings) -> None:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        build_strategy(settings)
+        build_strategy(settings, RECIPE)
     finally:
         logger.setLevel(level)

@@ -1,6 +1,7 @@
 """The figures of a run, in the form of summary.json."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from flower_secure.rounds.report import RoundReport
@@ -9,6 +10,7 @@ from flower_secure.simulations.settings import Settings
 
 FORMAT = 1
 PRIVACY_UNIT = "patient at one site"
+LOCAL_PATHS = ("out", "ledger")
 SITE_PRIVACY_KEYS = {
     "epsilon": "dp-epsilon",
     "noise_multiplier": "dp-noise-multiplier",
@@ -32,10 +34,11 @@ def summarise(
 ) -> dict[str, Any]:
     """`scores` has the test score after each of `reports`."""
     epsilon = epsilon_spent(reports)
+    run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})
     return {
         "format": FORMAT,
-        "settings": {key: value for key, value in settings.to_run_config().items() if key != "out"},
+        "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
         "rounds": sum(report.error is None for report in reports),
         "auc": scores[-1].auc,
         "pooled_auc": pooled.auc,

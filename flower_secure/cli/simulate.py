@@ -4,7 +4,15 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from flower_secure.simulations.settings import AGGREGATIONS, DEFAULT_SITES, NOISES, Settings
+from flower_secure.simulations.settings import (
+    AGGREGATIONS,
+    DEFAULT_ROUNDS,
+    DEFAULT_SITES,
+    DEFAULT_SUM_NOISE_ROUNDS,
+    NOISES,
+    SCHEDULES,
+    Settings,
+)
 
 
 def simulate(
@@ -21,8 +29,32 @@ def simulate(
         float, Option(help="ε for the whole run, per patient at one site.")
     ] = Settings.epsilon,
     delta: Annotated[float, Option(help="δ for the whole run.")] = Settings.delta,
+    schedule: Annotated[
+        str, Option(help=f"The noise over the rounds, for the same ε: {', '.join(SCHEDULES)}.")
+    ] = Settings.schedule,
+    colluders: Annotated[
+        int, Option(help="Sites that may take their shares of distributed noise out again.")
+    ] = Settings.colluders,
+    ledger: Annotated[
+        str | None,
+        Option(
+            metavar="DIR",
+            help="Folder that keeps the sites' ledgers across runs.",
+            show_default="fresh ledgers",
+        ),
+    ] = None,
+    ledger_cap: Annotated[
+        float | None,
+        Option(help="ε that all runs on a new ledger may reach.", show_default="this run's ε"),
+    ] = None,
     sites: Annotated[int, Option(help="Number of virtual hospitals.")] = DEFAULT_SITES,
-    rounds: Annotated[int, Option(help="Rounds of training.")] = Settings.rounds,
+    rounds: Annotated[
+        int | None,
+        Option(
+            help="Rounds of training.",
+            show_default=f"{DEFAULT_ROUNDS}; distributed or central: {DEFAULT_SUM_NOISE_ROUNDS}",
+        ),
+    ] = None,
     seed: Annotated[
         int, Option(help="Fixes the split and the first weights, never keys or noise.")
     ] = Settings.seed,
@@ -44,6 +76,10 @@ def simulate(
         noise=noise,
         epsilon=epsilon,
         delta=delta,
+        schedule=schedule,
+        colluders=colluders,
+        ledger=ledger,
+        ledger_cap=ledger_cap,
         sites=sites,
         rounds=rounds,
         seed=seed,

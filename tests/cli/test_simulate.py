@@ -61,6 +61,22 @@ def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_
         assert json.loads(saved.metadata()["scales"])["age"] == [50, 18]
 
 
+def test_a_second_run_on_a_spent_ledger_is_refused_in_one_line(tmp_path):
+    options = ["--aggregation", "secret-share", "--noise", "distributed", "--schedule", "rising"]
+    options += ["--colluders", "1", "--sites", "3", "--rounds", "2", "--ledger", "kept"]
+    assert run(tmp_path, *options).returncode == 0
+    summary = (tmp_path / "out/summary.json").read_text()
+    assert [site["steps"] for site in json.loads(summary)["sites"]] == [2, 2, 2]
+    assert json.loads(summary)["settings"].items() >= {("schedule", "rising"), ("colluders", 1)}
+
+    second = run(tmp_path, *options)
+    (line,) = second.stderr.splitlines()
+    assert line.startswith("flower-secure: budget-spent: ")
+    assert line.endswith("past its cap of 0.5")
+    assert (second.returncode, second.stdout) == (1, "")
+    assert (tmp_path / "out/summary.json").read_text() == summary
+
+
 @pytest.mark.parametrize(
     ("stop", "until", "running"),
     [(signal.SIGINT, "Round 1/", "raylet"), (signal.SIGTERM, "Diabetes", "flwr-simulation")],
@@ -95,6 +111,8 @@ def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, r
         (["--key-bits", "1024"], "key-bits = 1024", "2048"),
         (["--aggregation", "rsa"], "aggregation = 'rsa'", "paillier, secret-share, plain"),
         (["--bits", "999"], "bits = 999", "from 8"),
+        (["--ledger", "/dev/null/kept"], "ledger = '/dev/null/kept'", "writable folder"),
+        (["--ledger-cap", "0.1"], "ledger-cap = 0.1", "epsilon of 0.5"),
         (["--out", "/dev/null/out"], "out = '/dev/null/out'", "writable folder"),
     ],
 )

@@ -4,7 +4,9 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.errors import Refusal
 from flower_secure.simulations import client_app
+from flower_secure.simulations.ledgers import virtual_ledgers
 from flower_secure.simulations.logistic import initial_weights
+from flower_secure.simulations.nhanes import RECIPE
 from flower_secure.simulations.settings import Settings
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
@@ -19,23 +21,37 @@ def plain_request():
     return Message(content, dst_node_id=7, message_type="train")
 
 
+@pytest.fixture
+def ledger(tmp_path):
+    with virtual_ledgers(Settings(ledger=str(tmp_path)), RECIPE, run_id=1, sites=5):
+        yield str(tmp_path)
+
+
 def context(node_config, **settings):
     return Context(1, 7, node_config, RecordDict(), dict(Settings(**settings).to_run_config()))
 
 
-def test_a_virtual_site_joins_the_plain_baseline(plain_request):
-    reply = client_app.app(plain_request, context(VIRTUAL, aggregation="plain"))
+def test_a_virtual_site_joins_the_plain_baseline(plain_request, ledger):
+    reply = client_app.app(plain_request, context(VIRTUAL, aggregation="plain", ledger=ledger))
     assert list(reply.content["arrays"]) == ["weight", "bias"]
     assert 0 < reply.content["metrics"]["dp-epsilon"] < 0.5
 
 
-def test_a_virtual_site_sends_nothing_in_clear_outside_the_baseline(plain_request):
-    assert client_app.app(plain_request, context(VIRTUAL)).has_error()
+def test_a_virtual_site_sends_nothing_in_clear_outside_the_baseline(plain_request, ledger):
+    reply = client_app.app(plain_request, context(VIRTUAL, ledger=ledger))
+    assert "plain-request" in reply.error.reason
+
+
+def test_a_virtual_site_neither_makes_a_ledger_nor_trains_without_one(plain_request, tmp_path):
+    site = context(VIRTUAL, aggregation="plain", ledger=str(tmp_path))
+    assert client_app.app(plain_request, site).has_error()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("node_config", NOT_VIRTUAL)
-def test_the_run_config_cannot_switch_off_secure_aggregation(plain_request, node_config):
-    assert client_app.app(plain_request, context(node_config, aggregation="plain")).has_error()
+def test_the_run_config_cannot_switch_off_secure_aggregation(plain_request, node_config, ledger):
+    reply = client_app.app(plain_request, context(node_config, aggregation="plain", ledger=ledger))
+    assert "plain-request" in reply.error.reason
 
 
 @pytest.mark.parametrize("node_config", NOT_VIRTUAL)

@@ -3,7 +3,8 @@ import tomllib
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations.settings import Settings
+from flower_secure.privacy import schedule
+from flower_secure.simulations.settings import SCHEDULES, Settings
 from flower_secure.simulations.simulate import write_app
 
 
@@ -28,6 +29,15 @@ from flower_secure.simulations.simulate import write_app
         ({"noise": False}, "noise = False", "local"),
         ({"aggregation": "secret-share", "threshold": 3}, "threshold = 3", "unset"),
         ({"aggregation": "plain", "min-sites": 3}, "min-sites = 3", "unset"),
+        ({"aggregation": "plain", "noise": "central"}, "noise = 'central'", "local or off"),
+        ({"schedule": "up"}, "schedule = 'up'", "constant, rising, falling"),
+        ({"colluders": 1}, "colluders = 1", "unset with noise local"),
+        ({"noise": "distributed", "sites": 5, "colluders": 3}, "colluders = 3", "from 0 to 2"),
+        ({"noise": "distributed", "min-sites": 4, "colluders": 4}, "colluders = 4", "from 0 to 3"),
+        ({"noise": "off", "ledger": "/ledgers"}, "ledger = '/ledgers'", "unset with noise off"),
+        ({"ledger": ""}, "ledger = ''", "folder"),
+        ({"ledger-cap": "1"}, "ledger-cap = '1'", "number"),
+        ({"epsilon": 2, "ledger-cap": 1}, "ledger-cap = 1", "no less than the run's epsilon of 2"),
         ({"out": ""}, "out = ''", "folder"),
         ({"key_bits": 4096}, "setting = 'key_bits'", "key-bits"),
     ],
@@ -42,6 +52,17 @@ def test_a_bad_setting_is_named_with_its_value_and_what_is_allowed(run_config, g
 @pytest.mark.parametrize("settings", [Settings(), Settings(sites=7, threshold=7, out="auto")])
 def test_settings_survive_the_run_config(settings):
     assert Settings.from_run_config(settings.to_run_config()) == settings
+
+
+def test_modes_with_one_step_a_round_get_more_rounds():
+    noises = ("local", "off", "distributed", "central")
+    assert [Settings(noise=noise).num_rounds for noise in noises] == [10, 10, 50, 50]
+    assert Settings(noise="central", rounds=10).num_rounds == 10
+
+
+def test_the_schedules_are_the_engine_s():
+    # The settings list them again, because importing the accountant would slow down --help.
+    assert SCHEDULES == schedule.SCHEDULES
 
 
 def test_the_generated_app_is_the_repository_s_app(tmp_path, pytestconfig):
