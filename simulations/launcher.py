@@ -62,6 +62,7 @@ def run_flower_app(
         # An interrupted app cannot remove its own temporary files.
         environment |= {"TMPDIR": folder, "RAY_TMPDIR": folder}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
+        environment["COLUMNS"] = "1000"  # Or Flower breaks a long path in its boxed errors.
         # A file carries any string. Flower's `key=value` syntax cannot hold both kinds of quote.
         overrides = home / "run-config.toml"
         overrides.write_text(tomli_w.dumps(run_config), encoding="utf-8")
