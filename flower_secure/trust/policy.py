@@ -1,0 +1,138 @@
+"""What a site demands of a consortium's runs. It is read for each message, and unlocks lazily."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from flower_secure.crypto.threshold import KeyShare
+from flower_secure.errors import FileError, SettingError
+from flower_secure.protocol.pinning import Pin
+from flower_secure.trust import journal
+from flower_secure.trust.ceremony import open_share
+from flower_secure.trust.documents import read
+from flower_secure.trust.identity import IdentityFile, UnlockedIdentity, unlock_identity
+from flower_secure.trust.keyring import Keyring
+from flower_secure.trust.passphrase import Ask
+from flower_secure.trust.policy_file import PolicyFile, read_policy_file
+from flower_secure.trust.roster import Roster, consortium_of, read_key
+
+NODE_CONFIG_KEY = "secure-policy"
+
+
+class Policy:
+    """A policy file, checked against the public files that it names.
+
+    Attributes
+    ----------
+    name, consortium
+        The site, and its consortium with the policy's own number of colluders.
+    roster, key, keyring
+        The files behind those, and the folder of the site's identity.
+    schemes, relay
+        See `Pin`.
+    min_sites
+        The fewest sites in a sum that may be opened.
+    metrics, allow
+        The numeric metrics that may enter a sum, and the names that may leave in clear.
+    node_config
+        The required DP as `dp-` keys of a node config. It is empty if none is required.
+    audit_log, approved_bundles
+        The site's log, and the SHA-256 in hex of each app bundle that it will run.
+    """
+
+    def __init__(self, path: Path, written: PolicyFile, ask: Ask | None) -> None:
+        self.path, self._written, self._ask = path, written, ask
+        self.roster = read(self._beside(written.roster), Roster)
+        if self.roster.fingerprint != written.roster_fingerprint:
+            raise FileError(
+                f"the roster {self._beside(written.roster)} does not have "
+                f"the roster-fingerprint that the policy {path} pins"
+            )
+        self._identity_path = self._beside(written.identity)
+        self.keyring = Keyring(self._identity_path.parent)
+        card = read(self._identity_path, IdentityFile).card
+        if card not in self.roster.full + self.roster.light:
+            raise FileError(f"the identity {self._identity_path} is not a member of the roster")
+        self.name = card.name
+        self.key = None if written.key is None else read_key(self._beside(written.key), self.roster)
+        if self.key is not None:
+            self.keyring.require_current(self.key)
+        self.schemes, self.relay = tuple(written.schemes), written.relay
+
+        colluders = _at_least("colluders", written.colluders, self.roster.colluders, "the roster's")
+        self.consortium = replace(consortium_of(self.roster, self.key), colluders=colluders)
+        least = self.consortium.least_sites
+        self.min_sites = _at_least("min-sites", written.min_sites, least, "colluders + 2")
+        self._check_role()
+
+        self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
+        self.node_config = self._required_dp()
+        self.audit_log = self._beside(written.audit_log)
+        self.approved_bundles = tuple(written.approved_bundles)
+
+    @cached_property
+    def identity(self) -> UnlockedIdentity:
+        """The site's secret keys, unlocked on first use."""
+        file = self._written.passphrase_file
+        return unlock_identity(self._identity_path, self._beside(file) if file else None, self._ask)
+
+    def key_share(self) -> KeyShare | None:
+        """Unlock and verify the site's share, or give None if it holds none."""
+        if self.key is None or self.name not in self.key.holders:
+            return None
+        self.keyring.require_current(self.key)
+        return open_share(self.keyring.share, self.key, self.identity)
+
+    def pin(self, view: bytes) -> Pin:
+        """Return what the protocols need, for a run config with this hash."""
+        return Pin(
+            consortium=self.consortium,
+            name=self.name,
+            sign=lambda statement: self.identity.sign(statement),
+            advance=partial(journal.advance, self.keyring.journal),
+            schemes=self.schemes,
+            key_share=self.key_share,
+            relay=self.relay,
+            view=view,
+        )
+
+    def _check_role(self) -> None:
+        full = [card.name for card in self.roster.full]
+        if self.name not in full:
+            if self.relay not in full:
+                raise SettingError("relay", self.relay, f"a full member: {', '.join(full)}")
+        elif self.relay:
+            raise SettingError("relay", self.relay, "left out, since the site is a full member")
+        elif self.key is None and set(self.schemes) != {"secret-share"}:
+            raise FileError(f"the policy {self.path} allows a Paillier scheme, so it needs a 'key'")
+        if self.min_sites > len(full):
+            allowed = f"at most {len(full)}, the number of full members"
+            raise SettingError("min-sites", self.min_sites, allowed)
+
+    def _required_dp(self) -> dict[str, str | int | float | bool]:
+        if (dp := self._written.dp) is None:
+            return {}
+        colluders = self.consortium.colluders
+        return {
+            "dp-ledger": str(self._beside(dp.ledger)),
+            "dp-dataset": dp.dataset,
+            "dp-epsilon-cap": dp.epsilon_cap,
+            "dp-delta": dp.delta,
+            "dp-colluders": _at_least("dp.colluders", dp.colluders, colluders, "the policy's"),
+            "dp-trust-coordinator": dp.trust_coordinator,
+        }
+
+    def _beside(self, name: str) -> Path:
+        return self.path.parent / name
+
+
+def load_policy(path: Path | str, ask: Ask | None = None) -> Policy:
+    """Read and check a policy. Only a caller with a terminal passes `ask`, for the passphrase."""
+    path = Path(path).absolute()
+    return Policy(path, read_policy_file(path), ask)
+
+
+def _at_least(key: str, value: int | None, least: int, why: str) -> int:
+    if value is not None and value < least:
+        raise SettingError(key, value, f"at least {least} ({why})")
+    return least if value is None else value

@@ -1,0 +1,180 @@
+"""Who belongs to the consortium, and the public side of its Paillier key."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from flower_secure.crypto.paillier import PublicKey
+from flower_secure.crypto.proofs import Verifiers
+from flower_secure.crypto.threshold import ThresholdKey
+from flower_secure.errors import FileError, SettingError
+from flower_secure.protocol.pinning import CeremonyKey, Consortium
+from flower_secure.trust.documents import Document, Fields, Hex32, read
+
+# Names become parts of file names.
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+Name = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
+Number = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{1,1024}$")]
+
+
+class Card(Document):
+    """A party's name, with its Ed25519 and X25519 public keys."""
+
+    kind = "card"
+
+    name: Name
+    signing_key: Hex32
+    sealing_key: Hex32
+
+
+class Member(Fields):
+    """A site. A light one takes part through a relay, and holds no share."""
+
+    card: Card
+    light: bool
+
+
+class Roster(Document):
+    """The members, how many may side with the coordinator, and who signs the coordinator's log."""
+
+    kind = "roster"
+
+    colluders: Annotated[int, Field(ge=0)]
+    members: tuple[Member, ...]
+    coordinator: Card | None
+
+    @classmethod
+    def of(
+        cls,
+        full: Sequence[Card],
+        colluders: int,
+        light: Sequence[Card] = (),
+        coordinator: Card | None = None,
+    ) -> Self:
+        """Assemble a roster. The order of the cards does not change its fingerprint."""
+        members = [Member(card=card, light=False) for card in full]
+        members += [Member(card=card, light=True) for card in light]
+        ordered = tuple(sorted(members, key=lambda member: member.card.name))
+        # Checked first by itself, so that a mistake is not wrapped in pydantic's report.
+        cls.model_construct(colluders=colluders, members=ordered, coordinator=coordinator)._check()
+        return cls(colluders=colluders, members=ordered, coordinator=coordinator)
+
+    @model_validator(mode="after")
+    def _validate(self) -> Self:
+        self._check()
+        return self
+
+    def _check(self) -> None:
+        seen: set[str] = set()
+        for card in self.cards:
+            marks = {f"name {card.name.lower()}", card.signing_key, card.sealing_key}
+            if marks & seen:
+                raise SettingError("card", card.name, "the only one with its name and its keys")
+            seen |= marks
+        if len(self.full) < 2:
+            raise SettingError("full members", len(self.full), "2 or more")
+        if not 0 <= self.colluders <= len(self.full) - 2:
+            allowed = f"0 to {len(self.full) - 2}, so that two full members are honest"
+            raise SettingError("colluders", self.colluders, allowed)
+
+    @property
+    def full(self) -> list[Card]:
+        """The members that hold shares, in the order of those."""
+        return [member.card for member in self.members if not member.light]
+
+    @property
+    def light(self) -> list[Card]:
+        """The members that take part through a relay."""
+        return [member.card for member in self.members if member.light]
+
+    @property
+    def cards(self) -> list[Card]:
+        """Everyone, the coordinator included."""
+        return [*self.full, *self.light, *([self.coordinator] if self.coordinator else [])]
+
+    @property
+    def least_threshold(self) -> int:
+        """The least t with 2t > n + c: any two groups of t holders share an honest one."""
+        return (len(self.full) + self.colluders) // 2 + 1
+
+    def without(self, name: str) -> "Roster":
+        """Return the roster that is left when a member goes."""
+        names = [member.card.name for member in self.members]
+        if name not in names:
+            raise SettingError("name", name, f"a member: {', '.join(names)}")
+        full = [card for card in self.full if card.name != name]
+        light = [card for card in self.light if card.name != name]
+        return Roster.of(full, self.colluders, light, self.coordinator)
+
+
+class KeyFile(Document):
+    """The public side of one epoch's key. It serves the one roster that it names."""
+
+    kind = "key"
+
+    roster: Hex32
+    epoch: Annotated[int, Field(ge=1)]
+    threshold: int
+    holders: tuple[Name, ...]
+    modulus: Number
+    base: Number
+    verifier_base: Number
+    verifiers: tuple[Number, ...]
+
+    @property
+    def pinned(self) -> CeremonyKey:
+        """The key as the protocol uses it."""
+        public = PublicKey(int(self.modulus, 16), int(self.base, 16))
+        powers = tuple(int(power, 16) for power in self.verifiers)
+        return CeremonyKey(
+            self.epoch,
+            ThresholdKey(public, len(self.holders), self.threshold),
+            self.holders,
+            Verifiers(int(self.verifier_base, 16), powers),
+        )
+
+
+def require_name(name: str) -> None:
+    """Refuse what cannot be a party's name."""
+    if not re.fullmatch(_NAME, name):
+        allowed = "1 to 64 of A-Z, a-z, 0-9, '.', '_' and '-', starting with a letter or digit"
+        raise SettingError("name", name, allowed)
+
+
+def read_key(path: Path, roster: Roster) -> KeyFile:
+    """Read a key that must have been dealt for this roster."""
+    key = read(path, KeyFile)
+    if key.roster != roster.fingerprint:
+        raise FileError(
+            f"the key {path} was dealt for the roster {key.roster[:16]}, "
+            f"not for {roster.fingerprint[:16]}: a new roster needs a new key"
+        )
+    holders = tuple(card.name for card in roster.full)
+    if key.holders != holders or len(key.verifiers) != len(holders):
+        raise FileError(f"the holders of the key {path} are not the roster's full members")
+    if not roster.least_threshold <= key.threshold <= len(holders):
+        raise FileError(
+            f"the key {path} has a threshold of {key.threshold}, "
+            f"and the roster needs {roster.least_threshold} to {len(holders)}"
+        )
+    return key
+
+
+def consortium_of(roster: Roster, key: KeyFile | None) -> Consortium:
+    """Return a roster and its key as the protocols use them."""
+    return Consortium(
+        bytes.fromhex(roster.fingerprint),
+        {member.card.name: bytes.fromhex(member.card.signing_key) for member in roster.members},
+        roster.colluders,
+        frozenset(card.name for card in roster.light),
+        None if key is None else key.pinned,
+    )
+
+
+def load_consortium(roster: Path, key: Path | None = None) -> Consortium:
+    """Read the consortium's public files."""
+    parties = read(roster, Roster)
+    return consortium_of(parties, None if key is None else read_key(key, parties))
