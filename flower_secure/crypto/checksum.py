@@ -14,9 +14,9 @@ from flower_secure.crypto.stream import Stream
 BITS = 61
 PRIME = (1 << BITS) - 1
 COLUMNS = 1 << 11
-# 11 bits of columns + 31 of value + 10 of limb stay under float64's 53.
+# 11 bits of columns + 31 of value + 8 of limb stay under float64's 53.
 _VALUE_BITS = 31
-_LIMB_SHIFTS = range(0, BITS, 10)
+_LIMB_SHIFTS = range(0, BITS, 8)
 
 
 def coefficients(seed: bytes, length: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
@@ -28,21 +28,30 @@ def coefficients(seed: bytes, length: int) -> tuple[NDArray[np.uint64], NDArray[
 def linear_form(values: Integers, seed: bytes) -> int:
     """Evaluate the form that the seed selects."""
     rows, columns = coefficients(seed, values.size)
-    limbs = np.stack([(columns >> np.uint64(shift)) & np.uint64(1023) for shift in _LIMB_SHIFTS], 1)
-    factors = limbs.astype(np.float64)
-    total = 0
+    factors = columns.view(np.uint8).reshape(COLUMNS, -1).astype(np.float64)
+    # For each row: the sums of its values' low and high parts, times each limb of the columns.
+    low, high = np.zeros((2, len(rows), len(_LIMB_SHIFTS)))
+    scratch = np.empty(PIECE)
     for start in range(0, values.size, PIECE):
         piece = values[start : start + PIECE]
-        row_factors = rows[start // COLUMNS : (start + PIECE) // COLUMNS].astype(object)
+        place = slice(start // COLUMNS, (start + PIECE) // COLUMNS)
         if values.itemsize > 4:
-            total += _form(piece >> _VALUE_BITS, factors, row_factors) << _VALUE_BITS
+            high[place] = _as_rows(piece >> _VALUE_BITS, scratch) @ factors
             piece = piece & ((1 << _VALUE_BITS) - 1)
-        total += _form(piece, factors, row_factors)
+        low[place] = _as_rows(piece, scratch) @ factors
+    total = _weigh(rows, low)
+    if values.itemsize > 4:
+        total += _weigh(rows, high) << _VALUE_BITS
     return total % PRIME
 
 
-def _form(piece: Integers, factors: NDArray[np.float64], rows: NDArray[np.object_]) -> int:
-    matrix = np.zeros((len(rows), COLUMNS))
-    matrix.ravel()[: piece.size] = piece
-    by_limb = rows @ (matrix @ factors).astype(np.int64).astype(object)
+def _as_rows(piece: Integers, scratch: NDArray[np.float64]) -> NDArray[np.float64]:
+    padded = scratch[: -(-piece.size // COLUMNS) * COLUMNS]
+    padded[: piece.size] = piece
+    padded[piece.size :] = 0
+    return padded.reshape(-1, COLUMNS)
+
+
+def _weigh(rows: NDArray[np.uint64], sums: NDArray[np.float64]) -> int:
+    by_limb = rows.astype(object) @ sums.astype(np.int64).astype(object)
     return sum(int(part) << shift for part, shift in zip(by_limb, _LIMB_SHIFTS, strict=True))

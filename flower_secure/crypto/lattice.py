@@ -26,6 +26,8 @@ _SITES_FOR_ONE_LIMB = 2048
 _LIMB_BITS = MAX_MODULUS_BITS // 2
 _MOST_ROUNDING = 0.25
 _TWIST = np.exp(1j * np.pi * np.arange(DEGREE // 2) / DEGREE)
+# The inverse FFT's division rides along with the untwisting.
+_UNTWIST = _TWIST.conj() / (DEGREE // 2)
 
 
 def error_bits(sites: int) -> int:
@@ -92,8 +94,8 @@ def _multiply(blocks: NDArray[np.int32], spectrum: NDArray[np.complex128]) -> ND
     folded *= _TWIST
     np.fft.fft(folded, out=folded)
     folded *= spectrum
-    np.fft.ifft(folded, out=folded)
-    folded *= _TWIST.conj()
+    np.fft.ifft(folded, norm="forward", out=folded)
+    folded *= _UNTWIST
     exact = np.rint(real)
     real -= exact
     if max(real.max(), -real.min()) > _MOST_ROUNDING:

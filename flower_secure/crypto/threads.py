@@ -10,7 +10,8 @@ import gmpy2
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
-_LEAST_SHARE = 8
+# A thread starts in a small part of the time that one exponentiation takes.
+_LEAST_SHARE = 2
 
 
 def spread(work: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:

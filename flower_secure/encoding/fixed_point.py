@@ -13,7 +13,10 @@ from flower_secure.encoding.model import Tensor, cast_like
 def largest_change(tensor: Tensor, start: Tensor | None = None) -> float:
     """Return the largest magnitude of tensor - start: NaN or infinity if any entry is."""
     with np.errstate(invalid="ignore", over="ignore"):
-        peaks = [np.abs(change, out=change).max() for _, change in _changes(tensor, start)]
+        if start is None and tensor.dtype in (np.float32, np.float64):
+            peaks = [tensor.max(initial=0), -tensor.min(initial=0)]
+        else:
+            peaks = [np.abs(change, out=change).max() for _, change in _changes(tensor, start)]
     return float(np.max(peaks, initial=0.0))
 
 

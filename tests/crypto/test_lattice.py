@@ -1,3 +1,7 @@
+from bisect import bisect_right
+from decimal import Decimal, localcontext
+from itertools import accumulate
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -65,6 +69,31 @@ def test_the_sampler_follows_the_distribution_into_its_tails(deviation):
     chances = np.exp(-(support**2) / (2 * deviation**2))
     expected = np.bincount(support.clip(-edge, edge) + edge, chances / chances.sum()) * draws.size
     assert stats.chisquare(np.bincount(draws.clip(-edge, edge) + edge), expected).pvalue > 1e-3
+
+
+class Scripted(Stream):
+    """Gives the first 16 bits of each point, and then the same further bits to all."""
+
+    def __init__(self, first, rest):
+        self.first, self.rest = first, rest
+
+    def words(self, count, dtype):
+        first, self.first = self.first, None
+        return np.full(count, self.rest, dtype) if first is None else first
+
+
+@pytest.mark.parametrize("rest", [0, 0x5A5A, 0xC3C3, 0xFFFF])
+@pytest.mark.parametrize("deviation", [lattice.KEY_DEVIATION, lattice.ERROR_DEVIATION])
+def test_the_sampler_equals_a_search_of_the_whole_table(deviation, rest):
+    most = discrete_gaussian.reach(deviation)
+    with localcontext(prec=80):
+        spread = 2 * Decimal(deviation) ** 2
+        sums = list(accumulate((-x * x / spread).exp() for x in range(-most, most + 1)))
+        edges = [round(part / sums[-1] * 2**128) for part in sums[:-1]]
+    first = np.arange(1 << 16, dtype=np.uint16)
+    points = [int.from_bytes(top.to_bytes(2) + rest.to_bytes(2) * 7) for top in first.tolist()]
+    draws = discrete_gaussian.sample(first.size, deviation, Scripted(first, rest))
+    assert draws.tolist() == [bisect_right(edges, point) - most for point in points]
 
 
 @pytest.mark.parametrize("sites", [2, 5, 1000])

@@ -114,6 +114,8 @@ def test_quantizing_in_pieces_equals_the_formula(dtype):
     fixed_point.quantize(tensor, start, 1234.5, out)
     assert np.array_equal(out, np.rint(change * 1234.5).ravel())
     assert fixed_point.largest_change(tensor, start) == np.abs(change).max()
+    for alone in (tensor, -tensor.astype("f8")):
+        assert fixed_point.largest_change(alone) == np.abs(tensor).max()
 
 
 def test_unbiased_rounding():
