@@ -36,14 +36,17 @@ class AppCall:
         self.shared: dict[str, Any] = {}
         self.purpose = message.metadata.message_type.partition(".")[0]
         self._message, self._request, self._app, self._allowed = message, request, app, allowed
-        self._arrays = envelope.find_arrays(
-            request.task, request.keys.arrays, LEGACY_ARRAYS.get(self.purpose, "")
-        )
+        self._arrays = envelope.find_model(request.task, request.keys, self.purpose)
 
-    def task(self) -> Task:
+    def task(self, pinned: bool) -> Task:
         """Describe the call to the engine, which makes it at most once a round."""
-        model = to_model(self._request.task.array_records[self._arrays]) if self._arrays else {}
-        return Task(self.purpose, model, self._run)
+        records, sent = self._request.task, self._message.metadata
+        model = to_model(records.array_records[self._arrays]) if self._arrays else {}
+        if not pinned:
+            return Task(self.purpose, model, self._run)
+        keys = self._request.keys
+        digest = envelope.instructions_digest(records, keys, sent.message_type, sent.group_id)
+        return Task(self.purpose, model, self._run, digest)
 
     def _run(self) -> Result:
         aliases = {

@@ -9,11 +9,12 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 
 from flower_secure.clients.app_call import AppCall
-from flower_secure.errors import Refusal, SettingError
+from flower_secure.clients.mod_rules import ModRules, read_rules
+from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Reply, Request
 from flower_secure.rounds.site import Site
-from flower_secure.rounds.site_rules import SiteRules, whole
+from flower_secure.rounds.site_rules import whole
 
 _log = logging.getLogger("flwr.secure")
 
@@ -35,6 +36,9 @@ class SecureMod:
     min_sites
         The site joins no sum that may be opened with fewer contributions. The node config's
         `secure-min-sites` can raise it.
+
+    A policy file, named by the node config's `secure-policy`, selects the pinned level of trust.
+    Its list of names then replaces `allow`.
     """
 
     def __init__(self, allow: Collection[str] = (), min_sites: int = 2) -> None:
@@ -45,12 +49,10 @@ class SecureMod:
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""
         try:
-            listed = str(context.node_config.get("secure-allow", "")).split(",")
-            allowed = self._allow | {name.strip() for name in listed if name.strip()}
+            rules = read_rules(context, self._allow, self._min_sites)
             if (request := envelope.read_request(message.content)) is not None:
-                call = AppCall(message, request, lambda task: call_next(task, context), allowed)
-                return self._take_part(message, context, request, call)
-            _check_plain(message.metadata.message_type, context, allowed)
+                return _take_part(message, context, request, call_next, rules)
+            _check_plain(message.metadata.message_type, context, rules)
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
             return reply
@@ -59,6 +61,9 @@ class SecureMod:
             reason = (
                 f"plain-request: {_ONLY_SUMS}" if refusal.code == "plain-request" else refusal.code
             )
+        except (FileError, SettingError) as problem:
+            _log.error("This site cannot take part: %s", problem)
+            reason = "site-error"
         except Exception:
             # Flower would send the exception's text, which may quote a patient's data.
             _log.exception("The site raised an exception.")
@@ -66,33 +71,47 @@ class SecureMod:
         error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: {reason}")
         return Message(error, reply_to=message)
 
-    def _take_part(
-        self, message: Message, context: Context, request: Request, call: AppCall
-    ) -> Message:
-        rules = SiteRules.from_node_config(context.node_config, self._min_sites)
-        memory = cast(dict[str, bytes], dict(context.state.get(envelope.NAME, {})))
-        # Flower carries the state over to the next run of a series. Keys must not follow.
-        if memory.get("run") != (run := context.run_id.to_bytes(8)):
-            memory = {"run": run}
-        site = Site(context.run_id, context.node_id, memory, rules)
-        frame = site.handle(request.frame, call.task())
-        context.state[envelope.NAME] = ConfigRecord({**memory})
-        reply = Reply(frame, call.keys, call.shared)
-        if request.legacy:
-            return Message(envelope.write_legacy_reply(reply, call.purpose), reply_to=message)
-        return Message(envelope.write_reply(reply), reply_to=message)
+
+def _take_part(
+    message: Message,
+    context: Context,
+    request: Request,
+    call_next: ClientAppCallable,
+    rules: ModRules,
+) -> Message:
+    def app(task: Message) -> Message:
+        rules.check_weight_key(request.keys.weight)
+        # DPClient finds the policy's ledger in the node config.
+        own, context.node_config = context.node_config, rules.node_config
+        try:
+            return call_next(task, context)
+        finally:
+            context.node_config = own
+
+    call = AppCall(message, request, app, rules.allowed)
+    memory = cast(dict[str, bytes], dict(context.state.get(envelope.NAME, {})))
+    # Flower carries the state over to the next run of a series. Keys must not follow.
+    if memory.get("run") != (run := context.run_id.to_bytes(8)):
+        memory = {"run": run}
+    site = Site(context.run_id, context.node_id, memory, rules.site)
+    frame = site.handle(request.frame, call.task(pinned=rules.policy is not None))
+    context.state[envelope.NAME] = ConfigRecord({**memory})
+    reply = Reply(frame, call.keys, call.shared)
+    if request.legacy:
+        return Message(envelope.write_legacy_reply(reply, call.purpose), reply_to=message)
+    return Message(envelope.write_reply(reply), reply_to=message)
 
 
-def _check_plain(message_type: str, context: Context, allowed: Collection[str]) -> None:
+def _check_plain(message_type: str, context: Context, rules: ModRules) -> None:
     """Refuse a message that is no part of a secure sum, unless the site allows its type."""
     if message_type.partition(".")[0] in ("train", "evaluate"):
         raise Refusal("plain-request", _ONLY_SUMS)
     # A legacy server with no initial parameters asks one site for its untrained model.
-    untrained = envelope.NAME not in context.state
+    untrained = envelope.NAME not in context.state and rules.policy is None
     if message_type == MessageTypeLegacy.GET_PARAMETERS and untrained:
         return
-    if message_type not in allowed:
-        detail = f"to answer {message_type!r} messages in clear, add that name to secure-allow"
+    if message_type not in rules.allowed:
+        detail = f"to answer {message_type!r} messages in clear, the site must allow that name"
         raise Refusal("not-allowed", detail)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from flower_secure.encoding.model import Model
 from flower_secure.protocol.base import CoordinatorProtocol, Memory
 from flower_secure.protocol.wire import Frame
-from flower_secure.rounds.averaging import Mean
 from flower_secure.rounds.coordinator import Coordinator
+from flower_secure.rounds.mean import Mean
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
 from flower_secure.rounds.settings import Settings
@@ -46,7 +46,7 @@ class InMemory:
     ) -> Mean:
         """Run a round. The sites of a list of results count from 1."""
         self._results = results if isinstance(results, Mapping) else dict(enumerate(results, 1))
-        self._model, self._purpose = model, purpose
+        self.model, self._purpose = model, purpose
         self.round += 1
         self.site_seconds, self.bytes_up = [], []
         cohort = list(self._results)
@@ -74,7 +74,7 @@ class InMemory:
 
     def deliver(self, site: int, frame: Frame) -> bytes:
         """Hand a request to a site."""
-        task = Task(self._purpose, self._model, lambda: self.work(site))
+        task = Task(self._purpose, self.model, lambda: self.work(site))
         return self.site(site).handle(frame, task)
 
     def transmit(self, site: int, frame: bytes) -> Sequence[Frame]:

@@ -14,7 +14,10 @@ from flower_secure.errors import FileError, MismatchError, RoundError, SettingEr
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
+from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
+from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.messages import TRAIN
@@ -29,6 +32,7 @@ _log = logging.getLogger("flwr.secure")
 
 _MOST_FAILED_ROUNDS = 3
 
+FilePath = str | os.PathLike[str]
 Wrapped = TypeVar("Wrapped")
 
 
@@ -39,11 +43,13 @@ class Options(TypedDict, total=False):
     bits: int | None
     keep: float
     noise: SumNoise | None
+    max_norm: float | None
+    roster: FilePath | None
     dropout: float
     corrupt: float
     total_metrics: Collection[str]
     timeout: float
-    checkpoint: str | os.PathLike[str] | None
+    checkpoint: FilePath | None
     resume: bool
 
 
@@ -63,6 +69,10 @@ class SecureStrategy(Generic[Wrapped]):
         The share of each weight matrix that is sent in a round. The rest follows in later ones.
     noise
         A `PatientNoise` or a `SiteNoise`. Leave it out if each site's `DPClient` adds local noise.
+    max_norm
+        A round whose mean is further than this from the global model (L2) is rejected.
+    roster
+        A consortium's roster file. It selects the pinned level of trust.
     dropout, corrupt
         For cohorts above 32 sites: the shares that may drop out, and that may side with the
         coordinator.
@@ -88,11 +98,13 @@ class SecureStrategy(Generic[Wrapped]):
         bits: int | None = None,
         keep: float = 1.0,
         noise: SumNoise | None = None,
+        max_norm: float | None = None,
+        roster: FilePath | None = None,
         dropout: float = Risks.dropout,
         corrupt: float = Risks.corrupt,
         total_metrics: Collection[str] = (),
         timeout: float = 3600.0,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: FilePath | None = None,
         resume: bool = False,
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
@@ -101,7 +113,8 @@ class SecureStrategy(Generic[Wrapped]):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
-        settings = Settings(min_sites, bits, total_metrics, noise, keep)
+        settings = Settings(min_sites, bits, total_metrics, noise, keep, max_norm)
+        self._roster = None if roster is None else Path(roster)
         self._coordinator = Coordinator(self._protocol(Risks(dropout, corrupt)), settings)
         self._timeout = checked_timeout(timeout)
         self._driver: Driver | None = None
@@ -189,6 +202,12 @@ class SecureStrategy(Generic[Wrapped]):
         return model
 
 
+def _consortium(roster: Path, key: Path | None = None) -> Consortium:
+    from flower_secure.trust.roster import load_consortium
+
+    return load_consortium(roster, key)
+
+
 def checked_timeout(timeout: float) -> float:
     """Refuse a timeout that would never wait, or never end."""
     if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
@@ -216,7 +235,9 @@ class UsesSecretSharing(SecureStrategy[Wrapped]):
     """Selects secret sharing."""
 
     def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
-        return SecretShareCoordinator(risks)
+        if self._roster is None:
+            return SecretShareCoordinator(risks)
+        return PinnedSecretShareCoordinator(_consortium(self._roster))
 
 
 class UsesPaillier(SecureStrategy[Wrapped]):
@@ -231,6 +252,8 @@ class UsesPaillier(SecureStrategy[Wrapped]):
     scheme
         "packed" encrypts every value. "lattice", for large models, encrypts only the key of a
         Ring-LWE mask: it adds that assumption, and keeps the mean within 1e-5.
+    key
+        With a roster: the public key file from the consortium's ceremony.
     """
 
     def __init__(
@@ -240,10 +263,21 @@ class UsesPaillier(SecureStrategy[Wrapped]):
         threshold: int | None = None,
         key_bits: int = 2048,
         scheme: str = "packed",
+        key: FilePath | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._paillier = (threshold, key_bits, scheme)
+        self._threshold, self._key_bits, self._scheme = threshold, key_bits, scheme
+        self._key = None if key is None else Path(key)
         super().__init__(strategy, **options)
 
     def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
-        return PaillierCoordinator(*self._paillier, risks)
+        if self._roster is None:
+            if self._key is not None:
+                raise SettingError("key", str(self._key), "given together with a roster")
+            return PaillierCoordinator(self._threshold, self._key_bits, self._scheme, risks)
+        protocol = PinnedPaillierCoordinator(_consortium(self._roster, self._key), self._scheme)
+        if self._threshold not in (None, protocol.key.threshold):
+            raise SettingError("threshold", self._threshold, f"the key's, {protocol.key.threshold}")
+        if self._key_bits > protocol.key_bits:
+            raise SettingError("key_bits", self._key_bits, f"the key's, {protocol.key_bits}")
+        return protocol

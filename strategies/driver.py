@@ -14,12 +14,12 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from flower_secure.encoding.model import Model
-from flower_secure.errors import RoundError
+from flower_secure.errors import MismatchError, RoundError
 from flower_secure.protocol.link import NO_MOD, NO_REPLY, Exchange, Replies, Steps
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Keys, Reply
-from flower_secure.rounds.averaging import Mean
 from flower_secure.rounds.coordinator import Coordinator
+from flower_secure.rounds.mean import Mean
 from flower_secure.rounds.report import RoundReport
 
 _log = logging.getLogger("flwr.secure")
@@ -47,6 +47,16 @@ class Assignment:
         """The message type without its action."""
         return self.message_type.partition(".")[0]
 
+    def instructions(self) -> bytes:
+        """Hash what is sent with the model, which pinned sites require to be the same for all."""
+        digests = {
+            envelope.instructions_digest(task, self.keys, self.message_type, str(self.round))
+            for task in self.tasks.values()
+        }
+        if len(digests) > 1:
+            raise MismatchError("with a roster, every site must be sent the same config")
+        return digests.pop()
+
 
 class Driver:
     """One round's training or evaluation."""
@@ -66,6 +76,7 @@ class Driver:
             list(assignment.tasks),
             assignment.model,
             set(grid.get_node_ids()),
+            assignment.instructions() if coordinator.pinned else b"",
         )
 
     @property

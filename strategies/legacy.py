@@ -29,7 +29,7 @@ from flower_secure.protocol.link import NO_MOD
 from flower_secure.records import envelope
 from flower_secure.records.arrays import from_parameters, to_parameters
 from flower_secure.records.envelope import Keys
-from flower_secure.rounds.averaging import Mean
+from flower_secure.rounds.mean import Mean
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.strategies.core import SecureStrategy, UsesPaillier, UsesSecretSharing, widen
 from flower_secure.strategies.driver import Assignment, Driver
@@ -113,6 +113,9 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         if driver is None or (mean := self._open(driver, results)) is None:
             return None, {}
         metrics = _scalars(mean)
+        if envelope.LOSS not in metrics:
+            _log.error("Evaluation has no result: a site's policy does not list the metric 'loss'.")
+            return None, {}
         result = EvaluateRes(_DONE, float(metrics.pop(envelope.LOSS)), int(mean.weight), metrics)
         return self.strategy.aggregate_evaluate(
             server_round, [(self._speaker(driver), result)], self._failures(driver, "evaluate")

@@ -6,13 +6,12 @@ from fractions import Fraction
 import numpy as np
 
 from flower_secure.protocol import wire
-from flower_secure.protocol.member import Member
-from flower_secure.protocol.messages import Declined, Hello
+from flower_secure.protocol.messages import Declined
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.messages import Contribute
 from flower_secure.rounds.settings import Settings
+from flower_secure.rounds.site import REQUESTS
 from flower_secure.rounds.work import Result
 from flower_secure.simulations.in_memory import InMemory
 
@@ -20,13 +19,15 @@ PROTOCOLS = ["secret-share", "packed"]
 
 
 def make_protocol(name, threshold=None, risks=None):
+    if not isinstance(name, str):
+        return name
     if name == "secret-share":
         return SecretShareCoordinator(risks or Risks())
     return PaillierCoordinator(threshold, 2048, name, risks or Risks())
 
 
 def read_request(frame):
-    return wire.decode(frame, Hello, Contribute, *Member.requests)
+    return wire.decode(frame, *REQUESTS)
 
 
 def refusal_code(request_frame, reply):

@@ -29,6 +29,8 @@ class NoiseTerms(Message):
     clipping_norm: Positive
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     colluders: Count
+    rounds: Annotated[int, Field(ge=1, le=1_000_000)] = 1
+    schedule: Literal["constant", "rising", "falling"] = "constant"
 
 
 @dataclass(repr=False)

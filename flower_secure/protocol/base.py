@@ -14,6 +14,7 @@ from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.protocol.link import Link, Steps
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Identity, Plan, Share
+from flower_secure.protocol.pinning import Consortium, Pin, contribution_parts, vector_digest
 from flower_secure.protocol.wire import Frame, Message
 
 Directory = Mapping[int, Identity]
@@ -28,17 +29,29 @@ class Seat:
     site: int
     key: ChannelKey
     memory: Memory
+    pin: Pin | None = None
+
+    @property
+    def pinned(self) -> Pin:
+        """The pin, for the protocols that only a site with one speaks."""
+        assert self.pin is not None
+        return self.pin
 
 
 class SiteProtocol(ABC):
     """The site's half."""
 
     name: ClassVar[str]
+    pinned: ClassVar[bool] = False
+    """Whether it is for the pinned level of trust, or for the open one."""
     requests: ClassVar[tuple[type[Message], ...]]
     """The requests that `answer` takes."""
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
+
+    def check(self, plan: Plan) -> None:  # noqa: B027
+        """Refuse a plan whose terms the site will neither contribute to nor help open."""
 
     @abstractmethod
     def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
@@ -55,6 +68,8 @@ class CoordinatorProtocol(ABC, Generic[Total]):
     name: ClassVar[str]
 
     tolerance = TOLERANCE
+    consortium: Consortium | None = None
+    """Set by the protocols of the pinned level."""
 
     def review(self, sites: int, values: int) -> None:
         """Before the first round: raise SettingError, or warn, if the settings do not suit it."""
@@ -82,6 +97,12 @@ class CoordinatorProtocol(ABC, Generic[Total]):
     @abstractmethod
     def share_bytes(self, plan: Plan) -> tuple[int, int]:
         """Return the sizes that a share's vector and attachment must have."""
+
+    def verify(self, plan: Plan, site: int, share: Share) -> None:
+        """Raise WireError for a share of the right size that must not be added."""
+        if self.consortium is not None:
+            parts = contribution_parts(plan, site, vector_digest(share), share)
+            self.consortium.verify(plan.names[site], share.signature, "contribution", *parts)
 
     @abstractmethod
     def add(self, plan: Plan, shares: Mapping[int, Share]) -> Total:

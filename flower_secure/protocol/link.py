@@ -16,6 +16,7 @@ NO_REPLY = "no-reply"
 DAMAGED = "damaged-reply"
 NO_MOD = "no-mod"
 WRONG_VERSION = "wrong-version"
+WRONG_ROSTER = "wrong-roster"
 KEY_LOST = "key-lost"
 
 
@@ -45,6 +46,8 @@ class Link:
     bytes_up: Counter[int] = field(default_factory=Counter)
     bytes_down: Counter[int] = field(default_factory=Counter)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    evidence: list[Message] = field(default_factory=list)
+    """Transcripts of the sums that anyone can check."""
     version_error: MismatchError | None = None
 
     def ask(

@@ -6,12 +6,13 @@ from functools import cached_property
 from flower_secure.crypto import channel, checksum, ring
 from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
-from flower_secure.errors import Refusal
+from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import limbs
 from flower_secure.protocol.base import Memory, Seat, SiteProtocol
 from flower_secure.protocol.claims import Claims
-from flower_secure.protocol.link import KEY_LOST
-from flower_secure.protocol.messages import Identity, Opening, Plan, Share
+from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
+from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
+from flower_secure.protocol.pinning import Pin, contribution_parts, vector_digest
 from flower_secure.protocol.registry import SITE_PROTOCOLS
 from flower_secure.protocol.wire import Frame, Message
 
@@ -25,26 +26,49 @@ def check_value(plan: Plan, vector: Integers) -> int:
 
 
 class Member:
-    """Contributes once to an id, and helps open once a round."""
+    """Contributes once to an id, and helps open once a round.
+
+    A site with a pin speaks the pinned protocols and no others.
+    """
 
     requests = tuple(request for protocol in SITE_PROTOCOLS for request in protocol.requests)
 
-    def __init__(self, run: int, site: int, memory: Memory, min_sites: int) -> None:
-        self.run, self.site, self.memory = run, site, memory
-        self.claims = Claims(memory)
-        self._min_sites = min_sites
+    def __init__(
+        self, run: int, site: int, memory: Memory, min_sites: int, pin: Pin | None
+    ) -> None:
+        self.run, self.site, self.memory, self.pin = run, site, memory, pin
+        self.claims = Claims(memory, None if pin is None else pin.advance)
+        self._min_sites = max(min_sites, 2 if pin is None else pin.consortium.least_sites)
 
-    def identify(self) -> Identity:
+    def greet(self, hello: Hello) -> Identity:
         """Return the site's key for this run, making it the first time."""
+        if hello.roster != (b"" if self.pin is None else self.pin.consortium.fingerprint):
+            own = "has no policy" if self.pin is None else "has a policy, with another roster"
+            raise Refusal(WRONG_ROSTER, f"the coordinator's roster is not this site's: it {own}")
         if _KEY not in self.memory:
             self.memory[_KEY] = secrets.token_bytes(32)
-        return Identity(site=self.site, key=self._seat.key.public)
+        return self.identity
+
+    @cached_property
+    def identity(self) -> Identity:
+        """The site's key for this run, signed if it has a pin."""
+        identity = Identity(site=self.site, key=self.seat.key.public)
+        return identity if self.pin is None else self.pin.vouch(identity, self.run)
+
+    @cached_property
+    def seat(self) -> Seat:
+        """What the protocols work with."""
+        if _KEY not in self.memory:
+            raise Refusal(KEY_LOST, "the site has no key for this run, as after a restart")
+        return Seat(self.site, ChannelKey(self.memory[_KEY]), self.memory, self.pin)
 
     def admit(self, plan: Plan) -> None:
         """Refuse a plan that this site will not contribute to, and claim one that it will."""
         self._check(plan)
         if self.site not in plan.cohort:
             raise Refusal("not-in-cohort", "the plan does not list this site")
+        if self.pin is not None and self.identity not in plan.identities:
+            raise Refusal(KEY_LOST, "the plan has another key or run config for this site")
         self.claims.once_an_attempt("contribute", plan.sum_id)
 
     def blank(self, plan: Plan) -> Integers:
@@ -52,34 +76,47 @@ class Member:
         return ring.zeros(plan.width, plan.bits)
 
     def protect(self, plan: Plan, brief: Frame, vector: Integers) -> Share:
-        """Append the check value, and hide the vector."""
+        """Append the check value, hide the vector, and sign it if the site has a pin."""
         vector[plan.length :] = limbs.split(check_value(plan, vector), checksum.BITS, plan.limit)
-        return self._protocol(plan).protect(plan, brief, vector)
+        share = self._protocol(plan.protocol).protect(plan, brief, vector)
+        if self.pin is None:
+            return share
+        parts = contribution_parts(plan, self.site, vector_digest(share), share)
+        return share.model_copy(update={"signature": self.pin.signature("contribution", *parts)})
 
     def answer(self, request: Message) -> Message:
         """Hand one of `requests` to its protocol."""
+        name = next(kind.name for kind in SITE_PROTOCOLS if type(request) in kind.requests)
+        protocol = self._protocol(name)
         if isinstance(request, Opening):
+            if request.plan.protocol != name:
+                raise WireError("the request is not of its plan's protocol")
             self._check(request.plan)
-            self.claims.once_a_round("open", request.plan.sum_id)
-        protocol = next(kind for kind in SITE_PROTOCOLS if isinstance(request, kind.requests))
-        return protocol(self._seat).answer(request)
+            self.claims.once_a_round(request.act, request.plan.sum_id)
+        return protocol.answer(request)
 
-    @cached_property
-    def _seat(self) -> Seat:
-        if _KEY not in self.memory:
-            raise Refusal(KEY_LOST, "the site has no key for this run, as after a restart")
-        return Seat(self.site, ChannelKey(self.memory[_KEY]), self.memory)
+    def require_run(self, sum_id: SumId) -> None:
+        """Refuse a sum of another run."""
+        if sum_id.run != self.run:
+            raise Refusal("wrong-run", f"the sum is of run {sum_id.run}, not {self.run}")
 
-    def _protocol(self, plan: Plan) -> SiteProtocol:
+    def _protocol(self, name: str) -> SiteProtocol:
+        pinned = self.pin is not None
         for protocol in SITE_PROTOCOLS:
-            if protocol.name == plan.protocol:
-                return protocol(self._seat)
-        raise Refusal("unknown-protocol", f"this release has no protocol {plan.protocol!r}")
+            if (protocol.name, protocol.pinned) == (name, pinned):
+                return protocol(self.seat)
+        level = "pinned" if pinned else "open"
+        raise Refusal("wrong-protocol", f"{name!r} is no protocol of this site's {level} level")
 
     def _check(self, plan: Plan) -> None:
-        self._protocol(plan)
-        if plan.sum_id.run != self.run:
-            raise Refusal("wrong-run", f"the plan is for run {plan.sum_id.run}, not {self.run}")
+        protocol = self._protocol(plan.protocol)
+        self.require_run(plan.sum_id)
         if plan.min_sites < self._min_sites:
             detail = f"the plan opens {plan.min_sites} sites, and this site needs {self._min_sites}"
             raise Refusal("too-few-sites", detail)
+        if self.pin is not None:
+            try:
+                self.pin.consortium.check_cohort(plan)
+            except WireError as error:
+                raise Refusal("forged-cohort", str(error)) from None
+        protocol.check(plan)

@@ -1,7 +1,7 @@
 """The messages that every protocol has in common."""
 
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -19,6 +19,7 @@ TOLERANCE = 1e-6
 SiteId = Annotated[int, Field(ge=0, lt=1 << 64)]
 Count = Annotated[int, Field(ge=0, le=MAX_SITES)]
 Word = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
+Name = Annotated[str, Field(max_length=64)]
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 
 
@@ -37,6 +38,36 @@ class SumId(Message):
         return f"{self.run}/{self.series}/{self.purpose}"
 
 
+class Hello(Message):
+    """Asks a site for its key, and thereby whether it runs the mod."""
+
+    roster: bytes = b""
+    """The fingerprint of the coordinator's roster, at the pinned level."""
+
+
+class Credentials(Message):
+    """A member's signature on its key for a run."""
+
+    name: Name
+    view: bytes
+    """A hash of the run config that the site was given."""
+    relay: Name
+    signature: bytes
+
+
+class Identity(Message):
+    """A site's key for this run."""
+
+    site: SiteId
+    key: Bytes32
+    credentials: Credentials | None = None
+
+    @property
+    def name(self) -> str:
+        """The name that the credentials claim, if any."""
+        return "" if self.credentials is None else self.credentials.name
+
+
 class Plan(Message):
     """All that is public about one sum. Its digest enters every key derived for it."""
 
@@ -50,6 +81,8 @@ class Plan(Message):
     """The protocol's own settings."""
     layout: Blob
     """What the integers mean. Protocols do not read it."""
+    identities: tuple[Identity, ...] = ()
+    """The cohort's signed keys, at the pinned level."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -66,6 +99,11 @@ class Plan(Message):
     def digest(self) -> bytes:
         """A hash of the whole plan."""
         return wire.digest_of(self.frame)
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The names that the identities claim, by node."""
+        return {identity.site: identity.name for identity in self.identities}
 
     @property
     def limit(self) -> int:
@@ -93,23 +131,13 @@ def limb_count(bits: int, limit: int) -> int:
     return -(-bits // limb_bits(limit))
 
 
-class Hello(Message):
-    """Asks a site for its key, and thereby whether it runs the mod."""
-
-
-class Identity(Message):
-    """A site's key for this run."""
-
-    site: SiteId
-    key: Bytes32
-
-
 class Share(Message):
     """One site's protected vector."""
 
     vector: Blob
     attachment: Blob
     """What the protocol needs in order to open the sum: sealed seed shares, or ciphertexts."""
+    signature: bytes = b""
 
 
 class Declined(Message):
@@ -121,4 +149,5 @@ class Declined(Message):
 class Opening(Message):
     """Base of the requests to help open a sum. A site answers one for each round and purpose."""
 
+    act: ClassVar[str] = "open"
     plan: Plan

@@ -5,7 +5,7 @@ from typing import Any
 
 from flower_secure.crypto import checksum
 from flower_secure.crypto.ring import Integers
-from flower_secure.errors import RoundError
+from flower_secure.errors import RoundError, WireError
 from flower_secure.protocol import limbs
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.link import DAMAGED, Link, Steps
@@ -30,9 +30,12 @@ def open_sum(
     sizes = protocol.share_bytes(plan)
     shares = {}
     for site, share in offered.items():
-        if (len(share.vector), len(share.attachment)) == sizes:
+        try:
+            if (len(share.vector), len(share.attachment)) != sizes:
+                raise WireError("the share's size is not the plan's")
+            protocol.verify(plan, site, share)
             shares[site] = share
-        else:
+        except WireError:
             link.failures[site] = DAMAGED
     require_sites(link, len(shares), plan.min_sites)
     with link.timing("sum"):

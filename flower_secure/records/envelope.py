@@ -5,6 +5,8 @@ those go along. A reply's frame is one array. Flower's legacy server builds and 
 exchange of each round itself: there the frames ride inside its instruction and result records.
 """
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
@@ -12,6 +14,9 @@ from typing import Any, cast
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Scalar, Status
 from flwr.compat.common import recorddict_compat as compat
+
+from flower_secure.encoding.model import model_digest
+from flower_secure.records.arrays import to_model
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
@@ -134,3 +139,25 @@ def find_arrays(content: RecordDict, *names: str) -> str | None:
 
 def _frame_record(frame: bytes) -> ArrayRecord:
     return ArrayRecord({"frame": Array(dtype="uint8", shape=(len(frame),), stype=NAME, data=frame)})
+
+
+def find_model(task: RecordDict, keys: Keys, purpose: str) -> str | None:
+    """Return the name of the record that holds the global model, under either API."""
+    return find_arrays(task, keys.arrays, LEGACY_ARRAYS.get(purpose, ""))
+
+
+def instructions_digest(task: RecordDict, keys: Keys, message_type: str, group: str) -> bytes:
+    """Hash all that an app is sent besides the model, so that sites can tell it is the same."""
+    model = find_model(task, keys, message_type.partition(".")[0])
+    records = {
+        name: model_digest(to_model(record)) if isinstance(record, ArrayRecord) else dict(record)
+        for name, record in task.items()
+        if name != model
+    }
+    return config_digest([message_type, group, asdict(keys), model, records])
+
+
+def config_digest(content: object) -> bytes:
+    """Hash nested settings, whatever the order of their keys."""
+    text = json.dumps(content, sort_keys=True, default=lambda data: {"bytes": data.hex()})
+    return hashlib.sha256(text.encode()).digest()

@@ -1,58 +1,38 @@
 """The sums of one round: usually one, and a second attempt when a site does not fit."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from flower_secure.crypto.ring import Integers
-from flower_secure.encoding import fixed_point
-from flower_secure.encoding.model import Model, Tensor, model_digest
+from flower_secure.encoding.model import Model, model_digest
 from flower_secure.encoding.ranges import Grid, Magnitudes, coarse_grid, precise_grid
-from flower_secure.errors import RoundError, SettingError
-from flower_secure.privacy.handoff import NoiseTerms
-from flower_secure.privacy.noise import add_noise
+from flower_secure.errors import SettingError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
-from flower_secure.protocol.link import Link, Steps
+from flower_secure.protocol.link import NO_REPLY, Link, Steps
 from flower_secure.protocol.messages import Plan, SumId, site_limit
 from flower_secure.protocol.summing import open_sum, require_sites
+from flower_secure.rounds.mean import Lessons, Mean, read_mean
 from flower_secure.rounds.messages import (
     DP_SETTINGS,
     RANGES,
     TRAIN,
     Contribute,
     Contribution,
+    HandedOver,
+    HandOver,
     Layout,
-    Metrics,
-    MetricShape,
+    Parcel,
 )
-from flower_secure.rounds.noise_grid import central_deviation, public_grid
+from flower_secure.rounds.noise_grid import public_grid
 from flower_secure.rounds.report import RoundReport
 from flower_secure.rounds.settings import Settings
 from flower_secure.rounds.vector import Vector
 
 _log = logging.getLogger("flwr.secure")
-
-
-@dataclass(frozen=True)
-class Mean:
-    """A round's result. `tensors` is empty unless the round trained."""
-
-    tensors: dict[str, Tensor]
-    weight: float
-    metrics: Metrics
-
-
-@dataclass
-class Lessons:
-    """What earlier rounds opened, from which the next one is planned."""
-
-    magnitudes: Magnitudes | None = None
-    scales: dict[str, float] = field(default_factory=dict)
-    """For each tensor, max(1, the largest magnitude in the last mean)."""
-    metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
-    left_behind: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -72,18 +52,32 @@ class Averaging:
     link: Link
     directory: Directory
     report: RoundReport
+    sum_id: SumId
+    min_sites: int
+    model: Model
+    instructions: bytes
 
-    def run(
-        self, sum_id: SumId, cohort: Sequence[int], min_sites: int, model: Model
-    ) -> Steps[Mean]:
-        """Collect the cohort's work, and open its sum."""
-        self._min_sites, self._model, self._digest = min_sites, model, model_digest(model)
-        purpose, known = sum_id.purpose, self.lessons.magnitudes
-        noise = self.settings.noise if purpose == TRAIN else None
-        self._noise: NoiseTerms | None = None if noise is None else noise.terms(sum_id.round)
-        if noise is not None and noise.mode != "local":
+    def __post_init__(self) -> None:
+        noise = self.settings.noise if self.sum_id.purpose == TRAIN else None
+        self._noise = None if noise is None else noise.terms(self.sum_id.round)
+        self._layout = Layout(
+            model=model_digest(self.model),
+            instructions=self.instructions,
+            totals=tuple(self.settings.total_metrics),
+            keep=self.settings.keep,
+            noise=self._noise,
+        )
+        self._parcels: defaultdict[int, list[Parcel]] = defaultdict(list)
+        self._relays: dict[int, int] = {}
+
+    def run(self, cohort: Sequence[int], light: Sequence[int]) -> Steps[Mean]:
+        """Collect the work of the cohort and of its light sites, and open the sum."""
+        sum_id, known = self.sum_id, self.lessons.magnitudes
+        yield from self._gather_parcels(cohort, light)
+        if self._layout.has_public_ranges:
             return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
-        unsettled = purpose == TRAIN and (known is None or len(known.bounds) != len(model))
+        purpose = sum_id.purpose
+        unsettled = purpose == TRAIN and (known is None or len(known.bounds) != len(self.model))
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
             unsettled = not all(reply.in_range for reply in attempt.replies.values())
@@ -93,47 +87,70 @@ class Averaging:
             sum_id = sum_id.model_copy(update={"attempt": 1})
             del attempt
         if unsettled:
-            attempt = yield from self._collect(
-                sum_id.model_copy(update={"purpose": RANGES}), cohort
-            )
-            counts, cohort = yield from self._open(attempt)
-            self.lessons.magnitudes = Magnitudes.read(counts)
-            # Waiting again for a site that has just gone silent would cost another timeout.
-            answering = [site for site in cohort if site not in self.link.failures]
-            cohort = answering if len(answering) >= min_sites else cohort
+            cohort = yield from self._settle_ranges(sum_id, cohort)
         return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
+
+    def _settle_ranges(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[Sequence[int]]:
+        """Open the counts of magnitudes, and return the sites to go on with."""
+        attempt = yield from self._collect(sum_id.model_copy(update={"purpose": RANGES}), cohort)
+        counts, counted = yield from self._open(attempt)
+        self.lessons.magnitudes = Magnitudes.read(counts)
+        # Waiting again for a site that has just gone silent would cost another timeout.
+        answering = [site for site in counted if self.link.failures.get(site) != NO_REPLY]
+        return answering if len(answering) >= attempt.plan.min_sites else counted
+
+    def _gather_parcels(self, cohort: Sequence[int], light: Sequence[int]) -> Steps[None]:
+        by_name = {self.directory[site].name: self.directory[site] for site in cohort}
+        requests = {}
+        for site in light:
+            signed = self.directory[site].credentials
+            if signed is not None and signed.relay in by_name:
+                relay = by_name[signed.relay]
+                requests[site] = HandOver(sum_id=self.sum_id, layout=self._layout, relay=relay)
+            else:
+                self.link.failures[site] = "no-relay"
+        if requests:
+            replies = yield from self.link.ask(requests, HandedOver, with_task=True)
+            for site, reply in replies.items():
+                self._parcels[requests[site].relay.site].append(reply.parcel)
+                self._note_settings(site, reply.dp_settings)
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
         purpose = sum_id.purpose
-        min_sites = max(self._min_sites, self.protocol.least_sites(len(cohort)))
+        min_sites = max(self.min_sites, self.protocol.least_sites(len(cohort)))
+        require_sites(self.link, len(cohort), min_sites)
         grid = self._grid(purpose, len(cohort), min_sites)
         metrics = () if purpose == RANGES else self.lessons.metrics.get(purpose, ())
-        layout = Layout(
-            model=self._digest,
-            ranges=grid.ranges,
-            least_weight=grid.least_weight,
-            unbiased=self.settings.bits is not None,
-            metrics=metrics,
-            totals=tuple(self.settings.total_metrics),
-            keep=self.settings.keep,
-            noise=self._noise,
-        )
-        vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
+        varying = {
+            "ranges": grid.ranges,
+            "least_weight": grid.least_weight,
+            "unbiased": self.settings.bits is not None,
+            "metrics": metrics,
+        }
+        layout, sites = self._layout.model_copy(update=varying), tuple(sorted(cohort))
+        pinned = self.protocol.consortium is not None
+        vector = Vector(sum_id, self.model, layout, site_limit(grid.bits, len(cohort)))
         plan = Plan(
             sum_id=sum_id,
-            cohort=tuple(sorted(cohort)),
+            cohort=sites,
             min_sites=min_sites,
             length=vector.length,
             bits=grid.bits,
             protocol=self.protocol.name,
             terms=wire.encode(self.protocol.terms(len(cohort))),
             layout=wire.encode(layout),
+            identities=tuple(self.directory[site] for site in sites if pinned),
         )
         briefs = self.protocol.briefs(plan, self.directory)
-        requests = {site: Contribute(plan=plan, brief=briefs[site]) for site in cohort}
+        requests = {
+            site: Contribute(
+                plan=plan, brief=briefs[site], parcels=tuple(self._parcels.pop(site, ()))
+            )
+            for site in cohort
+        }
         replies = yield from self.link.ask(requests, Contribution, with_task=True)
         self._note(TRAIN if purpose == RANGES else purpose, replies)
-        require_sites(self.link, len(replies), self._min_sites)
+        require_sites(self.link, len(replies), self.min_sites)
         return _Attempt(plan, vector, replies)
 
     def _grid(self, purpose: str, sites: int, min_sites: int) -> Grid:
@@ -142,7 +159,7 @@ class Averaging:
         if noise is not None and self._noise is not None and noise.mode != "local":
             return public_grid(
                 self._noise,
-                [tensor.size for tensor in self._model.values()],
+                [tensor.size for tensor in self.model.values()],
                 units=noise.most_units,
                 sites=sites,
                 min_sites=min_sites,
@@ -152,7 +169,7 @@ class Averaging:
         if purpose != TRAIN or seen is None:
             return Grid(usual_bits, ())
         if self.settings.bits is None:
-            scales = [self.lessons.scales.get(name, 1.0) for name in self._model]
+            scales = [self.lessons.scales.get(name, 1.0) for name in self.model]
             errors = [self.protocol.tolerance * scale for scale in scales]
             return precise_grid(seen, errors, sites, usual_bits, most_bits)
         grid = coarse_grid(seen, self.settings.bits, sites)
@@ -168,9 +185,8 @@ class Averaging:
         self.link.seconds["train"] += max(reply.train_seconds for reply in replies.values())
         self.link.seconds["protect"] += max(reply.protect_seconds for reply in replies.values())
         for site, reply in replies.items():
-            settings = zip(DP_SETTINGS, reply.dp_settings, strict=True)
-            if public := {name: value for name, value in settings if value is not None}:
-                self.report.public[site] = public
+            self._note_settings(site, reply.dp_settings)
+            self._relays |= {light: site for light in reply.relayed if light in self.report.cohort}
         # The sum of a metric that one site alone reports would be that site's value.
         offered = [set(reply.metrics) for reply in replies.values()]
         common = set.intersection(*offered)
@@ -179,6 +195,11 @@ class Averaging:
         if odd:
             self.lessons.left_behind |= odd
             _log.warning("Metrics that not every site reports are left out: %s.", sorted(odd))
+
+    def _note_settings(self, site: int, values: Sequence[float | None]) -> None:
+        settings = zip(DP_SETTINGS, values, strict=True)
+        if public := {name: value for name, value in settings if value is not None}:
+            self.report.public[site] = public
 
     def _open(self, attempt: _Attempt) -> Steps[tuple[Integers, tuple[int, ...]]]:
         shares = {}
@@ -192,54 +213,14 @@ class Averaging:
     def _open_mean(self, attempt: _Attempt) -> Steps[Mean]:
         total, counted = yield from self._open(attempt)
         with self.link.timing("open"):
-            vector = attempt.vector
-            weight, metrics = vector.read_scalars(total)
-            tensors = {}
-            if vector.layout.has_public_ranges:
-                tensors = self._read_noised(vector, total, len(counted))
-            elif vector.sum_id.purpose == TRAIN:
-                tensors = self._read_weighted(vector, total, weight, len(counted))
-        self.report.counted = counted
-        return Mean(tensors, weight, metrics)
-
-    def _read_weighted(
-        self, vector: Vector, total: Integers, weight: float, sites: int
-    ) -> dict[str, Tensor]:
-        self.lessons.magnitudes = Magnitudes.read(total[vector.counts])
-        tensors = {}
-        for at, ((name, start), place) in enumerate(
-            zip(self._model.items(), vector.tensors, strict=True)
-        ):
-            tensors[name] = vector.read_tensor(at, start, total[place], weight)
-            step = vector.layout.ranges[at] / vector.limit
-            self._check_precision(name, tensors[name], sites * step / 2 / weight)
-        return tensors
-
-    def _read_noised(self, vector: Vector, total: Integers, sites: int) -> dict[str, Tensor]:
-        terms, noise = self._noise, self.settings.noise
-        assert terms is not None
-        assert noise is not None
-        divisor = noise.divisor(vector.sum_id.round, sites)
-        tensors = dict(self._model)
-        for at, ((name, start), place) in enumerate(
-            zip(self._model.items(), vector.tensors, strict=True)
-        ):
-            if not total[vector.counts][at]:
-                continue
-            steps: Tensor = total[place]
-            if terms.mode == "central":
-                step = vector.layout.ranges[at] / vector.limit
-                deviation = central_deviation(terms, vector.counts.start, step)
-                steps = add_noise(steps.astype(float), deviation / step)
-            tensors[name] = vector.read_tensor(at, start, steps, divisor)
-        return tensors
-
-    def _check_precision(self, name: str, mean: Tensor, worst_error: float) -> None:
-        last = self.lessons.scales.get(name, 1.0)
-        now = self.lessons.scales[name] = max(1.0, fixed_point.largest_change(mean))
-        if self.settings.bits is None and worst_error > self.protocol.tolerance * max(last, now):
-            raise RoundError(
-                "imprecise",
-                f"the sites' weights or updates span too many orders of magnitude for tensor "
-                f"{name!r}: its mean could be off by {worst_error:.1e}",
+            mean = read_mean(
+                attempt.vector,
+                total,
+                len(counted),
+                self.settings,
+                self.lessons,
+                self.protocol.tolerance,
             )
+        relayed = (light for light, relay in self._relays.items() if relay in counted)
+        self.report.counted = tuple(dict.fromkeys([*counted, *relayed]))
+        return mean

@@ -7,23 +7,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flower_secure.encoding.model import Model, is_real
-from flower_secure.errors import MismatchError, RoundError, SettingError
+from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.link import DAMAGED, KEY_LOST, NO_MOD, Link, Steps
+from flower_secure.protocol.link import KEY_LOST, NO_MOD, WRONG_ROSTER, Link, Steps
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.sizing import majority
 from flower_secure.protocol.summing import require_sites
-from flower_secure.rounds.averaging import Averaging, Lessons, Mean
+from flower_secure.rounds.averaging import Averaging
+from flower_secure.rounds.mean import Lessons, Mean
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
 from flower_secure.rounds.settings import Settings
 
 _log = logging.getLogger("flwr.secure")
 
-_NO_MOD_FIX = (
-    "does not run secure_mod for {purpose} messages: build its app as "
-    "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log"
-)
+_FIXES = {
+    NO_MOD: "does not run secure_mod for {purpose} messages: build its app as "
+    "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log",
+    WRONG_ROSTER: "and the coordinator do not have the same roster: give the strategy, and every "
+    "site's policy, the consortium's current one",
+}
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Coordinator:
     def __init__(self, protocol: CoordinatorProtocol[Any], settings: Settings) -> None:
         self.reports: list[RoundReport] = []
         self._protocol, self._settings = protocol, settings
+        self.pinned = protocol.consortium is not None
         self._run: _Run | None = None
         self._warned_of_pairs = False
 
@@ -55,8 +59,12 @@ class Coordinator:
         cohort: Sequence[int],
         model: Model,
         online: Collection[int],
+        instructions: bytes = b"",
     ) -> Steps[Mean]:
-        """Yield the exchanges of one round, and return its mean or raise RoundError."""
+        """Yield the exchanges of one round, and return its mean or raise RoundError.
+
+        At the pinned level, `instructions` is a hash of all that is sent with the model.
+        """
         state = self._run
         if state is None or state.run != run or state.last_round.get(purpose, -1) >= round_number:
             state = self._run = _Run(run)
@@ -72,13 +80,24 @@ class Coordinator:
             with link.timing("total"):
                 with link.timing("setup"):
                     present = yield from self._greet(state, link, cohort, purpose, first)
-                    min_sites = self._settings.min_sites or majority(len(cohort))
+                    light = [site for site in present if self._is_light(state.directory[site])]
+                    present = [site for site in present if site not in light]
+                    min_sites = self._settings.min_sites or majority(len(cohort) - len(light))
                     require_sites(link, len(present), min_sites)
                     yield from self._protocol.prepare(link, state.directory, present)
                 averaging = Averaging(
-                    self._protocol, self._settings, state.lessons, link, state.directory, report
+                    self._protocol,
+                    self._settings,
+                    state.lessons,
+                    link,
+                    state.directory,
+                    report,
+                    sum_id,
+                    min_sites,
+                    model,
+                    instructions,
                 )
-                mean = yield from averaging.run(sum_id, present, min_sites, model)
+                mean = yield from averaging.run(present, light)
         except RoundError as error:
             report.error = str(error)
             raise
@@ -107,18 +126,21 @@ class Coordinator:
         self, state: _Run, link: Link, cohort: Sequence[int], purpose: str, first: bool
     ) -> Steps[list[int]]:
         """Meet the sites that are new. No model goes along, so one without the mod cannot train."""
-        if new := [site for site in cohort if (site, purpose) not in state.greeted]:
-            identities = yield from link.ask(dict.fromkeys(new, Hello()), Identity)
+        consortium = self._protocol.consortium
+        # A consortium's key holders are needed whether or not they were sampled.
+        wanted = cohort if consortium is None else link.online
+        if new := [site for site in wanted if (site, purpose) not in state.greeted]:
+            hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
+            identities = yield from link.ask(dict.fromkeys(new, hello), Identity)
             for site, identity in identities.items():
-                if identity.site == site:
-                    state.directory[site] = identity
+                if identity.site == site and self._enrol(state, link, identity):
                     state.greeted.add((site, purpose))
                 else:
-                    link.failures[site] = DAMAGED
+                    link.failures[site] = "wrong-identity"
         problems = [
-            f"site {site} {_NO_MOD_FIX.format(purpose=purpose)}"
+            f"site {site} {_FIXES[link.failures[site]].format(purpose=purpose)}"
             for site in new
-            if link.failures.get(site) == NO_MOD
+            if link.failures.get(site) in _FIXES
         ]
         problems += [str(link.version_error)] if link.version_error else []
         if problems and first:
@@ -127,7 +149,26 @@ class Coordinator:
             _log.error("Left out of this round: %s.", problem)
         return [site for site in cohort if (site, purpose) in state.greeted]
 
+    def _enrol(self, state: _Run, link: Link, identity: Identity) -> bool:
+        """Note an identity, unless it is forged or its member is online as another node."""
+        if (consortium := self._protocol.consortium) is not None:
+            try:
+                name = consortium.credentials(identity, state.run).name
+            except WireError:
+                return False
+            others = (known for site, known in state.directory.items() if site != identity.site)
+            if any(known.name == name and known.site in link.online for known in others):
+                return False
+        state.directory[identity.site] = identity
+        return True
+
+    def _is_light(self, identity: Identity) -> bool:
+        consortium = self._protocol.consortium
+        return consortium is not None and identity.name in consortium.light
+
     def _close(self, state: _Run, link: Link, report: RoundReport) -> None:
+        report.faults = dict(link.failures)
+        report.names = {site: known.name for site, known in state.directory.items() if known.name}
         lost = {site for site, code in link.failures.items() if code == KEY_LOST}
         state.greeted = {pair for pair in state.greeted if pair[0] not in lost}
         for site in lost:

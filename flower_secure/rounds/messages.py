@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from flower_secure.privacy.handoff import NoiseTerms
-from flower_secure.protocol.messages import Bytes32, Plan, Share
+from flower_secure.protocol.messages import Bytes32, Identity, Plan, Share, SiteId, SumId
 from flower_secure.protocol.wire import Blob, Message
 
 TRAIN = "train"
@@ -19,6 +19,9 @@ LEAST_KEEP = 0.001
 DP_SETTINGS = ("dp-epsilon", "dp-delta", "dp-noise-multiplier", "dp-sample-rate", "dp-steps")
 
 Metrics = dict[str, float | list[float]]
+DpSettings = Annotated[
+    tuple[float | None, ...], Field(min_length=len(DP_SETTINGS), max_length=len(DP_SETTINGS))
+]
 Seconds = Annotated[float, Field(ge=0)]
 
 
@@ -41,6 +44,8 @@ class Layout(Message):
     """What a plan's integers stand for."""
 
     model: Bytes32
+    instructions: bytes = b""
+    """At the pinned level, a hash of all that is sent with the model."""
     ranges: tuple[Annotated[float, Field(gt=1e-100, lt=1e100)], ...] = ()
     least_weight: float = 0.0
     unbiased: bool = False
@@ -55,12 +60,41 @@ class Layout(Message):
         """Whether a site's values lack the noise that would make their magnitudes safe to count."""
         return self.noise is not None and self.noise.mode != "local"
 
+    def of_work(self) -> "Layout":
+        """Return the settings that a site's work depends on, which all attempts share."""
+        varying = ("ranges", "least_weight", "unbiased", "metrics")
+        return Layout(**{name: value for name, value in self if name not in varying})
+
+
+class Parcel(Message):
+    """A light site's update, sealed to its relay."""
+
+    sender: Identity
+    sealed: Blob
+    signature: bytes
+
+
+class HandOver(Message):
+    """Asks a light site to do the round's work, and to seal it to its relay."""
+
+    sum_id: SumId
+    layout: Layout
+    relay: Identity
+
+
+class HandedOver(Message):
+    """A light site's answer."""
+
+    parcel: Parcel
+    dp_settings: DpSettings
+
 
 class Contribute(Message):
     """Asks a site to do the round's work, if it has not yet, and to add it to a sum."""
 
     plan: Plan
     brief: Blob
+    parcels: tuple[Parcel, ...] = ()
 
 
 class Contribution(Message):
@@ -69,8 +103,8 @@ class Contribution(Message):
     share: Share | None
     in_range: bool
     metrics: MetricShapes
-    dp_settings: Annotated[
-        tuple[float | None, ...], Field(min_length=len(DP_SETTINGS), max_length=len(DP_SETTINGS))
-    ]
+    dp_settings: DpSettings
+    relayed: tuple[SiteId, ...] = ()
+    """The light sites whose work is now part of this site's."""
     train_seconds: Seconds
     protect_seconds: Seconds

@@ -12,7 +12,7 @@ from flower_secure.errors import Refusal
 from flower_secure.privacy import handoff, noise
 from flower_secure.privacy.handoff import NoiseTerms
 from flower_secure.protocol.base import Memory
-from flower_secure.protocol.messages import Plan
+from flower_secure.protocol.messages import SumId
 from flower_secure.rounds.messages import DP_SETTINGS
 from flower_secure.rounds.noise_grid import share_deviation
 from flower_secure.rounds.site_rules import SiteRules
@@ -22,7 +22,12 @@ _EVENTS = "noise-events"
 
 
 def train(
-    task: Task, terms: NoiseTerms | None, plan: Plan, rules: SiteRules, memory: Memory
+    task: Task,
+    terms: NoiseTerms | None,
+    sum_id: SumId,
+    min_sites: int,
+    rules: SiteRules,
+    memory: Memory,
 ) -> Update:
     """Run the site's training, and return what may go into the sum."""
     if terms is not None:
@@ -34,8 +39,8 @@ def train(
             raise Refusal("noise-required", "this site has a ledger, and the update has no noise")
         return update
     changes = _clipped_sum(offer, update) if terms.unit == "patient" else _clipped(update, terms)
-    spent = _charge(terms, plan.sum_id.run, rules, memory)
-    deviation = share_deviation(terms, plan.min_sites)
+    spent = _charge(terms, sum_id, rules, memory)
+    deviation = share_deviation(terms, min_sites)
     noised = []
     for change, start in zip(changes, task.model.values(), strict=True):
         values = np.zeros(start.size) if change is None else change
@@ -76,8 +81,8 @@ def _clipped(update: Update, terms: NoiseTerms) -> Sequence[Tensor | None]:
     """Scale the whole update into the clipping norm. Counters and flags are not sent."""
     assert update.starts is not None
     changes = [
-        np.subtract(tensor, start, dtype=np.float64).ravel() if start.dtype.kind == "f" else None
-        for tensor, start in zip(update.tensors, update.starts, strict=True)
+        change if start.dtype.kind == "f" else None
+        for change, start in zip(update.changes(), update.starts, strict=True)
     ]
     norm = math.sqrt(sum(np.square(change).sum() for change in changes if change is not None))
     factor = min(1.0, terms.clipping_norm / (norm * (1 + 1e-9) or 1))
@@ -85,19 +90,33 @@ def _clipped(update: Update, terms: NoiseTerms) -> Sequence[Tensor | None]:
 
 
 def _charge(
-    terms: NoiseTerms, run: int, rules: SiteRules, memory: Memory
+    terms: NoiseTerms, sum_id: SumId, rules: SiteRules, memory: Memory
 ) -> dict[str, float | list[float]]:
     """Add this round to the run's account and to the ledger, and return the DP settings."""
     # The accountant loads SciPy, which a run without noise does not need.
     from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+    from flower_secure.privacy.schedule import noise_schedule
 
     event = GaussianEvent(terms.noise_multiplier, terms.sample_rate)
-    events = [*(GaussianEvent(*past) for past in json.loads(memory.get(_EVENTS, b"[]"))), event]
+    remembered = [GaussianEvent(*past) for past in json.loads(memory.get(_EVENTS, b"[]"))]
+    # The ledger, unlike the memory, outlasts a restart.
+    events = [*(remembered if rules.ledger is None else rules.ledger.events(sum_id.run)), event]
     epsilon = spent_epsilon(events, terms.delta)
     if epsilon > terms.epsilon:
         raise Refusal("budget-spent", f"another round would pass the run's ε of {terms.epsilon}")
     if rules.ledger is not None:
-        rules.ledger.charge(run, [event], unit=terms.unit, mode=terms.mode)
+        ahead = []
+        if len(events) == 1:
+            rate = terms.sample_rate
+            plan = noise_schedule(terms.epsilon, terms.delta, rate, terms.rounds, 1, terms.schedule)
+            ahead = [GaussianEvent(multiplier, rate) for multiplier in plan[sum_id.round :]]
+        rules.ledger.charge(sum_id.run, [event], unit=terms.unit, mode=terms.mode, ahead=ahead)
     memory[_EVENTS] = json.dumps([astuple(past) for past in events]).encode()
-    settings = (epsilon, terms.delta, terms.noise_multiplier, terms.sample_rate, len(events))
+    settings = (
+        epsilon,
+        terms.delta,
+        terms.noise_multiplier,
+        terms.sample_rate,
+        sum(past.steps for past in events),
+    )
     return dict(zip(DP_SETTINGS, settings, strict=True))

@@ -17,6 +17,11 @@ class RoundReport:
         The node ids that were sampled, and those whose work is in the mean.
     left_out
         A code for each of the others.
+    faults
+        The latest code of every node that failed at some point, counted or not. A key holder
+        whose part was wrong has "wrong-share".
+    names
+        At the pinned level, each node's name in the roster.
     error
         Why nothing was opened, or None.
     exchanges
@@ -40,6 +45,8 @@ class RoundReport:
     model_bytes: int = 0
     counted: tuple[int, ...] = ()
     left_out: Mapping[int, str] = field(default_factory=dict)
+    faults: Mapping[int, str] = field(default_factory=dict)
+    names: Mapping[int, str] = field(default_factory=dict)
     error: str | None = None
     exchanges: int = 0
     bytes_up: Mapping[int, int] = field(default_factory=dict)

@@ -17,6 +17,7 @@ class Settings:
     total_metrics: Collection[str] = ()
     noise: SumNoise | None = None
     keep: float = 1.0
+    max_norm: float | None = None
 
     def __post_init__(self) -> None:
         if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):
@@ -27,6 +28,9 @@ class Settings:
             raise SettingError("total_metrics", self.total_metrics, "a list of names")
         if not (isinstance(self.keep, int | float) and LEAST_KEEP <= self.keep <= 1):
             raise SettingError("keep", self.keep, f"a share of the values, {LEAST_KEEP} to 1")
+        norm = self.max_norm
+        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
+            raise SettingError("max_norm", norm, "a number above 0")
         if self.noise is not None:
             self._check_noise(self.noise)
 

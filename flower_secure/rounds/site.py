@@ -5,15 +5,24 @@ import time
 from dataclasses import replace
 
 from flower_secure.encoding.model import model_digest
-from flower_secure.errors import MismatchError, Refusal, WireError
+from flower_secure.errors import FileError, MismatchError, Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Memory
 from flower_secure.protocol.link import WRONG_VERSION
 from flower_secure.protocol.member import Member
-from flower_secure.protocol.messages import Declined, Hello, Opening, Plan
+from flower_secure.protocol.messages import Declined, Hello, Opening, Plan, SumId
 from flower_secure.protocol.wire import Frame, Message
-from flower_secure.rounds import noising
-from flower_secure.rounds.messages import RANGES, TRAIN, Contribute, Contribution, Layout
+from flower_secure.rounds import noising, relay
+from flower_secure.rounds.messages import (
+    DP_SETTINGS,
+    RANGES,
+    TRAIN,
+    Contribute,
+    Contribution,
+    HandedOver,
+    HandOver,
+    Layout,
+)
 from flower_secure.rounds.noise_grid import check_grid
 from flower_secure.rounds.shelf import Shelf
 from flower_secure.rounds.site_rules import SiteRules
@@ -22,17 +31,20 @@ from flower_secure.rounds.work import Result, Task, Update
 
 _log = logging.getLogger("flwr.secure")
 
+REQUESTS: tuple[type[Message], ...] = (Hello, Contribute, HandOver, *Member.requests)
+
 
 class Site:
-    """Answers the coordinator. All its state is in `memory`, so it can be made anew each time."""
+    """Answers one request. All its state is in `memory`, so it is made anew for each."""
 
     def __init__(self, run: int, site: int, memory: Memory, rules: SiteRules) -> None:
-        self._member, self._rules = Member(run, site, memory, rules.min_sites), rules
+        self._member, self._rules = Member(run, site, memory, rules.min_sites, rules.pin), rules
+        self._train_seconds = 0.0
 
     def handle(self, frame: Frame, task: Task) -> bytes:
         """Reply to a request. Whatever goes wrong, only a code leaves the site."""
         try:
-            request = wire.decode(frame, Hello, Contribute, *Member.requests)
+            request = wire.decode(frame, *REQUESTS)
             return wire.encode(self._answer(request, task), wire.digest_of(frame))
         except Refusal as refusal:
             code, detail = refusal.code, refusal.detail
@@ -40,6 +52,8 @@ class Site:
             code, detail = "damaged-request", str(error)
         except MismatchError as error:
             code, detail = WRONG_VERSION, str(error)
+        except FileError as error:
+            code, detail = "site-files", str(error)
         except Exception:
             _log.exception("The site's work raised an exception.")
             code, detail = "site-error", "see the exception above"
@@ -48,9 +62,11 @@ class Site:
 
     def _answer(self, request: Message, task: Task) -> Message:
         if isinstance(request, Hello):
-            return self._member.identify()
+            return self._member.greet(request)
         if isinstance(request, Contribute):
             return self._contribute(request, task)
+        if isinstance(request, HandOver):
+            return self._hand_over(request, task)
         answer = self._member.answer(request)
         if isinstance(request, Opening):
             # The work may now be in an opened sum, so it must never enter another.
@@ -59,63 +75,96 @@ class Site:
 
     def _contribute(self, request: Contribute, task: Task) -> Contribution:
         started = time.perf_counter()
-        plan = request.plan
-        vector = Vector(plan.sum_id, task.model, wire.decode(plan.layout, Layout), plan.limit)
-        _check_layout(plan, vector, task)
-        self._member.admit(plan)
-        update, train_seconds = self._update(plan, vector, task)
+        plan, member = request.plan, self._member
+        layout = wire.decode(plan.layout, Layout)
+        work_id, label = self._check_task(plan.sum_id, layout, task)
+        vector = Vector(plan.sum_id, task.model, layout, plan.limit)
+        _check_vector(plan, vector, bool(request.parcels))
+        member.admit(plan)
+
+        shelf, relayed = Shelf(member.memory, task.purpose), {}
+        if (update := shelf.get(label, task.model)) is None:
+            update = self._work(work_id, layout, task, plan.min_sites)
+            if relayed := relay.unwrap(member, request.parcels, label, task):
+                update = relay.merge(update, list(relayed.values()), layout.totals)
+            if task.purpose == TRAIN:
+                update = update.thin(vector.selection, member.memory)
+            # A share of noise is sized for its own plan, so it gets no second attempt.
+            if not layout.has_public_ranges:
+                shelf.put(label, update)
+
         in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
-        if in_range and set(vector.layout.metrics) <= set(metrics):
-            values = self._member.blank(plan)
+        if in_range and set(layout.metrics) <= set(metrics):
+            values = member.blank(plan)
             vector.write(update, values)
-            share = self._member.protect(plan, request.brief, values)
+            share = member.protect(plan, request.brief, values)
         return Contribution(
             share=share,
             in_range=in_range,
             metrics=metrics,
             dp_settings=dp_settings(update),
-            train_seconds=train_seconds,
-            protect_seconds=time.perf_counter() - started - train_seconds,
+            relayed=tuple(relayed),
+            train_seconds=self._train_seconds,
+            protect_seconds=time.perf_counter() - started - self._train_seconds,
         )
 
-    def _update(self, plan: Plan, vector: Vector, task: Task) -> tuple[Update, float]:
-        """Run the task, unless an earlier sum of this round already has. Time the run."""
-        layout, memory = vector.layout, self._member.memory
-        work_id = plan.sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
-        made_for = Layout(model=layout.model, keep=layout.keep, noise=layout.noise)
-        shelf, label = Shelf(memory, task.purpose), wire.encode(work_id) + wire.encode(made_for)
-        if update := shelf.get(label, task.model):
-            return update, 0.0
+    def _hand_over(self, request: HandOver, task: Task) -> HandedOver:
+        member = self._member
+        member.require_run(request.sum_id)
+        relay.check_relay(member, request.relay)
+        _refuse_relaying(request.layout)
+        work_id, label = self._check_task(request.sum_id, request.layout, task)
+        sender = member.identity
+        update = self._work(work_id, request.layout, task, self._rules.min_sites)
+        parcel = relay.wrap(member, sender, request.relay, label, update)
+        return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
+
+    def _check_task(self, sum_id: SumId, layout: Layout, task: Task) -> tuple[SumId, bytes]:
+        """Return the id of the round's work, and a label of all that it depends on."""
+        pin = self._rules.pin
+        if task.purpose != (TRAIN if sum_id.purpose == RANGES else sum_id.purpose):
+            raise WireError(f"a sum for {sum_id.purpose!r} came in a message for {task.purpose!r}")
+        if layout.model != model_digest(task.model):
+            raise Refusal("wrong-model", "the model that came is not the one that the plan names")
+        if pin is not None and layout.instructions != task.instructions:
+            raise Refusal("wrong-config", "the config that came is not the one that the plan names")
+        work_id = sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
+        view = b"" if pin is None else pin.view
+        return work_id, wire.encode(work_id) + wire.encode(layout.of_work()) + view
+
+    def _work(self, work_id: SumId, layout: Layout, task: Task, min_sites: int) -> Update:
+        """Run the task, once a round."""
         self._member.claims.once_a_round("work", work_id)
-        times = []
 
         def timed_run() -> Result:
-            times.append(time.perf_counter())
+            started = time.perf_counter()
             result = task.run()
-            times.append(time.perf_counter())
+            self._train_seconds = time.perf_counter() - started
             return result
 
         if task.purpose == TRAIN:
-            timed = replace(task, run=timed_run)
-            update = noising.train(timed, layout.noise, plan, self._rules, memory)
-            update = update.thin(vector.selection, memory)
+            timed, memory = replace(task, run=timed_run), self._member.memory
+            update = noising.train(timed, layout.noise, work_id, min_sites, self._rules, memory)
         else:
             update = Update.check(task, timed_run())
-        # A share of noise is sized for its own plan, so it gets no second attempt.
-        if not layout.has_public_ranges:
-            shelf.put(label, update)
-        return update, times[1] - times[0]
+        if self._rules.metrics is None:
+            return update
+        allowed = {*self._rules.metrics, *DP_SETTINGS}
+        return replace(update, metrics={k: v for k, v in update.metrics.items() if k in allowed})
 
 
-def _check_layout(plan: Plan, vector: Vector, task: Task) -> None:
-    purpose, layout = plan.sum_id.purpose, vector.layout
-    if task.purpose != (TRAIN if purpose == RANGES else purpose):
-        raise WireError(f"a sum for {purpose!r} came in a message for {task.purpose!r}")
-    if layout.model != model_digest(task.model):
-        raise Refusal("wrong-model", "the model that came is not the one that the plan names")
+def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
+    layout = vector.layout
     if (vector.length, len(vector.tensors)) != (plan.length, len(layout.ranges)):
         raise WireError("the plan's length or ranges do not fit the model")
+    if relaying:
+        _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:
-        if purpose != TRAIN or layout.keep < 1:
+        if plan.sum_id.purpose != TRAIN or layout.keep < 1:
             raise Refusal("unsafe-noise", "this noise covers one whole update, and nothing else")
         check_grid(layout.noise, plan, layout.ranges)
+
+
+def _refuse_relaying(layout: Layout) -> None:
+    if layout.has_public_ranges:
+        raise Refusal("unsafe-noise", "a relay works under local noise only")

@@ -1,10 +1,11 @@
 """What a site insists on. It comes from the site's own code and node config only."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from flower_secure.errors import SettingError
+from flower_secure.protocol.pinning import Pin
 
 if TYPE_CHECKING:
     from flower_secure.privacy.ledger import Ledger
@@ -18,6 +19,9 @@ class SiteRules:
     colluders: int = 0
     trusts_coordinator: bool = False
     ledger: "Ledger | None" = None
+    pin: Pin | None = None
+    metrics: Collection[str] | None = None
+    """The only metrics that may go into a sum, or None for any."""
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any], min_sites: int) -> Self:

@@ -1,7 +1,7 @@
 """A site's work for one round, checked on its way to the sum."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -33,6 +33,8 @@ class Task:
     purpose: str
     model: Model
     run: Callable[[], Result]
+    instructions: bytes = b""
+    """A hash of all that came with the model."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,13 +82,17 @@ class Update:
         """Each tensor's largest change, times the weight."""
         return tuple(self.weight * fixed_point.largest_change(*pair) for pair in self.pairs)
 
+    def changes(self) -> Iterator[Tensor]:
+        """Yield each tensor's change, flat and in float64."""
+        for tensor, start in self.pairs:
+            yield np.subtract(tensor, 0 if start is None else start, dtype=np.float64).ravel()
+
     def thin(self, selection: Selection, memory: Memory) -> Self:
         """Keep the selected values. The others stay in `memory`, and join later updates."""
         if all(indices is None for indices in selection):
             return self
         sent = []
-        for place, ((tensor, start), indices) in enumerate(zip(self.pairs, selection, strict=True)):
-            change = np.subtract(tensor, 0 if start is None else start, dtype=np.float64).ravel()
+        for place, (change, indices) in enumerate(zip(self.changes(), selection, strict=True)):
             if indices is None:
                 sent.append(change)
                 continue

@@ -86,7 +86,7 @@ def test_few_bits_keep_the_distributed_noise(settings):
 def test_central_noise_covers_the_rounding(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "flower_secure.rounds.averaging.add_noise", lambda x, spread: asked.append(spread) or x
+        "flower_secure.rounds.mean.add_noise", lambda x, spread: asked.append(spread) or x
     )
     federation = Hospitals("secret-share", noise=patient_noise("central"))
     federation.average(*zeros(10_000))
@@ -156,14 +156,14 @@ def test_a_site_refuses_terms_that_would_void_its_epsilon(change):
     assert refusal_code(frame, federation.deliver(site, frame)) == "unsafe-noise"
 
 
-def with_ledgers(folder, noise, **rules):
+def with_ledgers(folder, noise, cap=3, **rules):
     federation = Federation("secret-share", noise=noise)
 
     def site(number):
         config = {
             "dp-ledger": str(folder / f"{number}.db"),
             "dp-dataset": "a",
-            "dp-epsilon-cap": 1.7,
+            "dp-epsilon-cap": cap,
         }
         own = SiteRules(ledger=Ledger.from_node_config(config), **rules)
         return Site(RUN, number, federation.memories[number], own)
@@ -172,12 +172,16 @@ def with_ledgers(folder, noise, **rules):
     return federation
 
 
-def test_a_ledgers_cap_holds_whatever_the_coordinator_plans(tmp_path):
-    federation = with_ledgers(tmp_path, site_noise("distributed"))
-    for _ in range(2):
-        federation.average(*zeros())
+def test_a_run_that_would_pass_a_ledgers_cap_is_refused_at_once(tmp_path):
     with pytest.raises(RoundError, match="5 × budget-spent"):
-        federation.average(*zeros())
+        with_ledgers(tmp_path, site_noise("distributed"), cap=1.7).average(*zeros())
+
+
+def test_with_a_ledger_a_restart_does_not_reset_the_runs_budget(tmp_path):
+    noise = site_noise("distributed", rounds=1)
+    with_ledgers(tmp_path, noise, cap=9).average(*zeros())
+    with pytest.raises(RoundError, match="5 × budget-spent"):
+        with_ledgers(tmp_path, noise, cap=9).average(*zeros())
 
 
 @pytest.mark.parametrize(

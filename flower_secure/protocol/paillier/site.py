@@ -1,6 +1,12 @@
 """A site's half of threshold Paillier: contributor, key holder and, once, dealer."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
+from gmpy2 import mpz
+
 from flower_secure.crypto import channel, paillier, threshold
+from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import Refusal, WireError
@@ -17,7 +23,7 @@ class PaillierSite(SiteProtocol):
     """Encrypts a vector, and helps decrypt the sum."""
 
     name = NAME
-    requests = (Deal, Decrypt)
+    requests: ClassVar[tuple[type[Message], ...]] = (Deal, Decrypt)
 
     def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
         """Encrypt under the plan's key."""
@@ -26,8 +32,18 @@ class PaillierSite(SiteProtocol):
         scheme = SCHEMES[terms.scheme](plan, key)
         open_part, secret = scheme.split(values)
         plaintexts = scheme.to_plaintexts(secret)
-        ciphertexts = paillier.encrypt(key, plaintexts, key.draw_exponents(len(plaintexts)))
-        return Share(vector=open_part, attachment=paillier.to_bytes(ciphertexts, 2 * key.size))
+        exponents = key.draw_exponents(len(plaintexts))
+        ciphertexts = paillier.encrypt(key, plaintexts, exponents)
+        proof = self.prove(plan, key, ciphertexts, exponents)
+        return Share(
+            vector=open_part, attachment=paillier.to_bytes(ciphertexts, 2 * key.size) + proof
+        )
+
+    def prove(
+        self, plan: Plan, key: PublicKey, ciphertexts: Sequence[mpz], exponents: Sequence[int]
+    ) -> bytes:
+        """Return what follows the ciphertexts: nothing, where the coordinator is trusted to add."""
+        return b""
 
     def answer(self, request: Message) -> Message:
         """Deal a key, or decrypt in part."""

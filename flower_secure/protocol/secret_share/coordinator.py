@@ -70,7 +70,7 @@ class SecretShareCoordinator(CoordinatorProtocol[Words]):
         """Collect the due seeds, from their owners or else from their owners' neighbours."""
         graph = Graph(plan)
         dropped = frozenset(plan.cohort) - shares.keys()
-        requests = _unmask_requests(plan, graph, shares, dropped)
+        requests = yield from self.unmask_requests(link, plan, shares)
         answers = yield from link.ask(requests, Seeds)
         due = {site: graph.due_rows(site, dropped) for site in shares}
         seeds = _rebuild_seeds(link, graph, due, answers)
@@ -82,22 +82,24 @@ class SecretShareCoordinator(CoordinatorProtocol[Words]):
         ring.apply_masks(total, masks)
         return ring.centre(total, plan.bits)
 
-
-def _unmask_requests(
-    plan: Plan, graph: Graph, shares: Mapping[int, Share], dropped: frozenset[int]
-) -> dict[int, Unmask]:
-    size = graph.envelope_bytes
-    envelopes = {
-        (sender, recipient): share.attachment[at * size : (at + 1) * size]
-        for sender, share in shares.items()
-        for at, recipient in enumerate(graph.neighbours(sender))
-    }
-    names = tuple(sorted(dropped))
-    requests = {}
-    for site in shares:
-        inbox = [envelopes[other, site] for other in graph.neighbours(site) if other in shares]
-        requests[site] = Unmask(plan=plan, dropped=names, envelopes=b"".join(inbox))
-    return requests
+    def unmask_requests(
+        self, link: Link, plan: Plan, shares: Mapping[int, Share]
+    ) -> Steps[Mapping[int, Unmask]]:
+        """Route each survivor's envelopes to its surviving neighbours."""
+        yield from ()
+        graph = Graph(plan)
+        size = graph.envelope_bytes
+        envelopes = {
+            (sender, recipient): share.attachment[at * size : (at + 1) * size]
+            for sender, share in shares.items()
+            for at, recipient in enumerate(graph.neighbours(sender))
+        }
+        dropped = tuple(site for site in plan.cohort if site not in shares)
+        requests = {}
+        for site in shares:
+            inbox = [envelopes[other, site] for other in graph.neighbours(site) if other in shares]
+            requests[site] = Unmask(plan=plan, dropped=dropped, envelopes=b"".join(inbox))
+        return requests
 
 
 def _rebuild_seeds(

@@ -1,6 +1,7 @@
 """A site's half of secret sharing."""
 
 import secrets
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class SecretShareSite(SiteProtocol):
     """Masks a vector, and later reveals the seeds whose masks do not cancel."""
 
     name = NAME
-    requests = (Unmask,)
+    requests: ClassVar[tuple[type[Message], ...]] = (Unmask,)
 
     def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
         """Add the self-mask and one mask for each neighbour, and share the seeds."""
@@ -57,15 +58,14 @@ class SecretShareSite(SiteProtocol):
         self.seat.memory[_KEPT] = wire.encode(kept)
         return Share(vector=ring.pack(words, plan.bits), attachment=b"".join(envelopes))
 
-    def answer(self, request: Message) -> Seeds:
+    def answer(self, request: Message) -> Message:
         """Reveal, for this site and each surviving neighbour, the seeds that are due."""
         assert isinstance(request, Unmask)
         plan, dropped, me = request.plan, frozenset(request.dropped), self.seat.site
-        kept = self._recall(plan)
         graph = Graph(plan)
+        kept = self.recall(plan, graph, dropped)
         keys = dict(zip(graph.neighbours(me), kept.envelope_keys, strict=True))
         survivors = [other for other in keys if other not in dropped]
-        self._check_survivors(plan, dropped, graph, len(survivors))
         size = graph.envelope_bytes
         if len(request.envelopes) != size * len(survivors):
             raise WireError("the envelopes are not one from each surviving neighbour")
@@ -77,24 +77,22 @@ class SecretShareSite(SiteProtocol):
         del self.seat.memory[_KEPT]
         return Seeds(elements=np.concatenate(revealed).tobytes())
 
-    def _recall(self, plan: Plan) -> _Kept:
+    def recall(self, plan: Plan, graph: Graph, dropped: frozenset[int]) -> _Kept:
+        """Return the secrets of this very sum, if enough of its cohort survives."""
         stored = self.seat.memory.get(_KEPT)
         if stored is None or (kept := wire.decode(stored, _Kept)).plan != plan.digest:
             raise Refusal("unknown-sum", "this is not the sum that the site last contributed to")
-        return kept
-
-    def _check_survivors(
-        self, plan: Plan, dropped: frozenset[int], graph: Graph, neighbours: int
-    ) -> None:
         if self.seat.site in dropped or not dropped <= set(plan.cohort):
             raise Refusal("wrong-dropouts", "the dropped sites include this one, or a stranger")
         survivors = len(plan.cohort) - len(dropped)
+        neighbours = len(set(graph.neighbours(self.seat.site)) - dropped)
         if survivors < plan.min_sites or neighbours + 1 < graph.threshold:
             raise Refusal(
                 "too-few-sites",
                 f"{survivors} sites and {neighbours} neighbours survive, where the sum needs "
                 f"{plan.min_sites} and {graph.threshold - 1}",
             )
+        return kept
 
 
 def _address(sender: int, recipient: int) -> bytes:
