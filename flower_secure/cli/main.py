@@ -6,6 +6,8 @@ from types import FrameType
 
 import typer
 
+from flower_secure.cli.advise import advise
+from flower_secure.cli.bench import bench
 from flower_secure.cli.ledger import ledger
 from flower_secure.cli.simulate import simulate
 from flower_secure.errors import FlowerSecureError, SettingError
@@ -14,6 +16,8 @@ from flower_secure.errors import FlowerSecureError, SettingError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(simulate)
 app.command()(ledger)
+app.command()(bench)
+app.command()(advise)
 
 
 @app.callback()

@@ -1,0 +1,206 @@
+"""From a user's situation to a set-up, with the reasons for it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from flower_secure.errors import SettingError
+from flower_secure.protocol.messages import MAX_SITES, MAX_VALUES
+from flower_secure.protocol.paillier.messages import MAX_HOLDERS
+from flower_secure.protocol.sizing import SMALL_COHORT, Risks
+from flower_secure.simulations.overhead.cost import (
+    LATTICE,
+    PACKED,
+    PLAIN,
+    SECRET_SHARE,
+    Cost,
+    Network,
+    Setup,
+)
+from flower_secure.simulations.overhead.prediction import predict
+from flower_secure.simulations.overhead.shape import Shape
+from flower_secure.simulations.overhead.units import duration
+
+SENSITIVITIES = ("public", "confidential", "patient", "device")
+TRUSTS = ("trusted", "curious", "untrusted")
+
+_SLOW_ROUND_SECONDS = 60
+# A choice that adds an assumption must at least halve the round: predictions are no finer.
+_CLEAR_GAIN = 2
+_COMPRESSED_BITS, _COMPRESS_ABOVE_SECONDS, _COMPRESSION_GAIN = 8, 10, 1.2
+_SITES_TO_SHARE_NOISE = 5
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What `flower-secure advise` is told. docs/overhead.md explains each field."""
+
+    sites: int
+    values: int
+    network: Network
+    dropout: float
+    sensitivity: str
+    trust: str
+    homomorphic: bool = False
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.sites <= MAX_SITES:
+            raise SettingError("sites", self.sites, f"from 2 to {MAX_SITES:,}")
+        if not 1 <= self.values <= MAX_VALUES:
+            raise SettingError("model_size", self.values, f"from 1 to {MAX_VALUES:,} values")
+        for name, allowed in (("sensitivity", SENSITIVITIES), ("trust", TRUSTS)):
+            if getattr(self, name) not in allowed:
+                raise SettingError(name, getattr(self, name), f"one of {', '.join(allowed)}")
+        Risks(self.dropout)
+        if self.pinned and self.survivors < 3:
+            allowed_sites = "3 or more after dropout: an untrusted coordinator may have one's help"
+            raise SettingError("sites", self.sites, allowed_sites)
+        if self.pinned and self.sites > MAX_HOLDERS:
+            allowed_sites = f"at most {MAX_HOLDERS:,} under an untrusted coordinator"
+            raise SettingError("sites", self.sites, allowed_sites)
+
+    @property
+    def risks(self) -> Risks:
+        return Risks(self.dropout)
+
+    @property
+    def survivors(self) -> int:
+        return self.sites - self.risks.counts(self.sites)[0]
+
+    @property
+    def needs_secure_sum(self) -> bool:
+        unprotected = self.sensitivity == "public" or (
+            (self.sensitivity, self.trust) == ("confidential", "trusted")
+        )
+        return self.homomorphic or not unprotected
+
+    @property
+    def pinned(self) -> bool:
+        return self.trust == "untrusted" and self.needs_secure_sum
+
+    @property
+    def noise(self) -> str | None:
+        """The mode with the least noise that the trust allows."""
+        if self.sensitivity not in ("patient", "device"):
+            return None
+        if self.trust == "trusted":
+            return "central"
+        shared = self.trust == "curious" and self.survivors >= _SITES_TO_SHARE_NOISE
+        return "distributed" if shared else "local"
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The chosen set-up, and the predicted cost of each that was weighed."""
+
+    situation: Situation
+    setup: Setup
+    costs: Mapping[Setup, Cost]
+    reasons: tuple[str, ...]
+
+
+def advise(situation: Situation, predictor: Callable[[Setup, bool], Cost] = predict) -> Advice:
+    """Choose the protocol with the fewest assumptions, unless another is clearly faster."""
+    dropped = situation.sites - situation.survivors
+    setups = {
+        method: Setup(
+            method, situation.sites, situation.values, risks=situation.risks, dropped=dropped
+        )
+        for method in (PLAIN, *_protocols(situation))
+    }
+    costs = {setup: predictor(setup, situation.pinned) for setup in setups.values()}
+    seconds = {name: situation.network.round_seconds(costs[at]) for name, at in setups.items()}
+    method, reason = _choose(situation, seconds)
+    setup, reasons = setups[method], [reason]
+    # Shared noise sets its own grid, and Flower's FedAvg has no such setting.
+    compressible = method != PLAIN and situation.noise in (None, "local")
+    if compressible and seconds[method] > _COMPRESS_ABOVE_SECONDS:
+        compressed = replace(setup, bits=_COMPRESSED_BITS)
+        costs[compressed] = predictor(compressed, situation.pinned)
+        shorter = situation.network.round_seconds(costs[compressed])
+        if _COMPRESSION_GAIN * shorter < seconds[method]:
+            setup = compressed
+            reasons.append(
+                f"bits={_COMPRESSED_BITS} cuts the round from {duration(seconds[method])} to "
+                f"{duration(shorter)}. Its rounding is unbiased but adds noise: check the accuracy."
+            )
+    if method != PLAIN:
+        reasons += _trust_reasons(situation, setup)
+        reasons.append(_noise_reason(situation))
+    return Advice(situation, setup, costs, tuple(reasons))
+
+
+def _protocols(situation: Situation) -> list[str]:
+    """List the protocols that are worth weighing."""
+    if not situation.needs_secure_sum:
+        return [SECRET_SHARE]
+    # Pinning makes every site a key holder, and dropout near a half nearly does.
+    huge_committee = situation.sites > SMALL_COHORT and (
+        situation.pinned or situation.dropout > Risks.dropout
+    )
+    if huge_committee and not situation.homomorphic:
+        return [SECRET_SHARE]
+    if huge_committee and situation.sites > MAX_HOLDERS:
+        allowed = f"at most 1/3 for Paillier with more than {MAX_HOLDERS:,} sites"
+        raise SettingError("dropout", situation.dropout, allowed)
+    return [SECRET_SHARE, PACKED, LATTICE]
+
+
+def _choose(situation: Situation, seconds: Mapping[str, float]) -> tuple[str, str]:
+    if not situation.needs_secure_sum:
+        if situation.sensitivity == "public":
+            return PLAIN, "Public data needs no encryption and no noise: there is nothing to hide."
+        return PLAIN, (
+            "The coordinator may see each update, so a secure sum would hide nothing more. "
+            "Use TLS against outsiders."
+        )
+    sharing = "Secret sharing hides each update with cheap masks, and needs no dealer of keys."
+    if PACKED not in seconds:
+        return SECRET_SHARE, sharing
+    method, scheme = PACKED, "The packed scheme rests on Paillier's assumption alone."
+    if seconds[PACKED] > max(_SLOW_ROUND_SECONDS, _CLEAR_GAIN * seconds[LATTICE]):
+        method = LATTICE
+        scheme = (
+            f"The packed scheme would take {duration(seconds[PACKED])} a round. The lattice "
+            "scheme adds the Ring-LWE assumption: see docs/security.md before you accept it."
+        )
+    if situation.homomorphic:
+        return method, f"Homomorphic encryption is required. {scheme}"
+    if _CLEAR_GAIN * seconds[method] < seconds[SECRET_SHARE]:
+        return method, f"Secret sharing would take {duration(seconds[SECRET_SHARE])}. {scheme}"
+    return SECRET_SHARE, sharing
+
+
+def _trust_reasons(situation: Situation, setup: Setup) -> Iterator[str]:
+    method = setup.method
+    if situation.pinned:
+        dealt = "" if method == SECRET_SHARE else " and a key dealt in a ceremony"
+        yield (
+            "An untrusted coordinator could substitute keys or invent sites, so the sites need "
+            f"the pinned level of trust, with a roster{dealt}: see docs/consortium.md."
+        )
+        quorum = Shape(setup, pinned=True).pinned_quorum
+        too_few = " That is more than this dropout leaves." * (quorum > situation.survivors)
+        yield f"If one site may collude, a round needs {quorum} of the {setup.sites}.{too_few}"
+    else:
+        dealer = "" if method == SECRET_SHARE else ", and does not collude with the key's dealer"
+        yield f"The open level of trust needs no set-up. The coordinator follows the rules{dealer}."
+        if situation.sites > SMALL_COHORT:
+            yield (
+                f"It is sized for {situation.dropout:.0%} dropout and {Risks.corrupt:.0%} corrupt "
+                "sites. A round that loses more may fail."
+            )
+    if situation.survivors == 2:
+        yield "In a sum of two sites, each can work out the other's update. Find more sites."
+
+
+def _noise_reason(situation: Situation) -> str:
+    if situation.noise is None:
+        return "No noise is added, so the model and the sums can still reveal training data."
+    unit = "patient" if situation.sensitivity == "patient" else "site"
+    start = f"The model itself could reveal a {unit}, so it gets {situation.noise} noise"
+    steps = " A round is then one step of DP-SGD." if unit == "patient" else ""
+    if situation.noise == "local":
+        return f"{start}, whose ε holds against everyone."
+    if situation.noise == "central":
+        return f"{start}: the least, but its ε does not hold against the coordinator.{steps}"
+    return f"{start}: less than local noise, and its ε holds against whoever sees the sum.{steps}"
