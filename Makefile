@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow test-all lint install
+.PHONY: demo test test-slow test-all lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/flower-secure simulate
@@ -20,6 +20,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python scripts/check_source.py
+
+# All benchmarks, or some: make bench ONLY='packed lattice'
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)
 
 install: $(INSTALLED)
 

@@ -1,10 +1,13 @@
 """Five sites and a generated update of the 784-128-10 MLP: encryption beside phe, and bytes up."""
 
-import time
+import statistics
 
 import numpy as np
 import phe
 
+from benchmarks.figures import Sheet
+from benchmarks.stopwatch import timed
+from flower_secure.encoding.model import Model
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
@@ -13,48 +16,54 @@ from flower_secure.rounds.work import Result
 from flower_secure.simulations.in_memory import InMemory
 
 SHAPES = {"0.weight": (128, 784), "0.bias": (128,), "2.weight": (10, 128), "2.bias": (10,)}
+VALUES = sum(int(np.prod(shape)) for shape in SHAPES.values())
 WEIGHTS = (4000, 2500, 2000, 1000, 500)
-PHE_VALUES = 200
+KEY_BITS = 2048
+PHE_VALUES = 40
+
+
+def generate() -> tuple[Model, list[Result]]:
+    rng = np.random.default_rng(0)
+
+    def draw(deviation: float) -> Model:
+        return {name: rng.normal(0, deviation, SHAPES[name]).astype("f4") for name in SHAPES}
+
+    model = draw(0.05)
+    moved = [{name: model[name] + step for name, step in draw(0.01).items()} for _ in WEIGHTS]
+    return model, [Result(*site, {"loss": 0.5}) for site in zip(WEIGHTS, moved, strict=True)]
+
+
+def phe_seconds(key: phe.PaillierPublicKey, model: Model) -> float:
+    """Extrapolate the time to encrypt the model value by value."""
+    sample = model["0.weight"].ravel()[:PHE_VALUES].tolist()
+    _, seconds = timed(lambda: [key.encrypt(value) for value in sample])
+    return seconds / PHE_VALUES * VALUES
 
 
 def main() -> None:
-    rng = np.random.default_rng(0)
-    model = {name: rng.normal(0, 0.05, shape).astype("f4") for name, shape in SHAPES.items()}
-    values = sum(tensor.size for tensor in model.values())
-    results = [
-        Result(
-            weight,
-            {
-                name: start + rng.normal(0, 0.01, start.shape).astype("f4")
-                for name, start in model.items()
-            },
-            {"loss": 0.5},
-        )
-        for weight in WEIGHTS
-    ]
-
-    public, _ = phe.generate_paillier_keypair(n_length=2048)
-    started = time.process_time()
-    for value in model["0.weight"].ravel()[:PHE_VALUES].tolist():
-        public.encrypt(value)
-    theirs = (time.process_time() - started) / PHE_VALUES * values
-    print(f"phe, value by value: {theirs:.0f} s (extrapolated from {PHE_VALUES} values)")
-
-    paillier = InMemory(PaillierCoordinator(None, 2048, "packed", Risks()), Settings())
+    sheet, (model, results) = Sheet("mlp_upload"), generate()
+    phe_key, _ = phe.generate_paillier_keypair(n_length=KEY_BITS)
+    paillier = InMemory(PaillierCoordinator(None, KEY_BITS, "packed", Risks()), Settings())
+    samples = [phe_seconds(phe_key, model) for _ in WEIGHTS]
     paillier.average(model, results)
+    samples += [phe_seconds(phe_key, model) for _ in WEIGHTS]
     # The sites share this process, so the first of them builds the table of powers.
-    cold = max(paillier.site_seconds[-2].values())
-    paillier.average(model, results)
-    warm = max(paillier.site_seconds[0].values())
-    print(f"Paillier site, building its table: {cold:.2f} s, {theirs / cold:.0f} times faster")
-    print(f"Paillier site, table kept: {warm:.2f} s, {theirs / warm:.0f} times faster")
-    contribution, part = (max(sizes.values()) / values for sizes in paillier.bytes_up)
-    print(f"Paillier bytes a value: {contribution:.2f}, and {part:.2f} more as a key holder")
+    cold, *warm = paillier.site_seconds[-2].values()
+    theirs, ours = statistics.median(samples), statistics.median(warm)
+    sheet.add(f"Encrypt: phe, extrapolated from {PHE_VALUES * len(samples)} values", theirs, "s")
+    sheet.add("Encrypt: a Paillier site", ours, "s")
+    sheet.add("phe's time over ours", theirs / ours, "×", at_least=800)
+    sheet.add("The same, when the site must build its table", theirs / cold, "×", at_least=800)
+    contribution, part = (max(sizes.values()) / VALUES for sizes in paillier.bytes_up[-2:])
+    sheet.add("Upload: Paillier", contribution, "bytes a value", at_most=8.5)
+    sheet.add("Upload: more as a key holder", part, "bytes a value", at_most=4.3)
 
     sharing = InMemory(SecretShareCoordinator(Risks()), Settings())
     for _ in range(2):
         sharing.average(model, results)
-    print(f"Secret sharing bytes a value: {max(sharing.report.bytes_up.values()) / values:.2f}")
+    sent = max(sharing.report.bytes_up.values()) / VALUES
+    sheet.add("Upload: secret sharing", sent, "bytes a value", at_most=4.1)
+    sheet.finish(phe=samples, cold=cold, warm=warm)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""flower-secure beside its peers. `python -m benchmarks` runs them all."""
