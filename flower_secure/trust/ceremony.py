@@ -8,7 +8,7 @@ from flower_secure.crypto import channel
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import KeyShare, deal
 from flower_secure.errors import FileError, SettingError, WireError
-from flower_secure.protocol.paillier.messages import KEY_SIZES
+from flower_secure.protocol.paillier.messages import KEY_SIZES, MAX_HOLDERS
 from flower_secure.trust import documents
 from flower_secure.trust.documents import Document, Hex, Hex32
 from flower_secure.trust.identity import UnlockedIdentity
@@ -46,6 +46,8 @@ def hold_ceremony(
             f"{least} to {len(holders)}, so that 2t > n + c "
             f"for n = {len(holders)} holders and c = {roster.colluders} colluders",
         )
+    if len(holders) > MAX_HOLDERS:
+        raise SettingError("full members", len(holders), f"at most {MAX_HOLDERS} to hold a key")
     if key_bits not in KEY_SIZES:
         raise SettingError("key-bits", key_bits, "2048, 3072 or 4096")
     # The search for primes can take minutes.

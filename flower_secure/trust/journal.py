@@ -3,7 +3,8 @@
 import hashlib
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from flower_secure.errors import FileError, Refusal
@@ -32,6 +33,25 @@ def start_journal(path: Path) -> None:
 
 def advance(path: Path, name: str, position: int) -> bool:
     """Durably record a position under a name, unless one as high is there. Tell whether it did."""
+    with _locked(path) as database:
+        positions = _verified(path, database)
+        if name in positions and int(positions[name]) >= position:
+            return False
+        positions[name] = str(position)
+        database.execute("REPLACE INTO positions VALUES (?, ?)", (name, positions[name]))
+        database.execute("UPDATE seal SET digest = ?", [_digest(positions)])
+        database.execute("COMMIT")
+        return True
+
+
+def check_journal(path: Path) -> None:
+    """Refuse a journal that is missing or damaged."""
+    with _locked(path) as database:
+        _verified(path, database)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[sqlite3.Connection]:
     # mode=rw never creates a file.
     address = f"{path.absolute().as_uri()}?mode=rw"
     try:
@@ -42,16 +62,9 @@ def advance(path: Path, name: str, position: int) -> bool:
             database.execute("PRAGMA synchronous = EXTRA")
             database.execute("PRAGMA fullfsync = ON")
             database.execute("BEGIN IMMEDIATE")
-            positions = _verified(path, database)
-            if name in positions and int(positions[name]) >= position:
-                return False
-            positions[name] = str(position)
-            database.execute("REPLACE INTO positions VALUES (?, ?)", (name, positions[name]))
-            database.execute("UPDATE seal SET digest = ?", [_digest(positions)])
-            database.execute("COMMIT")
-            return True
+            yield database
     except (sqlite3.Error, UnicodeDecodeError) as error:
-        cause = getattr(error, "sqlite_errorname", "damaged")
+        cause = getattr(error, "sqlite_errorname", "unreadable text")
         raise _unusable(f"{path} is missing, damaged or cannot be written ({cause})") from None
 
 

@@ -110,7 +110,7 @@ class Keyring:
         # The new share is in place before the copy that brought it goes.
         with _destroying(delivered if self.share in incoming else None):
             self._switch(installed, incoming)
-        if offered not in installed.values():
+        if offered not in installed.values() and not self._archived(offered).exists():
             # Nothing has been done under a new key or roster, so a lost journal may start again.
             start_journal(self.journal)
 

@@ -125,6 +125,11 @@ class KeyFile(Document):
     verifiers: tuple[Number, ...]
 
     @property
+    def bits(self) -> int:
+        """The size of the modulus."""
+        return int(self.modulus, 16).bit_length()
+
+    @property
     def pinned(self) -> CeremonyKey:
         """The key as the protocol uses it."""
         public = PublicKey(int(self.modulus, 16), int(self.base, 16))
