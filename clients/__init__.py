@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from flower_secure.clients.head import PersonalHead, shared_part
 from flower_secure.clients.mod import SecureMod, secure_mod
 
 if TYPE_CHECKING:
     from flower_secure.clients.dp.client import DPClient
 
-__all__ = ["DPClient", "SecureMod", "secure_mod"]
+__all__ = ["DPClient", "PersonalHead", "SecureMod", "secure_mod", "shared_part"]
 
 
 def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import copy
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -23,6 +23,8 @@ from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import read_table
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
 from flower_secure.clients.dp.step import noised_step, sampled_gradient_sum
+from flower_secure.clients.head import PersonalHead
+from flower_secure.encoding.model import Tensor as Array
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import handoff
 from flower_secure.privacy.accounting import require_choice, require_positive
@@ -79,6 +81,9 @@ class DPClient(NumPyClient):
         noised once, which is charged to ε.
     held_out
         Features and labels for `evaluate`. They are not covered by ε.
+    personal
+        Names of layers that stay at this site, as `PersonalHead` describes. They are clipped and
+        noised in the same step as the rest. It needs local noise.
     device
         Where to train. By default a CUDA GPU if there is one.
 
@@ -111,6 +116,7 @@ class DPClient(NumPyClient):
         max_rounds_per_patient: int | None = None,
         public_size: int | None = None,
         held_out: tuple[ArrayLike | Tensor, ArrayLike | Tensor] | None = None,
+        personal: Collection[str] = (),
         device: str | torch.device | None = None,
     ) -> None:
         self._plan = Plan(
@@ -124,6 +130,11 @@ class DPClient(NumPyClient):
         check_layers(model)
         self._model = model
         self._noise = noise
+        if personal and noise != "local":
+            raise SettingError("noise", noise, "'local' with personal layers")
+        self._head = (
+            PersonalHead(self._state(), personal, context, private=True) if personal else None
+        )
         ledger = Ledger.from_node_config(context.node_config)
         self._budget = Budget(self._plan, context, ledger)
         self._clipping_norm = float(clipping_norm)
@@ -140,8 +151,9 @@ class DPClient(NumPyClient):
         self._held_out = None if held_out is None else read_table(model, *held_out)
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
-        """Give copies of the model's arrays, in `state_dict` order."""
-        return [value.cpu().numpy().copy() for value in self._model.state_dict().values()]
+        """Give copies of the model's shared arrays, in `state_dict` order."""
+        state = self._state()
+        return list(state.values()) if self._head is None else self._head.select(state)
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -197,7 +209,8 @@ class DPClient(NumPyClient):
                 parameter.copy_(clipper.parameters[name])
         if offer is not None:
             offer.noised_locally = True
-        return self.get_parameters({}), spending.size, dict(plan.public_metrics(spending))
+        arrays = self.get_parameters({}) if self._head is None else self._head.keep(self._state())
+        return arrays, spending.size, dict(plan.public_metrics(spending))
 
     def _hand_over_sum(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
@@ -212,7 +225,14 @@ class DPClient(NumPyClient):
         method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
         return method(self._model, self._loss, self._clipping_norm, self._device)
 
+    def _state(self) -> dict[str, Array]:
+        return {
+            name: value.cpu().numpy().copy() for name, value in self._model.state_dict().items()
+        }
+
     def _load(self, parameters: NDArrays) -> None:
+        if self._head is not None:
+            parameters = list(self._head.join(parameters).values())
         state = self._model.state_dict()
         if len(parameters) != len(state):
             raise Refusal(

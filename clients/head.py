@@ -1,0 +1,115 @@
+"""Layers that stay at a site, while the rest of the model is aggregated."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flwr.app import Context
+
+from flower_secure.encoding.model import Model, Tensor
+from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.files import check_format, write_atomically
+from flower_secure.privacy import handoff
+from flower_secure.records.arrays import to_model, to_record
+
+FORMAT = 1
+_STATE = "flower-secure.head"
+
+
+def shared_part(state: Model, personal: Collection[str]) -> dict[str, Tensor]:
+    """Return a `state_dict` without the personal layers: the coordinator's global model."""
+    if isinstance(personal, str):
+        raise SettingError("personal", personal, "a list of layer names")
+
+    def within(layer: str) -> set[str]:
+        return {name for name in state if f"{name}.".startswith(f"{layer}.")}
+
+    for layer in personal:
+        if not within(layer):
+            raise SettingError("personal", layer, f"a layer of the model, as in {list(state)[:6]}")
+    own = set().union(*map(within, personal))
+    if len(own) == len(state):
+        raise SettingError("personal", list(personal), "only some of the model's layers")
+    return {name: np.asarray(tensor) for name, tensor in state.items() if name not in own}
+
+
+class PersonalHead:
+    """Keeps a site's own layers from round to round.
+
+    They live in `context.state`. If the node config has `personal-head`, they live in that file
+    instead, where they outlast a restart and the run.
+
+    Parameters
+    ----------
+    state
+        The whole model's `state_dict`, whose personal layers are the ones to start from.
+    personal
+        The names of those layers, such as `["head"]`.
+    context
+        The context that Flower gave to the app.
+    private
+        Whether they are trained with DP-SGD only. `DPClient` sets it.
+    """
+
+    def __init__(
+        self, state: Model, personal: Collection[str], context: Context, *, private: bool = False
+    ) -> None:
+        self._first = {name: np.array(np.asarray(tensor)) for name, tensor in state.items()}
+        self._shared = list(shared_part(state, personal))
+        self._context, self._private = context, private
+        self._state_name = f"{_STATE}.private" if private else _STATE
+        path = context.node_config.get("personal-head")
+        self._path = None if path is None else Path(str(path))
+
+    def join(self, shared: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return the whole `state_dict`: the global model's arrays, and the site's own."""
+        if len(shared) != len(self._shared):
+            detail = (
+                f"got {len(shared)} arrays for {len(self._shared)} shared ones: use shared_part"
+            )
+            raise Refusal("model-mismatch", detail)
+        own = self._kept()
+        expected = {name: self._first[name].shape for name in self._first.keys() - {*self._shared}}
+        if own and {name: tensor.shape for name, tensor in own.items()} != expected:
+            raise Refusal("model-mismatch", "the kept personal layers are of another model")
+        whole = {**self._first, **own, **dict(zip(self._shared, shared, strict=True))}
+        return {name: np.array(tensor) for name, tensor in whole.items()}
+
+    def select(self, state: Model) -> list[Tensor]:
+        """Return the shared arrays of a whole `state_dict`."""
+        return [np.asarray(state[name]) for name in self._shared]
+
+    def keep(self, state: Model) -> list[Tensor]:
+        """Store the personal layers of a trained `state_dict`, and return the shared arrays."""
+        offer = handoff.current()
+        if offer is not None and offer.terms is not None and offer.terms.mode != "local":
+            raise Refusal("noise-mismatch", "a personal head needs local noise")
+        own = {
+            name: np.asarray(state[name], order="C") for name in state if name not in self._shared
+        }
+        if self._path is None:
+            self._context.state[self._state_name] = to_record(own)
+        else:
+            header = {"format": str(FORMAT), "private": str(self._private)}
+            write_atomically(self._path, safetensors.numpy.save(own, header), mode=0o600)
+        return self.select(state)
+
+    def _kept(self) -> Model:
+        if self._path is None:
+            record = self._context.state.array_records.get(self._state_name)
+            return {} if record is None else to_model(record)
+        if not self._path.exists():
+            return {}
+        try:
+            with safetensors.safe_open(self._path, "numpy") as file:
+                header = file.metadata() or {}
+            check_format(self._path, "personal head", int(header.get("format", 0)), FORMAT)
+            own: Model = safetensors.numpy.load_file(self._path)
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            raise FileError(f"{self._path} is not a whole personal head: {error}") from None
+        if self._private and header.get("private") != "True":
+            # Its layers would steer every later gradient by patients' data, with no noise.
+            raise Refusal("unsafe-model", f"{self._path} was trained without DP: name another file")
+        return own
