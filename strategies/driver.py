@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 
 from flower_secure.encoding.model import Model
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.protocol.link import NO_MOD, NO_REPLY, Exchange, Replies, Steps
+from flower_secure.protocol.link import NO_MOD, NO_REPLY, UNAPPROVED, Exchange, Replies, Steps
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Keys, Reply
 from flower_secure.rounds.coordinator import Coordinator
@@ -158,6 +158,8 @@ def read_replies(replies: Iterable[Message]) -> Iterator[tuple[int, Reply | str]
 
 def _failure_code(error: Error) -> str:
     reason = error.reason or ""
+    if error.code == ErrorCode.INVALID_FAB:
+        return UNAPPROVED
     if reason.startswith(envelope.NAME):
         return "site-error"
     if error.code == ErrorCode.MOD_FAILED_PRECONDITION:

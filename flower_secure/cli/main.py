@@ -8,14 +8,20 @@ import typer
 
 from flower_secure.cli.advise import advise
 from flower_secure.cli.bench import bench
+from flower_secure.cli.bundle import bundle
+from flower_secure.cli.keys import keys
 from flower_secure.cli.ledger import ledger
 from flower_secure.cli.simulate import simulate
+from flower_secure.cli.supernode import supernode
 from flower_secure.errors import FlowerSecureError, SettingError
 
 # Typer's own tracebacks can show local variables, which may hold keys or patient data.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(simulate)
 app.command()(ledger)
+app.command()(bundle)
+app.command()(supernode)
+app.add_typer(keys, name="keys")
 app.command()(bench)
 app.command()(advise)
 

@@ -18,6 +18,7 @@ NO_MOD = "no-mod"
 WRONG_VERSION = "wrong-version"
 WRONG_ROSTER = "wrong-roster"
 KEY_LOST = "key-lost"
+UNAPPROVED = "unapproved-bundle"
 
 
 @dataclass(frozen=True)

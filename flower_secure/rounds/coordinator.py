@@ -9,7 +9,7 @@ from typing import Any
 from flower_secure.encoding.model import Model, is_real
 from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.link import KEY_LOST, NO_MOD, WRONG_ROSTER, Link, Steps
+from flower_secure.protocol.link import KEY_LOST, NO_MOD, UNAPPROVED, WRONG_ROSTER, Link, Steps
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.sizing import majority
 from flower_secure.protocol.summing import require_sites
@@ -26,6 +26,8 @@ _FIXES = {
     "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log",
     WRONG_ROSTER: "and the coordinator do not have the same roster: give the strategy, and every "
     "site's policy, the consortium's current one",
+    UNAPPROVED: "has not approved this app bundle: its policy's approved-bundles must list the "
+    "hash that `flower-secure bundle` prints",
 }
 
 

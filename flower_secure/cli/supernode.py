@@ -1,0 +1,30 @@
+"""`flower-secure supernode`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+
+def supernode(
+    superlink: Annotated[str, Option(help="The SuperLink, as HOST:PORT.")],
+    root_certificates: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="The certificate of the SuperLink's CA.")
+    ],
+    auth_supernode_private_key: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="The key that the SuperLink has registered.")
+    ],
+    node_config: Annotated[
+        str, Option(help='As for flower-supernode. It must set secure-policy="FILE".')
+    ],
+    port: Annotated[int, Option(min=1, max=65535, help="A free port on loopback.")] = 9094,
+) -> None:
+    """Start a SuperNode that runs only the app bundles that the site's policy approves."""
+    from flower_secure.clients.supernode import run_supernode
+
+    connection = {
+        "superlink": superlink,
+        "root-certificates": root_certificates,
+        "auth-supernode-private-key": auth_supernode_private_key,
+    }
+    run_supernode(connection, port, node_config)
