@@ -100,5 +100,8 @@ def make_consortium(folder, sites=3, *, colluders=0, light=None, threshold=None,
         "dp": "not-required",
     }
     for name in files.sites:
-        files.edit_policy(name, relay=files.light.get(name), **defaults | policy)
+        served = [site for site, relay in files.light.items() if relay == name]
+        files.edit_policy(
+            name, relay=files.light.get(name), relays_for=served or None, **defaults | policy
+        )
     return files

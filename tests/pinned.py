@@ -48,7 +48,8 @@ class Pinned(Federation):
                 lambda s=share: s,
                 relay,
             )
-            self.rules[site] = SiteRules(pin=pin)
+            served = [str(light) for light in relays if relays[light] == site]
+            self.rules[site] = SiteRules(pin=replace(pin, relays_for=served))
         if scheme == "secret-share":
             super().__init__(PinnedSecretShareCoordinator(self.consortium), **settings)
         else:

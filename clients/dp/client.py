@@ -119,6 +119,8 @@ class DPClient(NumPyClient):
         personal: Collection[str] = (),
         device: str | torch.device | None = None,
     ) -> None:
+        if offer := handoff.current():
+            offer.has_dp_client = True
         self._plan = Plan(
             epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule
         )

@@ -27,8 +27,16 @@ _WEIGHT_ROOM = 4.0
 def count_magnitudes(magnitudes: Sequence[float], out: Integers) -> None:
     """Mark, in a zeroed table, the least power of four that bounds each magnitude."""
     for row, magnitude in enumerate(magnitudes):
-        bucket = math.ceil((math.log2(max(magnitude, SMALLEST)) - _LEAST_EXPONENT) / 2)
-        out[row * BUCKETS + bucket] = 1
+        out[row * BUCKETS + _bucket(magnitude)] = 1
+
+
+def band_top(magnitude: float) -> float:
+    """Return the least power of four that bounds a magnitude."""
+    return SMALLEST * 4.0 ** _bucket(magnitude)
+
+
+def _bucket(magnitude: float) -> int:
+    return math.ceil((math.log2(max(magnitude, SMALLEST)) - _LEAST_EXPONENT) / 2)
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ def precise_grid(
         # No promise can be made beforehand. The opened total weight decides.
         return Grid(bits, ranges)
     widest = max((span / error for span, error in zip(ranges, errors, strict=True)), default=0)
-    return Grid(bits, ranges, min(seen.least_weight, widest / limit))
+    return Grid(bits, ranges, min(seen.least_weight, band_top(widest / limit)))
 
 
 def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Grid:

@@ -44,12 +44,15 @@ class Handoff:
     clipped_sum
         Set by `DPClient` under such terms: minus the sum of the sampled, clipped gradients, in
         `state_dict` order, with None for a tensor that is not trained.
+    has_dp_client
+        Set when a `DPClient` is built, whose refusals may reach the coordinator.
     noised_locally
         Set by `DPClient` once it has charged and run its own DP-SGD.
     """
 
     terms: NoiseTerms | None
     clipped_sum: Sequence[NDArray[Any] | None] | None = None
+    has_dp_client: bool = False
     noised_locally: bool = False
 
 

@@ -13,6 +13,8 @@ MAX_SITES = 50_000
 MAX_VALUES = 1 << 29
 MAX_BITS = 60
 MAX_ATTEMPTS = 2
+# Wide numbers are summed digit by digit, and smaller digits would say more about each.
+_LEAST_LIMIT = 127
 # By default a mean is off by under half of this, times max(1, the tensor's magnitude).
 TOLERANCE = 1e-6
 
@@ -86,7 +88,10 @@ class Plan(Message):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if not self.min_sites <= len(set(self.cohort)) == len(self.cohort) or self.limit < 1:
+        if (
+            not self.min_sites <= len(set(self.cohort)) == len(self.cohort)
+            or self.limit < _LEAST_LIMIT
+        ):
             raise ValueError("the cohort repeats a site, or does not fit min_sites or the bits")
         return self
 

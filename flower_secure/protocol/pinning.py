@@ -115,6 +115,8 @@ class Pin:
         For a light member, the member that it trusts with its update.
     view
         A hash of the run config that this site was given.
+    relays_for
+        The light members whose updates this site takes into its own.
     """
 
     consortium: Consortium
@@ -125,6 +127,7 @@ class Pin:
     key_share: Callable[[], KeyShare | None] = field(repr=False)
     relay: str = ""
     view: bytes = b""
+    relays_for: Collection[str] = ()
 
     def signature(self, purpose: str, *parts: bytes) -> bytes:
         """Sign for `Consortium.verify`."""

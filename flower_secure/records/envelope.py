@@ -150,7 +150,10 @@ def instructions_digest(task: RecordDict, keys: Keys, message_type: str, group: 
     """Hash all that an app is sent besides the model, so that sites can tell it is the same."""
     model = find_model(task, keys, message_type.partition(".")[0])
     records = {
-        name: model_digest(to_model(record)) if isinstance(record, ArrayRecord) else dict(record)
+        # The type counts: an app that looks for a ConfigRecord does not find a MetricRecord.
+        name: model_digest(to_model(record))
+        if isinstance(record, ArrayRecord)
+        else [type(record).__name__, dict(record)]
         for name, record in task.items()
         if name != model
     }

@@ -68,6 +68,7 @@ class Averaging:
             noise=self._noise,
         )
         self._parcels: defaultdict[int, list[Parcel]] = defaultdict(list)
+        self._routes: dict[int, int] = {}
         self._relays: dict[int, int] = {}
 
     def run(self, cohort: Sequence[int], light: Sequence[int]) -> Steps[Mean]:
@@ -112,7 +113,8 @@ class Averaging:
         if requests:
             replies = yield from self.link.ask(requests, HandedOver, with_task=True)
             for site, reply in replies.items():
-                self._parcels[requests[site].relay.site].append(reply.parcel)
+                self._routes[site] = requests[site].relay.site
+                self._parcels[self._routes[site]].append(reply.parcel)
                 self._note_settings(site, reply.dp_settings)
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
@@ -186,7 +188,9 @@ class Averaging:
         self.link.seconds["protect"] += max(reply.protect_seconds for reply in replies.values())
         for site, reply in replies.items():
             self._note_settings(site, reply.dp_settings)
-            self._relays |= {light: site for light in reply.relayed if light in self.report.cohort}
+            self._relays |= {
+                light: site for light in reply.relayed if self._routes.get(light) == site
+            }
         # The sum of a metric that one site alone reports would be that site's value.
         offered = [set(reply.metrics) for reply in replies.values()]
         common = set.intersection(*offered)

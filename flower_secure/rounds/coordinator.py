@@ -11,7 +11,6 @@ from flower_secure.errors import MismatchError, RoundError, SettingError, WireEr
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.link import KEY_LOST, NO_MOD, UNAPPROVED, WRONG_ROSTER, Link, Steps
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
-from flower_secure.protocol.sizing import majority
 from flower_secure.protocol.summing import require_sites
 from flower_secure.rounds.averaging import Averaging
 from flower_secure.rounds.mean import Lessons, Mean
@@ -84,7 +83,7 @@ class Coordinator:
                     present = yield from self._greet(state, link, cohort, purpose, first)
                     light = [site for site in present if self._is_light(state.directory[site])]
                     present = [site for site in present if site not in light]
-                    min_sites = self._settings.min_sites or majority(len(cohort) - len(light))
+                    min_sites = self._settings.least_of(len(cohort) - len(light))
                     require_sites(link, len(present), min_sites)
                     yield from self._protocol.prepare(link, state.directory, present)
                 averaging = Averaging(

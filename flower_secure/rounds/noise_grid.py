@@ -41,8 +41,6 @@ def public_grid(
     site_bits: int | None,
 ) -> Grid:
     """Choose one range for all tensors."""
-    if terms.colluders >= min_sites:
-        raise SettingError("colluders", terms.colluders, f"under min_sites, which is {min_sites}")
     deviation = share_deviation(terms, min_sites)
     span = max(_least_span(terms, deviation), units * terms.clipping_norm + _TAIL * deviation)
     rounding = _ROUNDING_SHARE * terms.clipping_norm / math.sqrt(max(1, sum(sizes)))

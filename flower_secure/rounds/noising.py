@@ -1,6 +1,7 @@
 """A site's training under the noise that a plan calls for: clip, charge, add noise."""
 
 import json
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -16,7 +17,9 @@ from flower_secure.protocol.messages import SumId
 from flower_secure.rounds.messages import DP_SETTINGS
 from flower_secure.rounds.noise_grid import share_deviation
 from flower_secure.rounds.site_rules import SiteRules
-from flower_secure.rounds.work import Task, Update
+from flower_secure.rounds.work import Result, Task, Update
+
+_log = logging.getLogger("flwr.secure")
 
 _EVENTS = "noise-events"
 
@@ -30,16 +33,18 @@ def train(
     memory: Memory,
 ) -> Update:
     """Run the site's training, and return what may go into the sum."""
-    if terms is not None:
-        _check_trust(terms, rules)
-    with handoff.offering(terms) as offer:
-        update = Update.check(task, task.run())
     if terms is None:
-        if rules.ledger is not None and not offer.noised_locally:
-            raise Refusal("noise-required", "this site has a ledger, and the update has no noise")
-        return update
-    changes = _clipped_sum(offer, update) if terms.unit == "patient" else _clipped(update, terms)
+        return _without_terms(task, rules)
+    _check_trust(terms, rules)
+    # Charged first, since even how the training fails can depend on the data.
     spent = _charge(terms, sum_id, rules, memory)
+    with handoff.offering(terms) as offer:
+        if terms.unit == "patient":
+            update = Update.check(task, task.run())
+            changes = _clipped_sum(offer, update)
+        else:
+            update = _device_update(task, rules)
+            changes = _clipped(update, terms)
     deviation = share_deviation(terms, min_sites)
     noised = []
     for change, start in zip(changes, task.model.values(), strict=True):
@@ -55,6 +60,31 @@ def train(
     return replace(update, weight=1, tensors=noised, starts=None, metrics=spent, trained=trained)
 
 
+def _without_terms(task: Task, rules: SiteRules) -> Update:
+    """With a ledger, only DPClient's result or refusal may show, not how another app fared."""
+    with handoff.offering(None) as offer:
+        try:
+            update = Update.check(task, task.run())
+            if rules.ledger is None or offer.noised_locally:
+                return update
+        except Exception:
+            if rules.ledger is None or offer.has_dp_client:
+                raise
+            _log.exception("The site's training failed.")
+    raise Refusal("noise-required", "this site has a ledger, and the update has no noise")
+
+
+def _device_update(task: Task, rules: SiteRules) -> Update:
+    """With a ledger, a failure becomes an update of zero: the model could be chosen to cause it."""
+    try:
+        return Update.check(task, task.run())
+    except Exception:
+        if rules.ledger is None:
+            raise
+        _log.exception("The site's training failed, so it sends noise alone.")
+        return Update.check(task, Result(1, task.model))
+
+
 def _check_trust(terms: NoiseTerms, rules: SiteRules) -> None:
     if terms.mode == "distributed" and terms.colluders < rules.colluders:
         detail = f"the noise allows for {terms.colluders} colluders, not {rules.colluders}"
@@ -63,9 +93,7 @@ def _check_trust(terms: NoiseTerms, rules: SiteRules) -> None:
         raise Refusal("unsafe-noise", "local noise for patients is DPClient's to add")
     if terms.unit == "site" and terms.sample_rate != 1:
         raise Refusal("unsafe-noise", "the coordinator knows its sample, which so hides nothing")
-    # For patients, it is DPClient's own `noise` setting that agrees to central noise.
-    central = terms.mode == "central" and terms.unit == "site"
-    if central and rules.ledger is not None and not rules.trusts_coordinator:
+    if terms.mode == "central" and rules.ledger is not None and not rules.trusts_coordinator:
         raise Refusal("unsafe-noise", "central noise needs dp-trust-coordinator in the node config")
 
 

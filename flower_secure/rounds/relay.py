@@ -71,8 +71,8 @@ def merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Upd
 def _open(member: Member, parcel: Parcel, label: bytes, task: Task) -> Update:
     pin, sealed = member.seat.pinned, bytes(parcel.sealed)
     sender = pin.consortium.credentials(parcel.sender, member.run)
-    if sender.name not in pin.consortium.light or sender.relay != pin.name:
-        raise WireError("its sender is no light member that names this site")
+    if sender.name not in pin.relays_for or sender.relay != pin.name:
+        raise WireError("the policies of its sender and of this site do not name each other")
     key = member.seat.key
     pin.consortium.verify(sender.name, parcel.signature, "hand-over", label, key.public, sealed)
     try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.sum_noise import SumNoise
+from flower_secure.protocol.sizing import majority
 from flower_secure.rounds.messages import LEAST_KEEP
 
 
@@ -34,9 +35,17 @@ class Settings:
         if self.noise is not None:
             self._check_noise(self.noise)
 
+    def least_of(self, cohort: int) -> int:
+        """Return `min_sites`: by default a majority, and more than the noise's colluders."""
+        colluders = 0 if self.noise is None else self.noise.colluders
+        return self.min_sites or max(majority(cohort), colluders + 1)
+
     def _check_noise(self, noise: SumNoise) -> None:
         if not isinstance(noise, SumNoise):
             raise SettingError("noise", noise, "a PatientNoise or a SiteNoise")
+        if self.min_sites is not None and noise.colluders >= self.min_sites:
+            allowed = f"under min_sites, which is {self.min_sites}"
+            raise SettingError("colluders", noise.colluders, allowed)
         if noise.mode != "local" and self.keep < 1:
             allowed = f"1 under {noise.mode} noise, which does not cover what a site holds back"
             raise SettingError("keep", self.keep, allowed)

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from flower_secure.encoding.model import model_digest
+from flower_secure.encoding.ranges import band_top
 from flower_secure.errors import FileError, MismatchError, Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Memory
@@ -88,7 +89,9 @@ class Site:
             if relayed := relay.unwrap(member, request.parcels, label, task):
                 update = relay.merge(update, list(relayed.values()), layout.totals)
             if task.purpose == TRAIN:
-                update = update.thin(vector.selection, member.memory)
+                update = update.thin(
+                    vector.selection, member.memory, _held_back_for(work_id, layout)
+                )
             # A share of noise is sized for its own plan, so it gets no second attempt.
             if not layout.has_public_ranges:
                 shelf.put(label, update)
@@ -98,14 +101,16 @@ class Site:
             values = member.blank(plan)
             vector.write(update, values)
             share = member.protect(plan, request.brief, values)
+        # A finer time would follow the size of a sampled batch.
+        digits = 1 if any(dp_settings(update)) else 6
         return Contribution(
             share=share,
             in_range=in_range,
             metrics=metrics,
             dp_settings=dp_settings(update),
             relayed=tuple(relayed),
-            train_seconds=self._train_seconds,
-            protect_seconds=time.perf_counter() - started - self._train_seconds,
+            train_seconds=round(self._train_seconds, digits),
+            protect_seconds=round(time.perf_counter() - started - self._train_seconds, digits),
         )
 
     def _hand_over(self, request: HandOver, task: Task) -> HandedOver:
@@ -157,12 +162,21 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
     layout = vector.layout
     if (vector.length, len(vector.tensors)) != (plan.length, len(layout.ranges)):
         raise WireError("the plan's length or ranges do not fit the model")
+    if layout.least_weight and (
+        plan.sum_id.purpose != TRAIN or layout.least_weight != band_top(layout.least_weight)
+    ):
+        raise Refusal("unsafe-range", "whether the site fits would tell its weight too exactly")
     if relaying:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:
         if plan.sum_id.purpose != TRAIN or layout.keep < 1:
             raise Refusal("unsafe-noise", "this noise covers one whole update, and nothing else")
         check_grid(layout.noise, plan, layout.ranges)
+
+
+def _held_back_for(work_id: SumId, layout: Layout) -> bytes:
+    """Name the sequence of rounds, and the kind of noise, that held-back values belong to."""
+    return f"{work_id.series}/{layout.noise is not None}".encode()
 
 
 def _refuse_relaying(layout: Layout) -> None:

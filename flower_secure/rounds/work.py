@@ -87,10 +87,14 @@ class Update:
         for tensor, start in self.pairs:
             yield np.subtract(tensor, 0 if start is None else start, dtype=np.float64).ravel()
 
-    def thin(self, selection: Selection, memory: Memory) -> Self:
+    def thin(self, selection: Selection, memory: Memory, sequence: bytes) -> Self:
         """Keep the selected values. The others stay in `memory`, and join later updates."""
         if all(indices is None for indices in selection):
             return self
+        if memory.get("unsent") != sequence:
+            for name in [name for name in memory if name.startswith("unsent/")]:
+                del memory[name]
+            memory["unsent"] = sequence
         sent = []
         for place, (change, indices) in enumerate(zip(self.changes(), selection, strict=True)):
             if indices is None:

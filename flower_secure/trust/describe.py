@@ -61,6 +61,7 @@ def describe_policy(policy: Policy) -> str:
         ("key", policy.key and f"{policy.key.fingerprint}  epoch {policy.key.epoch}"),
         ("schemes", ", ".join(policy.schemes)),
         ("relay", policy.relay),
+        ("relays for", ", ".join(policy.relays_for)),
         ("colluders", str(policy.consortium.colluders)),
         ("min-sites", policy.min_sites),
         ("metrics", ", ".join(policy.metrics)),

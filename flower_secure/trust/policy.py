@@ -28,7 +28,7 @@ class Policy:
         The site, and its consortium with the policy's own number of colluders.
     roster, key, keyring
         The files behind those, and the folder of the site's identity.
-    schemes, relay
+    schemes, relay, relays_for
         See `Pin`.
     min_sites
         The fewest sites in a sum that may be opened.
@@ -58,6 +58,7 @@ class Policy:
         if self.key is not None:
             self.keyring.require_current(self.key)
         self.schemes, self.relay = tuple(written.schemes), written.relay
+        self.relays_for = tuple(written.relays_for)
 
         colluders = _at_least("colluders", written.colluders, self.roster.colluders, "the roster's")
         self.consortium = replace(consortium_of(self.roster, self.key), colluders=colluders)
@@ -93,6 +94,7 @@ class Policy:
             schemes=self.schemes,
             key_share=self.key_share,
             relay=self.relay,
+            relays_for=self.relays_for,
             view=view,
         )
 
@@ -105,6 +107,9 @@ class Policy:
             raise SettingError("relay", self.relay, "left out, since the site is a full member")
         elif self.key is None and set(self.schemes) != {"secret-share"}:
             raise FileError(f"the policy {self.path} allows a Paillier scheme, so it needs a 'key'")
+        for name in self.relays_for:
+            if name not in self.consortium.light:
+                raise SettingError("relays-for", name, "a light member of the roster")
         if self.min_sites > len(full):
             allowed = f"at most {len(full)}, the number of full members"
             raise SettingError("min-sites", self.min_sites, allowed)

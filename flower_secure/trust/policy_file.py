@@ -46,6 +46,7 @@ class PolicyFile(_Table):
     passphrase_file: _Text | None = None
     schemes: Annotated[list[Literal["secret-share", "packed", "lattice"]], Field(min_length=1)]
     relay: str = ""
+    relays_for: list[str] = Field(default_factory=list)
     colluders: int | None = None
     min_sites: int | None = None
     metrics: list[_Text] = Field(default_factory=list)

@@ -94,3 +94,12 @@ def test_compression_acts_after_local_noise_and_costs_no_epsilon():
     # The second round sends two rounds' noise on half of the values.
     assert np.mean(change**2) == pytest.approx(spent[1]["dp-noise-multiplier"] ** 2 / 4, rel=0.05)
     assert spent[0] == spent[1]
+
+
+def test_what_is_held_back_does_not_reach_another_sequence_of_rounds():
+    federation = Federation("secret-share", keep=0.25)
+    model, results = random_round(0)
+    federation.average(model, results)
+    federation.round = 0
+    mean = federation.average(model, [Result(1, model)] * 5)
+    assert np.array_equal(mean.tensors["weight"], model["weight"])

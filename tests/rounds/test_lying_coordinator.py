@@ -5,8 +5,9 @@ from dataclasses import replace
 import gmpy2
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
-from flower_secure.crypto import paillier, proofs, threshold
+from flower_secure.crypto import paillier, proofs, shamir, threshold
 from flower_secure.errors import MismatchError, RoundError, WireError
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
@@ -17,6 +18,7 @@ from flower_secure.protocol.paillier.pinned import DecryptSigned, ProvenPart
 from flower_secure.protocol.pinning import contribution_parts
 from flower_secure.protocol.secret_share import messages as sharing
 from flower_secure.protocol.secret_share.pinned import Endorse, Endorsement, UnmaskAgreed
+from flower_secure.records.envelope import Keys, instructions_digest
 from flower_secure.rounds.messages import Contribute, Contribution, Layout
 from flower_secure.rounds.work import Task
 from tests.engine import Federation, assert_mean, random_round, refusal_code
@@ -306,3 +308,28 @@ def test_a_sum_beyond_the_norm_bound_is_rejected():
     with pytest.raises(RoundError, match=r"norm-exceeded.*max_norm is 1"):
         federation.average(model, results)
     assert federation.report.error.startswith("norm-exceeded")
+
+
+def test_a_colluder_that_claims_the_victims_key_does_not_get_its_seeds(monkeypatch):
+    federation, requests = held("secret-share", Contribute)
+    plan = requests[2].plan
+    twin = federation.rules[COLLUDER].pin.vouch(
+        Identity(site=COLLUDER, key=plan.identities[0].key), federation.run
+    )
+    seeds, expand = [], shamir.stream_of
+    monkeypatch.setattr(
+        shamir, "stream_of", lambda seed: seeds.append(seed.tobytes()) or expand(seed)
+    )
+    assert ask_with(federation, requests[2], site=2, identities=(*plan.identities[:4], twin)).share
+    assert len(set(seeds)) == 5
+
+
+def test_probing_a_sites_weight_through_the_ranges():
+    federation, requests = held("secret-share", Contribute)
+    layout = altered(wire.decode(requests[1].plan.layout, Layout), least_weight=289.5)
+    assert ask_with(federation, requests[1], layout=wire.encode(layout)) == "unsafe-range"
+
+
+def test_the_same_values_in_another_kind_of_record_are_another_config():
+    tasks = [RecordDict({"config": kind({"lr": 0.0})}) for kind in (ConfigRecord, MetricRecord)]
+    assert len({instructions_digest(task, Keys(), "train", "1") for task in tasks}) == 2

@@ -189,6 +189,7 @@ def test_with_a_ledger_a_restart_does_not_reset_the_runs_budget(tmp_path):
     [
         (None, {}, "noise-required"),
         (site_noise("central"), {}, "unsafe-noise"),
+        (patient_noise("central"), {}, "unsafe-noise"),
         (site_noise("distributed"), {"colluders": 1}, "unsafe-noise"),
     ],
 )
@@ -208,9 +209,44 @@ def test_a_site_with_a_ledger_may_trust_the_coordinator(tmp_path):
         ({"noise": patient_noise("distributed"), "bits": 8}, r"bits = 8 .* 2\d or more"),
         ({"noise": site_noise("central"), "bits": 16}, "bits = 16"),
         ({"noise": site_noise("distributed"), "keep": 0.5}, "keep = 0.5"),
-        ({"noise": site_noise("distributed", colluders=3)}, "colluders = 3 .* under min_sites"),
+        (
+            {"noise": site_noise("distributed", colluders=3), "min_sites": 3},
+            "colluders = 3 .* under min_sites",
+        ),
     ],
 )
 def test_settings_that_would_void_epsilon_are_refused(settings, message):
     with pytest.raises(SettingError, match=message):
         Federation("secret-share", **settings).average(*zeros())
+
+
+def failing_round():
+    model, results = zeros()
+    results[0] = Result(1, {"w": np.full(4, np.inf)})
+    results[1] = Result(0, model)
+    results[2] = None
+    return model, results
+
+
+def test_with_a_ledger_how_a_devices_training_fails_does_not_show(tmp_path):
+    federation = with_ledgers(tmp_path, site_noise("local"))
+    assert federation.average(*failing_round()).weight == 5
+    with pytest.raises(RoundError, match="5 × noise-required"):
+        with_ledgers(tmp_path, None).average(*failing_round())
+
+
+def test_a_round_that_fails_after_seeing_patients_is_charged(tmp_path):
+    federation = with_ledgers(tmp_path, patient_noise("distributed"))
+    with pytest.raises(RoundError):
+        federation.average(*failing_round())
+    assert len(Ledger(tmp_path / "1.db", "a", 3).events()) == 1
+
+
+def test_a_cohort_that_shrinks_to_the_colluders_loses_only_its_round():
+    federation, (model, results) = (
+        Federation("secret-share", noise=site_noise("distributed", colluders=2)),
+        zeros(),
+    )
+    federation.average(model, results)
+    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+        federation.average(model, results[:2])

@@ -96,3 +96,9 @@ def test_under_noise_a_light_site_adds_its_own_or_stays_out():
         federation = Pinned("secret-share", {6: 2}, noise=SiteNoise(mode=mode, **settings))
         assert federation.average(*random_round(0, sites=6)).weight == weight
         assert (6 in federation.report.public) == (mode == "local")
+
+
+def test_a_relay_serves_only_the_sites_that_its_policy_names():
+    federation, (model, results) = Pinned("secret-share", {6: 2}), random_round(0, sites=6, size=2)
+    federation.repin(6, relay="3")
+    assert_mean(federation.average(model, results), results[:5])

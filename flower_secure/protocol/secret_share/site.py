@@ -40,7 +40,13 @@ class SecretShareSite(SiteProtocol):
         if [identity.site for identity in identities] != neighbours:
             raise WireError("the keys are not those of this site's neighbours")
         size = _KEY_BYTES + shamir.SEED_MATERIAL_BYTES
-        agreed = [self.seat.key.agree(peer.key, "pair", plan.digest, size) for peer in identities]
+        # The ids matter: a site that claims another's key must not get that one's seeds.
+        agreed = [
+            self.seat.key.agree(
+                peer.key, "pair", plan.digest + _address(*sorted((me, peer.site))), size
+            )
+            for peer in identities
+        ]
         keys = tuple(material[:_KEY_BYTES] for material in agreed)
         materials = [secrets.token_bytes(shamir.SEED_MATERIAL_BYTES)]
         materials += [material[_KEY_BYTES:] for material in agreed]
