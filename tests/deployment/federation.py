@@ -109,19 +109,20 @@ class Party:
 
 @dataclass
 class Site:
-    """A site with its key. Changes to `config` and `flags` apply at its next start."""
+    """A site with its key. Changes to `config`, `flags` and `heading` apply at its next start."""
 
     party: Party
     config: dict
     flags: tuple
     node_id: int | None = None
     process: Process | None = None
+    heading: str = "Start the SuperNode"
 
     def launch(self):
         """Start the SuperNode, without waiting for it to connect."""
         config = " ".join(f"{key}={json.dumps(value)}" for key, value in self.config.items())
         self.process = self.party.launch(
-            "Start the SuperNode", self.flags, NODE_PORT=str(_free_port()), NODE_CONFIG=config
+            self.heading, self.flags, NODE_PORT=str(_free_port()), NODE_CONFIG=config
         )
 
     def connects(self):
@@ -137,13 +138,17 @@ class Run:
     coordinator: Party
     process: Process
 
+    @property
+    def id(self):
+        started = re.search(r"started run (\d+)", self.process.log)
+        assert started, self.process.log
+        return started[1]
+
     def finish(self):
         """Wait for the end, and return Flower's status of the run and its details."""
         self.process.wait_until(lambda: self.process.ended)
-        started = re.search(r"started run (\d+)", self.process.log)
-        assert started, self.process.log
         runs = json.loads(self.coordinator.follow("See how it ended"))["runs"]
-        (run,) = (run for run in runs if str(run["run-id"]) == started[1])
+        (run,) = (run for run in runs if str(run["run-id"]) == self.id)
         return run["status"], run["status-details"]
 
 
@@ -169,9 +174,13 @@ class Federation:
     def __exit__(self, *exception):
         self._cleanup.close()
 
+    def add_party(self, name, **variables):
+        """Make a further machine, with nothing on it."""
+        return Party(self._folder / name, self._variables | variables, self._cleanup)
+
     def add_site(self, name, config=None, flags=(), register=True):
         """Make a site, not yet started. `flags` go to `flower-supernode`."""
-        party = Party(self._folder / name, self._variables | {"SITE": name}, self._cleanup)
+        party = self.add_party(name, SITE=name)
         shutil.copy(self.coordinator.folder / "ca.crt", party.folder)
         party.follow("Make the site's key")
         site = Site(party, dict(config or {}), tuple(flags))

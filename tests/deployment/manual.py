@@ -1,14 +1,15 @@
-"""The shell commands of docs/deployment.md."""
+"""The shell commands of docs/deployment.md and docs/consortium.md."""
 
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "consortium.md")]
 
 
 def commands(heading):
-    """Return the one shell block under a heading."""
-    sections = re.split(r"^#{2,} ", PAGE.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    """Return the one shell block under a heading, which only one of the pages may have."""
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    sections = re.split(r"^#+ ", manual, flags=re.MULTILINE)
     (section,) = (text for text in sections if text.startswith(f"{heading}\n"))
     (block,) = re.findall(r"^```sh\n(.*?)\n```", section, flags=re.MULTILINE | re.DOTALL)
     return block

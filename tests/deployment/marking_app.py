@@ -14,7 +14,7 @@ clientapp = "marking_client:app"
 
 [tool.flwr.app.config]
 word = "own"
-roster = ""
+overridden = ""
 """
 
 CLIENT = """\
@@ -48,8 +48,7 @@ app = ServerApp()
 @app.main()
 def main(grid, context):
     everyone = FedAvg(min_train_nodes=3, min_available_nodes=3)
-    strategy = SecretShareStrategy(everyone, roster=context.run_config["roster"])
-    strategy.start(grid, ArrayRecord([np.zeros(3)]), 1)
+    SecretShareStrategy(everyone).start(grid, ArrayRecord([np.zeros(3)]), 1)
 """
 
 

@@ -96,11 +96,11 @@ def other(tmp_path):
 
 
 def test_an_approved_bundle_runs_with_its_own_config_and_the_runs_overrides(node, approved):
-    reply = node.ask(approved, stored_config={"planted": 1}, override_config={"roster": "given"})
+    reply = node.ask(approved, stored_config={"planted": 1}, override_config={"overridden": "yes"})
     assert not reply.has_error()
     assert approved.ran
     seen = node.state.get_run_series_context(SERIES).state["seen"]
-    assert dict(seen) == {"word": "own", "roster": "given"}
+    assert dict(seen) == {"word": "own", "overridden": "yes"}
 
 
 def test_an_unapproved_bundle_is_not_even_unpacked(node, approved, other):

@@ -1,0 +1,1 @@
+"""A Flower app that predicts readmission from made-up patients."""
