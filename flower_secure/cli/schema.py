@@ -1,0 +1,72 @@
+"""`flower-secure schema`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+from flower_secure.errors import FileError, SettingError
+
+
+def schema(
+    files: Annotated[list[Path], Argument(help="CSV, TSV (also gzipped), xlsx or Parquet files.")],
+    label: Annotated[str | None, Option(metavar="COL", help="The column to predict.")] = None,
+    positive: Annotated[
+        list[str] | None,
+        Option(metavar="VALUE", help="A positive label, or a comparison like '>0'. Repeatable."),
+    ] = None,
+    patient_column: Annotated[
+        str | None, Option(metavar="COL", help="Tells which rows are one patient's.")
+    ] = None,
+    site_column: Annotated[str | None, Option(metavar="COL", help="Names each row's site.")] = None,
+    drop: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column to leave out. Repeatable.")
+    ] = None,
+    names: Annotated[
+        str | None, Option(metavar="A,B,...", help="The columns of files without a header.")
+    ] = None,
+    decimal: Annotated[
+        str | None, Option(metavar="MARK", help="'.' or ',', where the files leave it open.")
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The new schema.", show_default="standard output")
+    ] = None,
+    check: Annotated[
+        Path | None, Option(metavar="SCHEMA", help="Draft nothing: check the files against this.")
+    ] = None,
+) -> None:
+    """Draft a schema for review from a site's tables, or check tables against a schema."""
+    from flower_secure.files import write_atomically
+    from flower_secure.simulations import tables
+    from flower_secure.simulations.tables.review import describe_draft, describe_site
+
+    if check is not None:
+        if any((label, positive, patient_column, site_column, drop, names, decimal, out)):
+            raise SettingError("check", str(check), "the only option: the schema holds the rest")
+        agreed = tables.load_schema(check)
+        sites = tables.read_sites(files, agreed)
+        for site in sites:
+            for note in site.notes:
+                echo(note, err=True)
+        if agreed.label:
+            tables.require_classes(sites)
+        for site in sites:
+            echo(describe_site(site))
+        return
+    if out is not None and out.exists():
+        raise FileError(f"{out} exists already, and is not overwritten")
+    draft = tables.draft_schema(
+        files,
+        label=label,
+        positive=positive or (),
+        patient_column=patient_column,
+        site_column=site_column,
+        drop=drop or (),
+        names=[name.strip() for name in names.split(",")] if names else (),
+        decimal=decimal,
+    )
+    if out is None:
+        echo(tables.schema_text(draft).encode(), nl=False)
+    else:
+        write_atomically(out, tables.schema_text(draft).encode())
+    echo(describe_draft(draft), err=True)
