@@ -22,13 +22,15 @@ from flwr.serverapp import Grid
 from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.clients import secure_mod
-from flower_secure.simulations import logistic
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
+from flower_secure.simulations.logistic import Logistic
 from flower_secure.simulations.recipe import Recipe
+from flower_secure.simulations.scoring import score
 from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.site_training import train_round
 from flower_secure.simulations.summary import epsilon_spent
+from flower_secure.simulations.task import Weights
 
 RECIPE = Recipe(
     public_size=52_000,
@@ -121,17 +123,17 @@ class InProcessGrid:
         return [self._app(each, self._contexts[each.metadata.dst_node_id]) for each in messages]
 
 
-def federate(sites: list[Patients], settings: Settings) -> tuple[logistic.Weights, float | None]:
+def federate(sites: list[Patients], settings: Settings) -> tuple[Weights, float | None]:
     """Train, and return the model with the ε that the sites report."""
-    app = ClientApp(mods=[secure_mod])
+    app, model = ClientApp(mods=[secure_mod]), Logistic(sites[0].features.shape[1])
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         patients = sites[int(context.node_config["partition-id"])]
-        return train_round(message, context, patients, settings, RECIPE)
+        return train_round(message, context, patients, model, RECIPE, settings)
 
     strategy = build_strategy(settings, RECIPE)
-    initial = logistic.initial_weights(sites[0].features.shape[1], settings.seed)
+    initial = model.initial_weights(settings.seed)
     result = strategy.start(
         cast(Grid, InProcessGrid(app, len(sites))),
         ArrayRecord({name: Array(values) for name, values in initial.items()}),
@@ -157,6 +159,7 @@ def main() -> None:
     torch.set_num_threads(1)  # The tensors are too small to gain from more.
 
     patients = load_patients(options.file)
+    model = Logistic(patients.features.shape[1])
     print(f"{len(patients):,} patients, {patients.labels.mean():.1%} readmitted within 30 days")
     for sites in options.sites:
         for noise in options.noise:
@@ -171,8 +174,10 @@ def main() -> None:
                     seed=seed,
                 )
                 weights, epsilon = federate(split_among_sites(training, sites), settings)
-                ours = logistic.score(weights, test)
-                pooled = logistic.score(logistic.pooled_weights(training), test)
+                ours, pooled = (
+                    score(model.logits(fitted, test.features), test.labels)
+                    for fitted in (weights, model.pooled_weights(training, seed))
+                )
                 gaps.append(pooled.auc - ours.auc)
                 print(
                     f"{sites} sites, {noise} noise, seed {seed}: AUC {ours.auc:.4f}, pooled "

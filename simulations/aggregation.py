@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from flwr.serverapp.strategy import FedAvg
-
 from flower_secure.errors import SettingError
+from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.simulations.baseline import PlainFedAvg
+from flower_secure.simulations.participation import FedAvgInTurns
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.settings import SUM_NOISES, Settings
-from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy
+from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy, SiteNoise
+from flower_secure.strategies.core import Options
 
 ReportingStrategy = PaillierStrategy | SecretShareStrategy | PlainFedAvg
 
@@ -24,25 +25,41 @@ def build_strategy(settings: Settings, recipe: Recipe) -> ReportingStrategy:
 
 def _build(settings: Settings, recipe: Recipe) -> ReportingStrategy:
     if settings.aggregation == "plain":
-        return PlainFedAvg()
-    # The coordinator scores the model on public test rows, so the sites evaluate nothing.
-    fedavg = FedAvg(fraction_evaluate=0.0)
-    noise = _sum_noise(settings, recipe) if settings.noise in SUM_NOISES else None
+        return PlainFedAvg(settings.cohort_size)
+    fedavg = FedAvgInTurns(settings.cohort_size)
+    options = Options(
+        min_sites=settings.min_sites,
+        bits=settings.bits,
+        keep=settings.keep,
+        noise=_sum_noise(settings, recipe),
+    )
+    if settings.dropout:
+        options["dropout"] = settings.dropout
     if settings.aggregation == "secret-share":
-        return SecretShareStrategy(
-            fedavg, min_sites=settings.min_sites, bits=settings.bits, noise=noise
-        )
+        return SecretShareStrategy(fedavg, **options)
     return PaillierStrategy(
         fedavg,
-        min_sites=settings.min_sites,
         threshold=settings.threshold,
         key_bits=settings.key_bits,
-        bits=settings.bits,
-        noise=noise,
+        scheme=settings.scheme,
+        **options,
     )
 
 
-def _sum_noise(settings: Settings, recipe: Recipe) -> PatientNoise:
+def _sum_noise(settings: Settings, recipe: Recipe) -> SumNoise | None:
+    """Return None where there is no noise, or where each site's `DPClient` adds it."""
+    if settings.noise != "off" and settings.preset.unit == "site":
+        return SiteNoise(
+            mode=settings.noise,
+            epsilon=settings.epsilon,
+            delta=settings.delta,
+            rounds=settings.turns,
+            schedule=settings.schedule,
+            colluders=settings.colluders,
+            clipping_norm=recipe.clipping_norm,
+        )
+    if settings.noise not in SUM_NOISES:
+        return None
     return PatientNoise(
         mode=settings.noise,
         epsilon=settings.epsilon,

@@ -1,46 +1,63 @@
 """Plain FedAvg, for comparison: the coordinator sees every update."""
 
+import time
 from collections.abc import Iterable
+from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.errors import RoundError
 from flower_secure.rounds.report import RoundReport
+from flower_secure.simulations.participation import FedAvgInTurns
+
+TRAIN_SECONDS = "train-seconds"
 
 
-class PlainFedAvg(FedAvg):
+class PlainFedAvg(FedAvgInTurns):
     """FedAvg that keeps a report of each round, and stops when no site replies."""
 
-    def __init__(self) -> None:
-        super().__init__(fraction_evaluate=0.0)
+    def __init__(self, cohort_size: int) -> None:
+        super().__init__(cohort_size)
         self.reports: list[RoundReport] = []
+        self._started = 0.0
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        self._started = time.perf_counter()
         requests = list(super().configure_train(server_round, arrays, config, grid))
-        cohort = tuple(request.metadata.dst_node_id for request in requests)
-        self.reports.append(RoundReport(server_round, "train", cohort, exchanges=1))
+        sent = {each.metadata.dst_node_id: _count_bytes(each.content) for each in requests}
+        size = 4 * sum(array.numpy().size for array in arrays.values())
+        self.reports.append(
+            RoundReport(server_round, "train", tuple(sent), size, exchanges=1, bytes_down=sent)
+        )
         return requests
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = list(replies)
+        received = time.perf_counter()
         arrays, metrics = super().aggregate_train(server_round, replies)
         if arrays is None:
             raise RoundError("too-few-sites", f"no site sent an update in round {server_round}")
-        report = self.reports[-1]
+        report, done = self.reports[-1], time.perf_counter()
         updates = {r.metadata.src_node_id: r.content for r in replies if r.has_content()}
         report.counted = tuple(updates)
-        report.bytes_up = {
-            node: sum(record.count_bytes() for record in update.values())
-            for node, update in updates.items()
-        }
+        report.bytes_up = {node: _count_bytes(update) for node, update in updates.items()}
         report.public = {node: _dp_settings(update) for node, update in updates.items()}
+        training = (cast(float, update["metrics"][TRAIN_SECONDS]) for update in updates.values())
+        report.seconds = {
+            "train": max(training),
+            "sum": done - received,
+            "total": done - self._started,
+        }
         return arrays, metrics
+
+
+def _count_bytes(content: RecordDict) -> int:
+    return sum(record.count_bytes() for record in content.values())
 
 
 def _dp_settings(update: RecordDict) -> dict[str, float]:

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+import time
+from dataclasses import replace
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -9,22 +11,25 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
 from flower_secure.clients import secure_mod
-from flower_secure.errors import FlowerSecureError, Refusal
+from flower_secure.errors import FileError, FlowerSecureError, Refusal
 from flower_secure.records import envelope
-from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
+from flower_secure.simulations.baseline import TRAIN_SECONDS
+from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.ledgers import ledger_keys
-from flower_secure.simulations.nhanes import RECIPE, load_nhanes
+from flower_secure.simulations.scenarios.loading import load_task
 from flower_secure.simulations.settings import Settings
 
 PARTITION_KEYS = {"partition-id", "num-partitions"}
+# `site_mod` marks a virtual site for the app, because its ledger's keys make it look real.
+VIRTUAL_KEY = "virtual-site"
 
 
 def is_virtual(context: Context) -> bool:
-    """Whether this site has a part of the public data and nothing of its own.
+    """Whether this site has a part of the simulation's data and nothing of its own.
 
-    Only such a site joins the unprotected baselines, or takes its ledger from the simulation. The
-    node config decides, because the run config is the coordinator's. Any key that Flower's
-    simulation does not set counts against it.
+    Only such a site joins the unprotected baselines, or takes its ledger or its files from the
+    simulation. The node config decides, because the run config is the coordinator's. Any key that
+    Flower's simulation does not set counts against it.
     """
     return set(context.node_config) == PARTITION_KEYS
 
@@ -42,10 +47,17 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
         return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
     # Flower keeps the context for the next message, in which the site must still be virtual.
     equipped = copy.copy(context)
-    equipped.node_config = {**context.node_config, **keys}
+    equipped.node_config = {**context.node_config, **keys, VIRTUAL_KEY: True}
     if settings.aggregation == "plain":
-        return call_next(message, equipped)
+        return _answer_in_clear(message, equipped, call_next)
     return secure_mod(message, equipped, call_next)
+
+
+def _answer_in_clear(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    started = time.perf_counter()
+    reply = call_next(message, context)
+    reply.content.metric_records["metrics"][TRAIN_SECONDS] = time.perf_counter() - started
+    return reply
 
 
 app = ClientApp(mods=[site_mod])
@@ -57,15 +69,29 @@ def train(message: Message, context: Context) -> Message:
     from flower_secure.simulations import site_training
 
     settings = Settings.from_run_config(context.run_config)
-    if settings.noise == "off" and not is_virtual(context):
+    if settings.noise == "off" and not _was_virtual(context):
         raise Refusal("noise-required", "only a virtual site trains without noise")
-    patients = _own_patients(context, settings.seed)
-    return site_training.train_round(message, context, patients, settings, RECIPE)
-
-
-def _own_patients(context: Context, seed: int) -> Patients:
     if not set(context.node_config) >= PARTITION_KEYS:
         raise Refusal("no-data", "the node config needs partition-id and num-partitions")
-    training, _ = hold_out(load_nhanes(), seed)
-    sites = split_among_sites(training, int(context.node_config["num-partitions"]))
-    return sites[int(context.node_config["partition-id"])]
+    if settings.data is not None:
+        _require_shared_files(message, context, settings)
+    settings = replace(settings, sites=int(context.node_config["num-partitions"]))
+    task = load_task(settings)
+    patients = task.sites[int(context.node_config["partition-id"])]
+    return site_training.train_round(message, context, patients, task.model, task.recipe, settings)
+
+
+def _was_virtual(context: Context) -> bool:
+    return context.node_config.get(VIRTUAL_KEY) is True
+
+
+def _require_shared_files(message: Message, context: Context, settings: Settings) -> None:
+    """Keep a run config from pointing a site at files that the coordinator does not have."""
+    if not _was_virtual(context):
+        raise Refusal("no-data", "only a virtual site reads files that the run config names")
+    try:
+        own = fingerprint(settings.files)
+    except FileError as error:
+        raise Refusal("no-data", str(error)) from None
+    if own != message.content.config_records["config"].get(FINGERPRINT_KEY):
+        raise Refusal("no-data", "the files that the run config names are not the coordinator's")

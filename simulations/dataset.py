@@ -1,5 +1,6 @@
 """Patients as arrays, and their split into a test set and virtual sites."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,30 +15,52 @@ FIVE_SITE_SHARES = (0.40, 0.25, 0.20, 0.10, 0.05)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patients:
-    """One row for each patient: scaled features, and a label of 0 or 1."""
+    """Rows of scaled features, each with its class, counted from 0.
+
+    `ids` has each row's patient. Without it, every row is a patient of its own.
+    """
 
     features: NDArray[np.float32]
     labels: NDArray[np.float32]
+    ids: NDArray[np.str_] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    def count_patients(self) -> int:
+        return len(self if self.ids is None else np.unique(self.ids))
+
     def take(self, rows: NDArray[np.intp]) -> "Patients":
-        return Patients(self.features[rows], self.labels[rows])
+        ids = None if self.ids is None else self.ids[rows]
+        return Patients(self.features[rows], self.labels[rows], ids)
+
+
+def pool(parts: Sequence[Patients]) -> Patients:
+    """Join the rows of several sites. Ids are left out, since each site has its own."""
+    features = np.concatenate([part.features for part in parts])
+    return Patients(features, np.concatenate([part.labels for part in parts]))
 
 
 def hold_out(patients: Patients, seed: int) -> tuple[Patients, Patients]:
-    """Return shuffled training rows and test rows, with the same prevalence in both."""
-    order = np.random.default_rng(seed).permutation(len(patients))
-    is_test = np.zeros(len(patients), dtype=bool)
-    for label in np.unique(patients.labels):
-        rows = order[patients.labels[order] == label]
-        is_test[rows[: round(TEST_SHARE * len(rows))]] = True
-    return patients.take(order[~is_test[order]]), patients.take(order[is_test[order]])
+    """Return shuffled training rows and test rows, with the same prevalence in both.
+
+    A patient's rows stay together, and count as the class of the first.
+    """
+    ids = np.arange(len(patients)) if patients.ids is None else patients.ids
+    _, first_rows, owners = np.unique(ids, return_index=True, return_inverse=True)
+    classes = patients.labels[first_rows]
+    shuffled = np.random.default_rng(seed).permutation(len(classes))
+    is_test = np.zeros(len(classes), dtype=bool)
+    for label in np.unique(classes):
+        members = shuffled[classes[shuffled] == label]
+        is_test[members[: round(TEST_SHARE * len(members))]] = True
+    order = np.argsort(np.argsort(shuffled)[owners], kind="stable")
+    held = is_test[owners[order]]
+    return patients.take(order[~held]), patients.take(order[held])
 
 
 def split_among_sites(patients: Patients, sites: int) -> list[Patients]:
-    """Deal the rows to sites of unequal size, the largest first.
+    """Deal rows, one for each patient, to sites of unequal size, the largest first.
 
     Five sites get `FIVE_SITE_SHARES`. Any other number follows the same cumulative curve.
     """

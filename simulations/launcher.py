@@ -15,12 +15,13 @@ from pathlib import Path
 import tomli_w
 from typer import unstyle
 
-from flower_secure.errors import FlowerSecureError
+from flower_secure.errors import FlowerSecureError, SettingError
 from flower_secure.simulations.offline import prepare_offline_home
 from flower_secure.simulations.settings import RunConfig
 
 LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 120
+CONNECT_SECONDS = 10
 # Ray's sockets lie about 85 characters below the temporary folder, and a path may have 103.
 LONGEST_TEMPORARY_ROOT = 16
 
@@ -34,6 +35,7 @@ def run_flower_app(
     run_config: RunConfig,
     nodes: int | None = None,
     on_line: Callable[[str], object] = print,
+    ray_address: str | None = None,
 ) -> None:
     """Run a Flower app to its end, on a SuperLink of its own.
 
@@ -47,18 +49,25 @@ def run_flower_app(
         The number of virtual nodes, which take turns on the cores. Flower's default if None.
     on_line : callable
         Receives each line of the run's log as it arrives.
+    ray_address : str, optional
+        HOST:PORT of the head of a Ray cluster that this machine belongs to. The nodes then take
+        turns on all of its cores. By default Ray is started here, and ended afterwards.
 
     Raises
     ------
+    SettingError
+        If nothing listens at `ray_address`.
     RunError
         With Flower's reason, if the run did not complete.
     """
+    if ray_address is not None:
+        require_ray_head(ray_address)
     root = tempfile.gettempdir()
     with tempfile.TemporaryDirectory(
         prefix="fs-", dir=root if len(root) <= LONGEST_TEMPORARY_ROOT else "/tmp"
     ) as folder:
         home = Path(folder)
-        environment = os.environ | prepare_offline_home(home)
+        environment = os.environ | prepare_offline_home(home, ray_address)
         # An interrupted app cannot remove its own temporary files.
         environment |= {"TMPDIR": folder, "RAY_TMPDIR": folder}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
@@ -68,17 +77,30 @@ def run_flower_app(
         overrides.write_text(tomli_w.dumps(run_config), encoding="utf-8")
         command = ["flwr", "run", str(app.resolve()), "--stream", "--run-config", str(overrides)]
         if nodes is not None:
-            command += ["--federation-config", _federation_config(nodes)]
+            command += ["--federation-config", _federation_config(nodes, ray_address)]
         with _superlink(home, environment):
             _stream(command, environment, on_line)
             _require_completed(environment)
 
 
-def _federation_config(nodes: int) -> str:
+def require_ray_head(address: str) -> None:
+    """Refuse an address at which nothing listens, which Ray would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isdecimal() and int(port) < 2**16):
+        raise SettingError("ray-address", address, "HOST:PORT, as `ray start --head` prints it")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise SettingError("ray-address", address, f"that of a running head ({error})") from None
+
+
+def _federation_config(nodes: int, ray_address: str | None) -> str:
+    config = f"num-supernodes={nodes} client-resources-num-cpus=1"
+    if ray_address is not None:
+        return config  # Ray refuses a number of cores for a cluster that is running.
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # Flower starts a worker for each core that Ray has, even where no node would use it.
-    workers = min(nodes, cores)
-    return f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}"
+    return f"{config} init-args-num-cpus={min(nodes, cores)}"
 
 
 @contextmanager

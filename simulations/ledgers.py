@@ -22,7 +22,7 @@ DATASET = "simulation"
 @contextmanager
 def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int) -> Iterator[None]:
     """Give each virtual site a ledger for the run, or refuse it. Fresh ledgers end with it."""
-    if settings.noise == "off":
+    if not settings.uses_ledgers:
         yield
         return
     folder = _folder(settings, run_id)
@@ -37,7 +37,7 @@ def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int)
             if _statement(path := _file(folder, site)) is None:
                 # A charge of nothing stores the cap, which later runs then cannot change.
                 ledger = Ledger(path, DATASET, cap, settings.delta)
-                ledger.charge(run_id, [], unit="patient", mode=settings.noise)
+                ledger.charge(run_id, [], unit=settings.preset.unit, mode=settings.noise)
         yield
     finally:
         if settings.ledger is None:
@@ -50,7 +50,7 @@ def require_room(settings: Settings, recipe: Recipe) -> None:
     Every ledger in the folder counts, because another seed or number of sites deals the same
     patients to other sites.
     """
-    if settings.ledger is None:
+    if settings.ledger is None or not settings.uses_ledgers:
         return
     for path in sorted(_kept_folder(settings.ledger).glob("site-*.sqlite")):
         if (kept := _statement(path)) is None:
@@ -58,6 +58,9 @@ def require_room(settings: Settings, recipe: Recipe) -> None:
         if settings.ledger_cap not in (None, kept.cap):
             allowed = f"left unset, or the cap of {kept.cap:g} that {path} was made with"
             raise SettingError("ledger-cap", settings.ledger_cap, allowed)
+        if kept.unit != settings.preset.unit:
+            detail = f"{path} counts ε per {kept.unit}, and this run per {settings.preset.unit}"
+            raise Refusal("ledger-unit", detail)
         past = [event for run in kept.runs for event in run.events]
         total = spent_epsilon([*past, *_planned_events(settings, recipe)], kept.delta)
         if not total <= kept.cap:
@@ -70,7 +73,7 @@ def require_room(settings: Settings, recipe: Recipe) -> None:
 
 def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | float]:
     """Give the node config keys that a site's operator would set. The cap is the ledger's own."""
-    if settings.noise == "off":
+    if not settings.uses_ledgers:
         return {}
     path = _file(_folder(settings, run_id), site)
     if (kept := _statement(path)) is None:
@@ -82,13 +85,16 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-dataset": DATASET,
         "dp-epsilon-cap": kept.cap,
         "dp-delta": kept.delta,
+        "dp-trust-coordinator": settings.noise == "central",
     }
 
 
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
-    epsilon, delta, rounds = settings.epsilon, settings.delta, settings.num_rounds
+    epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
     rate, schedule = recipe.sample_rate, settings.schedule
-    if settings.noise == "local":
+    if settings.preset.unit == "site":
+        rate = 1.0
+    elif settings.noise == "local":
         plan = Plan(epsilon, delta, rounds, recipe.steps_per_round, rate, None, schedule)
         return plan.events(plan.begin(units=0), 0, rounds)
     multipliers = noise_schedule(epsilon, delta, rate, rounds, schedule=schedule)

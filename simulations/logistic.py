@@ -1,38 +1,37 @@
-"""The model as the coordinator sees it: logistic regression in NumPy, so it needs no torch."""
+"""Logistic regression for two classes, in NumPy, so that the coordinator needs no torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
 
 from flower_secure.simulations.dataset import Patients
+from flower_secure.simulations.task import Weights
 
-# The state dict of torch.nn.Linear(features, 1).
-Weights = Mapping[str, NDArray[Any]]
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
-class Score:
-    auc: float
-    mean_risk: float
+class Logistic:
+    """The `Model` whose weights are those of `torch.nn.Linear(features, 1)`."""
 
+    features: int
 
-def initial_weights(features: int, seed: int) -> Weights:
-    weight = np.random.default_rng(seed).normal(scale=0.01, size=(1, features))
-    return {"weight": weight.astype(np.float32), "bias": np.zeros(1, np.float32)}
+    def build(self) -> "nn.Module":
+        from torch import nn
 
+        return nn.Linear(self.features, 1)
 
-def pooled_weights(patients: Patients) -> Weights:
-    """Fit to convergence on all rows at once, with no privacy: the mark to compare with."""
-    fitted = LogisticRegression().fit(patients.features, patients.labels)
-    return {"weight": fitted.coef_, "bias": fitted.intercept_}
+    def initial_weights(self, seed: int) -> Weights:
+        weight = np.random.default_rng(seed).normal(scale=0.01, size=(1, self.features))
+        return {"weight": weight.astype(np.float32), "bias": np.zeros(1, np.float32)}
 
+    def logits(self, weights: Weights, features: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(features @ weights["weight"].T + weights["bias"])
 
-def score(weights: Weights, patients: Patients) -> Score:
-    risks = expit(patients.features @ weights["weight"][0] + weights["bias"][0])
-    return Score(float(roc_auc_score(patients.labels, risks)), float(risks.mean()))
+    def pooled_weights(self, patients: Patients, seed: int) -> Weights:
+        fitted = LogisticRegression().fit(patients.features, patients.labels)
+        return {"weight": fitted.coef_, "bias": fitted.intercept_}

@@ -1,4 +1,4 @@
-"""The environment in which Flower and Ray contact nothing outside this machine."""
+"""The environment in which Flower and Ray contact nothing outside this machine or its cluster."""
 
 import os
 import site
@@ -6,8 +6,10 @@ import sysconfig
 from pathlib import Path
 
 
-def prepare_offline_home(home: Path) -> dict[str, str]:
+def prepare_offline_home(home: Path, ray_address: str | None = None) -> dict[str, str]:
     """Make `home` a private home folder, and return the variables to set for it."""
+    host = (ray_address or "localhost:").rpartition(":")[0]
+    spans_machines = host not in ("localhost", "127.0.0.1", "[::1]")
     # Without this file Ray asks the cloud metadata addresses, even with its statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     flower_home = home / ".flwr"
@@ -19,9 +21,9 @@ def prepare_offline_home(home: Path) -> dict[str, str]:
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
-        # Despite the name, this keeps Ray on loopback on Linux too.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_ADDRESS": "local",
+        # Despite the name, 0 keeps Ray on loopback on Linux too.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if spans_machines else "0",
+        "RAY_ADDRESS": ray_address or "local",
         # A proxy would carry even loopback requests off the machine.
         "NO_PROXY": "*",
         "no_proxy": "*",

@@ -30,11 +30,11 @@ def prepare_folder(path: str, setting: str = "out") -> Path:
 def write_results(
     folder: Path,
     weights: Mapping[str, Any],
-    scales: Mapping[str, tuple[float, float]],
+    metadata: Mapping[str, str],
     summary: Mapping[str, Any],
 ) -> None:
-    """Save the summary, and the model with the feature scales that it expects."""
-    model = safetensors.numpy.save(dict(weights), metadata={"scales": json.dumps(scales)})
+    """Save the summary, and the model with a description of the input that it expects."""
+    model = safetensors.numpy.save(dict(weights), metadata=dict(metadata) or None)
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder / MODEL_FILE, model)
     write_atomically(folder / SUMMARY_FILE, text.encode())

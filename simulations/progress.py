@@ -5,8 +5,9 @@ import logging
 MARK = "flower-secure: "
 
 
-def announce(text: str) -> None:
-    logging.getLogger("flwr").info("%s%s", MARK, text)
+def announce(*lines: str) -> None:
+    for line in lines:
+        logging.getLogger("flwr").info("%s%s", MARK, line)
 
 
 class ProgressFilter:

@@ -14,12 +14,14 @@ class Recipe:
     public_size
         A round figure for the training patients of all sites together, never a count of them.
     sample_rate, clipping_norm
-        As in `DPClient`.
+        As in `DPClient`. Where ε is for whole sites, the norm bounds a site's update.
     steps_per_round
         Under local noise or none. A round of distributed or central noise is one step.
     learning_rates
         Those of the first round and the last. Long steps first reach the optimum, and short ones
         then average the noise out.
+    unclipped_factor
+        Scales the learning rates of steps without DP-SGD, whose gradients are not clipped.
     """
 
     public_size: int
@@ -27,6 +29,7 @@ class Recipe:
     clipping_norm: float
     steps_per_round: int
     learning_rates: tuple[float, float]
+    unclipped_factor: float = 1.0
 
     def learning_rate(self, server_round: int, rounds: int) -> float:
         return float(np.interp(server_round, (1, max(rounds, 2)), self.learning_rates))

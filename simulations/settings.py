@@ -1,83 +1,177 @@
 """The app's settings, checked in one place for the command line and for the run config."""
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 from flower_secure.errors import SettingError
+from flower_secure.simulations.scenarios.catalogue import SCENARIOS, Scenario
 
 RunConfig = Mapping[str, bool | int | float | str]
 
 AGGREGATIONS = ("paillier", "secret-share", "plain")
+SCHEMES = ("packed", "lattice")
 NOISES = ("local", "distributed", "central", "off")
 SCHEDULES = ("constant", "rising", "falling")
-# The secure sum carries these two, and a round of them is one step, not several.
+# The secure sum carries these two. For patients, a round of them is one step, not several.
 SUM_NOISES = ("distributed", "central")
-DEFAULT_ROUNDS = 10
-DEFAULT_SUM_NOISE_ROUNDS = 50
-DEFAULT_SITES = 5
-MAX_SITES = 500
+SUM_NOISE_ROUNDS_FACTOR = 5
+# A sum of two shows each the other's update.
+LEAST_SAMPLE = 3
 # A run config cannot hold None.
 AUTO = "auto"
+NO_LEDGER = "none"
+# Stands in a field until the scenario's default replaces it.
+_BY_SCENARIO: Any = AUTO
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """One run of the app. None leaves the choice to the app, the federation or the strategy.
+    """One run of the app. None leaves the choice to the scenario, the federation or the strategy.
 
-    The strategies know the limits of `key_bits` and `bits`, and check them when they are built.
+    The strategies know the limits of `key_bits`, `bits` and `keep`, and check them when built.
     """
 
-    aggregation: str = "paillier"
+    scenario: str = "nhanes"
+    data: str | None = None
+    aggregation: str = _BY_SCENARIO
+    scheme: str = _BY_SCENARIO
     noise: str = "local"
-    epsilon: float = 0.5
+    epsilon: float = _BY_SCENARIO
     delta: float = 1e-5
     schedule: str = "constant"
     colluders: int = 0
     ledger: str | None = None
     ledger_cap: float | None = None
     sites: int | None = None
+    fraction: float = _BY_SCENARIO
+    dropout: float = _BY_SCENARIO
     rounds: int | None = None
     seed: int = 0
     min_sites: int | None = None
     threshold: int | None = None
     key_bits: int = 2048
     bits: int | None = None
+    keep: float = 1.0
     out: str = "out"
 
     def __post_init__(self) -> None:
+        _require_choice("scenario", self.scenario, tuple(SCENARIOS))
+        self._take_scenario_defaults()
         _require_choice("aggregation", self.aggregation, AGGREGATIONS)
-        _require_choice("noise", self.noise, NOISES)
-        if self.aggregation == "plain" and self.noise in SUM_NOISES:
-            raise SettingError("noise", self.noise, "local or off with plain aggregation")
-        _require_choice("schedule", self.schedule, SCHEDULES)
-        _require_between("epsilon", self.epsilon, math.inf, "a finite number above 0")
-        _require_between("delta", self.delta, 1, "a number above 0 and below 1")
+        _require_choice("scheme", self.scheme, SCHEMES)
+        self._check_noise()
         _require_whole("rounds", self.num_rounds, 1)
         _require_whole("seed", self.seed, 0, 2**63 - 1)
         _require_path("out", self.out)
-        if self.sites is not None:
-            _require_whole("sites", self.sites, 2, MAX_SITES)
         for name, size in (("key-bits", self.key_bits), ("bits", self.bits)):
             if size is not None and type(size) is not int:
                 raise SettingError(name, size, "a whole number")
-        for name, count in (("min-sites", self.min_sites), ("threshold", self.threshold)):
-            if count is not None:
-                _require_whole(name, count, 2, self.sites, " (the number of sites)")
-        self._check_colluders()
+        _require_share("keep", self.keep)
+        self._check_data()
+        self._check_cohort()
         self._check_ledger()
         self._refuse_ignored_settings()
 
     @property
+    def preset(self) -> Scenario:
+        return SCENARIOS[self.scenario]
+
+    @property
+    def named_files(self) -> tuple[Path, ...]:
+        """The paths in `data`, as they were given."""
+        return () if self.data is None else tuple(map(Path, self.data.split(os.pathsep)))
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The paths in `data`, which must mean the same in each process of the run."""
+        if not all(path.is_absolute() for path in self.named_files):
+            raise SettingError("data", self.data, "absolute paths in a run config")
+        return self.named_files
+
+    @property
+    def num_sites(self) -> int:
+        """`sites`, or one for each file, or the scenario's default."""
+        return self.sites or len(self.named_files) or self.preset.sites
+
+    @property
+    def cohort_size(self) -> int:
+        """The sites that are sampled in a round."""
+        return min(self.num_sites, max(LEAST_SAMPLE, round(self.fraction * self.num_sites)))
+
+    @property
     def num_rounds(self) -> int:
-        """`rounds`, or the default for the noise."""
+        """`rounds`, or the scenario's default for the noise."""
         if self.rounds is not None:
             return self.rounds
-        return DEFAULT_SUM_NOISE_ROUNDS if self.noise in SUM_NOISES else DEFAULT_ROUNDS
+        return self.preset.rounds * (SUM_NOISE_ROUNDS_FACTOR if self._sums_gradients else 1)
 
-    def _check_colluders(self) -> None:
-        least_sites = self.min_sites or (self.sites and self.sites // 2 + 1)
+    @property
+    def turns(self) -> int:
+        """The most rounds that one site is sampled in, which its ε must last for."""
+        return -(-self.num_rounds * self.cohort_size // self.num_sites)
+
+    @property
+    def uses_ledgers(self) -> bool:
+        return self.noise != "off" and self.ledger != NO_LEDGER
+
+    @property
+    def _sums_gradients(self) -> bool:
+        return self.noise in SUM_NOISES and self.preset.unit == "patient"
+
+    def _take_scenario_defaults(self) -> None:
+        """Fill in what was left open, but with nothing that the other settings rule out."""
+        for name in ("aggregation", "epsilon", "fraction", "dropout"):
+            if getattr(self, name) == AUTO:
+                object.__setattr__(self, name, getattr(self.preset, name))
+        if self.scheme == AUTO:
+            scheme = self.preset.scheme if self.aggregation == "paillier" else Scenario.scheme
+            object.__setattr__(self, "scheme", scheme)
+        if self.bits is None and self.aggregation != "plain" and self.noise not in SUM_NOISES:
+            object.__setattr__(self, "bits", self.preset.bits)
+
+    def _check_noise(self) -> None:
+        _require_choice("noise", self.noise, NOISES)
+        # Noise for whole sites is the mod's to add, in every mode.
+        unaided = ("local", "off") if self.preset.unit == "patient" else ("off",)
+        if self.aggregation == "plain" and self.noise not in unaided:
+            allowed = f"{' or '.join(unaided)} with plain aggregation in scenario {self.scenario}"
+            raise SettingError("noise", self.noise, allowed)
+        _require_choice("schedule", self.schedule, SCHEDULES)
+        _require_between("epsilon", self.epsilon, math.inf, "a finite number above 0")
+        _require_between("delta", self.delta, 1, "a number above 0 and below 1")
+
+    def _check_data(self) -> None:
+        if self.data is None:
+            return
+        if not self.preset.takes_files:
+            takers = " or ".join(name for name, each in SCENARIOS.items() if each.takes_files)
+            raise SettingError("data", self.data, f"left unset, unless the scenario is {takers}")
+        most = self.preset.most_sites
+        if not (isinstance(self.data, str) and 2 <= len(self.named_files) <= most):
+            raise SettingError("data", self.data, f"from 2 to {most} files, one for each site")
+        if self.sites not in (None, len(self.named_files)):
+            raise SettingError("sites", self.sites, f"the number of files, {len(self.named_files)}")
+
+    def _check_cohort(self) -> None:
+        if self.sites is not None:
+            _require_whole("sites", self.sites, 2, self.preset.most_sites)
+        _require_share("fraction", self.fraction)
+        # Both go by the round's number, and take every site to be in every round.
+        if self.fraction < 1 and (self._sums_gradients or self.schedule != "constant"):
+            when = f"{self.noise} noise" if self._sums_gradients else f"a {self.schedule} schedule"
+            raise SettingError("fraction", self.fraction, f"1 with {when}")
+        if type(self.dropout) not in (int, float) or not 0 <= self.dropout < 0.5:
+            raise SettingError("dropout", self.dropout, "a share, from 0 to under 0.5")
+        cohort = self.sites and self.cohort_size
+        means = " (the number of sites)" if cohort == self.sites else " (the sites in a round)"
+        for name, count in (("min-sites", self.min_sites), ("threshold", self.threshold)):
+            if count is not None:
+                _require_whole(name, count, 2, cohort, means)
+        least_sites = self.min_sites or (cohort and cohort // 2 + 1)
         most = least_sites - 1 if least_sites else None
         _require_whole("colluders", self.colluders, 0, most, " (one less than min-sites)")
 
@@ -92,14 +186,16 @@ class Settings:
 
     def _refuse_ignored_settings(self) -> None:
         aggregation, noise = f"with {self.aggregation} aggregation", f"with noise {self.noise}"
+        unset = {field.name: field.default for field in fields(self)} | {"scheme": Scenario.scheme}
         for ignored, when, names in (
-            (self.aggregation != "paillier", aggregation, ("threshold", "key_bits")),
-            (self.aggregation == "plain", aggregation, ("min_sites", "bits")),
+            (self.aggregation != "paillier", aggregation, ("threshold", "key_bits", "scheme")),
+            (self.aggregation == "plain", aggregation, ("min_sites", "bits", "keep")),
             (self.noise != "distributed", noise, ("colluders",)),
             (self.noise == "off", noise, ("schedule", "ledger", "ledger_cap")),
+            (self.ledger == NO_LEDGER, "where no ledger is kept", ("ledger_cap",)),
         ):
             for name in names:
-                if ignored and (value := getattr(self, name)) != getattr(Settings, name):
+                if ignored and (value := getattr(self, name)) != unset[name]:
                     raise SettingError(name.replace("_", "-"), value, f"left unset {when}")
 
     @classmethod
@@ -114,10 +210,26 @@ class Settings:
         return cls(**values)  # type: ignore[arg-type]  # __post_init__ checks the types
 
     def to_run_config(self) -> RunConfig:
-        return {
-            name.replace("_", "-"): AUTO if value is None else value
-            for name, value in asdict(self).items()
-        }
+        return _as_run_config(asdict(self))
+
+
+def default_run_config() -> RunConfig:
+    """The run config that leaves to the scenario all that it can."""
+    return _as_run_config({field.name: field.default for field in fields(Settings)})
+
+
+def join_files(paths: Sequence[str]) -> str:
+    """Write paths as the one string that a run config can hold."""
+    for path in paths:
+        if os.pathsep in path:
+            raise SettingError("data", path, f"a path without {os.pathsep!r}")
+    return os.pathsep.join(paths)
+
+
+def _as_run_config(values: Mapping[str, Any]) -> RunConfig:
+    return {
+        name.replace("_", "-"): AUTO if value is None else value for name, value in values.items()
+    }
 
 
 def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -133,6 +245,10 @@ def _require_path(name: str, value: object) -> None:
 def _require_between(name: str, value: object, limit: float, allowed: str) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < limit:
         raise SettingError(name, value, allowed)
+
+
+def _require_share(name: str, value: object) -> None:
+    _require_between(name, value, math.nextafter(1, 2), "a share, above 0 and at most 1")
 
 
 def _require_whole(

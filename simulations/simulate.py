@@ -11,35 +11,50 @@ import tomli_w
 
 from flower_secure import __version__
 from flower_secure.simulations.aggregation import build_strategy
-from flower_secure.simulations.launcher import RunError, run_flower_app
+from flower_secure.simulations.launcher import RunError, require_ray_head, run_flower_app
 from flower_secure.simulations.ledgers import require_room
-from flower_secure.simulations.nhanes import RECIPE
 from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary
 from flower_secure.simulations.progress import ProgressFilter
-from flower_secure.simulations.settings import DEFAULT_SITES, Settings
+from flower_secure.simulations.recipe import Recipe
+from flower_secure.simulations.scenarios.loading import load_task
+from flower_secure.simulations.settings import NO_LEDGER, Settings, default_run_config, join_files
 
 
-def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[str, Any]:
+def simulate(
+    settings: Settings, show: Callable[[str], object] = print, ray_address: str | None = None
+) -> dict[str, Any]:
     """Train on Ray, pass each line of progress to `show`, and return the run's summary.
+
+    With `ray_address`, HOST:PORT, the sites run on a Ray cluster that this machine belongs to.
 
     Raises
     ------
-    SettingError
+    SettingError, FileError
         Before anything is started.
     Refusal
         Before anything is started, if a kept ledger is damaged or has no room for the run.
     RunError
         If the run failed.
     """
-    settings = replace(settings, sites=settings.sites or DEFAULT_SITES)
-    _check_strategy(settings)
-    if settings.ledger is not None:
+    settings = replace(settings, sites=settings.num_sites)
+    if settings.data is not None:
+        files = [str(path.expanduser().resolve()) for path in settings.named_files]
+        settings = replace(settings, data=join_files(files))
+    if ray_address is not None:
+        require_ray_head(ray_address)
+        if settings.uses_ledgers and settings.ledger is None:
+            # Fresh ledgers would lie in a temporary folder that other machines cannot reach.
+            settings = replace(settings, ledger=NO_LEDGER)
+    recipe = load_task(settings).recipe
+    _check_strategy(settings, recipe)
+    if settings.uses_ledgers and settings.ledger is not None:
         settings = replace(settings, ledger=str(prepare_folder(settings.ledger, "ledger")))
-        require_room(settings, RECIPE)
+        require_room(settings, recipe)
     folder = prepare_folder(settings.out)
     run_config = replace(settings, out=str(folder)).to_run_config()
     progress = ProgressFilter()
-    show("Starting Flower and Ray on this machine")
+    ray = "and Ray on this machine" if ray_address is None else f"on the cluster at {ray_address}"
+    show(f"Starting Flower {ray}")
     with (
         tempfile.TemporaryDirectory(prefix="flower-secure-") as app,
         (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log,
@@ -52,7 +67,7 @@ def simulate(settings: Settings, show: Callable[[str], object] = print) -> dict[
 
         write_app(Path(app))
         try:
-            run_flower_app(Path(app), run_config, settings.sites, on_line)
+            run_flower_app(Path(app), run_config, settings.sites, on_line, ray_address)
         except RunError as error:
             raise RunError(f"{error} (Flower's log is in {log.name})") from None
     return read_summary(folder)
@@ -69,19 +84,19 @@ def write_app(folder: Path) -> None:
             "serverapp": "flower_secure.simulations.server_app:app",
             "clientapp": "flower_secure.simulations.client_app:app",
         },
-        "config": Settings().to_run_config(),
+        "config": default_run_config(),
     }
     pyproject = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
     (folder / "pyproject.toml").write_text(pyproject, encoding="utf-8")
     (folder / "README.md").write_text(f"{description}\n", encoding="utf-8")
 
 
-def _check_strategy(settings: Settings) -> None:
+def _check_strategy(settings: Settings, recipe: Recipe) -> None:
     """Build the strategy for its checks alone, without the notes that it logs on the way."""
     logger = logging.getLogger("flwr")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        build_strategy(settings, RECIPE)
+        build_strategy(settings, recipe)
     finally:
         logger.setLevel(level)

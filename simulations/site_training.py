@@ -1,4 +1,4 @@
-"""One round of training at a site, with or without DP. The app's only use of torch."""
+"""One round of training at a site, in DP-SGD or in plain steps."""
 
 from typing import cast
 
@@ -6,28 +6,49 @@ import torch
 from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
 
 from flower_secure.clients import DPClient
+from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.errors import Refusal
+from flower_secure.privacy import handoff
 from flower_secure.simulations.dataset import Patients
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.task import Model
+
+_ROWS_AT_ONCE = 512
 
 
 def train_round(
-    message: Message, context: Context, patients: Patients, settings: Settings, recipe: Recipe
+    message: Message,
+    context: Context,
+    patients: Patients,
+    model: Model,
+    recipe: Recipe,
+    settings: Settings,
 ) -> Message:
     """Answer a request to train."""
-    model = torch.nn.Linear(patients.features.shape[1], 1)
-    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    module = model.build()
+    module.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
     server_round = cast(int, message.content.config_records["config"]["server-round"])
     rate = recipe.learning_rate(server_round, settings.num_rounds)
     if settings.noise == "off":
-        arrays, metrics = _train_without_dp(model, patients, rate, recipe)
+        arrays, metrics = _train_plainly(module, patients, rate, recipe)
+    elif settings.preset.unit == "site":
+        _require_site_noise()
+        arrays, metrics = _train_plainly(module, patients, rate, recipe)
     else:
-        arrays, metrics = _train_with_dp(model, patients, rate, recipe, settings, context)
+        arrays, metrics = _train_with_dp(module, patients, rate, recipe, settings, context)
     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
 
+def _require_site_noise() -> None:
+    """The run config only promises that the mod will noise the update. The plan decides."""
+    offer = handoff.current()
+    if offer is None or offer.terms is None or offer.terms.unit != "site":
+        raise Refusal("noise-required", "this scenario needs a strategy with SiteNoise")
+
+
 def _train_with_dp(
-    model: torch.nn.Module,
+    module: torch.nn.Module,
     patients: Patients,
     learning_rate: float,
     recipe: Recipe,
@@ -35,13 +56,14 @@ def _train_with_dp(
     context: Context,
 ) -> tuple[ArrayRecord, MetricRecord]:
     client = DPClient(
-        model,
+        module,
         patients.features,
         patients.labels,
+        patients=patients.ids,
         context=context,
         epsilon=settings.epsilon,
         delta=settings.delta,
-        rounds=settings.num_rounds,
+        rounds=settings.turns,
         noise=settings.noise,
         schedule=settings.schedule,
         steps_per_round=recipe.steps_per_round,
@@ -49,22 +71,25 @@ def _train_with_dp(
         clipping_norm=recipe.clipping_norm,
         learning_rate=learning_rate,
     )
-    names = list(model.state_dict())
+    names = list(module.state_dict())
     trained, weight, privacy = client.fit(client.get_parameters({}), {})
     metrics = MetricRecord({"num-examples": weight})
     metrics.update({key: value for key, value in privacy.items() if isinstance(value, int | float)})
     return ArrayRecord(dict(zip(names, map(Array, trained), strict=True))), metrics
 
 
-def _train_without_dp(
-    model: torch.nn.Module, patients: Patients, learning_rate: float, recipe: Recipe
+def _train_plainly(
+    module: torch.nn.Module, patients: Patients, learning_rate: float, recipe: Recipe
 ) -> tuple[ArrayRecord, MetricRecord]:
     """Take full-batch steps. Nothing is random, so aggregations can be compared exactly."""
     features, labels = torch.from_numpy(patients.features), torch.from_numpy(patients.labels)
-    optimizer = torch.optim.SGD(model.parameters(), lr=learning_rate)
+    optimizer = torch.optim.SGD(module.parameters(), lr=learning_rate * recipe.unclipped_factor)
+    loss = RowLoss(None)
     for _ in range(recipe.steps_per_round):
         optimizer.zero_grad()
-        logits = model(features).squeeze(1)
-        torch.autograd.backward(torch.nn.BCEWithLogitsLoss()(logits, labels))
+        for start in range(0, len(patients), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            losses = loss(module(features[rows]), labels[rows])
+            torch.autograd.backward(losses.sum() / len(patients))
         optimizer.step()
-    return ArrayRecord(model.state_dict()), MetricRecord({"num-examples": len(patients)})
+    return ArrayRecord(module.state_dict()), MetricRecord({"num-examples": len(patients)})

@@ -110,6 +110,10 @@ def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, r
         (["--threshold", "6"], "threshold = 6", "to 5"),
         (["--key-bits", "1024"], "key-bits = 1024", "2048"),
         (["--aggregation", "rsa"], "aggregation = 'rsa'", "paillier, secret-share, plain"),
+        (["--keep", "0.5", "--noise", "central"], "keep = 0.5", "1 under central noise"),
+        (["--scenario", "iot", "--scheme", "lattice"], "scheme = 'lattice'", "secret-share"),
+        (["stray.npz"], "argument = 'stray.npz'", "follows --data"),
+        (["--ray-address", "auto"], "ray-address = 'auto'", "HOST:PORT"),
         (["--bits", "999"], "bits = 999", "from 8"),
         (["--ledger", "/dev/null/kept"], "ledger = '/dev/null/kept'", "writable folder"),
         (["--ledger-cap", "0.1"], "ledger-cap = 0.1", "epsilon of 0.5"),
@@ -125,10 +129,19 @@ def test_a_bad_setting_is_one_line_and_nothing_starts(tmp_path, options, given, 
     assert not list(tmp_path.iterdir())
 
 
+def test_data_takes_several_files_and_a_missing_one_is_one_line(tmp_path):
+    (tmp_path / "a.npz").touch()
+    result = run(tmp_path, "--scenario", "imaging", "--data", "a.npz", "b.npz")
+    (line,) = result.stderr.splitlines()
+    assert line.endswith(f"{tmp_path}/b.npz cannot be read: No such file or directory")
+    assert (result.returncode, result.stdout) == (1, "")
+
+
 @pytest.mark.parametrize(
     ("module", "heavy"),
     [
         ("cli.main", "flwr"),
+        ("simulations.scenarios.nhanes", "torch"),
         ("simulations.simulate", "torch"),
         ("simulations.server_app", "torch"),
         ("simulations.client_app", "torch"),

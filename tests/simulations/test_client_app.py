@@ -5,8 +5,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from flower_secure.errors import Refusal
 from flower_secure.simulations import client_app
 from flower_secure.simulations.ledgers import virtual_ledgers
-from flower_secure.simulations.logistic import initial_weights
-from flower_secure.simulations.nhanes import RECIPE
+from flower_secure.simulations.logistic import Logistic
+from flower_secure.simulations.scenarios.nhanes import RECIPE
 from flower_secure.simulations.settings import Settings
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
@@ -16,7 +16,8 @@ NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]
 @pytest.fixture
 def plain_request():
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-    arrays = ArrayRecord({name: Array(values) for name, values in initial_weights(12, 0).items()})
+    weights = Logistic(12).initial_weights(0)
+    arrays = ArrayRecord({name: Array(values) for name, values in weights.items()})
     content = RecordDict({"arrays": arrays, "config": ConfigRecord({"server-round": 1})})
     return Message(content, dst_node_id=7, message_type="train")
 

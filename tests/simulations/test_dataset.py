@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations import logistic
 from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
-from flower_secure.simulations.nhanes import load_nhanes
-from flower_secure.simulations.settings import MAX_SITES
+from flower_secure.simulations.logistic import Logistic
+from flower_secure.simulations.scenarios.catalogue import SCENARIOS
+from flower_secure.simulations.scenarios.nhanes import load_nhanes
+from flower_secure.simulations.scoring import score
 
 
 def numbered(count):
@@ -24,12 +25,13 @@ def test_the_extract_is_whole_and_scaled():
 
 def test_pooled_training_predicts_diabetes():
     training, test = hold_out(load_nhanes(), seed=0)
-    score = logistic.score(logistic.pooled_weights(training), test)
-    assert score.auc == pytest.approx(0.81, abs=0.03)
-    assert score.mean_risk == pytest.approx(0.164, abs=0.01)
+    model = Logistic(12)
+    pooled = score(model.logits(model.pooled_weights(training, 0), test.features), test.labels)
+    assert pooled.auc == pytest.approx(0.81, abs=0.03)
+    assert pooled.mean_risk == pytest.approx(0.164, abs=0.01)
 
 
-@pytest.mark.parametrize("sites", [2, 5, 7, 50, MAX_SITES])
+@pytest.mark.parametrize("sites", [2, 5, 7, 50, SCENARIOS["nhanes"].most_sites])
 def test_each_patient_is_at_one_site_or_in_the_test_set(sites):
     count = len(load_nhanes())
     training, test = hold_out(numbered(count), seed=1)
@@ -38,6 +40,14 @@ def test_each_patient_is_at_one_site_or_in_the_test_set(sites):
     assert min(map(len, parts)) >= 1
     rows = np.concatenate([part.features[:, 0] for part in [*parts, test]])
     assert sorted(rows) == list(range(count))
+
+
+def test_a_patient_with_several_rows_is_never_on_both_sides():
+    rows = numbered(300)
+    ids = np.random.default_rng(0).integers(40, size=300).astype(str)
+    training, test = hold_out(Patients(rows.features, rows.labels, ids), seed=0)
+    assert not set(training.ids) & set(test.ids)
+    assert (len(training) + len(test), test.count_patients()) == (300, 10)
 
 
 def test_five_sites_have_their_stated_shares():

@@ -97,6 +97,27 @@ def test_fresh_ledgers_start_empty_and_are_removed(run, tmp_path, monkeypatch):
     assert not list(temporary.glob("flower-secure*"))
 
 
+def test_without_ledgers_a_site_still_keeps_to_the_run_s_budget(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "on-another-machine"))
+    assert 0.99 < run(ledger="none")["epsilon"] <= 1
+
+
+def test_no_ledger_in_the_run_config_leaves_a_real_site_its_own(run, tmp_path):
+    own = {"dp-ledger": str(tmp_path / "own.sqlite"), "dp-dataset": "ward", "dp-epsilon-cap": 1.0}
+    run(own, ledger="none")
+    assert statements(tmp_path)[0].epsilon > 0.99
+
+
+def test_devices_are_charged_as_whole_sites(run, kept):
+    devices = {"scenario": "iot", "noise": "local", "ledger": str(kept)}
+    run(**devices)
+    assert [(each.unit, each.epsilon > 0.99) for each in statements(kept)] == [("site", True)] * 3
+    with pytest.raises(Refusal, match="budget-spent"):
+        run(**devices)
+    with pytest.raises(Refusal, match=r"ledger-unit: .*site-0"):
+        run(ledger=str(kept))
+
+
 def test_a_damaged_ledger_stops_the_run_and_is_not_replaced(run, kept):
     run(ledger=str(kept), ledger_cap=9)
     (kept / "site-1.sqlite").write_bytes(b"")

@@ -4,7 +4,8 @@ import pytest
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy import schedule
-from flower_secure.simulations.settings import SCHEDULES, Settings
+from flower_secure.protocol.paillier import schemes
+from flower_secure.simulations.settings import SCHEDULES, SCHEMES, Settings, default_run_config
 from flower_secure.simulations.simulate import write_app
 
 
@@ -15,7 +16,22 @@ from flower_secure.simulations.simulate import write_app
         ({"epsilon": float("nan")}, "epsilon = nan", "finite"),
         ({"epsilon": float("inf")}, "epsilon = inf", "finite"),
         ({"epsilon": "1"}, "epsilon = '1'", "number"),
-        ({"epsilon": "auto"}, "epsilon = 'auto'", "number"),
+        ({"delta": "auto"}, "delta = 'auto'", "number"),
+        ({"scenario": "mnist"}, "scenario = 'mnist'", "nhanes, imaging, iot, mlp"),
+        ({"scheme": "ckks"}, "scheme = 'ckks'", "packed, lattice"),
+        ({"scenario": "iot", "scheme": "lattice"}, "scheme = 'lattice'", "unset"),
+        ({"scenario": "iot", "aggregation": "plain"}, "noise = 'local'", "be off with plain"),
+        ({"scenario": "iot", "schedule": "rising"}, "fraction = 0.1", "1 with a rising"),
+        ({"scenario": "iot", "sites": 50, "min-sites": 6}, "min-sites = 6", "5 (the sites in a"),
+        ({"fraction": 0.5, "noise": "distributed"}, "fraction = 0.5", "1 with distributed"),
+        ({"fraction": 0}, "fraction = 0", "above 0"),
+        ({"dropout": 0.5}, "dropout = 0.5", "under 0.5"),
+        ({"keep": "half"}, "keep = 'half'", "share"),
+        ({"aggregation": "plain", "keep": 0.5}, "keep = 0.5", "unset"),
+        ({"data": "/a.npz:/b.npz"}, "data = '/a.npz:/b.npz'", "scenario is imaging"),
+        ({"scenario": "imaging", "data": "/a.npz"}, "data = '/a.npz'", "from 2 to 500 files"),
+        ({"scenario": "imaging", "data": "/a:/b", "sites": 3}, "sites = 3", "number of files, 2"),
+        ({"ledger": "none", "ledger-cap": 1}, "ledger-cap = 1", "unset"),
         ({"delta": 1.0}, "delta = 1.0", "below 1"),
         ({"rounds": True}, "rounds = True", "whole number"),
         ({"rounds": 2.5}, "rounds = 2.5", "whole number"),
@@ -54,15 +70,40 @@ def test_settings_survive_the_run_config(settings):
     assert Settings.from_run_config(settings.to_run_config()) == settings
 
 
+def configured(**overrides):
+    return Settings.from_run_config({**default_run_config(), **overrides})
+
+
+def test_a_scenario_sets_the_defaults_of_a_run_config():
+    imaging, iot = configured(scenario="imaging"), configured(scenario="iot")
+    assert (imaging.aggregation, imaging.scheme, imaging.epsilon) == ("paillier", "lattice", 0.5)
+    assert (iot.aggregation, iot.noise, iot.bits, iot.dropout) == ("secret-share", "local", 8, 0.1)
+    assert (imaging.num_sites, iot.num_sites, iot.cohort_size, iot.turns) == (5, 1000, 100, 1)
+    assert configured() == Settings()
+
+
+def test_a_given_value_wins_even_if_it_is_another_scenario_s_default():
+    given = {"aggregation": "paillier", "epsilon": 0.5, "dropout": 0, "fraction": 1, "bits": 16}
+    assert configured(scenario="iot", **given).to_run_config().items() >= given.items()
+    assert configured(scenario="imaging", scheme="packed").scheme == "packed"
+
+
+@pytest.mark.parametrize("scenario", ["imaging", "iot", "mlp"])
+def test_a_scenario_s_defaults_give_way_to_the_baseline(scenario):
+    baseline = configured(scenario=scenario, aggregation="plain", noise="off")
+    assert Settings.from_run_config(baseline.to_run_config()) == baseline
+
+
 def test_modes_with_one_step_a_round_get_more_rounds():
     noises = ("local", "off", "distributed", "central")
     assert [Settings(noise=noise).num_rounds for noise in noises] == [10, 10, 50, 50]
     assert Settings(noise="central", rounds=10).num_rounds == 10
 
 
-def test_the_schedules_are_the_engine_s():
+def test_the_schedules_and_schemes_are_the_engine_s():
     # The settings list them again, because importing the accountant would slow down --help.
     assert SCHEDULES == schedule.SCHEDULES
+    assert set(SCHEMES) == set(schemes.SCHEMES)
 
 
 def test_the_generated_app_is_the_repository_s_app(tmp_path, pytestconfig):

@@ -1,5 +1,6 @@
 from flower_secure.rounds.report import RoundReport
-from flower_secure.simulations.logistic import Score
+from flower_secure.simulations.scenarios.loading import load_task
+from flower_secure.simulations.scoring import Score
 from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.summary import summarise
 
@@ -15,7 +16,9 @@ def test_dropouts_and_failed_rounds_keep_what_was_spent():
     failed = RoundReport(2, "train", cohort, error="too-few-sites", bytes_up={1: 10})
     failed.public = {1: spent(0.3, 10)}
     reports = [first, failed]
-    summary = summarise(Settings(), reports, [Score(0.7, 0.2)] * 2, Score(0.8, 0.1), 0.15)
+    summary = summarise(
+        Settings(), load_task(Settings()), reports, [Score(0.7, 0.8)] * 2, Score(0.8, 0.9)
+    )
     assert (summary["rounds"], summary["epsilon"]) == (1, 0.3)
     assert [entry["epsilon"] for entry in summary["history"]] == [0.2, 0.3]
     sites = [(site["epsilon"], site["steps"], site["bytes_up"]) for site in summary["sites"]]

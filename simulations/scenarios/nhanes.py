@@ -1,12 +1,15 @@
-"""The public data of the demo: NHANES 2017–2018, from the CDC (see data/README.md)."""
+"""The public data of the demo: NHANES 2017–2018, from the CDC (see ../data/README.md)."""
 
+import json
 from functools import cache
 from importlib.resources import files
 
 import numpy as np
 
-from flower_secure.simulations.dataset import Patients
+from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
+from flower_secure.simulations.logistic import Logistic
 from flower_secure.simulations.recipe import Recipe
+from flower_secure.simulations.task import Source, Task
 
 LABEL = "diabetes"
 
@@ -35,6 +38,19 @@ RECIPE = Recipe(
     steps_per_round=5,
     learning_rates=(1.2, 0.1),
 )
+
+
+def load(source: Source) -> Task:
+    training, test = hold_out(load_nhanes(), source.seed)
+    return Task(
+        title="Diabetes in NHANES 2017–2018",
+        generated=False,
+        sites=split_among_sites(training, source.sites),
+        test=test,
+        model=Logistic(len(SCALES)),
+        recipe=RECIPE,
+        metadata={"scales": json.dumps(SCALES)},
+    )
 
 
 @cache

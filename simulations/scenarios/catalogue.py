@@ -1,0 +1,60 @@
+"""What each scenario is, as far as the settings need to know. It imports nothing heavy."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """A scenario's defaults for the settings of the same names, and its limits.
+
+    Attributes
+    ----------
+    module
+        The module of this package whose `load(source)` gives the task.
+    unit, unit_name
+        What ε protects, "patient" or "site", and how the output words it.
+    takes_files
+        Whether `data` may name the user's files, one for each site.
+    """
+
+    module: str
+    aggregation: str
+    scheme: str = "packed"
+    epsilon: float = 0.5
+    sites: int = 5
+    rounds: int = 10
+    bits: int | None = None
+    fraction: float = 1.0
+    dropout: float = 0.0
+
+    most_sites: int = 500
+    unit: str = "patient"
+    unit_name: str = "patient at one site"
+    takes_files: bool = False
+
+
+SCENARIOS = {
+    "nhanes": Scenario(module="nhanes", aggregation="paillier"),
+    "imaging": Scenario(
+        module="imaging", aggregation="paillier", scheme="lattice", rounds=5, takes_files=True
+    ),
+    "iot": Scenario(
+        module="iot",
+        aggregation="secret-share",
+        epsilon=4.0,
+        sites=1000,
+        bits=8,
+        fraction=0.1,
+        dropout=0.1,
+        most_sites=1000,
+        unit="site",
+        unit_name="device",
+    ),
+    "mlp": Scenario(
+        module="mlp",
+        aggregation="secret-share",
+        scheme="lattice",
+        epsilon=1.0,
+        unit_name="image at one site",
+    ),
+}

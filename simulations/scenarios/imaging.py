@@ -1,0 +1,108 @@
+"""A CNN of five million parameters, on generated images or on the user's."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from flower_secure.errors import FileError
+from flower_secure.simulations.dataset import Patients, hold_out, pool, split_among_sites
+from flower_secure.simulations.image_files import read_images
+from flower_secure.simulations.network import Network
+from flower_secure.simulations.recipe import Recipe
+from flower_secure.simulations.task import Source, Task
+
+SIDE = 64
+GENERATED_IMAGES = 8000
+LEAST_PATIENTS = 4
+NOT_COVERED = (
+    "ε does not cover the scores, the choice of the held-out quarter, the number of classes, or "
+    "the number of patients to one digit."
+)
+
+RECIPE = Recipe(
+    public_size=6000,
+    sample_rate=0.2,
+    clipping_norm=3.0,
+    steps_per_round=2,
+    learning_rates=(0.1, 0.05),
+)
+
+
+def build_cnn(channels: int = 1, outputs: int = 1) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 16, 5, stride=2, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 8 * 8, 2440), nn.ReLU(), nn.Linear(2440, outputs)),
+    )
+
+
+def load(source: Source) -> Task:
+    if source.files:
+        return _from_files(source.files, source.seed)
+    training, test = hold_out(generate_scans(GENERATED_IMAGES, source.seed), source.seed)
+    return Task(
+        title="Bright spots in made-up scans",
+        generated=True,
+        sites=split_among_sites(training, source.sites),
+        test=test,
+        model=Network(build_cnn, pooled_epochs=2),
+        recipe=RECIPE,
+        metadata=_describe_input(channels=1),
+    )
+
+
+def generate_scans(count: int, seed: int) -> Patients:
+    """Draw a grainy disc for each patient. Three in ten also have a bright spot in it."""
+    rng = np.random.default_rng(seed)
+    axis = np.linspace(-1, 1, SIDE, dtype=np.float32)
+
+    def uniform(low: float, high: float) -> np.ndarray:
+        return rng.uniform(low, high, (count, 1, 1)).astype(np.float32)
+
+    labels = (rng.random(count) < 0.3).astype(np.float32)
+    disc = axis**2 + axis[:, None] ** 2 < uniform(0.7, 0.9) ** 2
+    from_spot = (axis - uniform(-0.4, 0.4)) ** 2 + (axis[:, None] - uniform(-0.4, 0.4)) ** 2
+    spot = labels[:, None, None] * uniform(0.2, 0.6) * np.exp(-from_spot / uniform(0.02, 0.08))
+    grain = 0.1 * rng.standard_normal((count, SIDE, SIDE), np.float32)
+    brightness = np.clip(0.2 + disc * uniform(0.25, 0.35) + spot + grain, 0, 1)
+    return Patients((2 * brightness - 1)[:, None], labels)
+
+
+def _from_files(files: Sequence[Path], seed: int) -> Task:
+    hospitals = {path: read_images(path, SIDE) for path in files}
+    channels = hospitals[files[0]].features.shape[1]
+    for path, rows in hospitals.items():
+        if rows.features.shape[1] != channels:
+            raise FileError(f"{path} and {files[0]} must both be grey, or both in colour")
+        if rows.count_patients() < LEAST_PATIENTS:
+            raise FileError(f"{path} must have {LEAST_PATIENTS} patients or more")
+    sites, tests = zip(*(hold_out(rows, seed) for rows in hospitals.values()), strict=True)
+    if len(np.unique(np.concatenate([test.labels for test in tests]))) < 2:
+        raise FileError("'labels' must have two classes, each with enough images to hold some out")
+    classes = 1 + int(max(rows.labels.max() for rows in hospitals.values()))
+    notes = [
+        f"{path.name} has no 'patients' array, so ε takes each of its images for one patient."
+        for path, rows in hospitals.items()
+        if rows.ids is None
+    ]
+    # Only the order of magnitude, which distributed and central noise need for their divisor.
+    size = int(float(f"{sum(site.count_patients() for site in sites):.0e}"))
+    return Task(
+        title="Your images",
+        generated=False,
+        sites=sites,
+        test=pool(tests),
+        model=Network(partial(build_cnn, channels, 1 if classes == 2 else classes), 2),
+        recipe=replace(RECIPE, public_size=size),
+        notes=[*notes, NOT_COVERED],
+        metadata=_describe_input(channels),
+    )
+
+
+def _describe_input(channels: int) -> dict[str, str]:
+    return {"input": json.dumps({"shape": [channels, SIDE, SIDE], "black": -1, "white": 1})}

@@ -1,0 +1,72 @@
+"""What a simulation trains: data by site, a model and a recipe. `scoring` scores any of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
+
+from flower_secure.simulations.dataset import Patients
+from flower_secure.simulations.recipe import Recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# A torch state dict, as NumPy arrays.
+Weights = Mapping[str, NDArray[Any]]
+
+
+class Model(Protocol):
+    """A classifier, with one logit for two classes and otherwise one for each class."""
+
+    def build(self) -> "nn.Module":
+        """Make the module that a site trains. Its weights will be replaced."""
+
+    def initial_weights(self, seed: int) -> Weights:
+        """Draw the first global model."""
+
+    def logits(self, weights: Weights, features: NDArray[Any]) -> NDArray[Any]:
+        """Predict, with a row of logits for each row of features."""
+
+    def pooled_weights(self, patients: Patients, seed: int) -> Weights:
+        """Fit on all rows at once, with no privacy: the mark to compare with."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a task may depend on. Each process of a run must build the same task from it."""
+
+    sites: int
+    seed: int
+    files: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Task:
+    """One learning problem.
+
+    Attributes
+    ----------
+    title
+        A few words for the output and the summary.
+    generated
+        Whether the data are made up, which the output and the summary then say.
+    sites
+        Each virtual site's training rows.
+    test
+        The rows that the coordinator scores on. ε does not cover them.
+    notes
+        What a reader of the results must know, one sentence each.
+    metadata
+        Saved in the model's file: what it takes to prepare new rows.
+    """
+
+    title: str
+    generated: bool
+    sites: Sequence[Patients]
+    test: Patients
+    model: Model
+    recipe: Recipe
+    notes: Sequence[str] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)

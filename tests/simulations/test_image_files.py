@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from flower_secure.errors import FileError
+from flower_secure.simulations.image_files import read_images
+from flower_secure.simulations.scenarios.loading import load_task
+from flower_secure.simulations.settings import Settings, join_files
+
+ROWS = 8
+
+
+def write(path, seed=0, **changes):
+    images = np.random.default_rng(seed).integers(256, size=(ROWS, 10, 6), dtype=np.uint8)
+    arrays = {"images": images, "labels": np.arange(ROWS) % 2} | changes
+    np.savez(path, **{name: values for name, values in arrays.items() if values is not None})
+    return path
+
+
+def task_of(*paths):
+    return load_task(Settings(scenario="imaging", data=join_files(list(map(str, paths)))))
+
+
+@pytest.mark.parametrize("white", [np.uint8(255), np.float16(1), np.float64(1)])
+def test_images_are_scaled_by_constants_and_keep_their_channels(tmp_path, white):
+    images = np.zeros((ROWS, 100, 30, 3), type(white))
+    images[:, :50, :, 0] = white
+    rows = read_images(write(tmp_path / "a.npz", images=images, labels=np.ones((ROWS, 1))), side=4)
+    assert (rows.features.shape, rows.labels.shape) == ((ROWS, 3, 4, 4), (ROWS,))
+    assert rows.features[0, :, :, 0] == pytest.approx(np.array([[1, 1, -1, -1], *[[-1] * 4] * 2]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"images": None}, "no array named 'images'"),
+        ({"labels": None}, "no array named 'labels'"),
+        ({"labels": np.array([{"name": "Ann"}] * ROWS)}, "never unpickled"),
+        ({"images": np.zeros((ROWS, 3, 10, 6), np.uint8)}, "must have the shape"),
+        ({"images": np.zeros((0, 10, 6), np.uint8)}, "not be empty"),
+        ({"images": np.full((ROWS, 10, 6), 4095, np.uint16)}, "must be uint8"),
+        ({"images": np.full((ROWS, 10, 6), 255.0)}, "from 0 to 1"),
+        ({"images": np.full((ROWS, 10, 6), np.nan)}, "no NaN"),
+        ({"labels": np.zeros(ROWS + 1)}, "one value for each image"),
+        ({"labels": np.full(ROWS, 0.5)}, "whole numbers"),
+        ({"labels": np.full(ROWS, -1)}, "whole numbers"),
+        ({"labels": np.array(["Ann"] * ROWS)}, "whole numbers"),
+        ({"patients": np.full(ROWS, np.nan)}, "integers or text"),
+        ({"patients": np.array(["Ann"] * ROWS)}, "4 patients or more"),
+        ({"images": np.zeros((ROWS, 10, 6, 3), np.uint8)}, "both be grey"),
+    ],
+)
+def test_a_bad_array_is_one_line_that_names_the_file_and_no_value(tmp_path, changes, problem):
+    with pytest.raises(FileError, match=rf"^\S*bad\.npz.*{problem}.*$") as error:
+        task_of(write(tmp_path / "good.npz"), write(tmp_path / "bad.npz", seed=1, **changes))
+    assert "Ann" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda content: b"", "not an .npz file"),
+        (lambda content: content[:-30], "not an .npz file"),
+        (lambda content: content[:300] + bytes(8) + content[308:], "is damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused_though_it_was_sound_before(tmp_path, damage, problem):
+    good, bad = write(tmp_path / "good.npz"), write(tmp_path / "bad.npz", seed=1)
+    task_of(good, bad)
+    content = damage(bad.read_bytes())
+    (tmp_path / "new").write_bytes(content)
+    (tmp_path / "new").replace(bad)
+    with pytest.raises(FileError, match=problem):
+        task_of(good, bad)
+
+
+def test_the_same_patients_at_two_sites_are_refused(tmp_path):
+    first = write(tmp_path / "a.npz")
+    (tmp_path / "copy.npz").write_bytes(first.read_bytes())
+    with pytest.raises(FileError, match="has a copy"):
+        task_of(first, tmp_path / "copy.npz")
+
+
+def test_one_class_is_refused(tmp_path):
+    paths = [write(tmp_path / f"{seed}.npz", seed, labels=np.ones(ROWS)) for seed in range(2)]
+    with pytest.raises(FileError, match="two classes"):
+        task_of(*paths)
