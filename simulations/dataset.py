@@ -60,6 +60,14 @@ def hold_out(patients: Patients, seed: int) -> tuple[Patients, Patients]:
 
 
 def split_among_sites(patients: Patients, sites: int) -> list[Patients]:
+    """`deal`, with a patient for every site."""
+    parts = deal(patients, sites)
+    if not all(parts):
+        raise SettingError("sites", sites, "small enough to give every site a patient")
+    return parts
+
+
+def deal(patients: Patients, sites: int) -> list[Patients]:
     """Deal rows, one for each patient, to sites of unequal size, the largest first.
 
     Five sites get `FIVE_SITE_SHARES`. Any other number follows the same cumulative curve.
@@ -67,6 +75,4 @@ def split_among_sites(patients: Patients, sites: int) -> list[Patients]:
     curve = np.cumsum([0, *FIVE_SITE_SHARES])
     shares = np.interp(np.linspace(0, 1, sites + 1), np.linspace(0, 1, len(curve)), curve)
     bounds = np.rint(shares * len(patients)).astype(np.intp)
-    if np.diff(bounds).min() < 1:
-        raise SettingError("sites", sites, "small enough to give every site a patient")
     return [patients.take(np.arange(start, stop)) for start, stop in pairwise(bounds)]

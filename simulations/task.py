@@ -56,6 +56,10 @@ class Task:
         Each virtual site's training rows.
     test
         The rows that the coordinator scores on. ε does not cover them.
+    names
+        Each site's name, or empty. These may be the user's texts: escape them where they are shown.
+    site_tests
+        Each site's own part of `test`, or empty. A small site's part may have one class, or no row.
     notes
         What a reader of the results must know, one sentence each.
     metadata
@@ -68,5 +72,7 @@ class Task:
     test: Patients
     model: Model
     recipe: Recipe
+    names: Sequence[str] = ()
+    site_tests: Sequence[Patients] = ()
     notes: Sequence[str] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)

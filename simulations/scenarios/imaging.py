@@ -99,6 +99,8 @@ def _from_files(files: Sequence[Path], seed: int) -> Task:
         test=pool(tests),
         model=Network(partial(build_cnn, channels, 1 if classes == 2 else classes), 2),
         recipe=replace(RECIPE, public_size=size),
+        names=[path.stem for path in files],
+        site_tests=tests,
         notes=[*notes, NOT_COVERED],
         metadata=_describe_input(channels),
     )

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
+from flower_secure.simulations.dataset import Patients, deal, hold_out, split_among_sites
 from flower_secure.simulations.logistic import Logistic
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.task import Source, Task
@@ -49,6 +49,8 @@ def load(source: Source) -> Task:
         test=test,
         model=Logistic(len(SCALES)),
         recipe=RECIPE,
+        names=[f"site {number + 1}" for number in range(source.sites)],
+        site_tests=deal(test, source.sites),
         metadata={"scales": json.dumps(SCALES)},
     )
 
