@@ -29,6 +29,7 @@ from flower_secure.simulations.tables.table import read_patients
 # Among numbers these mean missing. Among words they may be categories, as `None` often is.
 _MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--", ".")
 _MISSING_KEYS = [value_key(mark) for mark in MISSING_MARKS]
+_WITH_UNIT = r"[$€£] ?[\d.,]+|[\d.,]+( ?[%$€£]| [^\d ]\S{0,7})"
 # Up to so many distinct whole numbers are taken for codes, in no order.
 _MOST_CODES = 5
 
@@ -54,8 +55,8 @@ def draft_schema(
     roles = {"label": label, "patient_column": patient_column, "site_column": site_column}
     given = [name for name in (*roles.values(), *drop) if name is not None]
     sheets = _read_sheets(files, given, names)
-    for name in given:
-        sheets[0].column(name)
+    for wanted in given:
+        sheets[0].column(wanted)
     spelled = {name_key(name): name for name in sheets[0].names}
     roles = {role: name and spelled[name_key(name)] for role, name in roles.items()}
     settled = {spelled[name_key(name)]: unused("Dropped on request.") for name in drop}
@@ -113,7 +114,9 @@ def _describe_columns(
         marks = texts.str.lower().isin(_MISSING_NUMBERS).to_numpy(bool)
         strays = np.isnan(values) & ~marks
         numeric = counts[strays].sum() < counts[~np.isnan(values)].sum() / 4
-        if flagged := identifiers.flag(name, counts, numeric):
+        if 2 * counts[texts.str.fullmatch(_WITH_UNIT)].sum() > counts.sum() and len(counts) > 20:
+            described[name] = unused("Numbers with a unit: export them without it.")
+        elif flagged := identifiers.flag(name, counts, numeric):
             described[name] = flagged
         elif numeric and not _are_codes(name, values, texts[strays]):
             numbers[name] = sorted(set(texts[marks].str.lower()))

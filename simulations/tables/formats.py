@@ -7,11 +7,12 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,10 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.tables import limits
-from flower_secure.simulations.tables.cells import Cells
+from flower_secure.simulations.tables.cells import Cells, name_key
+
+# The header is looked for among so many rows.
+TOP_ROWS = 60
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES = 200
@@ -40,8 +44,11 @@ class Grid:
     notes: tuple[str, ...] = ()
 
 
-def read_grid(path: Path) -> Grid:
-    """Read a file in the format that its extension names. Any unknown one is text."""
+def read_grid(path: Path, wanted: Collection[str]) -> Grid:
+    """Read a file in the format that its extension names. Any unknown one is text.
+
+    Of a workbook's sheets, that is the first with the most of the wanted column names.
+    """
     suffix = path.suffix.lower()
     try:
         if path.exists() and not path.is_file():
@@ -50,7 +57,7 @@ def read_grid(path: Path) -> Grid:
         if suffix in (".xls", ".xlsb", ".ods", ".zip"):
             raise FileError(f"{path} is not CSV, TSV, xlsx or Parquet: save it as one of these")
         if suffix in (".xlsx", ".xlsm"):
-            return _read_workbook(path)
+            return _read_workbook(path, wanted)
         return _read_parquet(path) if suffix in (".parquet", ".pq") else _read_text(path)
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
@@ -127,7 +134,7 @@ def _count_fields(path: Path, lines: Iterable[str], separator: str) -> NDArray[n
     return np.array(widths, dtype=np.int32)
 
 
-def _read_workbook(path: Path) -> Grid:
+def _read_workbook(path: Path, wanted: Collection[str]) -> Grid:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -142,14 +149,22 @@ def _read_workbook(path: Path) -> Grid:
         closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
     ):
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheets[0].reset_dimensions()
-        for row in sheets[0].iter_rows(values_only=True):
+        for sheet in sheets:
+            sheet.reset_dimensions()
+        chosen = max(sheets, key=lambda sheet: _names_in_a_row(sheet, wanted))
+        for row in chosen.iter_rows(values_only=True):
             width = max(width, len(row))
             limits.check_shape(path, len(rows) + 1, width, limits.WORKBOOK_CELLS)
             rows.append(["" if cell is None else str(cell) for cell in row])
     frame = pd.DataFrame(rows, dtype=object)
-    notes = [f"{path}: only the first of {len(sheets)} sheets is read"] * (len(sheets) > 1)
+    notes = [f"{path}: only sheet {sheets.index(chosen) + 1} is read"] * (len(sheets) > 1)
     return Grid([Cells.of(frame[number]) for number in frame], notes=tuple(notes))
+
+
+def _names_in_a_row(sheet: Any, wanted: Collection[str]) -> int:
+    top = sheet.iter_rows(max_row=TOP_ROWS, values_only=True)
+    names = ({name_key(cell) for cell in row if isinstance(cell, str)} for row in top)
+    return max((len(row.intersection(wanted)) for row in names), default=0)
 
 
 def _read_parquet(path: Path) -> Grid:

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from flower_secure.simulations.tables.sheet import Sheet
 
 
-def parse(texts: pd.Series, decimal: str, grouped: bool = True) -> NDArray[np.float64]:
+def parse(texts: pd.Series, decimal: str) -> NDArray[np.float64]:
     """Read texts with this decimal mark. What is not a finite number becomes NaN."""
-    between = "[ '" + ("," if decimal == "." else ".") * grouped + "]"
+    between = "[ ',]" if decimal == "." else "[ '.]"
     whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({between}[0-9]{{3}})+)"
     pattern = rf"[-+−]?({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?"
     fits = texts.str.fullmatch(pattern).to_numpy(bool)
@@ -40,10 +40,13 @@ class NumberReader:
         if is_text and self._decimal:
             return parse(cells.texts, self._decimal)
         point = parse(cells.texts, ".")
-        commas = cells.texts.str.contains(",", regex=False).any()
+        has_comma = cells.texts.str.contains(",", regex=False).to_numpy(bool)
+        commas = has_comma.any()
         if not commas and self._sheet.separator in (None, ","):
             return point
-        comma = parse(cells.texts, ",", grouped=is_text)
+        comma = parse(cells.texts, ",")
+        if not is_text:
+            comma = np.where(has_comma, comma, point)
         marks = {self._decimal} if self._decimal else _proven_marks(point, comma)
         differs = (np.abs(point - comma) > 0)[cells.codes]
         if not marks and differs.any():
@@ -53,8 +56,6 @@ class NumberReader:
             if len(marks) != 1:
                 advice = 'put decimal = "." or decimal = "," in the schema (--decimal)'
                 self._sheet.refuse(name, differs, f"the mark may be decimal or thousands: {advice}")
-        if not is_text and "," in marks:
-            return np.where(np.isnan(comma), point, comma)
         if len(marks) == 2:
             counts = cells.counts()
             if counts[np.isnan(comma)].sum() < counts[np.isnan(point)].sum():

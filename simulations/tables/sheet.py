@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.tables.cells import Cells, is_number, name_key
-from flower_secure.simulations.tables.formats import Grid, read_grid
+from flower_secure.simulations.tables.formats import TOP_ROWS, Grid, read_grid
 
-_TOP_ROWS = 60
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
 
@@ -32,6 +31,8 @@ class Sheet:
         found = [i for i, own in enumerate(self.names) if name_key(own) == wanted]
         if len(found) != 1:
             problem = "more than one column has this name" if found else "there is no such column"
+            if not found and not self.has_header:
+                problem += f": with no header they are {self.names[0]!r} to {self.names[-1]!r}"
             raise FileError(f"{self.path}, column {name!r}: {problem}")
         return self.columns[found[0]]
 
@@ -52,15 +53,17 @@ def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
 
     Columns without a name are called `column_1`, `column_2` and so on.
     """
-    grid = read_grid(path)
+    # A name that is a number could match a patient's row.
+    wanted = {name_key(name) for name in expected if not is_number(name)}
+    grid = read_grid(path, wanted)
     filled = np.flatnonzero(sum(column.filled() for column in grid.columns))
     if not len(filled):
         raise FileError(f"{path} has no rows")
     notes = list(grid.notes)
     header, body = grid.names, filled
     if header is None:
-        top = _texts(grid, filled[:_TOP_ROWS])
-        start, has_header = _find_start(top, expected)
+        top = _texts(grid, filled[:TOP_ROWS])
+        start, has_header = _find_start(top, wanted)
         header = top[start] if has_header else None
         body = filled[start + has_header :]
         if start:
@@ -71,8 +74,9 @@ def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
     names = list(header or [""] * len(grid.columns))
     columns = [column.take(body) for column in grid.columns]
     _refuse_totals(path, columns, body[-1] + 1)
-    while header and not names[-1] and not columns[-1].filled().any():
-        del names[-1], columns[-1]
+    if header:
+        used = [i for i, name in enumerate(names) if name or columns[i].filled().any()]
+        names, columns = [names[i] for i in used], [columns[i] for i in used]
     names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
     return Sheet(path, names, columns, body + 1, header is not None, grid.separator, notes)
 
@@ -82,21 +86,17 @@ def _texts(grid: Grid, rows: NDArray[np.intp]) -> list[list[str]]:
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _find_start(top: list[list[str]], expected: Collection[str]) -> tuple[int, bool]:
+def _find_start(top: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
     """Return the table's first row, and whether that is a header."""
     sizes = [sum(map(bool, row)) for row in top]
-    wanted = {name_key(name) for name in expected}
     matches = [len(wanted.intersection(map(name_key, row))) for row in top]
     if any(matches):
         return max(range(len(top)), key=lambda row: (matches[row], sizes[row])), True
     wide = [row for row, size in enumerate(sizes) if 2 * size > max(sizes)]
     if not _looks_like_names(top[wide[0]], top[wide[0] + 1 :]):
         # Sparse first rows are patients too, unless they hold nothing but words.
-        return next(
-            row
-            for row, size in enumerate(sizes)
-            if row in wide or (size > 1 and _numbers(top[row]))
-        ), False
+        sparse = [row for row in range(wide[0]) if sizes[row] > 1 and _numbers(top[row])]
+        return min([*sparse, wide[0]]), False
     start = wide[0]
     # Export details and group names have fewer distinct cells than the header below them.
     for row in wide[1:]:

@@ -127,9 +127,7 @@ def _keep_at_first_site(sites: list[Table]) -> list[Table]:
                     f"{place}: most of this site's patients are at another site too: if each site "
                     'numbers its own patients, put patient_ids = "local" in the schema'
                 )
-            note = (
-                f"{place}: left out, since the patient is at another site ({again.sum():,} in all)"
-            )
+            note = f"{place}: the patient is at another site, so left out ({again.sum():,} rows)"
             site = replace(site.take(np.flatnonzero(~again)), notes=(*site.notes, note))
         kept.append(site)
     return kept

@@ -1,0 +1,54 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from flower_secure.simulations.tables import draft_schema
+
+
+@pytest.fixture
+def frame():
+    """400 made-up visits of about 170 patients."""
+    generator, rows = np.random.default_rng(0), 400
+    age = generator.integers(20, 90, rows)
+    return pd.DataFrame(
+        {
+            "patient_id": generator.integers(1000, 1200, rows),
+            "age": age,
+            "cost": generator.normal(1500, 400, rows).round(2),
+            "sex": generator.choice(["Male", "Female"], rows),
+            "test": generator.choice(["None", "Normal", "Très haut"], rows),
+            "stage": generator.integers(1, 4, rows),
+            "outcome": np.where(age + generator.normal(0, 10, rows) > 60, "yes", "no"),
+        }
+    )
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="site.csv", **options):
+        path = tmp_path / name
+        if isinstance(content, str):
+            path.write_bytes(content.encode())
+        elif name.endswith(".xlsx"):
+            content.to_excel(path, index=False, **options)
+        elif name.endswith(".parquet"):
+            content.to_parquet(path, **options)
+        else:
+            content.to_csv(path, index=False, **options)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def draft(write):
+    def draft(frame, **options):
+        options = {"label": "outcome", "patient_column": "patient_id"} | options
+        return draft_schema([write(frame, "drafted.csv")], **options)
+
+    return draft
+
+
+@pytest.fixture
+def schema(frame, draft):
+    return draft(frame)
