@@ -89,6 +89,16 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
     }
 
 
+def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delta: float) -> Ledger:
+    """Open a virtual site's kept ledger. A new one's cap is `cap`, or else this spend's ε."""
+    path = _file(prepare_folder(str(folder.absolute()), "ledger"), site)
+    if (kept := _statement(path)) is None:
+        return Ledger(path, DATASET, cap or epsilon, delta)
+    if cap not in (None, kept.cap):
+        raise SettingError("ledger-cap", cap, f"left unset, or the cap of {path}, {kept.cap:g}")
+    return Ledger(path, DATASET, kept.cap, kept.delta)
+
+
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
     epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
     rate, schedule = recipe.sample_rate, settings.schedule

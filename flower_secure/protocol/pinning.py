@@ -58,10 +58,14 @@ class Consortium:
         return self.colluders + 2
 
     @property
+    def full(self) -> int:
+        """How many members take part directly."""
+        return len(self.members) - len(self.light)
+
+    @property
     def quorum(self) -> int:
         """So many full members that any two such groups share an honest one."""
-        full = len(self.members) - len(self.light)
-        return max(self.least_sites, (full + self.colluders) // 2 + 1)
+        return max(self.least_sites, (self.full + self.colluders) // 2 + 1)
 
     def statement(self, purpose: str, *parts: bytes) -> bytes:
         """Return the bytes that are signed."""

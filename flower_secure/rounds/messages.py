@@ -9,6 +9,7 @@ from flower_secure.protocol.messages import Bytes32, Identity, Plan, Share, Site
 from flower_secure.protocol.wire import Blob, Message
 
 TRAIN = "train"
+QUERY = "query"
 RANGES = "train-ranges"
 MAX_METRICS = 4096
 MAX_METRIC_LENGTH = 1 << 16

@@ -1,0 +1,53 @@
+"""`flower-secure stats`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+
+def stats(
+    files: Annotated[list[Path], Argument(help="One file a site, or one with a site column.")],
+    schema: Annotated[
+        Path | None, Option(metavar="FILE", show_default="drafted from the files")
+    ] = None,
+    column: Annotated[
+        list[str] | None, Option(metavar="COL", help="Repeatable.", show_default="all")
+    ] = None,
+    by: Annotated[str | None, Option(metavar="COL", help="A category to group by.")] = None,
+    bins: Annotated[int, Option(help="Parts of each number's range.")] = 5,
+    min_cell: Annotated[int, Option(help="Suppress what rests on fewer patients.")] = 10,
+    epsilon: Annotated[
+        float | None, Option(help="ε of all the figures together.", show_default="no noise")
+    ] = None,
+    delta: Annotated[float, Option(help="δ of all the figures together.")] = 1e-5,
+    ledger: Annotated[
+        Path | None, Option(metavar="DIR", help="The sites' ledgers, as for simulate.")
+    ] = None,
+    ledger_cap: Annotated[
+        float | None, Option(help="The cap of new ledgers.", show_default="ε")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Also write a CSV file.")] = None,
+) -> None:
+    """Joint counts, means, variances, histograms and incidence, through the secure sum."""
+    from flower_secure.simulations import tables
+    from flower_secure.simulations.statistics import Question, on_one_machine
+    from flower_secure.simulations.tables.export import write_csv
+
+    question = Question(
+        columns=tuple(column or ()),
+        by=by,
+        bins=bins,
+        min_cell=min_cell,
+        epsilon=epsilon,
+        delta=delta,
+    )
+    agreed = tables.draft_schema(files) if schema is None else tables.load_schema(schema)
+    sites = tables.read_sites(files, agreed)
+    for note in (note for site in sites for note in site.notes):
+        echo(note, err=True)
+    figures = on_one_machine.statistics_of(sites, question, ledger, ledger_cap)
+    frame = on_one_machine.as_frame(figures)
+    echo("\n".join([frame.to_string(index=False), *on_one_machine.describe(sites, question)]))
+    if out is not None:
+        write_csv(out, frame)

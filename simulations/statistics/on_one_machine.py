@@ -1,0 +1,80 @@
+"""Joint statistics of files at hand, each a virtual site, through the real secure sum."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from flower_secure.errors import SettingError
+from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.sizing import Risks
+from flower_secure.rounds.messages import QUERY
+from flower_secure.rounds.settings import Settings
+from flower_secure.rounds.work import Result
+from flower_secure.simulations.in_memory import InMemory
+from flower_secure.simulations.ledgers import kept_ledger
+from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
+from flower_secure.simulations.statistics.figures import Figure, read_figures
+from flower_secure.simulations.statistics.question import METRIC, Question, Tally
+from flower_secure.simulations.tables import Table
+
+
+def statistics_of(
+    sites: Sequence[Table],
+    question: Question,
+    ledgers: Path | None = None,
+    cap: float | None = None,
+) -> list[Figure]:
+    """Sum all the sites' answers. `ledgers` is a folder that `simulate --ledger` can share."""
+    if len(sites) < 2:
+        raise SettingError(
+            "the number of sites", len(sites), "2 or more, as files or by a site column"
+        )
+    if ledgers is not None and question.epsilon is None:
+        raise SettingError("epsilon", None, "given, since a ledger can be charged for nothing else")
+    if cap is not None and ledgers is None:
+        raise SettingError("ledger-cap", cap, "given together with a ledger")
+    tally, run_id = Tally(question, sites[0].schema), secrets.randbits(63)
+    results = []
+    for number, table in enumerate(sites):
+        ledger = None
+        if ledgers is not None and question.epsilon is not None:
+            ledger = kept_ledger(ledgers, number, cap, question.epsilon, question.delta)
+        results.append(Result(1, metrics=site_answer(question, table, ledger, run_id)))
+    settings = Settings(min_sites=len(sites), total_metrics=[METRIC])
+    mean = InMemory(SecretShareCoordinator(Risks()), settings).average({}, results, QUERY)
+    return read_figures(tally, np.array(mean.metrics[METRIC]))
+
+
+def as_frame(figures: Sequence[Figure]) -> pd.DataFrame:
+    """Lay the figures out as text, one a row."""
+    rows = [(*figure[:3], _text(figure.value)) for figure in figures]
+    return pd.DataFrame(rows, columns=Figure._fields)
+
+
+def describe(sites: Sequence[Table], question: Question) -> list[str]:
+    """Say what protects the figures."""
+    schema = sites[0].schema
+    lines = [f"{len(sites)} sites. Cells of under {question.min_cell} patients are suppressed."]
+    if question.epsilon is None:
+        return [*lines, "No noise: the figures are exact, and have no ε."]
+    deviation = (
+        noise_multiplier(question) * Tally(question, schema).sensitivity * math.sqrt(len(sites))
+    )
+    unit = "patient" if schema.patient_column else "row"
+    lines.append(
+        f"ε = {question.epsilon:g}, δ = {question.delta:g} per {unit}. "
+        f"Each count has noise with a standard deviation of {deviation:.0f}."
+    )
+    if schema.drafted:
+        lines.append("The schema was drafted from the rows, a step that ε does not cover.")
+    return lines
+
+
+def _text(value: float | None) -> str:
+    return (
+        "suppressed" if value is None else str(value) if isinstance(value, int) else f"{value:.6g}"
+    )

@@ -1,0 +1,163 @@
+import numpy as np
+import pandas as pd
+import pytest
+from flwr.clientapp import ClientApp
+from typer.testing import CliRunner
+
+from flower_secure.cli.main import app as cli
+from flower_secure.clients import secure_mod
+from flower_secure.errors import Refusal, RoundError, SettingError
+from flower_secure.privacy.accounting import spent_epsilon
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.rounds.work import Result
+from flower_secure.simulations.statistics import Question, answer_statistics, joint_statistics
+from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
+from flower_secure.simulations.statistics.on_one_machine import statistics_of
+from flower_secure.simulations.statistics.question import Tally
+from flower_secure.simulations.tables import Column, Schema, read_sites, schema_text
+from tests.grid import LocalGrid
+from tests.pinned import Pinned
+
+SCHEMA = Schema(
+    label="ill",
+    patient_column="id",
+    columns=(
+        Column(name="id", type="unused", tier="identifier"),
+        Column(name="age", type="number", range=(0, 100)),
+        Column(name="sex", type="category", categories=("f", "m")),
+        Column(name="=1+1", type="category", categories=("common", "usual", "rare")),
+        Column(name="ill", type="category", categories=("no", "yes")),
+    ),
+)
+
+
+@pytest.fixture
+def patients():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "id": np.arange(600),
+            "age": np.where(rng.random(600) < 0.1, np.nan, rng.uniform(0, 100, 600).round(1)),
+            "sex": rng.choice(["f", "m"], 600),
+            "=1+1": ["rare"] * 3 + ["usual"] * 97 + ["common"] * 500,
+            "ill": rng.choice(["no", "yes"], 600, p=[0.8, 0.2]),
+        }
+    )
+    return frame
+
+
+@pytest.fixture
+def files(patients, tmp_path):
+    paths = [tmp_path / f"{site}.csv" for site in range(3)]
+    for site, path in enumerate(paths):
+        own = patients[site::3]
+        pd.concat([own, own[:50].assign(age=99)]).to_csv(path, index=False)
+    return paths
+
+
+@pytest.fixture
+def sites(files):
+    return read_sites(files, SCHEMA)
+
+
+def by_name(figures):
+    return {figure[:3]: figure.value for figure in figures}
+
+
+def grid_of(sites, **settings):
+    app = ClientApp(mods=[secure_mod])
+
+    @app.query()
+    def query(message, context):
+        return answer_statistics(message, context, sites[context.node_config["partition-id"]])
+
+    return LocalGrid(app, sites=3, **settings)
+
+
+def test_the_figures_are_those_of_the_pooled_patients(sites, patients):
+    question = Question(by="sex")
+    figures = by_name(statistics_of(sites, question))
+    assert by_name(joint_statistics(grid_of(sites), SCHEMA, question)) == figures
+    for sex, group in patients.groupby("sex"):
+        assert figures[sex, "", "patients"] == len(group)
+        assert figures[sex, "age", "mean"] == pytest.approx(group.age.mean())
+        assert figures[sex, "age", "variance"] == pytest.approx(group.age.var())
+        assert figures[sex, "age", "count: 80 to 100"] == (group.age >= 80).sum()
+        assert figures[sex, "age", "count: (missing)"] == group.age.isna().sum()
+        assert figures[sex, "ill", "incidence of yes"] == pytest.approx((group.ill == "yes").mean())
+
+
+def test_a_small_cell_cannot_be_had_by_subtraction(sites):
+    figures = by_name(statistics_of(sites, Question()))
+    assert [figures["all", "=1+1", f"count: {name}"] for name in ("common", "usual", "rare")] == [
+        500,
+        None,
+        None,
+    ]
+    grouped = statistics_of(sites, Question(by="=1+1"))
+    assert {figure.value for figure in grouped if figure.group == "rare"} == {None}
+
+
+def test_the_noise_covers_what_one_patient_can_change(sites):
+    question = Question(by="sex", bins=4000, epsilon=1)
+    tally, table = Tally(question, SCHEMA), sites[0].first_rows()
+    moves = [
+        np.linalg.norm(tally.of_site(table.take(np.array([row])))) for row in range(len(table))
+    ]
+    assert 0.97 * tally.sensitivity < max(moves) <= tally.sensitivity
+    noise = site_answer(question, table, None, 1)["statistics"] - tally.of_site(table)
+    assert noise.std() == pytest.approx(noise_multiplier(question) * tally.sensitivity, rel=0.04)
+
+
+def test_the_ledgers_are_charged_and_end_the_questions(sites, tmp_path):
+    statistics_of(sites, Question(epsilon=0.5), tmp_path / "ledgers")
+    events = Ledger(tmp_path / "ledgers/site-2.sqlite", "simulation", 0.5).events()
+    assert 0.49 < spent_epsilon(events, 1e-5) <= 0.5
+    with pytest.raises(Refusal, match="budget-spent"):
+        statistics_of(sites, Question(epsilon=0.5), tmp_path / "ledgers")
+
+
+def test_a_site_with_a_ledger_answers_with_noise_only(sites, tmp_path):
+    def config(site):
+        return {"dp-ledger": str(tmp_path / f"{site}.db"), "dp-dataset": "a", "dp-epsilon-cap": 1}
+
+    with pytest.raises(RoundError, match="3 × noise-required"):
+        joint_statistics(grid_of(sites, node_config=config), SCHEMA, Question())
+    joint_statistics(grid_of(sites, node_config=config), SCHEMA, Question(epsilon=1))
+    assert len(Ledger.from_node_config(config(0)).events()) == 1
+
+
+def test_without_noise_a_sum_is_opened_for_everyone_or_not_at_all(sites):
+    grid = grid_of(sites)
+    grid.loses = lambda message: message.metadata.dst_node_id == 103
+    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+        joint_statistics(grid, SCHEMA, Question())
+    assert joint_statistics(grid, SCHEMA, Question(epsilon=1))
+
+
+@pytest.mark.parametrize("sites_asked", [4, 5])
+def test_pinned_sites_insist_on_the_whole_roster(sites_asked):
+    federation, results = (
+        Pinned("secret-share", min_sites=sites_asked),
+        [Result(1, metrics={"n": 2.0})] * sites_asked,
+    )
+    if sites_asked == 5:
+        assert federation.average({}, results, "query").metrics == {"n": 2.0}
+    else:
+        with pytest.raises(RoundError, match="4 × too-few-sites"):
+            federation.average({}, results, "query")
+
+
+def test_an_identifier_or_another_schema_is_refused(sites):
+    with pytest.raises(SettingError, match="column = 'id'"):
+        statistics_of(sites, Question(columns=("id",)))
+    with pytest.raises(RoundError, match="3 × wrong-schema"):
+        joint_statistics(grid_of(sites), SCHEMA.model_copy(update={"header": False}), Question())
+
+
+def test_the_command_writes_names_as_text(files, tmp_path):
+    (schema := tmp_path / "schema.toml").write_text(schema_text(SCHEMA))
+    arguments = ["stats", *files, "--schema", schema, "--epsilon", 2, "--out", tmp_path / "out.csv"]
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert "ε = 2, δ = 1e-05 per patient" in result.output
+    assert set(pd.read_csv(tmp_path / "out.csv").column.dropna()) == {"ill", "age", "sex", "'=1+1"}
