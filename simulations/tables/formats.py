@@ -84,7 +84,7 @@ def _read_text(path: Path) -> Grid:
             text,
             sep=separator,
             names=range(widths.max()),
-            dtype="category",
+            dtype="string[pyarrow]",
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
@@ -96,7 +96,7 @@ def _read_text(path: Path) -> Grid:
 def _check_unpacked_size(path: Path, file: io.BufferedIOBase) -> None:
     size = lines = 0
     while block := file.read(limits.LINE_BYTES):
-        ends = max(block.count(b"\n"), block.count(b"\r"))
+        ends = block.count(b"\n") or block.count(b"\r")
         size, lines = size + len(block), lines + ends
         limits.check(path, 0 if ends else len(block) + 1, limits.LINE_BYTES, "bytes in a line")
         limits.check(path, size, limits.BYTES, "bytes when unpacked")
@@ -156,7 +156,7 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Grid:
             width = max(width, len(row))
             limits.check_shape(path, len(rows) + 1, width, limits.WORKBOOK_CELLS)
             rows.append(["" if cell is None else str(cell) for cell in row])
-    frame = pd.DataFrame(rows, dtype=object)
+    frame = pd.DataFrame([row + [""] * (width - len(row)) for row in rows], dtype=object)
     notes = [f"{path}: only sheet {sheets.index(chosen) + 1} is read"] * (len(sheets) > 1)
     return Grid([Cells.of(frame[number]) for number in frame], notes=tuple(notes))
 

@@ -5,8 +5,7 @@ import pytest
 from flower_secure.simulations.tables import draft_schema
 
 
-@pytest.fixture
-def frame():
+def make_frame():
     """400 made-up visits of about 170 patients."""
     generator, rows = np.random.default_rng(0), 400
     age = generator.integers(20, 90, rows)
@@ -21,6 +20,11 @@ def frame():
             "outcome": np.where(age + generator.normal(0, 10, rows) > 60, "yes", "no"),
         }
     )
+
+
+@pytest.fixture
+def frame():
+    return make_frame()
 
 
 @pytest.fixture
@@ -49,6 +53,8 @@ def draft(write):
     return draft
 
 
-@pytest.fixture
-def schema(frame, draft):
-    return draft(frame)
+@pytest.fixture(scope="session")
+def schema(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "drafted.csv"
+    make_frame().to_csv(path, index=False)
+    return draft_schema([path], label="outcome", patient_column="patient_id")
