@@ -4,6 +4,7 @@ import copy
 import logging
 import time
 from dataclasses import replace
+from typing import cast
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
@@ -17,7 +18,8 @@ from flower_secure.simulations.baseline import TRAIN_SECONDS
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.ledgers import ledger_keys
 from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.settings import SITES_KEY, Settings
+from flower_secure.simulations.task import ENCODING_KEY
 
 PARTITION_KEYS = {"partition-id", "num-partitions"}
 # `site_mod` marks a virtual site for the app, because its ledger's keys make it look real.
@@ -71,8 +73,15 @@ def train(message: Message, context: Context) -> Message:
     settings = Settings.from_run_config(context.run_config)
     if settings.noise == "off" and not _was_virtual(context):
         raise Refusal("noise-required", "only a virtual site trains without noise")
-    if not set(context.node_config) >= PARTITION_KEYS:
-        raise Refusal("no-data", "the node config needs partition-id and num-partitions")
+    if "data" in context.node_config:
+        from flower_secure.simulations.own_site import load_own
+
+        config = message.content.config_records["config"]
+        settings = replace(settings, sites=cast(int, config.get(SITES_KEY)))
+        own = load_own(context.node_config, settings, config.get(ENCODING_KEY))
+        return site_training.train_round(message, context, *own, settings)
+    if settings.is_deployment or not set(context.node_config) >= PARTITION_KEYS:
+        raise Refusal("no-data", "the node config needs data and schema, or a simulation's keys")
     if settings.data is not None:
         _require_shared_files(message, context, settings)
     settings = replace(settings, sites=int(context.node_config["num-partitions"]))
@@ -90,7 +99,7 @@ def _require_shared_files(message: Message, context: Context, settings: Settings
     if not _was_virtual(context):
         raise Refusal("no-data", "only a virtual site reads files that the run config names")
     try:
-        own = fingerprint(settings.files)
+        own = fingerprint(settings.shared_files)
     except FileError as error:
         raise Refusal("no-data", str(error)) from None
     if own != message.content.config_records["config"].get(FINGERPRINT_KEY):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from flower_secure.rounds.report import RoundReport
 from flower_secure.simulations.scoring import Score
 from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.summary import epsilon_spent
+from flower_secure.simulations.summary import epsilon_spent, unit_name
 from flower_secure.simulations.task import Task
 
 
@@ -15,24 +15,32 @@ def describe_run(settings: Settings, task: Task) -> Iterator[str]:
         aggregation += " (a BASELINE: the coordinator sees every update)"
     if settings.scheme == "lattice":
         aggregation += " (the lattice scheme, which also assumes Ring-LWE)"
-    yield f"{task.title} at {settings.num_sites} sites, {aggregation}, {_describe_noise(settings)}"
+    noise = _describe_noise(settings, unit_name(settings, task))
+    yield f"{task.title} at {settings.num_sites} sites, {aggregation}, {noise}"
     if task.generated:
         yield "The data are GENERATED: the costs are real, and the scores say nothing of real data"
     yield from task.notes
 
 
-def describe_round(settings: Settings, reports: Sequence[RoundReport], score: Score) -> str:
+def describe_round(
+    settings: Settings, task: Task, reports: Sequence[RoundReport], score: Score | None
+) -> str:
     report = reports[-1]
     title = f"Round {report.round}/{settings.num_rounds}"
     if report.error is not None:
         return f"{title} failed, and the model is unchanged: {report.error}"
-    line = f"{title}: {len(report.counted)} of {len(report.cohort)} sites, AUC {score.auc:.3f}"
+    line = f"{title}: {len(report.counted)} of {len(report.cohort)} sites"
+    if score is not None:
+        line += f", AUC {score.auc:.3f}"
     if (epsilon := epsilon_spent(reports)) is not None:
-        line += f", ε = {epsilon:.3f} (δ = {settings.delta:g}, per {settings.preset.unit_name})"
+        line += f", ε = {epsilon:.3f} (δ = {settings.delta:g}, per {unit_name(settings, task)})"
     return line
 
 
-def describe_result(task: Task, last: Score, pooled: Score) -> Iterator[str]:
+def describe_result(task: Task, last: Score | None, pooled: Score | None) -> Iterator[str]:
+    if last is None or pooled is None:
+        yield "The coordinator has no rows to test on: a site can use `flower-secure score`"
+        return
     rows = " on generated data" if task.generated else ""
     yield f"Test AUC {last.auc:.3f}{rows} (pooled data with no privacy: {pooled.auc:.3f})"
     if last.mean_risk is None:
@@ -41,10 +49,10 @@ def describe_result(task: Task, last: Score, pooled: Score) -> Iterator[str]:
         yield f"Mean predicted risk {last.mean_risk:.1%} (prevalence: {last.prevalence:.1%})"
 
 
-def _describe_noise(settings: Settings) -> str:
+def _describe_noise(settings: Settings, unit: str) -> str:
     if settings.noise == "off":
         return "no noise (a BASELINE: the model may reveal patients)"
-    budget = f"ε = {settings.epsilon:g}, δ = {settings.delta:g} per {settings.preset.unit_name}"
+    budget = f"ε = {settings.epsilon:g}, δ = {settings.delta:g} per {unit}"
     noise = f"{settings.noise} noise for {budget}"
     if settings.noise == "distributed":
         noise += f" (against those who see only the sum; colluding sites: {settings.colluders})"

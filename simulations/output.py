@@ -13,6 +13,7 @@ from flower_secure.files import write_atomically
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
+SCHEMA_FILE = "schema.toml"
 LOG_FILE = "flower.log"
 
 
@@ -38,6 +39,12 @@ def write_results(
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder / MODEL_FILE, model)
     write_atomically(folder / SUMMARY_FILE, text.encode())
+
+
+def write_schema(folder: Path, text: str) -> Path:
+    """Save a drafted schema, for review and for later runs."""
+    write_atomically(folder / SCHEMA_FILE, text.encode())
+    return folder / SCHEMA_FILE
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

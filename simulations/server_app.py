@@ -14,14 +14,15 @@ from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.dataset import pool
 from flower_secure.simulations.ledgers import virtual_ledgers
-from flower_secure.simulations.output import prepare_folder, write_results
+from flower_secure.simulations.output import prepare_folder, write_results, write_schema
 from flower_secure.simulations.participation import DroppingGrid
 from flower_secure.simulations.progress import announce
+from flower_secure.simulations.report.page import write_report
 from flower_secure.simulations.scenarios.loading import load_task
 from flower_secure.simulations.scoring import Score, score
-from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.settings import SITES_KEY, TABLES, Settings
 from flower_secure.simulations.summary import summarise
-from flower_secure.simulations.task import Task, Weights
+from flower_secure.simulations.task import ENCODING_KEY, SCHEMA_KEY, Task, Weights
 
 # Nodes register while this app starts. They are taken to be all there after this much quiet.
 QUIET_SECONDS = 0.5
@@ -46,18 +47,19 @@ def coordinate(grid: Grid, settings: Settings) -> None:
     task = load_task(settings)
     strategy = build_strategy(settings, task.recipe)
     folder = prepare_folder(settings.out)
-    scores: list[Score] = []
+    if settings.scenario == TABLES and settings.schema is None:
+        write_schema(folder, task.metadata[SCHEMA_KEY])
+    scores: list[Score | None] = []
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         if server_round == 0:
             return None
-        scores.append(_score(task, _weights(arrays)))
-        announce(narration.describe_round(settings, strategy.reports, scores[-1]))
-        return MetricRecord({"auc": scores[-1].auc, "accuracy": scores[-1].accuracy})
+        scores.append(last := _score(task, _weights(arrays)) if task.sites else None)
+        announce(narration.describe_round(settings, task, strategy.reports, last))
+        return None if last is None else MetricRecord({"auc": last.auc, "accuracy": last.accuracy})
 
     if settings.dropout:
         grid = cast(Grid, DroppingGrid(grid, settings.dropout, strategy.reports))
-    config = ConfigRecord({FINGERPRINT_KEY: fingerprint(settings.files)} if settings.files else {})
     initial = task.model.initial_weights(settings.seed)
     with virtual_ledgers(settings, task.recipe, grid.run.run_id, settings.num_sites):
         announce(*narration.describe_run(settings, task))
@@ -65,14 +67,26 @@ def coordinate(grid: Grid, settings: Settings) -> None:
             grid,
             ArrayRecord({name: Array(values) for name, values in initial.items()}),
             num_rounds=settings.num_rounds,
-            train_config=config,
+            train_config=_train_config(settings, task),
             evaluate_fn=evaluate,
         )
-    pooled = _score(task, task.model.pooled_weights(pool(task.sites), settings.seed))
+    pooled = None
+    if task.sites:
+        pooled = _score(task, task.model.pooled_weights(pool(task.sites), settings.seed))
     summary = summarise(settings, task, strategy.reports, scores, pooled)
     write_results(folder, _weights(result.arrays), task.metadata, summary)
+    write_report(folder, summary)  # `simulate` then adds what takes the rows.
     announce(*narration.describe_result(task, scores[-1], pooled))
     announce(f"The model and its summary are in {folder}")
+
+
+def _train_config(settings: Settings, task: Task) -> ConfigRecord:
+    """Give the sites what they need to check that they mean the same data or schema."""
+    if settings.is_deployment:
+        encoding = task.metadata[ENCODING_KEY]
+        return ConfigRecord({ENCODING_KEY: encoding, SITES_KEY: settings.num_sites})
+    files = settings.shared_files
+    return ConfigRecord({FINGERPRINT_KEY: fingerprint(files)} if files else {})
 
 
 def _count_sites(grid: Grid, expected: int | None) -> int:

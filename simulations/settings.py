@@ -1,7 +1,10 @@
 """The app's settings, checked in one place for the command line and for the run config."""
 
+import csv
+import io
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -16,6 +19,10 @@ AGGREGATIONS = ("paillier", "secret-share", "plain")
 SCHEMES = ("packed", "lattice")
 NOISES = ("local", "distributed", "central", "off")
 SCHEDULES = ("constant", "rising", "falling")
+TABLES = "tables"
+MODELS = ("logistic", "mlp")
+# These say which column is which. `positive` and `drop` hold several values, as a line of CSV.
+COLUMN_SETTINGS = ("label", "positive", "site_column", "patient_column", "drop")
 # The secure sum carries these two. For patients, a round of them is one step, not several.
 SUM_NOISES = ("distributed", "central")
 SUM_NOISE_ROUNDS_FACTOR = 5
@@ -24,6 +31,8 @@ LEAST_SAMPLE = 3
 # A run config cannot hold None.
 AUTO = "auto"
 NO_LEDGER = "none"
+# Tells deployed sites how many they are, which a run config may leave open.
+SITES_KEY = "sites"
 # Stands in a field until the scenario's default replaces it.
 _BY_SCENARIO: Any = AUTO
 
@@ -35,8 +44,17 @@ class Settings:
     The strategies know the limits of `key_bits`, `bits` and `keep`, and check them when built.
     """
 
-    scenario: str = "nhanes"
+    scenario: str = AUTO
     data: str | None = None
+    schema: str | None = None
+    label: str | None = None
+    positive: str | None = None
+    site_column: str | None = None
+    patient_column: str | None = None
+    drop: str | None = None
+    skew: float | None = None
+    model: str = "logistic"
+    public_size: int | None = None
     aggregation: str = _BY_SCENARIO
     scheme: str = _BY_SCENARIO
     noise: str = "local"
@@ -59,6 +77,8 @@ class Settings:
     out: str = "out"
 
     def __post_init__(self) -> None:
+        if self.scenario == AUTO:
+            object.__setattr__(self, "scenario", self._scenario_of_data())
         _require_choice("scenario", self.scenario, tuple(SCENARIOS))
         self._take_scenario_defaults()
         _require_choice("aggregation", self.aggregation, AGGREGATIONS)
@@ -72,6 +92,8 @@ class Settings:
                 raise SettingError(name, size, "a whole number")
         _require_share("keep", self.keep)
         self._check_data()
+        if self.scenario == TABLES:
+            self._check_tables()
         self._check_cohort()
         self._check_ledger()
         self._refuse_ignored_settings()
@@ -93,9 +115,26 @@ class Settings:
         return self.named_files
 
     @property
+    def schema_file(self) -> Path | None:
+        if self.schema is not None and not Path(self.schema).is_absolute():
+            raise SettingError("schema", self.schema, "an absolute path in a run config")
+        return None if self.schema is None else Path(self.schema)
+
+    @property
+    def shared_files(self) -> tuple[Path, ...]:
+        """All that the coordinator and the virtual sites read."""
+        return self.files if self.schema_file is None else (*self.files, self.schema_file)
+
+    @property
+    def is_deployment(self) -> bool:
+        """Whether the sites have tables of their own, which the coordinator does not have."""
+        return self.scenario == TABLES and self.data is None
+
+    @property
     def num_sites(self) -> int:
-        """`sites`, or one for each file, or the scenario's default."""
-        return self.sites or len(self.named_files) or self.preset.sites
+        """`sites`, or one for each of several files, or the scenario's default."""
+        files = len(self.named_files)
+        return self.sites or (files if files > 1 else self.preset.sites)
 
     @property
     def cohort_size(self) -> int:
@@ -116,11 +155,16 @@ class Settings:
 
     @property
     def uses_ledgers(self) -> bool:
-        return self.noise != "off" and self.ledger != NO_LEDGER
+        return self.noise != "off" and self.ledger != NO_LEDGER and not self.is_deployment
 
     @property
     def _sums_gradients(self) -> bool:
         return self.noise in SUM_NOISES and self.preset.unit == "patient"
+
+    def _scenario_of_data(self) -> str:
+        if self.data is None and self.schema is None:
+            return "nhanes"
+        return "imaging" if str(self.data).endswith(".npz") else TABLES
 
     def _take_scenario_defaults(self) -> None:
         """Fill in what was left open, but with nothing that the other settings rule out."""
@@ -150,11 +194,41 @@ class Settings:
         if not self.preset.takes_files:
             takers = " or ".join(name for name, each in SCENARIOS.items() if each.takes_files)
             raise SettingError("data", self.data, f"left unset, unless the scenario is {takers}")
-        most = self.preset.most_sites
-        if not (isinstance(self.data, str) and 2 <= len(self.named_files) <= most):
-            raise SettingError("data", self.data, f"from 2 to {most} files, one for each site")
-        if self.sites not in (None, len(self.named_files)):
+        # One table may hold several sites.
+        least, most = 1 if self.scenario == TABLES else 2, self.preset.most_sites
+        if not (isinstance(self.data, str) and least <= len(self.named_files) <= most):
+            raise SettingError("data", self.data, f"from {least} to {most} files")
+        if self.scenario != TABLES and self.sites not in (None, len(self.named_files)):
             raise SettingError("sites", self.sites, f"the number of files, {len(self.named_files)}")
+
+    def _check_tables(self) -> None:
+        if type(self.positive) in (int, float):
+            object.__setattr__(self, "positive", str(self.positive))
+        for name in ("schema", *COLUMN_SETTINGS):
+            if (value := getattr(self, name)) is not None and not (type(value) is str and value):
+                raise SettingError(name.replace("_", "-"), value, "a text that is not empty")
+        if self.model not in MODELS and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", str(self.model)):
+            raise SettingError("model", self.model, "logistic, mlp or package.module:factory")
+        if self.skew is not None:
+            _require_between("skew", self.skew, math.inf, "a finite number above 0")
+        if self.public_size is not None:
+            _require_whole("public-size", self.public_size, 1, 10**9)
+        if self.is_deployment:
+            self._check_deployment()
+        elif self.schema is None and self.label is None:
+            raise SettingError("label", None, "the column to predict, unless a schema names it")
+
+    def _check_deployment(self) -> None:
+        when = "where the sites have their own tables"
+        if self.schema is None:
+            raise SettingError("data", None, f"your tables, or else schema must be set {when}")
+        if self.aggregation == "plain":
+            raise SettingError("aggregation", "plain", f"paillier or secret-share {when}")
+        if self.noise == "off":
+            raise SettingError("noise", "off", f"local, distributed or central {when}")
+        if self.noise in SUM_NOISES and self.public_size is None:
+            allowed = f"about how many patients all sites have, for {self.noise} noise {when}"
+            raise SettingError("public-size", None, allowed)
 
     def _check_cohort(self) -> None:
         if self.sites is not None:
@@ -187,7 +261,10 @@ class Settings:
     def _refuse_ignored_settings(self) -> None:
         aggregation, noise = f"with {self.aggregation} aggregation", f"with noise {self.noise}"
         unset = {field.name: field.default for field in fields(self)} | {"scheme": Scenario.scheme}
+        of_tables = ("schema", *COLUMN_SETTINGS, "skew", "model", "public_size")
         for ignored, when, names in (
+            (self.scenario != TABLES, f"in scenario {self.scenario}", of_tables),
+            (self.is_deployment, "without data", ("skew", "ledger", "ledger_cap")),
             (self.aggregation != "paillier", aggregation, ("threshold", "key_bits", "scheme")),
             (self.aggregation == "plain", aggregation, ("min_sites", "bits", "keep")),
             (self.noise != "distributed", noise, ("colluders",)),
@@ -224,6 +301,18 @@ def join_files(paths: Sequence[str]) -> str:
         if os.pathsep in path:
             raise SettingError("data", path, f"a path without {os.pathsep!r}")
     return os.pathsep.join(paths)
+
+
+def join_values(values: Sequence[str] | None) -> str | None:
+    """Write names as the one string that a run config can hold."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(values or ())
+    return line.getvalue() or None
+
+
+def split_values(line: str | None) -> list[str]:
+    rows = csv.reader((line or "").splitlines(), skipinitialspace=True)
+    return [value for row in rows for value in row]
 
 
 def _as_run_config(values: Mapping[str, Any]) -> RunConfig:

@@ -10,22 +10,35 @@ from typing import Any
 import tomli_w
 
 from flower_secure import __version__
+from flower_secure.errors import SettingError
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.launcher import RunError, require_ray_head, run_flower_app
 from flower_secure.simulations.ledgers import require_room
-from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary
+from flower_secure.simulations.output import LOG_FILE, prepare_folder, read_summary, write_schema
 from flower_secure.simulations.progress import ProgressFilter
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.settings import NO_LEDGER, Settings, default_run_config, join_files
+from flower_secure.simulations.settings import (
+    COLUMN_SETTINGS,
+    NO_LEDGER,
+    TABLES,
+    Settings,
+    default_run_config,
+    join_files,
+)
+from flower_secure.simulations.task import SCHEMA_KEY
 
 
 def simulate(
-    settings: Settings, show: Callable[[str], object] = print, ray_address: str | None = None
+    settings: Settings,
+    show: Callable[[str], object] = print,
+    ray_address: str | None = None,
+    leakage_audit: bool = False,
 ) -> dict[str, Any]:
     """Train on Ray, pass each line of progress to `show`, and return the run's summary.
 
     With `ray_address`, HOST:PORT, the sites run on a Ray cluster that this machine belongs to.
+    With `leakage_audit`, the report also has the canary audit, which takes runs of its own.
 
     Raises
     ------
@@ -36,7 +49,10 @@ def simulate(
     RunError
         If the run failed.
     """
-    settings = replace(settings, sites=settings.num_sites)
+    if settings.is_deployment:
+        raise SettingError("data", None, "the tables to simulate with")
+    if settings.schema is not None:
+        settings = replace(settings, schema=str(Path(settings.schema).expanduser().resolve()))
     if settings.data is not None:
         files = [str(path.expanduser().resolve()) for path in settings.named_files]
         settings = replace(settings, data=join_files(files))
@@ -45,12 +61,21 @@ def simulate(
         if settings.uses_ledgers and settings.ledger is None:
             # Fresh ledgers would lie in a temporary folder that other machines cannot reach.
             settings = replace(settings, ledger=NO_LEDGER)
-    recipe = load_task(settings).recipe
+    task = load_task(settings)
+    settings, recipe = replace(settings, sites=len(task.sites)), task.recipe
     _check_strategy(settings, recipe)
     if settings.uses_ledgers and settings.ledger is not None:
         settings = replace(settings, ledger=str(prepare_folder(settings.ledger, "ledger")))
         require_room(settings, recipe)
     folder = prepare_folder(settings.out)
+    for note in task.file_notes:
+        show(note)
+    if settings.scenario == TABLES and settings.schema is None:
+        # With the draft, no other process has to make it again.
+        draft = write_schema(folder, task.metadata[SCHEMA_KEY])
+        show(f"The drafted schema is in {draft}: review it, and pass it as --schema")
+        roles: dict[str, Any] = dict.fromkeys(COLUMN_SETTINGS)
+        settings = replace(settings, schema=str(draft), **roles)
     run_config = replace(settings, out=str(folder)).to_run_config()
     progress = ProgressFilter()
     ray = "and Ray on this machine" if ray_address is None else f"on the cluster at {ray_address}"
@@ -70,6 +95,11 @@ def simulate(
             run_flower_app(Path(app), run_config, settings.sites, on_line, ray_address)
         except RunError as error:
             raise RunError(f"{error} (Flower's log is in {log.name})") from None
+    # Loading torch takes seconds, which a refused run should not wait for.
+    from flower_secure.simulations.report.completion import complete_report
+
+    show("Training baselines" + (" and planting canaries" if leakage_audit else "") + " to compare")
+    show(f"The report is {complete_report(folder, task, settings, leakage_audit)}")
     return read_summary(folder)
 
 

@@ -10,7 +10,7 @@ from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.task import Task
 
 FORMAT = 1
-LOCAL_PATHS = ("out", "ledger", "data")
+LOCAL_PATHS = ("out", "ledger", "data", "schema")
 PHASES = ("setup", "train", "protect", "sum", "open", "total")
 SITE_PRIVACY_KEYS = {
     "epsilon": "dp-epsilon",
@@ -26,15 +26,20 @@ def epsilon_spent(reports: Sequence[RoundReport]) -> float | None:
     return max((p["dp-epsilon"] for p in published if "dp-epsilon" in p), default=None)
 
 
+def unit_name(settings: Settings, task: Task) -> str:
+    """Say what ε protects."""
+    return task.unit_name or settings.preset.unit_name
+
+
 def summarise(
     settings: Settings,
     task: Task,
     reports: Sequence[RoundReport],
-    scores: Sequence[Score],
-    pooled: Score,
+    scores: Sequence[Score | None],
+    pooled: Score | None,
 ) -> dict[str, Any]:
-    """`scores` has the test score after each of `reports`."""
-    epsilon = epsilon_spent(reports)
+    """`scores` has the test score after each of `reports`, or None without test rows."""
+    epsilon, last = epsilon_spent(reports), scores[-1]
     run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})
     return {
@@ -45,15 +50,15 @@ def summarise(
         "notes": list(task.notes),
         "model_bytes": reports[-1].model_bytes,
         "rounds": sum(report.error is None for report in reports),
-        "auc": scores[-1].auc,
-        "pooled_auc": pooled.auc,
-        "accuracy": scores[-1].accuracy,
-        "pooled_accuracy": pooled.accuracy,
-        "mean_risk": scores[-1].mean_risk,
-        "prevalence": scores[-1].prevalence,
+        "auc": last and last.auc,
+        "pooled_auc": pooled and pooled.auc,
+        "accuracy": last and last.accuracy,
+        "pooled_accuracy": pooled and pooled.accuracy,
+        "mean_risk": last and last.mean_risk,
+        "prevalence": last and last.prevalence,
         "epsilon": epsilon,
         "delta": None if epsilon is None else settings.delta,
-        "privacy_unit": None if epsilon is None else settings.preset.unit_name,
+        "privacy_unit": None if epsilon is None else unit_name(settings, task),
         "sites": [_site(node, reports) for node in nodes],
         "history": [
             {
@@ -61,8 +66,8 @@ def summarise(
                 "sites_sampled": len(report.cohort),
                 "sites_counted": len(report.counted),
                 "error": report.error,
-                "auc": score.auc,
-                "accuracy": score.accuracy,
+                "auc": score and score.auc,
+                "accuracy": score and score.accuracy,
                 "epsilon": epsilon_spent(reports[:done]),
                 **_costs(report),
             }

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # A torch state dict, as NumPy arrays.
 Weights = Mapping[str, NDArray[Any]]
 
+# The metadata of a model for tables. Sites are sent the last, to compare with their own schemas.
+SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
+
 
 class Model(Protocol):
     """A classifier, with one logit for two classes and otherwise one for each class."""
@@ -53,15 +56,21 @@ class Task:
     generated
         Whether the data are made up, which the output and the summary then say.
     sites
-        Each virtual site's training rows.
+        Each virtual site's training rows. A deployment's coordinator has none, and no test rows.
     test
         The rows that the coordinator scores on. ε does not cover them.
     names
         Each site's name, or empty. These may be the user's texts: escape them where they are shown.
+    classes
+        Each class's name, or empty. These too may be the user's texts.
     site_tests
         Each site's own part of `test`, or empty. A small site's part may have one class, or no row.
     notes
         What a reader of the results must know, one sentence each.
+    file_notes
+        What was clipped or left out, by file and row. For the terminal, never for the results.
+    unit_name
+        What ε protects, where that is not the scenario's unit.
     metadata
         Saved in the model's file: what it takes to prepare new rows.
     """
@@ -73,6 +82,9 @@ class Task:
     model: Model
     recipe: Recipe
     names: Sequence[str] = ()
+    classes: Sequence[str] = ()
     site_tests: Sequence[Patients] = ()
     notes: Sequence[str] = ()
+    file_notes: Sequence[str] = ()
+    unit_name: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from typer import Argument, Option, echo
+from typer import Option, echo
+from typer.core import TyperCommand
 
-from flower_secure.errors import SettingError
 from flower_secure.simulations.scenarios.catalogue import SCENARIOS
 from flower_secure.simulations.settings import (
     AGGREGATIONS,
@@ -13,7 +13,29 @@ from flower_secure.simulations.settings import (
     SCHEMES,
     Settings,
     join_files,
+    join_values,
 )
+
+_LISTS = ("--data", "--drop", "--positive")
+
+
+class ListCommand(TyperCommand):
+    """Reads `--data A B`, as a shell's glob gives it, as `--data A --data B`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        option = None
+        for word in args:
+            if word.startswith("--"):
+                option = word.partition("=")[0]
+            elif option in _LISTS and spread[-1] != option:
+                spread.append(option)
+            spread.append(word)
+        return super().parse_args(ctx, spread)
+
+
+def _of_tables(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel="Your own tables")
 
 
 def _by_scenario(text: str) -> Any:
@@ -21,14 +43,38 @@ def _by_scenario(text: str) -> Any:
 
 
 def simulate(
-    # An option takes one value, so the rest of `--data *.npz` arrives here.
-    more_data: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     scenario: Annotated[
-        str, Option(help=f"The data, the model and the defaults: {', '.join(SCENARIOS)}.")
+        str,
+        Option(
+            help=f"The data, the model and the defaults: {', '.join(SCENARIOS)}.",
+            show_default="nhanes, or what --data holds",
+        ),
     ] = Settings.scenario,
     data: Annotated[
         list[str] | None,
-        Option(metavar="FILE...", help="For imaging: one .npz file for each hospital."),
+        _of_tables("FILE...", "One table, or a table (or .npz of images) for each hospital."),
+    ] = None,
+    schema: Annotated[
+        str | None, _of_tables("FILE", "Describes the columns. Without it, one is drafted.")
+    ] = None,
+    label: Annotated[str | None, _of_tables("COL", "The column to predict.")] = None,
+    positive: Annotated[
+        list[str] | None, _of_tables("VALUE...", "The positive labels, or a comparison like '>0'.")
+    ] = None,
+    site_column: Annotated[str | None, _of_tables("COL", "Names each row's site.")] = None,
+    patient_column: Annotated[
+        str | None, _of_tables("COL", "Tells which rows are one patient's. Else ε is per row.")
+    ] = None,
+    drop: Annotated[list[str] | None, _of_tables("COL...", "Columns to leave out.")] = None,
+    skew: Annotated[
+        float | None,
+        _of_tables("ALPHA", "Split one file unevenly, by a Dirichlet: 0.1 is strong, 10 slight."),
+    ] = None,
+    model: Annotated[
+        str, _of_tables("NAME", "logistic, mlp or package.module:factory.")
+    ] = Settings.model,
+    public_size: Annotated[
+        int | None, _of_tables("N", "A public, round figure for the patients of all sites.")
     ] = None,
     aggregation: Annotated[
         str | None,
@@ -88,11 +134,12 @@ def simulate(
         str | None,
         Option(metavar="HOST:PORT", help="Head of a Ray cluster that this machine belongs to."),
     ] = None,
+    leakage_audit: Annotated[
+        bool, Option("--leakage-audit", help="Add the canary audit to the report. It is slower.")
+    ] = False,
     out: Annotated[str, Option(metavar="DIR", help="Folder for the results.")] = Settings.out,
 ) -> None:
     """Train a model across virtual hospitals or devices, with Flower on Ray."""
-    if more_data and not data:
-        raise SettingError("argument", more_data[0], "a file that follows --data")
     overrides: dict[str, Any] = {
         "aggregation": aggregation,
         "scheme": scheme,
@@ -102,7 +149,16 @@ def simulate(
     }
     settings = Settings(
         scenario=scenario,
-        data=join_files([*data, *(more_data or ())]) if data else None,
+        data=join_files(data) if data else None,
+        schema=schema,
+        label=label,
+        positive=join_values(positive),
+        site_column=site_column,
+        patient_column=patient_column,
+        drop=join_values(drop),
+        skew=skew,
+        model=model,
+        public_size=public_size,
         noise=noise,
         delta=delta,
         schedule=schedule,
@@ -122,4 +178,4 @@ def simulate(
     )
     from flower_secure.simulations import simulate as simulation
 
-    simulation.simulate(settings, echo, ray_address)
+    simulation.simulate(settings, echo, ray_address, leakage_audit)

@@ -10,11 +10,11 @@ class Scenario:
     Attributes
     ----------
     module
-        The module of this package whose `load(source)` gives the task.
+        The module of this package whose `load` gives the task.
     unit, unit_name
         What ε protects, "patient" or "site", and how the output words it.
     takes_files
-        Whether `data` may name the user's files, one for each site.
+        Whether `data` may name the user's files.
     """
 
     module: str
@@ -57,4 +57,5 @@ SCENARIOS = {
         epsilon=1.0,
         unit_name="image at one site",
     ),
+    "tables": Scenario(module="own_tables", aggregation="paillier", epsilon=1.0, takes_files=True),
 }

@@ -4,19 +4,21 @@ from functools import lru_cache
 from importlib import import_module
 
 from flower_secure.simulations.data_files import fingerprint
-from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.settings import TABLES, Settings
 from flower_secure.simulations.task import Source, Task
 
 
 def load_task(settings: Settings) -> Task:
     """Raises FileError for a file of the user's that cannot be used."""
+    if settings.scenario == TABLES:
+        return _load(settings.preset.module, settings, fingerprint(settings.shared_files))
     source = Source(settings.num_sites, settings.seed, settings.files)
     return _load(settings.preset.module, source, fingerprint(settings.files))
 
 
 # A Ray worker plays many sites, in every round. The fingerprint notices a file that has changed.
 @lru_cache(maxsize=1)
-def _load(module: str, source: Source, _fingerprint: str) -> Task:
+def _load(module: str, source: Source | Settings, _fingerprint: str) -> Task:
     # By name, so that only a scenario with a network pays for loading torch.
     task: Task = import_module(f"{__package__}.{module}").load(source)
     return task

@@ -112,7 +112,7 @@ def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, r
         (["--aggregation", "rsa"], "aggregation = 'rsa'", "paillier, secret-share, plain"),
         (["--keep", "0.5", "--noise", "central"], "keep = 0.5", "1 under central noise"),
         (["--scenario", "iot", "--scheme", "lattice"], "scheme = 'lattice'", "secret-share"),
-        (["stray.npz"], "argument = 'stray.npz'", "follows --data"),
+        (["--data", "a.csv", "b.csv"], "label = None", "the column to predict"),
         (["--ray-address", "auto"], "ray-address = 'auto'", "HOST:PORT"),
         (["--bits", "999"], "bits = 999", "from 8"),
         (["--ledger", "/dev/null/kept"], "ledger = '/dev/null/kept'", "writable folder"),

@@ -1,0 +1,38 @@
+"""`flower-secure score`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+from flower_secure.errors import FileError
+
+
+def score(
+    saved: Annotated[Path, Argument(help="The model.safetensors of a run on tables.")],
+    data: Annotated[Path, Argument(help="A table with the model's columns. It needs no label.")],
+    copy: Annotated[
+        list[str] | None,
+        Option(metavar="COL", help="A column to copy to the result, such as an id. Repeatable."),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="MODULE:FACTORY", help="The code of a model of your own, to be imported."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The new CSV.", show_default="standard output")
+    ] = None,
+) -> None:
+    """Score new rows with a saved model and the schema in it."""
+    from flower_secure.files import write_atomically
+    from flower_secure.simulations.prediction import score_file
+
+    if out is not None and out.exists():
+        raise FileError(f"{out} exists already, and is not overwritten")
+    text, notes = score_file(saved, data, model, copy or ())
+    for note in notes:
+        echo(note, err=True)
+    if out is None:
+        echo(text.encode(), nl=False)
+    else:
+        write_atomically(out, text.encode(), mode=0o600)

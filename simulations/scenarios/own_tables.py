@@ -1,0 +1,104 @@
+"""The user's tables as a task. A deployment's coordinator has their schema, and no rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from flower_secure.errors import FileError, SettingError
+from flower_secure.simulations import tables
+from flower_secure.simulations.dataset import Patients, pool
+from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.table_models import table_model
+from flower_secure.simulations.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.table_schema import encoding_digest, run_schema
+from flower_secure.simulations.tables import Schema, Table
+from flower_secure.simulations.task import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Task
+
+DRAFTED = (
+    "The schema was drafted from the patients' rows, and ε does not cover that step: its ranges "
+    "and categories are also in the model's file."
+)
+BY_ROW = "There is no patient column, so ε protects a row: a patient with several has less."
+BY_PATIENT = (
+    "Under noise a patient's rows count as one, and the scores count rows: the mean risk is too "
+    "low if patients with many rows are at more risk."
+)
+
+
+def load(settings: Settings) -> Task:
+    schema = run_schema(settings)
+    if not settings.files:
+        return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
+    sites = _read_sites(settings, schema)
+    training, tests = zip(*(tables.split(site, settings.seed) for site in sites), strict=True)
+    test = pool(tests)
+    if len(np.unique(test.labels)) < 2:
+        raise FileError(
+            f"{', '.join(map(str, settings.files))}, column {schema.label!r}: too few patients "
+            "are outside the largest class to hold some out for the test"
+        )
+    patients = sum(rows.count_patients() for rows in training)
+    size = settings.public_size or int(float(f"{patients:.0e}"))
+    task = _without_rows(replace(settings, sites=len(sites)), schema, size)
+    return replace(
+        task,
+        sites=training,
+        test=test,
+        names=[site.name for site in sites],
+        site_tests=tests,
+        notes=[*task.notes, _not_covered(settings)],
+        file_notes=[note for site in sites for note in site.notes],
+    )
+
+
+def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Task:
+    width = len(tables.feature_names(schema))
+    if not width:
+        raise FileError("the schema leaves no number or category to learn from")
+    return Task(
+        title=f"Predicting {schema.label!r} from your tables",
+        generated=False,
+        sites=[],
+        test=Patients(np.empty((0, width), np.float32), np.empty(0, np.float32)),
+        model=table_model(settings.model, schema),
+        recipe=table_recipe(settings, public_size),
+        classes=schema.classes,
+        unit_name=None if schema.patient_column else "row at one site",
+        notes=list(_notes(schema)),
+        metadata={
+            SCHEMA_KEY: tables.schema_text(schema),
+            MODEL_KEY: settings.model,
+            ENCODING_KEY: encoding_digest(schema),
+        },
+    )
+
+
+def _read_sites(settings: Settings, schema: Schema) -> list[Table]:
+    sites = tables.read_sites(settings.files, schema)
+    tables.require_classes(sites)
+    if len(settings.files) == 1 and schema.site_column is None:
+        return tables.divide(sites[0], settings.num_sites, settings.seed, settings.skew)
+    if settings.skew is not None:
+        raise SettingError("skew", settings.skew, "left unset, unless one file is to be split")
+    if len(sites) < 2:
+        raise FileError(
+            f"{sites[0].path}, column {schema.site_column!r}: it names one site, and a federation "
+            "needs two"
+        )
+    if settings.sites not in (None, len(sites)):
+        raise SettingError("sites", settings.sites, f"the number in the data, {len(sites)}")
+    return sites
+
+
+def _notes(schema: Schema) -> Iterator[str]:
+    if schema.drafted:
+        yield DRAFTED
+    yield BY_ROW if schema.patient_column is None else BY_PATIENT
+    if len(schema.classes) == 2:
+        yield f"The risk is that of {schema.label!r} being {schema.classes[1]!r}."
+
+
+def _not_covered(settings: Settings) -> str:
+    size = "" if settings.public_size else ", the number of patients to one digit"
+    return f"ε does not cover the scores{size} or the choice of the held-out quarter."

@@ -1,0 +1,337 @@
+"""Runs on a user's tables, simulated and deployed, with the app's halves joined in this process."""
+
+import csv
+import json
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord
+from sklearn.metrics import roc_auc_score
+from typer.testing import CliRunner
+
+from flower_secure.cli.main import app
+from flower_secure.errors import FileError, RoundError, SettingError
+from flower_secure.privacy.ledger_statement import read_statements
+from flower_secure.simulations import client_app, tables
+from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
+from flower_secure.simulations.output import write_results
+from flower_secure.simulations.scenarios.loading import load_task
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.simulations.settings import Settings, join_files, join_values, split_values
+from flower_secure.simulations.table_schema import run_schema
+from flower_secure.strategies import SecretShareStrategy
+from tests.grid import LocalGrid
+
+FACTORY = """
+from torch import nn
+
+def build(features, outputs):
+    return nn.Sequential(nn.Linear(features, 3), nn.Tanh(), nn.Linear(3, outputs))
+
+def too_wide(features, outputs):
+    return nn.Linear(features, outputs + 1)
+"""
+QUICK = {"aggregation": "secret-share", "rounds": 2}
+
+
+def visits(patients, first=0):
+    """Two rows for each patient. Age tells patients apart, and decides both labels."""
+    rng = np.random.default_rng(first)
+    age = np.repeat(rng.permutation(np.linspace(30, 80, patients)), 2)
+    ids = first + np.arange(2 * patients) // 2
+    return pd.DataFrame(
+        {
+            "patient": ids,
+            "ward": np.array(["<script>", "=1+1", "west"])[ids % 3],
+            "age": age.round(3),
+            "pulse": rng.normal(70, 10, len(age)).round(),
+            "died": np.where(age > 60, "yes", "no"),
+            "stage": np.array(["=1+1", "b", "c"])[np.digitize(age, [45, 62])],
+        }
+    )
+
+
+def write(path, frame):
+    frame.to_csv(path, index=False)
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def _private_and_single_threaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def one_file(tmp_path):
+    data, out = write(tmp_path / "all.csv", visits(300)), str(tmp_path / "out")
+    roles = {"label": "died", "patient_column": "patient", "drop": "stage"}
+    return Settings(data=data, sites=3, out=out, **roles, **QUICK)
+
+
+@pytest.fixture
+def staged(one_file):
+    return replace(one_file, label="stage", drop="died")
+
+
+@pytest.fixture
+def factory(tmp_path, monkeypatch):
+    (tmp_path / "ward_models.py").write_text(FACTORY)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "ward_models:build"
+    sys.modules.pop("ward_models", None)
+
+
+@pytest.fixture
+def deployment(tmp_path, one_file):
+    """The coordinator's settings, and three sites' node configs."""
+    schema = tmp_path / "agreed.toml"
+    schema.write_text(tables.schema_text(run_schema(one_file)))
+    sites = [
+        {
+            "data": write(tmp_path / f"own-{site}.csv", visits(60, first=1000 * site)),
+            "schema": str(schema),
+            "dp-ledger": str(tmp_path / f"own-{site}.sqlite"),
+            "dp-dataset": "ward",
+            "dp-epsilon-cap": 1.0,
+        }
+        for site in range(3)
+    ]
+    return Settings(schema=str(schema), sites=3, min_sites=3, out=one_file.out, **QUICK), sites
+
+
+def grid_for(settings, node_configs=None, **run_config):
+    configs = node_configs or [{"num-partitions": settings.sites}] * settings.sites
+    grid = LocalGrid(client_app.app, settings.sites, configs.__getitem__)
+    for context in grid.contexts.values():
+        context.run_config.update({**settings.to_run_config(), **run_config})
+    return grid
+
+
+def run(settings, grid=None):
+    coordinate(grid or grid_for(settings), settings)
+    return json.loads(Path(settings.out, "summary.json").read_text())
+
+
+def save_pooled(settings):
+    task = load_task(settings)
+    weights = task.model.pooled_weights(task.sites[0], 0)
+    weights = {name: np.ascontiguousarray(values) for name, values in weights.items()}
+    write_results(Path(settings.out), weights, task.metadata, {})
+    return Path(settings.out, "model.safetensors")
+
+
+def command(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def test_one_file_trains_with_a_drafted_schema_and_scores_new_rows(one_file, tmp_path):
+    summary = run(replace(one_file, epsilon=8))
+    assert summary["privacy_unit"] == "patient at one site"
+    assert summary["auc"] > 0.8
+    assert "ε does not cover that step" in summary["notes"][0]
+    assert tables.load_schema(tmp_path / "out/schema.toml").label == "died"
+    assert str(tmp_path) not in json.dumps(summary)
+
+    new = visits(50, first=5000)
+    data = write(tmp_path / "new.csv", new.drop(columns=["died", "patient"]))
+    command("score", tmp_path / "out/model.safetensors", data, "--out", tmp_path / "risks.csv")
+    risks = pd.read_csv(tmp_path / "risks.csv")
+    assert risks["row"].tolist() == list(range(2, 102))
+    assert roc_auc_score(new["died"] == "yes", risks["risk"]) > 0.8
+
+
+def test_without_a_patient_column_epsilon_is_said_to_be_for_a_row(one_file, caplog):
+    caplog.set_level("INFO", "flwr")
+    summary = run(replace(one_file, patient_column=None, rounds=1))
+    assert summary["privacy_unit"] == "row at one site"
+    assert "per row at one site" in caplog.text
+    assert "per patient" not in caplog.text
+
+
+@pytest.mark.parametrize("split", [{}, {"skew": 0.1}, {"site_column": "ward"}])
+def test_a_patient_is_at_one_site_and_on_one_side(one_file, split):
+    task = load_task(replace(one_file, drop="stage,pulse,ward", **split))
+    parts = [*task.sites, *task.site_tests]
+    ages = [set(part.features[:, 0]) for part in parts]
+    assert sum(map(len, ages)) == len(set().union(*ages)) == 300
+    assert [2 * part.count_patients() for part in parts] == list(map(len, parts))
+    assert (np.ptp([site.labels.mean() for site in task.sites]) > 0.3) == ("skew" in split)
+    assert ("=1+1" in task.names) == ("site_column" in split)
+
+
+@pytest.mark.parametrize("model", ["logistic", "mlp", "ward_models:build"])
+def test_each_model_learns_three_classes(staged, model, factory):
+    summary = run(replace(staged, model=model, noise="off", rounds=3))
+    assert summary["auc"] > 0.75
+    assert summary["mean_risk"] is None
+
+
+def test_the_tables_are_read_once_for_all_messages(one_file, monkeypatch):
+    reads, read_sites = [], tables.read_sites
+    monkeypatch.setattr(tables, "read_sites", lambda *given: reads.append(1) or read_sites(*given))
+    run(one_file)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "line"),
+    [
+        (lambda rows: rows.drop(columns="age"), r"south\.csv, column 'age': there is no such"),
+        (lambda rows: rows[:3], r"south\.csv: this site has 2 patients"),
+        (lambda rows: rows.assign(ward="east"), r"south\.csv, row 2 and \d+ more, column 'ward'"),
+    ],
+)
+def test_a_bad_file_is_refused_in_one_line_before_anything_starts(
+    deployment, tmp_path, damage, line
+):
+    settings, sites = deployment
+    south = write(tmp_path / "south.csv", damage(visits(60, first=7000)))
+    files = ["--data", sites[0]["data"], south, "--schema", settings.schema]
+    with pytest.raises(FileError, match=line) as refusal:
+        command("simulate", *files, "--out", settings.out)
+    assert "\n" not in str(refusal.value)
+    assert not Path(settings.out).exists()
+
+
+def test_several_values_may_follow_one_option(one_file):
+    with pytest.raises(FileError, match="column 'nowhere'"):
+        command("simulate", "--drop", "age", "nowhere", "--data", one_file.data, "--label", "died")
+    assert split_values(join_values(["weight, kg", 'a"b'])) == ["weight, kg", 'a"b']
+
+
+def test_a_note_on_a_file_is_in_no_result(deployment, tmp_path):
+    settings, sites = deployment
+    rows = visits(60, first=7000)
+    rows.loc[4, "age"] = 900
+    data = join_files([write(tmp_path / "south.csv", rows), sites[0]["data"], sites[1]["data"]])
+    settings = replace(settings, data=data, rounds=1)
+    (note,) = (note for note in load_task(settings).file_notes if "'age'" in note)
+    assert "south.csv, row 6" in note
+    assert "row 6" not in json.dumps(run(settings))
+
+
+@pytest.mark.parametrize(
+    ("change", "allowed"),
+    [
+        ({"model": "ward_models:too_wide"}, "gave the shape"),
+        ({"model": "nowhere:build"}, "PYTHONPATH"),
+        ({"site_column": "ward", "sites": 4}, "the number in the data, 3"),
+        ({"site_column": "ward", "skew": 1}, "unless one file is to be split"),
+    ],
+)
+def test_settings_that_do_not_fit_the_data_are_refused(one_file, factory, change, allowed):
+    with pytest.raises(SettingError, match=allowed):
+        load_task(replace(one_file, **change))
+
+
+def test_settings_complete_a_schema_and_never_contradict_it(deployment):
+    settings, _ = deployment
+    completed = run_schema(replace(settings, site_column="ward", drop="pulse", label="DIED"))
+    assert [column.name for column in completed.feature_columns] == ["age"]
+    for change in ({"label": "ward"}, {"positive": "no"}):
+        with pytest.raises(SettingError, match="schema"):
+            run_schema(replace(settings, **change))
+
+
+def test_a_virtual_site_reads_no_schema_that_the_coordinator_does_not_have(deployment, one_file):
+    settings = replace(deployment[0], data=one_file.data, ledger="none")
+    first = load_task(settings).model.initial_weights(0)
+    arrays = ArrayRecord({name: Array(values) for name, values in first.items()})
+    config = ConfigRecord({FINGERPRINT_KEY: fingerprint(settings.files)})
+    with pytest.raises(RoundError, match="3 × no-data"):
+        SecretShareStrategy().start(grid_for(settings), arrays, 1, train_config=config)
+
+
+@pytest.mark.parametrize("noise", ["local", "distributed"])
+def test_deployed_sites_train_on_their_own_files(deployment, noise):
+    settings, sites = deployment
+    settings = replace(settings, noise=noise, public_size=200)
+    grid = grid_for(settings, sites, schema="/at/the/coordinator.toml", sites="auto")
+    summary = run(settings, grid)
+    assert (summary["rounds"], summary["auc"], summary["pooled_auc"]) == (2, None, None)
+    for site in sites:
+        assert 0.99 < read_statements(Path(site["dp-ledger"]))[0].epsilon <= 1
+
+
+def test_a_site_with_its_own_data_declines_without_a_ledger(deployment):
+    settings, sites = deployment
+    sites[0] = {key: sites[0][key] for key in ("data", "schema")}
+    with pytest.raises(RoundError, match="1 × no-ledger"):
+        run(settings, grid_for(settings, sites))
+
+
+@pytest.mark.parametrize(
+    ("run_config", "code"),
+    [
+        ({"epsilon": 50.0}, "budget-spent"),
+        ({"data": "/another.csv"}, "no-data"),
+        ({"scenario": "nhanes", "schema": "auto"}, "no-data"),
+        ({"model": "ward_models:build"}, "not-allowed"),
+    ],
+)
+def test_the_run_config_chooses_no_budget_file_or_code(deployment, factory, run_config, code):
+    settings, sites = deployment
+    with pytest.raises(RoundError, match=f"3 × {code}"):
+        run(settings, grid_for(settings, sites, **run_config))
+    assert "ward_models" not in sys.modules
+
+
+def test_a_site_runs_the_model_that_its_node_config_names(deployment, factory):
+    settings, sites = deployment
+    settings = replace(settings, model=factory, rounds=1)
+    assert run(settings, grid_for(settings, [site | {"model": factory} for site in sites]))[
+        "rounds"
+    ]
+
+
+def test_a_site_with_another_schema_declines(deployment, tmp_path):
+    settings, sites = deployment
+    text = Path(settings.schema).read_text().replace('positive = ["yes"]', 'positive = ["no"]')
+    (tmp_path / "other.toml").write_text(text)
+    sites[0]["schema"] = str(tmp_path / "other.toml")
+    with pytest.raises(RoundError, match="1 × schema-mismatch"):
+        run(settings, grid_for(settings, sites))
+
+
+@pytest.mark.parametrize(
+    ("rows", "line"),
+    [(visits(60).assign(ward="east"), "column 'ward'"), (visits(60)[:3], "fewer than the 10")],
+)
+def test_a_file_s_error_stays_at_the_site(deployment, caplog, rows, line):
+    settings, sites = deployment
+    write(sites[0]["data"], rows)
+    with pytest.raises(RoundError, match="1 × no-data") as failure:
+        run(settings, grid := grid_for(settings, sites))
+    assert line in caplog.text
+    assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
+
+
+def test_formulas_stay_text_in_the_scores(staged):
+    printed = command("score", save_pooled(staged), staged.data, "--copy", "ward").stdout
+    header, *rows = csv.reader(printed.splitlines())
+    assert header == ["row", "ward", "class", "chance of =1+1", "chance of b", "chance of c"]
+    assert {row[1] for row in rows} == {"<script>", "'=1+1", "west"}
+    assert {row[2] for row in rows} == {"'=1+1", "b", "c"}
+
+
+def test_a_model_file_alone_imports_no_code(one_file, factory):
+    saved = save_pooled(replace(one_file, model=factory))
+    del sys.modules["ward_models"]
+    with pytest.raises(SettingError, match="needs code"):
+        command("score", saved, one_file.data)
+    assert "ward_models" not in sys.modules
+    assert len(command("score", saved, one_file.data, "--model", factory).stdout.split()) == 601
+    with pytest.raises(FileError, match="do not fit"):
+        command("score", saved, one_file.data, "--model", "mlp")
+    with pytest.raises(FileError, match="safetensors"):
+        command("score", one_file.data, one_file.data)
