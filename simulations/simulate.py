@@ -98,8 +98,8 @@ def simulate(
     # Loading torch takes seconds, which a refused run should not wait for.
     from flower_secure.simulations.report.completion import complete_report
 
-    show("Training baselines" + (" and planting canaries" if leakage_audit else "") + " to compare")
-    show(f"The report is {complete_report(folder, task, settings, leakage_audit)}")
+    show(f"Training the report's baselines{' and canaries' if leakage_audit else ''}")
+    show(f"The report is at {complete_report(folder, task, settings, leakage_audit)}")
     return read_summary(folder)
 
 

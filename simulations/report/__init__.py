@@ -1,0 +1,1 @@
+"""report.html: what a run achieved, what privacy cost, and whether the model leaks."""

@@ -1,0 +1,87 @@
+"""The run's model beside its baselines, on the same test rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flower_secure.simulations.dataset import Patients, pool
+from flower_secure.simulations.report.baselines import Baselines
+from flower_secure.simulations.report.intervals import Estimate, estimate, resample_aucs
+from flower_secure.simulations.task import Task, Weights
+
+# With fewer rows in its second largest class, a site's own interval would say nothing.
+LEAST_ROWS_IN_A_CLASS = 5
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A baseline's AUC, and the paired `gain` of the run's model over it."""
+
+    auc: Estimate
+    gain: Estimate
+
+
+@dataclass(frozen=True)
+class SiteAlone:
+    """A site's own model on all test rows, and on the site's own if there are enough."""
+
+    name: str
+    rows: int
+    overall: Rival
+    at_home: Rival | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    auc: Estimate
+    pooled: Rival | None
+    fedavg: Rival | None
+    sites: Sequence[SiteAlone]
+    left_out: Sequence[str]
+    training_rows: int
+    test_rows: int
+
+
+def compare(task: Task, weights: Weights, baselines: Baselines) -> Comparison:
+    others = [baselines.pooled, baselines.fedavg, *baselines.alone.values()]
+    auc, rivals = _race(task, _test_rows(task), weights, [each for each in others if each])
+    pooled = None if baselines.pooled is None else rivals.pop(0)
+    fedavg = None if baselines.fedavg is None else rivals.pop(0)
+    sites = [
+        SiteAlone(
+            task.names[place] if task.names else f"site {place + 1}",
+            len(task.sites[place]),
+            overall,
+            _at_home(task, place, weights, own),
+        )
+        for (place, own), overall in zip(baselines.alone.items(), rivals, strict=True)
+    ]
+    rows = sum(map(len, task.sites))
+    return Comparison(auc, pooled, fedavg, sites, baselines.left_out, rows, len(task.test))
+
+
+def _test_rows(task: Task) -> Patients:
+    """Give the test rows their patients back, whose ids mean something only within a site."""
+    parts = enumerate(task.site_tests)
+    ids = [np.char.add(f"{place}:", part.ids) for place, part in parts if part.ids is not None]
+    if not ids or len(ids) < len(task.site_tests):
+        return task.test
+    return replace(pool(task.site_tests), ids=np.concatenate(ids))
+
+
+def _at_home(task: Task, place: int, weights: Weights, own: Weights) -> Rival | None:
+    if not task.site_tests:
+        return None
+    test = task.site_tests[place]
+    if (np.unique(test.labels, return_counts=True)[1] >= LEAST_ROWS_IN_A_CLASS).sum() < 2:
+        return None
+    return _race(task, test, weights, [own])[1][0]
+
+
+def _race(
+    task: Task, test: Patients, weights: Weights, others: Sequence[Weights]
+) -> tuple[Estimate, list[Rival]]:
+    logits = [task.model.logits(each, test.features) for each in (weights, *others)]
+    ours, *theirs = resample_aucs(logits, test.labels, test.ids)
+    return estimate(ours), [Rival(estimate(each), estimate(ours - each)) for each in theirs]

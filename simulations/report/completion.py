@@ -1,0 +1,17 @@
+"""Turn the coordinator's report into the full one, once a simulation has ended."""
+
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from flower_secure.simulations.output import MODEL_FILE, read_summary
+from flower_secure.simulations.report.evidence import gather
+from flower_secure.simulations.report.page import write_report
+from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.task import Task
+
+
+def complete_report(folder: Path, task: Task, settings: Settings, leakage_audit: bool) -> Path:
+    """Measure the model that was delivered. Nothing in the folder changes but the report."""
+    evidence = gather(task, settings, load_file(folder / MODEL_FILE), leakage_audit)
+    return write_report(folder, read_summary(folder), evidence)
