@@ -46,7 +46,7 @@ class Fold:
         rows = self.shards[int(context.node_config["partition-id"])]
         order = torch.Generator().manual_seed(hash((self.seed, number, context.node_id)))
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE)
-        for batch in rows[torch.randperm(len(rows), generator=order)].split(BATCH):
+        for batch in torch.split(rows[torch.randperm(len(rows), generator=order)], BATCH):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(self.images[batch]), self.labels[batch])
             torch.autograd.backward(loss)

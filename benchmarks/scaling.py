@@ -1,7 +1,7 @@
 """From 5M to 50M generated values: growth in time and memory, and the coordinator's peak."""
 
+import resource
 import statistics
-import time
 import tracemalloc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -63,12 +63,14 @@ class Federation:
         self._round, self._number = build_round(contender, cast(Grid, self._grid)), 0
         self.cpu_seconds()
 
-    def cpu_seconds(self) -> float:
-        """Run a round, and return the CPU time of all parties together."""
+    def cpu_seconds(self) -> tuple[float, float]:
+        """Run a round. Return the CPU time of all parties, with the kernel's and without."""
         self._number += 1
-        started = time.process_time()
+        before = resource.getrusage(resource.RUSAGE_SELF)
         self._round(self._number, self._model)
-        return time.process_time() - started
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        user = after.ru_utime - before.ru_utime
+        return user + after.ru_stime - before.ru_stime, user
 
     def peak_bytes(self) -> tuple[int, int]:
         """Run a last round, and return the most that a site and the coordinator allocated."""
@@ -89,11 +91,14 @@ def in_own_process(contender: str, values: int) -> Iterator[Federation]:
 
 def measure(sheet: Sheet, name: str) -> dict[str, object]:
     with in_own_process(name, SMALL) as small, in_own_process(name, LARGE) as large:
-        turns = [(small.cpu_seconds(), large.cpu_seconds()) for _ in range(TURNS)]
+        turns = [(*small.cpu_seconds(), *large.cpu_seconds()) for _ in range(TURNS)]
         few, many = small.peak_bytes(), large.peak_bytes()
-    short, long = zip(*turns, strict=True)
+    short, short_user, long, long_user = zip(*turns, strict=True)
     sheet.add(f"A round's CPU time at 50M: {name}", statistics.median(long), "s")
     sheet.add(f"Growth in time: {name}", median_ratio(long, short), "×", at_most=MOST_GROWTH)
+    sheet.add(
+        f"The same without the kernel's time: {name}", median_ratio(long_user, short_user), "×"
+    )
     growth = max(more / less for more, less in zip(many, few, strict=True))
     sheet.add(f"Growth in memory: {name}", growth, "×", at_most=MOST_GROWTH)
     site, coordinator = (peak / (4 * LARGE) for peak in many)
