@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from typing import Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -46,7 +47,7 @@ def _square(across: str, up: str, limit: float) -> Axes:
     return axes
 
 
-def _as_image(axes: Axes, legend_place: str) -> str:
+def _as_image(axes: Axes, legend_place: Literal["lower right", "upper left"]) -> str:
     axes.legend(loc=legend_place, frameon=False)
     figure, svg = axes.figure, io.BytesIO()
     assert isinstance(figure, Figure)
