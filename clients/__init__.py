@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 from flower_secure.clients.head import PersonalHead, shared_part
 from flower_secure.clients.mod import SecureMod, secure_mod
+from flower_secure.trust.audit.dataset import note_dataset
 
 if TYPE_CHECKING:
     from flower_secure.clients.dp.client import DPClient
 
-__all__ = ["DPClient", "PersonalHead", "SecureMod", "secure_mod", "shared_part"]
+__all__ = ["DPClient", "PersonalHead", "SecureMod", "note_dataset", "secure_mod", "shared_part"]
 
 
 def __getattr__(name: str) -> object:

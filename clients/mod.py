@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message
@@ -9,15 +10,19 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 
 from flower_secure.clients.app_call import AppCall
-from flower_secure.clients.mod_rules import ModRules, read_rules
+from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.protocol.messages import Declined
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Reply, Request
-from flower_secure.rounds.site import Site
+from flower_secure.rounds.site import Response, Site
 from flower_secure.rounds.site_rules import whole
+from flower_secure.trust.audit import dataset
+from flower_secure.trust.audit.chain import Head
 
 _log = logging.getLogger("flwr.secure")
 
+_FILES = "site-files"
 _ONLY_SUMS = (
     "this site answers secure sums only. At the coordinator, wrap the strategy, as in "
     "SecretShareStrategy(FedAvg()) or PaillierStrategy(FedAvg())"
@@ -39,6 +44,9 @@ class SecureMod:
 
     A policy file, named by the node config's `secure-policy`, selects the pinned level of trust.
     Its list of names then replaces `allow`.
+
+    Each message gets a line in the site's audit log before its reply leaves. The policy names that
+    file, or else the node config's `secure-audit-log`. By default it is under Flower's home.
     """
 
     def __init__(self, allow: Collection[str] = (), min_sites: int = 2) -> None:
@@ -48,26 +56,33 @@ class SecureMod:
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""
+        message_type, request, rules = message.metadata.message_type, None, None
         try:
+            request = envelope.read_request(message.content)
             rules = read_rules(context, self._allow, self._min_sites)
-            if (request := envelope.read_request(message.content)) is not None:
+            if request is not None:
                 return _take_part(message, context, request, call_next, rules)
-            _check_plain(message.metadata.message_type, context, rules)
+            _check_plain(message_type, context, rules)
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
+            rules.audit.plain(message_type, refusal=None)
             return reply
         except Refusal as refusal:
             _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
-            reason = (
-                f"plain-request: {_ONLY_SUMS}" if refusal.code == "plain-request" else refusal.code
-            )
+            code = refusal.code
         except (FileError, SettingError) as problem:
             _log.error("This site cannot take part: %s", problem)
-            reason = "site-error"
+            code = _FILES if isinstance(problem, FileError) else "site-error"
         except Exception:
             # Flower would send the exception's text, which may quote a patient's data.
             _log.exception("The site raised an exception.")
-            reason = "site-error"
+            code = "site-error"
+        _log_refusal(message_type, code, context, rules)
+        if request is not None and code == _FILES:
+            # Unlike an error's reason, a frame reaches a legacy strategy too.
+            declined = Response.to(request.frame, None, Declined(code=code))
+            return _send(Reply(declined.frame), request, message)
+        reason = f"{code}: {_ONLY_SUMS}" if code == "plain-request" else code
         error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: {reason}")
         return Message(error, reply_to=message)
 
@@ -94,12 +109,30 @@ def _take_part(
     if memory.get("run") != (run := context.run_id.to_bytes(8)):
         memory = {"run": run}
     site = Site(context.run_id, context.node_id, memory, rules.site)
-    frame = site.handle(request.frame, call.task(pinned=rules.policy is not None))
+    with dataset.watching() as data:
+        response = site.respond(request.frame, call.task(pinned=rules.policy is not None))
     context.state[envelope.NAME] = ConfigRecord({**memory})
-    reply = Reply(frame, call.keys, call.shared)
+    seen = Head.from_bytes(request.head)
+    head = rules.audit.answered(response.request, response.answer, seen, data)
+    return _send(Reply(response.frame, call.keys, call.shared, head.to_bytes()), request, message)
+
+
+def _send(reply: Reply, request: Request, message: Message) -> Message:
     if request.legacy:
-        return Message(envelope.write_legacy_reply(reply, call.purpose), reply_to=message)
+        purpose = message.metadata.message_type.partition(".")[0]
+        return Message(envelope.write_legacy_reply(reply, purpose), reply_to=message)
     return Message(envelope.write_reply(reply), reply_to=message)
+
+
+def _log_refusal(message_type: str, code: str, context: Context, rules: ModRules | None) -> None:
+    """Log a refusal where that is still possible. It is sent in any case."""
+    if rules is not None:
+        with suppress(Exception):
+            return rules.audit.plain(message_type, code)
+    try:
+        unsigned_log(context).plain(message_type, code)
+    except Exception as problem:
+        _log.error("The refusal is in no audit log: %s", problem)
 
 
 def _check_plain(message_type: str, context: Context, rules: ModRules) -> None:

@@ -1,5 +1,6 @@
 """A site's rules, gathered from its code, its node config and its policy file."""
 
+import difflib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,12 +8,17 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Context, UserConfig
 
-from flower_secure.errors import Refusal
+from flower_secure.errors import Refusal, SettingError
 from flower_secure.records import envelope
+from flower_secure.records.home import audit_folder
 from flower_secure.rounds.site_rules import SiteRules
+from flower_secure.trust.audit.dataset import KEY_FILE
+from flower_secure.trust.audit.site_log import SiteLog
 
 if TYPE_CHECKING:
     from flower_secure.trust.policy import Policy
+
+_POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class ModRules:
     site: SiteRules
     allowed: Collection[str]
     node_config: UserConfig
+    audit: SiteLog
     policy: "Policy | None" = None
 
     def check_weight_key(self, name: str) -> None:
@@ -33,17 +40,36 @@ class ModRules:
 def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModRules:
     """Read them anew. A policy that is named but cannot be read is an error, never a fallback."""
     config = context.node_config
-    if "secure-policy" not in config:
+    if _POLICY not in config:
+        for name in difflib.get_close_matches(_POLICY, [key.lower() for key in config], 1, 0.85):
+            raise SettingError("a key of the node config", name, f"spelt {_POLICY!r}")
         listed = {name.strip() for name in str(config.get("secure-allow", "")).split(",")} - {""}
-        return ModRules(SiteRules.from_node_config(config, min_sites), {*allow, *listed}, config)
+        site = SiteRules.from_node_config(config, min_sites)
+        return ModRules(site, {*allow, *listed}, config, unsigned_log(context))
     # A deployed site is a new process for each message, so the open level skips this import.
     from flower_secure.trust.policy import load_policy
 
-    policy = load_policy(Path(str(config["secure-policy"])))
+    policy = load_policy(Path(str(config[_POLICY])))
     config = {**config, **policy.node_config}
     site = replace(
         SiteRules.from_node_config(config, max(min_sites, policy.min_sites)),
         pin=policy.pin(envelope.config_digest(dict(context.run_config))),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
     )
-    return ModRules(site, policy.allow, config, policy)
+    key = policy.keyring.folder / KEY_FILE
+    audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
+    return ModRules(site, policy.allow, config, audit, policy)
+
+
+def unsigned_log(context: Context) -> SiteLog:
+    """Return the log of the open level. It also takes a refusal that cannot be signed."""
+    run, node = context.run_id, context.node_id
+    if _AUDIT_LOG not in context.node_config:
+        # Thousands of simulated sites write here, so no line waits for the disk.
+        folder = audit_folder()
+        return SiteLog(
+            folder / str(run) / f"site-{node}.jsonl", False, folder / KEY_FILE, run, node
+        )
+    if not (path := Path(str(context.node_config[_AUDIT_LOG]))).is_absolute():
+        raise SettingError(_AUDIT_LOG, str(path), "an absolute path")
+    return SiteLog(path, True, path.with_name(KEY_FILE), run, node)

@@ -50,5 +50,15 @@ class MismatchError(FlowerSecureError):
     """The coordinator and a site are set up in ways that cannot work together."""
 
 
+class AuditError(FlowerSecureError):
+    """A line of an audit log, or a transcript, fails a check."""
+
+    def __init__(self, place: str, finding: str) -> None:
+        super().__init__(place, finding)
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 class FileError(FlowerSecureError):
     """A user's file is missing, damaged, of a newer format or cannot be used as it is."""

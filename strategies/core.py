@@ -23,6 +23,7 @@ from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
 from flower_secure.rounds.settings import Settings
+from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
@@ -45,6 +46,10 @@ class Options(TypedDict, total=False):
     noise: SumNoise | None
     max_norm: float | None
     roster: FilePath | None
+    identity: FilePath | None
+    passphrase_file: FilePath | None
+    audit_log: FilePath | None
+    transcripts: FilePath | None
     dropout: float
     corrupt: float
     total_metrics: Collection[str]
@@ -73,6 +78,14 @@ class SecureStrategy(Generic[Wrapped]):
         A round whose mean is further than this from the global model (L2) is rejected.
     roster
         A consortium's roster file. It selects the pinned level of trust.
+    identity, passphrase_file
+        The identity of the roster's coordinator, which signs the audit log, and the file with its
+        passphrase or PIN. Without the file, that is read from FLOWER_SECURE_PASSPHRASE.
+    audit_log
+        The file to append the audit log to. By default, one for the run under Flower's home.
+    transcripts
+        With a roster and packed Paillier: a folder for a transcript of each sum. Whoever has a
+        transcript can check the sum, and read it.
     dropout, corrupt
         For cohorts above 32 sites: the shares that may drop out, and that may side with the
         coordinator.
@@ -100,6 +113,10 @@ class SecureStrategy(Generic[Wrapped]):
         noise: SumNoise | None = None,
         max_norm: float | None = None,
         roster: FilePath | None = None,
+        identity: FilePath | None = None,
+        passphrase_file: FilePath | None = None,
+        audit_log: FilePath | None = None,
+        transcripts: FilePath | None = None,
         dropout: float = Risks.dropout,
         corrupt: float = Risks.corrupt,
         total_metrics: Collection[str] = (),
@@ -114,12 +131,17 @@ class SecureStrategy(Generic[Wrapped]):
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
         settings = Settings(min_sites, bits, total_metrics, noise, keep, max_norm)
-        self._roster = None if roster is None else Path(roster)
-        self._coordinator = Coordinator(self._protocol(Risks(dropout, corrupt)), settings)
+        self._roster = _path(roster)
+        protocol = self._protocol(Risks(dropout, corrupt))
+        self._coordinator = Coordinator(protocol, settings)
+        if transcripts is not None:
+            _check_transcripts(transcripts, protocol, noise)
+        signer = unlock_signer(self._roster, _path(identity), _path(passphrase_file))
+        self._auditing = Auditing(_path(audit_log), signer, _path(transcripts))
         self._timeout = checked_timeout(timeout)
         self._driver: Driver | None = None
         self._failed_rounds = 0
-        self._path = None if checkpoint is None else Path(checkpoint)
+        self._path = _path(checkpoint)
         self._as_built = numbers_of(self.strategy)
         self._resumed: Checkpoint | None = None
         self._restored = False
@@ -173,7 +195,7 @@ class SecureStrategy(Generic[Wrapped]):
     def _begin(self, grid: Grid, assignment: Assignment) -> Driver:
         if assignment.purpose == TRAIN and not assignment.model:
             raise MismatchError("a secure sum needs a global model: give the run initial arrays")
-        self._driver = Driver(self._coordinator, grid, assignment, self._timeout)
+        self._driver = Driver(self._coordinator, grid, assignment, self._timeout, self._auditing)
         return self._driver
 
     def _take_driver(self) -> Driver | None:
@@ -196,10 +218,25 @@ class SecureStrategy(Generic[Wrapped]):
             name: _narrow(tensor, start[name]) if name in start else tensor
             for name, tensor in updated.items()
         }
+        driver.close(model)
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
             Checkpoint(driver.assignment.round, model, state).save(self._path)
         return model
+
+
+def _path(given: FilePath | None) -> Path | None:
+    return None if given is None else Path(given)
+
+
+def _check_transcripts(
+    folder: FilePath, protocol: CoordinatorProtocol[Any], noise: SumNoise | None
+) -> None:
+    if not (isinstance(protocol, PinnedPaillierCoordinator) and protocol.scheme_name == "packed"):
+        raise SettingError("transcripts", str(folder), "given with a roster and packed Paillier")
+    if noise is not None and noise.mode == "central":
+        allowed = "left out under central noise, since a transcript shows the sum without it"
+        raise SettingError("transcripts", str(folder), allowed)
 
 
 def _consortium(roster: Path, key: Path | None = None) -> Consortium:
@@ -267,7 +304,7 @@ class UsesPaillier(SecureStrategy[Wrapped]):
         **options: Unpack[Options],
     ) -> None:
         self._threshold, self._key_bits, self._scheme = threshold, key_bits, scheme
-        self._key = None if key is None else Path(key)
+        self._key = _path(key)
         super().__init__(strategy, **options)
 
     def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:

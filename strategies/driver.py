@@ -20,7 +20,10 @@ from flower_secure.records import envelope
 from flower_secure.records.envelope import Keys, Reply
 from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.mean import Mean
+from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.report import RoundReport
+from flower_secure.strategies.auditing import Auditing
+from flower_secure.trust.audit.chain import Head
 
 _log = logging.getLogger("flwr.secure")
 
@@ -41,6 +44,7 @@ class Assignment:
     model: Model
     tasks: Mapping[int, RecordDict]
     keys: Keys
+    everyone: bool = False
 
     @property
     def purpose(self) -> str:
@@ -59,15 +63,28 @@ class Assignment:
 
 
 class Driver:
-    """One round's training or evaluation."""
+    """One round's training or evaluation.
+
+    A round that trained is logged by `close`, since the wrapped strategy has yet to make its model.
+    """
 
     def __init__(
-        self, coordinator: Coordinator, grid: Grid, assignment: Assignment, timeout: float
+        self,
+        coordinator: Coordinator,
+        grid: Grid,
+        assignment: Assignment,
+        timeout: float,
+        auditing: Auditing | None = None,
     ) -> None:
         self.assignment = assignment
         self.site_keys = assignment.keys
         self.error: RoundError | None = None
         self._coordinator, self._grid, self._timeout = coordinator, grid, timeout
+        self.head = b""
+        """That of the coordinator's log, which goes along with the latest requests."""
+        self._audit = (auditing or Auditing()).log(grid.run.run_id, coordinator.consortium)
+        self._site_heads: dict[int, Head] = {}
+        self._outcome_is_due = False
         self._mean: Mean | None = None
         self._steps: Steps[Mean] = coordinator.average(
             grid.run.run_id,
@@ -77,6 +94,7 @@ class Driver:
             assignment.model,
             set(grid.get_node_ids()),
             assignment.instructions() if coordinator.pinned else b"",
+            assignment.everyone,
         )
 
     @property
@@ -102,14 +120,25 @@ class Driver:
     def run(self) -> Mean | None:
         """Do the whole round, with no help from Flower's loop."""
         frames = self.begin()
-        return self.finish(self._answers(frames, with_task=True) if frames else ())
+        mean = self.finish(self._answers(frames, with_task=True) if frames else ())
+        self.close()
+        return mean
+
+    def close(self, new_model: Model | None = None, failure: str | None = None) -> None:
+        """Log the round's outcome, unless that is done."""
+        if self._outcome_is_due:
+            self._outcome_is_due = False
+            opened, models = self._coordinator.opened, (self.assignment.model, new_model)
+            self._audit.outcome(self.report, opened, self._site_heads, models, failure)
 
     def messages(self, frames: Mapping[int, bytes], with_task: bool) -> list[Message]:
         """Address the frames."""
         work = self.assignment
         return [
             Message(
-                envelope.write_request(frame, work.tasks[site] if with_task else None, work.keys),
+                envelope.write_request(
+                    frame, work.tasks[site] if with_task else None, work.keys, self.head
+                ),
                 dst_node_id=site,
                 message_type=work.message_type,
                 group_id=str(work.round),
@@ -118,14 +147,24 @@ class Driver:
         ]
 
     def _advance(self, replies: Replies | None) -> Exchange | None:
+        work = self.assignment
         try:
-            return next(self._steps) if replies is None else self._steps.send(replies)
+            exchange = next(self._steps) if replies is None else self._steps.send(replies)
         except StopIteration as done:
             self._mean = done.value
+            if work.purpose != TRAIN:
+                self.close()
         except RoundError as error:
-            self.error = error
-            work = self.assignment
+            self.error, self._outcome_is_due = error, True
             _log.error("Round %d (%s) has no result. %s.", work.round, work.purpose, error)
+            self.close(failure=error.code)
+        except BaseException as error:
+            self.close(failure="mismatch" if isinstance(error, MismatchError) else "stopped")
+            raise
+        else:
+            self.head = self._audit.asking(self.report, exchange).to_bytes()
+            self._outcome_is_due = True
+            return exchange
         return None
 
     def _send(self, exchange: Exchange) -> Replies:
@@ -141,6 +180,8 @@ class Driver:
                 yield site, answer
                 continue
             self.site_keys = answer.keys or self.site_keys
+            if (head := Head.from_bytes(answer.head)) is not None:
+                self._site_heads[site] = head
             if answer.shared:
                 self.report.shared[site] = answer.shared
             yield site, answer.frame

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -95,11 +96,12 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
             return None, {}
         wide = {name: widen(tensor) for name, tensor in mean.tensors.items()}
         result = FitRes(_DONE, to_parameters(wide), int(mean.weight), _scalars(mean))
-        parameters, metrics = self.strategy.aggregate_fit(
-            server_round, [(self._speaker(driver), result)], self._failures(driver, "fit")
-        )
-        if parameters is not None:
-            parameters = to_parameters(self._conclude(driver, from_parameters(parameters)))
+        with closing(driver):
+            parameters, metrics = self.strategy.aggregate_fit(
+                server_round, [(self._speaker(driver), result)], self._failures(driver, "fit")
+            )
+            if parameters is not None:
+                parameters = to_parameters(self._conclude(driver, from_parameters(parameters)))
         return parameters, {**metrics, **driver.report.metrics()}
 
     def aggregate_evaluate(
@@ -156,8 +158,9 @@ class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
         if not (frames := driver.begin()):
             # Flower calls no aggregate hook for an empty round.
             self._count_failure(driver)
+        head = driver.head
         return [
-            (proxy, replace(task, config=envelope.write_legacy_config(frame, task.config)))
+            (proxy, replace(task, config=envelope.write_legacy_config(frame, task.config, head)))
             for proxy, task in plain
             if (frame := frames.get(proxy.node_id))
         ]

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
@@ -14,7 +15,7 @@ from flower_secure.errors import MismatchError, RoundError
 from flower_secure.records import envelope
 from flower_secure.records.arrays import to_array, to_model, to_record
 from flower_secure.records.envelope import Keys
-from flower_secure.rounds.messages import TRAIN
+from flower_secure.rounds.messages import QUERY, TRAIN
 from flower_secure.strategies.core import (
     SecureStrategy,
     UsesPaillier,
@@ -111,13 +112,14 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         driver = self._take_driver()
         if driver is None or not (synthetic := self._open(driver, replies)):
             return None, None
-        arrays, metrics = self.strategy.aggregate_train(server_round, synthetic)
-        del synthetic
-        if arrays is not None:
-            updated = to_model(arrays)
-            for name, tensor in self._conclude(driver, updated).items():
-                if tensor is not updated[name]:
-                    arrays[name] = to_array(tensor)
+        with closing(driver):
+            arrays, metrics = self.strategy.aggregate_train(server_round, synthetic)
+            del synthetic
+            if arrays is not None:
+                updated = to_model(arrays)
+                for name, tensor in self._conclude(driver, updated).items():
+                    if tensor is not updated[name]:
+                        arrays[name] = to_array(tensor)
         return arrays, MetricRecord({**(metrics or {}), **driver.report.metrics()})
 
     def aggregate_evaluate(
@@ -128,6 +130,20 @@ class _MessageStrategy(SecureStrategy[Strategy], Strategy):
         if driver is None or not (synthetic := self._open(driver, replies)):
             return None
         return self.strategy.aggregate_evaluate(server_round, synthetic)
+
+    def query(self, grid: Grid, config: ConfigRecord, everyone: bool = True) -> MetricRecord:
+        """Sum what the sites' `@app.query()` functions return, outside the rounds of training.
+
+        Sites that add no noise answer only if `everyone` connected must be in the sum.
+        Raises RoundError if it cannot be opened.
+        """
+        tasks = dict.fromkeys(grid.get_node_ids(), RecordDict({Keys.config: config}))
+        number = 1 + sum(report.purpose == QUERY for report in self.reports)
+        assignment = Assignment(number, QUERY, {}, tasks, Keys(), everyone)
+        driver = Driver(self._coordinator, grid, assignment, self._timeout, self._auditing)
+        if (mean := driver.run()) is None:
+            raise driver.error or RoundError("no-result", "the sum was not opened")
+        return MetricRecord({**mean.metrics, Keys.weight: mean.weight})
 
     def _configure(
         self,

@@ -20,7 +20,7 @@ from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
 from flower_secure.clients.dp.plan import Plan
 from flower_secure.clients.dp.pool import RoundLimit
-from flower_secure.clients.dp.rows import read_table
+from flower_secure.clients.dp.rows import Batch, read_table
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
 from flower_secure.clients.dp.step import noised_step, sampled_gradient_sum
 from flower_secure.clients.head import PersonalHead
@@ -29,6 +29,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import handoff
 from flower_secure.privacy.accounting import require_choice, require_positive
 from flower_secure.privacy.ledger import MODES, Ledger
+from flower_secure.trust.audit.dataset import note_dataset
 
 _EVALUATION_ROWS = 1024
 
@@ -168,6 +169,7 @@ class DPClient(NumPyClient):
             The new arrays, the site's public size, and its DP settings with the ε spent so far.
             Under distributed or central noise: the arrays as they came, 1, and no metrics.
         """
+        _note(self._table)
         if self._noise == "local":
             return self._train_locally(parameters)
         self._hand_over_sum(parameters)
@@ -180,6 +182,7 @@ class DPClient(NumPyClient):
         rows = self._held_out
         if rows is None or not len(rows):
             return 0.0, 0, {}
+        _note(rows)
         self._load(parameters)
         # A copy, so that no layer can carry these rows into the next update.
         model = copy.deepcopy(self._model).to(self._device).eval()
@@ -253,6 +256,12 @@ class DPClient(NumPyClient):
             if not state[name].isfinite().all():
                 raise Refusal("model-not-finite", f"'{name}' was sent with a NaN or an infinity")
         self._model.load_state_dict(state)
+
+
+def _note(rows: Batch) -> None:
+    # NumPy has no bfloat16.
+    parts = (rows.features, rows.labels, rows.sizes)
+    note_dataset(*(part.float() if part.dtype == torch.bfloat16 else part for part in parts))
 
 
 def _choose_device(device: str | torch.device | None) -> torch.device:

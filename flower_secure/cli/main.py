@@ -7,18 +7,26 @@ from types import FrameType
 import typer
 
 from flower_secure.cli.advise import advise
+from flower_secure.cli.audit import audit
 from flower_secure.cli.bench import bench
 from flower_secure.cli.bundle import bundle
 from flower_secure.cli.keys import keys
 from flower_secure.cli.ledger import ledger
-from flower_secure.cli.simulate import simulate
+from flower_secure.cli.schema import schema
+from flower_secure.cli.score import score
+from flower_secure.cli.simulate import ListCommand, simulate
+from flower_secure.cli.stats import stats
 from flower_secure.cli.supernode import supernode
 from flower_secure.errors import FlowerSecureError, SettingError
 
 # Typer's own tracebacks can show local variables, which may hold keys or patient data.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(simulate)
+app.command(cls=ListCommand)(simulate)
+app.command()(schema)
+app.command()(score)
+app.command()(stats)
 app.command()(ledger)
+app.add_typer(audit, name="audit")
 app.command()(bundle)
 app.command()(supernode)
 app.add_typer(keys, name="keys")

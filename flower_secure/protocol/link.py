@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
-from flower_secure.protocol.messages import Declined
+from flower_secure.protocol.messages import Declined, Plan
 from flower_secure.protocol.wire import Expected, Frame, Message
 
 NO_REPLY = "no-reply"
@@ -27,6 +27,18 @@ class Exchange:
 
     frames: Mapping[int, bytes]
     with_task: bool = False
+    example: Message | None = None
+    """One of the requests. All are of its type, and of its plan."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A sum that was opened. One that anyone can check has a transcript, and its values' hash."""
+
+    plan: Plan
+    sites: tuple[int, ...]
+    transcript: Message | None = None
+    digest: bytes = b""
 
 
 # A reply is a frame, or the code of what went wrong on the way.
@@ -48,7 +60,8 @@ class Link:
     bytes_down: Counter[int] = field(default_factory=Counter)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     evidence: list[Message] = field(default_factory=list)
-    """Transcripts of the sums that anyone can check."""
+    """Transcripts of the sums that anyone can check, until those are in `opened`."""
+    opened: list[Opened] = field(default_factory=list)
     version_error: MismatchError | None = None
 
     def ask(
@@ -63,7 +76,7 @@ class Link:
         self.bytes_down.update({site: len(frame) + along for site, frame in frames.items()})
         answers: dict[int, Expected] = {}
         problems = dict.fromkeys(frames, NO_REPLY)
-        for site, reply in (yield Exchange(frames, with_task)):
+        for site, reply in (yield Exchange(frames, with_task, next(iter(requests.values()), None))):
             if site not in problems:
                 continue
             answer = reply if isinstance(reply, str) else self._read(site, reply, frames, expected)

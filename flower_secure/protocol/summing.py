@@ -1,5 +1,6 @@
 """The coordinator's part in a secure sum, whatever the protocol."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from flower_secure.crypto.ring import Integers
 from flower_secure.errors import RoundError, WireError
 from flower_secure.protocol import limbs
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.link import DAMAGED, Link, Steps
+from flower_secure.protocol.link import DAMAGED, Link, Opened, Steps
 from flower_secure.protocol.member import check_value
 from flower_secure.protocol.messages import Plan, Share
 
@@ -21,6 +22,11 @@ def require_sites(link: Link, present: int, needed: int) -> None:
             f"{present} sites took part and the sum needs {needed}, so nothing was opened "
             f"({link.explain(link.failures)})",
         )
+
+
+def sum_digest(vector: Integers) -> bytes:
+    """Hash an opened sum, with its check value."""
+    return hashlib.sha256(vector.astype("<i8").tobytes()).digest()
 
 
 def open_sum(
@@ -42,6 +48,8 @@ def open_sum(
         total = protocol.add(plan, shares)
     with link.timing("open"):
         vector = yield from protocol.open(link, plan, shares, total)
+        evidence = (link.evidence.pop(), sum_digest(vector)) if link.evidence else (None, b"")
+        link.opened.append(Opened(plan, tuple(shares), *evidence))
         claimed = limbs.join(vector[plan.length :].tolist(), plan.limit) % checksum.PRIME
         if claimed != check_value(plan, vector):
             raise RoundError("failed-check", "the opened sum does not match its check value")

@@ -3,6 +3,7 @@
 A request's frame is in a ConfigRecord of its own, beside the wrapped strategy's records when
 those go along. A reply's frame is one array. Flower's legacy server builds and reads one
 exchange of each round itself: there the frames ride inside its instruction and result records.
+Beside each frame goes the head of its sender's audit log.
 """
 
 import hashlib
@@ -24,6 +25,7 @@ NO_HANDLER = "no-handler"
 LEGACY_ARRAYS = {"train": "fitins.parameters", "evaluate": "evaluateins.parameters"}
 LEGACY_CONFIG = {"train": "fitins.config", "evaluate": "evaluateins.config"}
 _KEYS = "flower-secure.keys"
+_HEAD = "flower-secure.audit"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Request:
     task: RecordDict
     keys: Keys
     legacy: bool = False
+    head: bytes = b""
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,17 +61,22 @@ class Reply:
     frame: bytes
     keys: Keys | None = None
     shared: Mapping[str, Any] = field(default_factory=dict)
+    head: bytes = b""
 
 
-def write_request(frame: bytes, task: RecordDict | None, keys: Keys) -> RecordDict:
+def write_request(
+    frame: bytes, task: RecordDict | None, keys: Keys, head: bytes = b""
+) -> RecordDict:
     """Put a frame beside a task's records, which are not changed."""
-    ours = ConfigRecord({"frame": frame, **asdict(keys)})
+    ours = ConfigRecord({"frame": frame, _HEAD: head, **asdict(keys)})
     return RecordDict({**(task or {}), NAME: ours})
 
 
-def write_legacy_config(frame: bytes, config: Mapping[str, Scalar]) -> dict[str, Scalar]:
+def write_legacy_config(
+    frame: bytes, config: Mapping[str, Scalar], head: bytes
+) -> dict[str, Scalar]:
     """Put a frame into a legacy instruction's config."""
-    return {**config, NAME: frame}
+    return {**config, NAME: frame, _HEAD: head}
 
 
 def read_request(content: RecordDict) -> Request | None:
@@ -76,18 +84,21 @@ def read_request(content: RecordDict) -> Request | None:
     ours = content.get(NAME)
     if isinstance(ours, ConfigRecord) and isinstance(frame := ours.get("frame"), bytes):
         task = RecordDict({name: record for name, record in content.items() if name != NAME})
-        return Request(frame, task, Keys.read(ours))
+        return Request(frame, task, Keys.read(ours), head=_head(ours))
     for name in LEGACY_CONFIG.values():
         config = content.get(name)
         if isinstance(config, ConfigRecord) and isinstance(frame := config.get(NAME), bytes):
-            rest = ConfigRecord({key: value for key, value in config.items() if key != NAME})
-            return Request(frame, RecordDict({**content, name: rest}), Keys(), legacy=True)
+            rest = ConfigRecord({key: config[key] for key in config if key not in (NAME, _HEAD)})
+            task = RecordDict({**content, name: rest})
+            return Request(frame, task, Keys(), legacy=True, head=_head(config))
     return None
 
 
 def write_reply(reply: Reply) -> RecordDict:
     """Lay out a reply for the message API."""
-    content = RecordDict({NAME: _frame_record(reply.frame)})
+    content = RecordDict(
+        {NAME: _frame_record(reply.frame), _HEAD: ConfigRecord({NAME: reply.head})}
+    )
     if reply.keys is not None:
         content[_KEYS] = ConfigRecord(asdict(reply.keys))
     for name, value in reply.shared.items():
@@ -102,15 +113,17 @@ def read_reply(content: RecordDict) -> Reply | None:
     if not isinstance(ours, ArrayRecord) or "frame" not in ours:
         return None
     shared = {name: item.get(NAME, item) for name, item in content.items()}
-    del shared[NAME]
-    shared.pop(_KEYS, None)
-    return Reply(ours["frame"].data, None if keys is None else Keys.read(keys), shared)
+    head = _head(shared)
+    for name in (NAME, _KEYS, _HEAD):
+        shared.pop(name, None)
+    return Reply(ours["frame"].data, None if keys is None else Keys.read(keys), shared, head)
 
 
 def write_legacy_reply(reply: Reply, purpose: str) -> RecordDict:
     """Lay out a reply as the result that a legacy server expects."""
     done = Status(Code.OK, "Success")
     shared = {name: value for name, value in reply.shared.items() if isinstance(value, Scalar)}
+    shared[_HEAD] = reply.head
     if purpose == "train":
         content = compat.fitres_to_recorddict(FitRes(done, Parameters([], NAME), 0, shared), True)
         # Flower's conversion leaves out the shape, and its size mods then parse the bytes.
@@ -124,10 +137,11 @@ def write_legacy_reply(reply: Reply, purpose: str) -> RecordDict:
 def read_legacy_reply(result: FitRes | EvaluateRes) -> Reply | None:
     """Undo `write_legacy_reply`, or return None if the result is not one of ours."""
     shared = dict(result.metrics)
-    frame = shared.pop(NAME, None)
+    frame, head = shared.pop(NAME, None), _head(shared)
+    shared.pop(_HEAD, None)
     if isinstance(result, FitRes) and result.parameters.tensor_type == NAME:
         frame = next(iter(result.parameters.tensors), None)
-    return Reply(frame, shared=shared) if isinstance(frame, bytes) else None
+    return Reply(frame, shared=shared, head=head) if isinstance(frame, bytes) else None
 
 
 def find_arrays(content: RecordDict, *names: str) -> str | None:
@@ -135,6 +149,10 @@ def find_arrays(content: RecordDict, *names: str) -> str | None:
     records = cast(Mapping[str, ArrayRecord], content.array_records)
     only = list(records) if len(records) == 1 else []
     return next((name for name in (*names, *only) if name in records), None)
+
+
+def _head(record: Mapping[str, Any]) -> bytes:
+    return head if isinstance(head := record.get(_HEAD), bytes) else b""
 
 
 def _frame_record(frame: bytes) -> ArrayRecord:

@@ -69,7 +69,6 @@ class Averaging:
         )
         self._parcels: defaultdict[int, list[Parcel]] = defaultdict(list)
         self._routes: dict[int, int] = {}
-        self._relays: dict[int, int] = {}
 
     def run(self, cohort: Sequence[int], light: Sequence[int]) -> Steps[Mean]:
         """Collect the work of the cohort and of its light sites, and open the sum."""
@@ -188,7 +187,7 @@ class Averaging:
         self.link.seconds["protect"] += max(reply.protect_seconds for reply in replies.values())
         for site, reply in replies.items():
             self._note_settings(site, reply.dp_settings)
-            self._relays |= {
+            self.report.relays |= {
                 light: site for light in reply.relayed if self._routes.get(light) == site
             }
         # The sum of a metric that one site alone reports would be that site's value.
@@ -225,6 +224,6 @@ class Averaging:
                 self.lessons,
                 self.protocol.tolerance,
             )
-        relayed = (light for light, relay in self._relays.items() if relay in counted)
+        relayed = (light for light, relay in self.report.relays.items() if relay in counted)
         self.report.counted = tuple(dict.fromkeys([*counted, *relayed]))
         return mean

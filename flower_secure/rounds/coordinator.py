@@ -9,7 +9,15 @@ from typing import Any
 from flower_secure.encoding.model import Model, is_real
 from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.link import KEY_LOST, NO_MOD, UNAPPROVED, WRONG_ROSTER, Link, Steps
+from flower_secure.protocol.link import (
+    KEY_LOST,
+    NO_MOD,
+    UNAPPROVED,
+    WRONG_ROSTER,
+    Link,
+    Opened,
+    Steps,
+)
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.summing import require_sites
 from flower_secure.rounds.averaging import Averaging
@@ -48,7 +56,10 @@ class Coordinator:
     def __init__(self, protocol: CoordinatorProtocol[Any], settings: Settings) -> None:
         self.reports: list[RoundReport] = []
         self._protocol, self._settings = protocol, settings
+        self.consortium = protocol.consortium
         self.pinned = protocol.consortium is not None
+        self.opened: list[Opened] = []
+        """The sums of the latest round."""
         self._run: _Run | None = None
         self._warned_of_pairs = False
 
@@ -61,16 +72,19 @@ class Coordinator:
         model: Model,
         online: Collection[int],
         instructions: bytes = b"",
+        everyone: bool = False,
     ) -> Steps[Mean]:
         """Yield the exchanges of one round, and return its mean or raise RoundError.
 
         At the pinned level, `instructions` is a hash of all that is sent with the model.
+        With `everyone`, the sum is opened only if the whole cohort is in it.
         """
         state = self._run
         if state is None or state.run != run or state.last_round.get(purpose, -1) >= round_number:
             state = self._run = _Run(run)
         first = purpose not in state.last_round
         state.last_round[purpose] = round_number
+        self.opened = []
         self._check(cohort, model, purpose, first)
         size = 4 * sum(tensor.size for tensor in model.values())
         report = RoundReport(round_number, purpose, tuple(cohort), model_bytes=size)
@@ -83,7 +97,8 @@ class Coordinator:
                     present = yield from self._greet(state, link, cohort, purpose, first)
                     light = [site for site in present if self._is_light(state.directory[site])]
                     present = [site for site in present if site not in light]
-                    min_sites = self._settings.least_of(len(cohort) - len(light))
+                    full = len(cohort) - len(light)
+                    min_sites = max(2, full) if everyone else self._settings.least_of(full)
                     require_sites(link, len(present), min_sites)
                     yield from self._protocol.prepare(link, state.directory, present)
                 averaging = Averaging(
@@ -168,7 +183,7 @@ class Coordinator:
         return consortium is not None and identity.name in consortium.light
 
     def _close(self, state: _Run, link: Link, report: RoundReport) -> None:
-        report.faults = dict(link.failures)
+        self.opened, report.faults = link.opened, dict(link.failures)
         report.names = {site: known.name for site, known in state.directory.items() if known.name}
         lost = {site for site, code in link.failures.items() if code == KEY_LOST}
         state.greeted = {pair for pair in state.greeted if pair[0] not in lost}

@@ -22,6 +22,8 @@ class RoundReport:
         whose part was wrong has "wrong-share".
     names
         At the pinned level, each node's name in the roster.
+    relays
+        For each light site whose work a relay took in, that relay's node id.
     error
         Why nothing was opened, or None.
     exchanges
@@ -47,6 +49,7 @@ class RoundReport:
     left_out: Mapping[int, str] = field(default_factory=dict)
     faults: Mapping[int, str] = field(default_factory=dict)
     names: Mapping[int, str] = field(default_factory=dict)
+    relays: dict[int, int] = field(default_factory=dict)
     error: str | None = None
     exchanges: int = 0
     bytes_up: Mapping[int, int] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from flower_secure.encoding.model import model_digest
 from flower_secure.encoding.ranges import band_top
@@ -16,6 +16,7 @@ from flower_secure.protocol.wire import Frame, Message
 from flower_secure.rounds import noising, relay
 from flower_secure.rounds.messages import (
     DP_SETTINGS,
+    QUERY,
     RANGES,
     TRAIN,
     Contribute,
@@ -35,6 +36,20 @@ _log = logging.getLogger("flwr.secure")
 REQUESTS: tuple[type[Message], ...] = (Hello, Contribute, HandOver, *Member.requests)
 
 
+@dataclass(frozen=True, repr=False)
+class Response:
+    """An answer and its frame. `request` is None if it could not be read."""
+
+    request: Message | None
+    answer: Message
+    frame: bytes
+
+    @classmethod
+    def to(cls, frame: Frame, request: Message | None, answer: Message) -> "Response":
+        """Answer the request that came in this frame."""
+        return cls(request, answer, wire.encode(answer, wire.digest_of(frame)))
+
+
 class Site:
     """Answers one request. All its state is in `memory`, so it is made anew for each."""
 
@@ -44,9 +59,14 @@ class Site:
 
     def handle(self, frame: Frame, task: Task) -> bytes:
         """Reply to a request. Whatever goes wrong, only a code leaves the site."""
+        return self.respond(frame, task).frame
+
+    def respond(self, frame: Frame, task: Task) -> Response:
+        """Do as `handle`, and tell what was asked and answered."""
+        request = None
         try:
             request = wire.decode(frame, *REQUESTS)
-            return wire.encode(self._answer(request, task), wire.digest_of(frame))
+            return Response.to(frame, request, self._answer(request, task))
         except Refusal as refusal:
             code, detail = refusal.code, refusal.detail
         except WireError as error:
@@ -59,7 +79,7 @@ class Site:
             _log.exception("The site's work raised an exception.")
             code, detail = "site-error", "see the exception above"
         _log.warning("This site declines (%s): %s.", code, detail)
-        return wire.encode(Declined(code=code), wire.digest_of(frame))
+        return Response.to(frame, request, Declined(code=code))
 
     def _answer(self, request: Message, task: Task) -> Message:
         if isinstance(request, Hello):
@@ -96,6 +116,7 @@ class Site:
             if not layout.has_public_ranges:
                 shelf.put(label, update)
 
+        self._check_query(task, update, plan)
         in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
         if in_range and set(layout.metrics) <= set(metrics):
             values = member.blank(plan)
@@ -121,8 +142,21 @@ class Site:
         work_id, label = self._check_task(request.sum_id, request.layout, task)
         sender = member.identity
         update = self._work(work_id, request.layout, task, self._rules.min_sites)
+        self._check_query(task, update, None)
         parcel = relay.wrap(member, sender, request.relay, label, update)
         return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
+
+    def _check_query(self, task: Task, update: Update, plan: Plan | None) -> None:
+        """Exact answers enter only a sum of everyone: two cohorts' would differ by a site."""
+        if task.purpose != QUERY or "dp-epsilon" in update.metrics:
+            return
+        if self._rules.ledger is not None:
+            raise Refusal("noise-required", "this site has a ledger, and the answer has no noise")
+        pin = self._rules.pin
+        if plan is None or plan.min_sites < (
+            len(plan.cohort) if pin is None else pin.consortium.full
+        ):
+            raise Refusal("too-few-sites", "an answer without noise needs every full member's")
 
     def _check_task(self, sum_id: SumId, layout: Layout, task: Task) -> tuple[SumId, bytes]:
         """Return the id of the round's work, and a label of all that it depends on."""

@@ -1,0 +1,68 @@
+"""`flower-secure audit`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer, echo
+
+from flower_secure.errors import FileError
+
+if TYPE_CHECKING:
+    from flower_secure.trust.audit.reading import Log
+
+audit = Typer(no_args_is_help=True, help="Check audit logs.")
+
+Paths = list[Path] | None
+
+
+@audit.command()
+def verify(
+    files: Annotated[list[Path], Argument(help="One log, or those of several parties.")],
+    roster: Annotated[
+        Paths,
+        Option(help="A roster, or a folder of keys with its retired ones, to check signatures."),
+    ] = None,
+    key: Annotated[Paths, Option(help="A public key file that a transcript needs.")] = None,
+    transcript: Annotated[
+        Paths, Option(help="A saved transcript of a packed sum, or a folder of them.")
+    ] = None,
+) -> None:
+    """Check that logs are unchanged, and agree with each other. Each option can be repeated."""
+    from flower_secure.trust.audit.comparing import compare
+    from flower_secure.trust.audit.public_files import PublicFiles
+    from flower_secure.trust.audit.reading import read_log
+    from flower_secure.trust.audit.transcripts import check_transcript
+
+    public = PublicFiles([*(roster or ()), *(key or ())])
+    logs = [read_log(path, public) for path in dict.fromkeys(files)]
+    notes = compare(logs)
+    saved = [file for path in transcript or () for file in _transcripts(path)]
+    proven = [f"{path}: {check_transcript(path, logs, public)}" for path in saved]
+    # Plain echo, so that brackets in a path are not read as markup.
+    echo("\n".join([*(_describe(log, bool(public.rosters)) for log in logs), *proven, *notes]))
+    if len(logs) > 1:
+        echo("The logs do not contradict each other.")
+    else:
+        echo("Only another party's log can show whether this one's end was cut off.")
+
+
+def _transcripts(path: Path) -> list[Path]:
+    if not (files := sorted(path.glob("*.transcript")) if path.is_dir() else [path]):
+        raise FileError(f"the folder {path} holds no transcript")
+    return files
+
+
+def _describe(log: "Log", checked: bool) -> str:
+    signed = [line for line in log.lines if line.signature is not None]
+    if not signed:
+        signatures = "not signed"
+    elif not checked:
+        signatures = "signatures NOT checked: give --roster"
+    else:
+        part = "" if len(signed) == len(log.lines) else f"only {len(signed)} "
+        signatures = f"{part}signed by {signed[-1].party}"
+    refusals = sum(line.event in ("refusal", "failed-round") for line in log.lines)
+    return (
+        f"{log.path}: an unbroken chain, {signatures} (lines: {len(log.lines)}, "
+        f"runs: {len({line.run for line in log.lines})}, refusals and failed rounds: {refusals})"
+    )

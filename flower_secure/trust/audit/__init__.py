@@ -1,0 +1,1 @@
+"""The audit logs: what each party writes, and how anyone checks it."""
