@@ -1,6 +1,7 @@
 """The strategy that a run's settings name."""
 
 from functools import partial
+from pathlib import Path
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.sum_noise import SumNoise
@@ -14,24 +15,27 @@ from flower_secure.strategies.core import Options
 ReportingStrategy = PaillierStrategy | SecretShareStrategy | PlainFedAvg
 
 
-def build_strategy(settings: Settings, recipe: Recipe) -> ReportingStrategy:
+def build_strategy(
+    settings: Settings, recipe: Recipe, audit_log: Path | None = None
+) -> ReportingStrategy:
     """Raises SettingError, with the run config's spelling, for a value that it does not take."""
     try:
-        return _build(settings, recipe)
+        return _build(settings, recipe, audit_log)
     except SettingError as error:
         name, value, allowed = error.args
         raise SettingError(name.replace("_", "-"), value, allowed) from None
 
 
-def _build(settings: Settings, recipe: Recipe) -> ReportingStrategy:
+def _build(settings: Settings, recipe: Recipe, audit_log: Path | None) -> ReportingStrategy:
     if settings.aggregation == "plain":
-        return PlainFedAvg(settings.cohort_size)
+        return PlainFedAvg(settings.cohort_size, audit_log)
     fedavg = FedAvgInTurns(settings.cohort_size)
     options = Options(
         min_sites=settings.min_sites,
         bits=settings.bits,
         keep=settings.keep,
         noise=_sum_noise(settings, recipe),
+        audit_log=audit_log,
     )
     if settings.dropout:
         options["dropout"] = settings.dropout

@@ -14,6 +14,7 @@ from flower_secure.files import write_atomically
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
 SCHEMA_FILE = "schema.toml"
+AUDIT_FILE = "audit.jsonl"
 LOG_FILE = "flower.log"
 
 

@@ -14,7 +14,7 @@ from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.dataset import pool
 from flower_secure.simulations.ledgers import virtual_ledgers
-from flower_secure.simulations.output import prepare_folder, write_results, write_schema
+from flower_secure.simulations.output import AUDIT_FILE, prepare_folder, write_results, write_schema
 from flower_secure.simulations.participation import DroppingGrid
 from flower_secure.simulations.progress import announce
 from flower_secure.simulations.report.page import write_report
@@ -45,8 +45,8 @@ def main(grid: Grid, context: Context) -> None:
 def coordinate(grid: Grid, settings: Settings) -> None:
     """Train across the sites, score each round's model, and write the results."""
     task = load_task(settings)
-    strategy = build_strategy(settings, task.recipe)
     folder = prepare_folder(settings.out)
+    strategy = build_strategy(settings, task.recipe, folder / AUDIT_FILE)
     if settings.scenario == TABLES and settings.schema is None:
         write_schema(folder, task.metadata[SCHEMA_KEY])
     scores: list[Score | None] = []
