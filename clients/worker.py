@@ -22,6 +22,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from flower_secure.clients.bundle import Bundle
+from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.records import envelope
@@ -91,6 +92,7 @@ def _answer(
         context.run_config = get_fused_config_from_fab(bundle.content, run)
     except Refusal as refusal:
         _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
+        _audit_refusal(message, context, refusal)
         return failure(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
     except (FileError, SettingError) as problem:
         _log.error("This site cannot take part: %s", problem)
@@ -105,6 +107,14 @@ def _answer(
         # Only what is raised outside `secure_mod` gets here. Flower reports it the same way.
         _log.exception("The app raised an exception.")
         return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}")
+
+
+def _audit_refusal(message: Message, context: Context, refusal: Refusal) -> None:
+    try:
+        audit = read_rules(context, allow=(), min_sites=2).audit
+        audit.plain(message.metadata.message_type, refusal.code)
+    except Exception as problem:
+        _log.error("The refusal is in no audit log: %s", problem)
 
 
 def _main(address: str, secret: str, policy: str, parent: str, folder: str) -> None:

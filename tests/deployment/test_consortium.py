@@ -1,5 +1,6 @@
 """docs/consortium.md, from the first command to the last."""
 
+import json
 import re
 import runpy
 import shutil
@@ -47,16 +48,24 @@ class Consortium:
         self.federation.start(*self.sites)
 
     def train(self):
-        """Return the run's id and its model."""
         run = Run(self.coordinator, self.coordinator.launch("Train a model"))
         assert run.finish()[0] == "finished:completed", run.process.log
-        return run.id, np.load(self.coordinator.folder / f"model-{run.id}.npy")
+        return np.load(self.coordinator.folder / f"model-{run.id}.npy")
 
     def rotate(self):
         offline = self.federation.add_party("second-ceremony")
         for name in ("key.json", "roster.json"):
             shutil.copy(self.coordinator.folder / "keys" / name, offline.folder)
         self._hold_ceremony(offline, "Rotate the key", "epoch-2")
+
+    def audit(self):
+        auditor = self.sites[0].party
+        (auditor.folder / "logs").mkdir()
+        for party in self.parties:
+            copy = auditor.folder / "logs" / f"{party.folder.name}.jsonl"
+            shutil.copy(party.folder / "audit.jsonl", copy)
+        shutil.copytree(self.coordinator.folder / "transcripts", auditor.folder / "transcripts")
+        return auditor.follow("Check the audit logs")
 
     def _hold_ceremony(self, offline, heading, out):
         key = first_fingerprint(offline.follow(heading))
@@ -71,6 +80,10 @@ class Consortium:
 
 def first_fingerprint(printed):
     return re.search(r"fingerprint +([0-9a-f]{64})", printed)[1]
+
+
+def audit_lines(party):
+    return [json.loads(line) for line in (party.folder / "audit.jsonl").read_text().splitlines()]
 
 
 def plain_mean():
@@ -97,6 +110,7 @@ def test_an_unapproved_bundle_never_runs_and_the_coordinator_is_told_why(consort
     for site in consortium.sites:
         digest = site.party.follow("Review the app", APP=str(app.folder)).strip()
         assert f"approved-bundles does not list {digest}" in site.process.log
+        assert audit_lines(site.party)[-1]["code"] == "unapproved-bundle"
 
 
 def test_a_node_gives_no_task_to_an_executor_that_it_did_not_start(consortium):
@@ -108,8 +122,14 @@ def test_a_node_gives_no_task_to_an_executor_that_it_did_not_start(consortium):
         client.AcquireTask(AcquireTaskRequest())
 
 
-def test_three_hospitals_train_rotate_their_key_and_train_again(consortium):
-    _, first = consortium.train()
+def test_three_hospitals_train_rotate_their_key_train_again_and_audit(consortium):
+    first = consortium.train()
     consortium.rotate()
-    _, second = consortium.train()
+    second = consortium.train()
     np.testing.assert_allclose([first, second], [plain_mean()] * 2, rtol=0, atol=1e-6)
+
+    verdict = consortium.audit()
+    assert "The logs do not contradict each other." in verdict
+    for party in consortium.parties:
+        assert f"an unbroken chain, signed by {party.folder.name} " in verdict
+        assert {line.get("key_epoch") for line in audit_lines(party)} >= {1, 2}

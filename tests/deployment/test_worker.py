@@ -46,7 +46,8 @@ class Node:
         run.fab_hash = self.state.store_fab(Fab("", Bundle.build(app.folder).content, {}))
         vars(run).update(claims)
         self.state.store_run(run)
-        context = Context(RUN, NODE, {}, RecordDict(), stored_config or {}, series_id=SERIES)
+        own = {"secure-policy": str(self.files.policy("site-0"))}
+        context = Context(RUN, NODE, own, RecordDict(), stored_config or {}, series_id=SERIES)
         self.state.set_run_series_context(SERIES, context)
         self.state.create_task(task_type=kind, run_id=RUN, fab_hash=run.fab_hash)
         self._store_query()
@@ -109,6 +110,7 @@ def test_an_unapproved_bundle_is_not_even_unpacked(node, approved, other):
     assert f"approved-bundles does not list {Bundle.build(other.folder).digest}" in error.reason
     assert not other.ran
     assert set(node.folder.rglob("marking_client.py")) == {approved.client, other.client}
+    assert '"unapproved-bundle"' in (node.files.folder / "site-0" / "audit.jsonl").read_text()
 
 
 def test_the_hash_comes_from_the_bytes_and_not_from_their_label(node, approved, other, monkeypatch):

@@ -20,6 +20,10 @@ def main(grid: Grid, context: Context) -> None:
         FedAvg(fraction_evaluate=0.0, min_train_nodes=3, min_available_nodes=3),
         roster=folder / "keys/roster.json",
         key=folder / "keys/key.json",
+        identity=folder / "keys/identity.json",
+        passphrase_file=str(context.run_config["passphrase-file"]),
+        audit_log=folder / "audit.jsonl",
+        transcripts=folder / "transcripts",
     )
     initial = ArrayRecord([np.zeros_like(TRUE_WEIGHTS)])
     result = strategy.start(grid, initial, int(context.run_config["rounds"]))
