@@ -2,6 +2,13 @@
 
 from flower_secure.privacy.sum_noise import PatientNoise, SiteNoise
 from flower_secure.rounds.report import RoundReport
-from flower_secure.strategies.message import PaillierStrategy, SecretShareStrategy
+from flower_secure.strategies.message import PaillierStrategy, SecretShareStrategy, SecureStrategy
 
-__all__ = ["PaillierStrategy", "PatientNoise", "RoundReport", "SecretShareStrategy", "SiteNoise"]
+__all__ = [
+    "PaillierStrategy",
+    "PatientNoise",
+    "RoundReport",
+    "SecretShareStrategy",
+    "SecureStrategy",
+    "SiteNoise",
+]

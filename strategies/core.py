@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -13,11 +13,8 @@ from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
-from flower_secure.protocol.pinning import Consortium
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
-from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordinator
+from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
 from flower_secure.rounds.coordinator import Coordinator
 from flower_secure.rounds.messages import TRAIN
@@ -28,6 +25,7 @@ from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
 from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
+from flower_secure.trust.roster import load_consortium
 
 _log = logging.getLogger("flwr.secure")
 
@@ -37,34 +35,15 @@ FilePath = str | os.PathLike[str]
 Wrapped = TypeVar("Wrapped")
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of `SecureStrategy`."""
-
-    min_sites: int | None
-    bits: int | None
-    keep: float
-    noise: SumNoise | None
-    max_norm: float | None
-    roster: FilePath | None
-    identity: FilePath | None
-    passphrase_file: FilePath | None
-    audit_log: FilePath | None
-    transcripts: FilePath | None
-    dropout: float
-    corrupt: float
-    total_metrics: Collection[str]
-    timeout: float
-    checkpoint: FilePath | None
-    resume: bool
-
-
-class SecureStrategy(Generic[Wrapped]):
+class StrategyCore(Generic[Wrapped]):
     """Wraps a strategy, which then receives one reply a round: the sites' weighted mean.
 
     Parameters
     ----------
     strategy
         The strategy to wrap, FedAvg by default.
+    protocol, protocol_options
+        "secret-share" or "paillier", and that protocol's own settings.
     min_sites
         No sum of fewer sites is opened. By default, more than half of the cohort.
     bits
@@ -78,6 +57,8 @@ class SecureStrategy(Generic[Wrapped]):
         A round whose mean is further than this from the global model (L2) is rejected.
     roster
         A consortium's roster file. It selects the pinned level of trust.
+    key
+        With a roster, for Paillier: the public key file from the consortium's ceremony.
     identity, passphrase_file
         The identity of the roster's coordinator, which signs the audit log, and the file with its
         passphrase or PIN. Without the file, that is read from FLOWER_SECURE_PASSPHRASE.
@@ -107,12 +88,15 @@ class SecureStrategy(Generic[Wrapped]):
         self,
         strategy: Wrapped | None = None,
         *,
+        protocol: str,
+        protocol_options: Mapping[str, Any] | None = None,
         min_sites: int | None = None,
         bits: int | None = None,
         keep: float = 1.0,
         noise: SumNoise | None = None,
         max_norm: float | None = None,
         roster: FilePath | None = None,
+        key: FilePath | None = None,
         identity: FilePath | None = None,
         passphrase_file: FilePath | None = None,
         audit_log: FilePath | None = None,
@@ -126,17 +110,17 @@ class SecureStrategy(Generic[Wrapped]):
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
         check_wrappable(self.strategy, self._base, self._hook)
-        if any(isinstance(layer, SecureStrategy) for layer in layers(self.strategy)):
+        if any(isinstance(layer, StrategyCore) for layer in layers(self.strategy)):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
         settings = Settings(min_sites, bits, total_metrics, noise, keep, max_norm)
-        self._roster = _path(roster)
-        protocol = self._protocol(Risks(dropout, corrupt))
-        self._coordinator = Coordinator(protocol, settings)
+        risks, options = Risks(dropout, corrupt), protocol_options or {}
+        summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
+        self._coordinator = Coordinator(summing, settings)
         if transcripts is not None:
-            _check_transcripts(transcripts, protocol, noise)
-        signer = unlock_signer(self._roster, _path(identity), _path(passphrase_file))
+            _check_transcripts(transcripts, summing, noise)
+        signer = unlock_signer(_path(roster), _path(identity), _path(passphrase_file))
         self._auditing = Auditing(_path(audit_log), signer, _path(transcripts))
         self._timeout = checked_timeout(timeout)
         self._driver: Driver | None = None
@@ -163,9 +147,6 @@ class SecureStrategy(Generic[Wrapped]):
     def reports(self) -> list[RoundReport]:
         """A report for each round's training, and one for its evaluation."""
         return self._coordinator.reports
-
-    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
-        raise NotImplementedError
 
     @property
     def _rounds_done(self) -> int:
@@ -239,10 +220,15 @@ def _check_transcripts(
         raise SettingError("transcripts", str(folder), allowed)
 
 
-def _consortium(roster: Path, key: Path | None = None) -> Consortium:
-    from flower_secure.trust.roster import load_consortium
-
-    return load_consortium(roster, key)
+def _build_protocol(
+    name: str, options: Mapping[str, Any], risks: Risks, roster: Path | None, key: Path | None
+) -> CoordinatorProtocol[Any]:
+    if name not in PROTOCOLS:
+        raise SettingError("protocol", name, f"one of {', '.join(PROTOCOLS)}")
+    if roster is None and key is not None:
+        raise SettingError("key", str(key), "given together with a roster")
+    consortium = None if roster is None else load_consortium(roster, key)
+    return PROTOCOLS[name].coordinator(risks, consortium, **options)
 
 
 def checked_timeout(timeout: float) -> float:
@@ -266,55 +252,3 @@ def _narrow(tensor: Tensor, start: Tensor) -> Tensor:
     wide = widen(start)
     untouched = (np.abs(wide) >= 2.0**53) & (np.abs(tensor - wide) <= np.abs(np.spacing(wide)))
     return np.where(untouched, start, narrow)
-
-
-class UsesSecretSharing(SecureStrategy[Wrapped]):
-    """Selects secret sharing."""
-
-    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
-        if self._roster is None:
-            return SecretShareCoordinator(risks)
-        return PinnedSecretShareCoordinator(_consortium(self._roster))
-
-
-class UsesPaillier(SecureStrategy[Wrapped]):
-    """Selects threshold Paillier.
-
-    Parameters
-    ----------
-    threshold
-        How many key holders it takes to decrypt. By default, a majority.
-    key_bits
-        2048, 3072 or 4096.
-    scheme
-        "packed" encrypts every value. "lattice", for large models, encrypts only the key of a
-        Ring-LWE mask: it adds that assumption, and keeps the mean within 1e-5.
-    key
-        With a roster: the public key file from the consortium's ceremony.
-    """
-
-    def __init__(
-        self,
-        strategy: Wrapped | None = None,
-        *,
-        threshold: int | None = None,
-        key_bits: int = 2048,
-        scheme: str = "packed",
-        key: FilePath | None = None,
-        **options: Unpack[Options],
-    ) -> None:
-        self._threshold, self._key_bits, self._scheme = threshold, key_bits, scheme
-        self._key = _path(key)
-        super().__init__(strategy, **options)
-
-    def _protocol(self, risks: Risks) -> CoordinatorProtocol[Any]:
-        if self._roster is None:
-            if self._key is not None:
-                raise SettingError("key", str(self._key), "given together with a roster")
-            return PaillierCoordinator(self._threshold, self._key_bits, self._scheme, risks)
-        protocol = PinnedPaillierCoordinator(_consortium(self._roster, self._key), self._scheme)
-        if self._threshold not in (None, protocol.key.threshold):
-            raise SettingError("threshold", self._threshold, f"the key's, {protocol.key.threshold}")
-        if self._key_bits > protocol.key_bits:
-            raise SettingError("key_bits", self._key_bits, f"the key's, {protocol.key_bits}")
-        return protocol

@@ -32,12 +32,13 @@ from flower_secure.records.arrays import from_parameters, to_parameters
 from flower_secure.records.envelope import Keys
 from flower_secure.rounds.mean import Mean
 from flower_secure.rounds.messages import TRAIN
-from flower_secure.strategies.core import SecureStrategy, UsesPaillier, UsesSecretSharing, widen
+from flower_secure.strategies.core import StrategyCore, widen
 from flower_secure.strategies.driver import Assignment, Driver
+from flower_secure.strategies.shorthands import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
 
-__all__ = ["PaillierStrategy", "SecretShareStrategy"]
+__all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
 
 _log = logging.getLogger("flwr.secure")
 
@@ -47,7 +48,9 @@ Instruction = TypeVar("Instruction", FitIns, EvaluateIns)
 Scalars = dict[str, Scalar]
 
 
-class _LegacyStrategy(SecureStrategy[Strategy], Strategy):
+class SecureStrategy(StrategyCore[Strategy], Strategy):
+    """`flower_secure.strategies.SecureStrategy`, around a legacy strategy."""
+
     _default, _base, _hook = FedAvg, Strategy, "aggregate_fit"
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
@@ -197,9 +200,9 @@ def _scalars(mean: Mean) -> Scalars:
     return {name: value for name, value in mean.metrics.items() if not isinstance(value, list)}
 
 
-class SecretShareStrategy(UsesSecretSharing[Strategy], _LegacyStrategy):
+class SecretShareStrategy(UsesSecretSharing[Strategy], SecureStrategy):
     """`flower_secure.strategies.SecretShareStrategy`, around a legacy strategy."""
 
 
-class PaillierStrategy(UsesPaillier[Strategy], _LegacyStrategy):
+class PaillierStrategy(UsesPaillier[Strategy], SecureStrategy):
     """`flower_secure.strategies.PaillierStrategy`, around a legacy strategy."""

@@ -17,13 +17,12 @@ from flower_secure.records.arrays import to_array, to_model, to_record
 from flower_secure.records.envelope import Keys
 from flower_secure.rounds.messages import QUERY, TRAIN
 from flower_secure.strategies.core import (
-    SecureStrategy,
-    UsesPaillier,
-    UsesSecretSharing,
+    StrategyCore,
     checked_timeout,
     widen,
 )
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
+from flower_secure.strategies.shorthands import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
 
@@ -34,7 +33,9 @@ _HOOKS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-class _MessageStrategy(SecureStrategy[Strategy], Strategy):
+class SecureStrategy(StrategyCore[Strategy], Strategy):
+    """Wraps a strategy in the protocol that `protocol` names. `StrategyCore` has the parameters."""
+
     _default, _base, _hook = FedAvg, Strategy, "aggregate_train"
 
     def start(
@@ -218,15 +219,25 @@ def _global_model(content: RecordDict, keys: Keys) -> ArrayRecord:
     return ArrayRecord() if name is None else content.array_records[name]
 
 
-class SecretShareStrategy(UsesSecretSharing[Strategy], _MessageStrategy):
+class SecretShareStrategy(UsesSecretSharing[Strategy], SecureStrategy):
     """Wraps a strategy so that the coordinator sees only the sum of masked updates.
 
     See `SecureStrategy` for the parameters.
     """
 
 
-class PaillierStrategy(UsesPaillier[Strategy], _MessageStrategy):
+class PaillierStrategy(UsesPaillier[Strategy], SecureStrategy):
     """Wraps a strategy so that only the sum of encrypted updates is ever decrypted.
 
-    See `SecureStrategy` and `UsesPaillier` for the parameters.
+    It takes the parameters of `SecureStrategy`, and these.
+
+    Parameters
+    ----------
+    threshold
+        How many key holders it takes to decrypt. By default, a majority.
+    key_bits
+        2048, 3072 or 4096.
+    scheme
+        "packed" encrypts every value. "lattice", for large models, encrypts only the key of a
+        Ring-LWE mask: it adds that assumption, and keeps the mean within 1e-5.
     """

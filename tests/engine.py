@@ -11,7 +11,7 @@ from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.rounds.settings import Settings
-from flower_secure.rounds.site import REQUESTS
+from flower_secure.rounds.site import read_request
 from flower_secure.rounds.work import Result
 from flower_secure.simulations.in_memory import InMemory
 
@@ -24,10 +24,6 @@ def make_protocol(name, threshold=None, risks=None):
     if name == "secret-share":
         return SecretShareCoordinator(risks or Risks())
     return PaillierCoordinator(threshold, 2048, name, risks or Risks())
-
-
-def read_request(frame):
-    return wire.decode(frame, *REQUESTS)
 
 
 def refusal_code(request_frame, reply):

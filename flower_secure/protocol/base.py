@@ -2,13 +2,13 @@
 
 The rules that all protocols share (ids, `min_sites`, the check value) are kept by `summing.py`
 at the coordinator and by `member.py` at a site. A new protocol implements the two classes here
-and adds its site half to `registry.py`.
+and adds a `Protocol` to `registry.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
@@ -113,3 +113,14 @@ class CoordinatorProtocol(ABC, Generic[Total]):
         self, link: Link, plan: Plan, shares: Mapping[int, Share], total: Total
     ) -> Steps[Integers]:
         """Open the total, in one exchange."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What `registry.py` lists.
+
+    `coordinator` takes the `Risks`, the `Consortium` or None, and the protocol's own options.
+    """
+
+    sites: tuple[type[SiteProtocol], ...]
+    coordinator: Callable[..., CoordinatorProtocol[Any]]

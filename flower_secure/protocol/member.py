@@ -13,7 +13,7 @@ from flower_secure.protocol.claims import Claims
 from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
 from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
 from flower_secure.protocol.pinning import Pin, contribution_parts, vector_digest
-from flower_secure.protocol.registry import SITE_PROTOCOLS
+from flower_secure.protocol.registry import site_protocols
 from flower_secure.protocol.wire import Frame, Message
 
 _KEY = "channel-key"
@@ -30,8 +30,6 @@ class Member:
 
     A site with a pin speaks the pinned protocols and no others.
     """
-
-    requests = tuple(request for protocol in SITE_PROTOCOLS for request in protocol.requests)
 
     def __init__(
         self, run: int, site: int, memory: Memory, min_sites: int, pin: Pin | None
@@ -85,8 +83,8 @@ class Member:
         return share.model_copy(update={"signature": self.pin.signature("contribution", *parts)})
 
     def answer(self, request: Message) -> Message:
-        """Hand one of `requests` to its protocol."""
-        name = next(kind.name for kind in SITE_PROTOCOLS if type(request) in kind.requests)
+        """Hand a request to the protocol that takes it."""
+        name = next(kind.name for kind in site_protocols() if type(request) in kind.requests)
         protocol = self._protocol(name)
         if isinstance(request, Opening):
             if request.plan.protocol != name:
@@ -102,7 +100,7 @@ class Member:
 
     def _protocol(self, name: str) -> SiteProtocol:
         pinned = self.pin is not None
-        for protocol in SITE_PROTOCOLS:
+        for protocol in site_protocols():
             if (protocol.name, protocol.pinned) == (name, pinned):
                 return protocol(self.seat)
         level = "pinned" if pinned else "open"

@@ -1,14 +1,12 @@
-"""The protocols that a site speaks."""
+"""The protocols, by the name that a strategy selects."""
 
-from flower_secure.protocol.base import SiteProtocol
-from flower_secure.protocol.paillier.pinned import PinnedPaillierSite
-from flower_secure.protocol.paillier.site import PaillierSite
-from flower_secure.protocol.secret_share.pinned import PinnedSecretShareSite
-from flower_secure.protocol.secret_share.site import SecretShareSite
+from flower_secure.protocol.base import Protocol, SiteProtocol
+from flower_secure.protocol.paillier.registration import PAILLIER
+from flower_secure.protocol.secret_share.registration import SECRET_SHARE
 
-SITE_PROTOCOLS: tuple[type[SiteProtocol], ...] = (
-    PaillierSite,
-    PinnedPaillierSite,
-    SecretShareSite,
-    PinnedSecretShareSite,
-)
+PROTOCOLS: dict[str, Protocol] = {"paillier": PAILLIER, "secret-share": SECRET_SHARE}
+
+
+def site_protocols() -> list[type[SiteProtocol]]:
+    """List the site halves, of both levels of trust."""
+    return [half for protocol in PROTOCOLS.values() for half in protocol.sites]

@@ -12,6 +12,7 @@ from flower_secure.protocol.base import Memory
 from flower_secure.protocol.link import WRONG_VERSION
 from flower_secure.protocol.member import Member
 from flower_secure.protocol.messages import Declined, Hello, Opening, Plan, SumId
+from flower_secure.protocol.registry import site_protocols
 from flower_secure.protocol.wire import Frame, Message
 from flower_secure.rounds import noising, relay
 from flower_secure.rounds.messages import (
@@ -33,7 +34,11 @@ from flower_secure.rounds.work import Result, Task, Update
 
 _log = logging.getLogger("flwr.secure")
 
-REQUESTS: tuple[type[Message], ...] = (Hello, Contribute, HandOver, *Member.requests)
+
+def read_request(frame: Frame) -> Message:
+    """Decode any request that a site takes."""
+    of_protocols = [request for half in site_protocols() for request in half.requests]
+    return wire.decode(frame, Hello, Contribute, HandOver, *of_protocols)
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +70,7 @@ class Site:
         """Do as `handle`, and tell what was asked and answered."""
         request = None
         try:
-            request = wire.decode(frame, *REQUESTS)
+            request = read_request(frame)
             return Response.to(frame, request, self._answer(request, task))
         except Refusal as refusal:
             code, detail = refusal.code, refusal.detail
