@@ -12,7 +12,7 @@ from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.table_models import table_model
 from flower_secure.simulations.table_recipe import ASSUMED_PATIENTS, table_recipe
 from flower_secure.simulations.table_schema import encoding_digest, run_schema
-from flower_secure.simulations.tables import Schema, Table
+from flower_secure.simulations.tables import Schema, Table, limits
 from flower_secure.simulations.task import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Task
 
 DRAFTED = (
@@ -77,6 +77,10 @@ def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Task:
 def _read_sites(settings: Settings, schema: Schema) -> list[Table]:
     sites = tables.read_sites(settings.files, schema)
     tables.require_classes(sites)
+    # One process holds all the sites, so the limit for one table is for their sum.
+    values = sum(map(len, sites)) * len(tables.feature_names(schema))
+    what = "values when encoded" + " with the other files" * (len(settings.files) > 1)
+    limits.check(settings.files[0], values, limits.FEATURE_VALUES, what)
     if len(settings.files) == 1 and schema.site_column is None:
         return tables.divide(sites[0], settings.num_sites, settings.seed, settings.skew)
     if settings.skew is not None:

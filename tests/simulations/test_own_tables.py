@@ -25,6 +25,7 @@ from flower_secure.simulations.scenarios.loading import load_task
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings, join_files, join_values, split_values
 from flower_secure.simulations.table_schema import run_schema
+from flower_secure.simulations.tables import limits
 from flower_secure.strategies import SecretShareStrategy
 from tests.grid import LocalGrid
 
@@ -201,6 +202,23 @@ def test_a_bad_file_is_refused_in_one_line_before_anything_starts(
         command("simulate", *files, "--out", settings.out)
     assert "\n" not in str(refusal.value)
     assert not Path(settings.out).exists()
+
+
+def test_the_limit_on_encoded_values_is_for_all_sites_together(one_file, monkeypatch):
+    monkeypatch.setattr(limits, "FEATURE_VALUES", 2000)
+    with pytest.raises(FileError, match="more than 2,000 values"):
+        load_task(one_file)
+
+
+def test_a_label_with_one_class_is_refused(one_file):
+    write(one_file.data, visits(60).assign(died="no"))
+    with pytest.raises(FileError, match=r"all\.csv, column 'died'"):
+        load_task(one_file)
+
+
+def test_a_column_called_auto_survives_the_run_config(one_file):
+    settings = replace(one_file, patient_column="auto")
+    assert Settings.from_run_config(settings.to_run_config()).patient_column.lower() == "auto"
 
 
 def test_several_values_may_follow_one_option(one_file):
