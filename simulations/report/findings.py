@@ -1,5 +1,6 @@
 """The report's opening sentences. A difference counts only if its whole interval is on one side."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -81,6 +82,9 @@ def cost(summary: Summary, comparison: "Comparison") -> Finding:
     detail = f"The AUC is {comparison.auc.value:.3f}, and {mark} gives {pooled.auc.value:.3f}. "
     span = f"{gain.value:+.3f} (95% interval: {gain.low:+.3f} to {gain.high:+.3f})"
     detail += f"The difference is {span.replace('-', '−')}."
+    if summary["epsilon"] and comparison.fedavg:
+        # Part of the gap may be that of federated training, and not of the noise.
+        detail += f" Federated training with no privacy gives {comparison.fedavg.auc.value:.3f}."
     if gain.side_of(0) < 0:
         lost = f"{-gain.value:.3f}" if gain.value <= -0.0005 else "under 0.001"
         return Finding(question, f"The model is worse, by {lost} of AUC.", detail, "bad")
@@ -125,6 +129,9 @@ def leakage(
         detail += f", and {proven} with it."
         if private.bound > epsilon:
             return Finding(question, "Yes: the audit contradicts the stated ε.", detail, "bad")
+    # ε does not promise an AUC of 0.5, only one under e^ε / (1 + e^ε).
+    if succeeded and epsilon and attack.auc.high < 1 / (1 + math.exp(-epsilon)):
+        return Finding(question, "An attack does better than chance, within what ε allows.", detail)
     if succeeded:
         return Finding(question, "Training rows can be told from test rows.", detail, "bad")
     if canaries is None:

@@ -55,7 +55,8 @@ def test_the_cost_of_privacy_is_told_as_it_is(gain, words):
         (0.5, 0.2, 4.0, "nothing beyond"),
         (0.5, 1.2, 4.0, "contradicts"),
         (0.5, 0.2, 0.9, "too weak"),
-        (0.6, 0.2, 4.0, "can be told"),
+        (0.6, 0.2, 4.0, "within what ε allows"),
+        (0.8, 0.2, 4.0, "can be told"),
     ],
 )
 def test_the_audit_s_verdict_follows_its_figures(auc, private, control, words):
