@@ -202,11 +202,14 @@ class Settings:
             raise SettingError("sites", self.sites, f"the number of files, {len(self.named_files)}")
 
     def _check_tables(self) -> None:
-        if type(self.positive) in (int, float):
+        if self.positive is not None:  # A run config may hold a number or a boolean.
             object.__setattr__(self, "positive", str(self.positive))
         for name in ("schema", *COLUMN_SETTINGS):
             if (value := getattr(self, name)) is not None and not (type(value) is str and value):
                 raise SettingError(name.replace("_", "-"), value, "a text that is not empty")
+            if value == AUTO and name != "schema":
+                # The same column, in a spelling that a run config does not take for unset.
+                object.__setattr__(self, name, AUTO.upper())
         if self.model not in MODELS and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", str(self.model)):
             raise SettingError("model", self.model, "logistic, mlp or package.module:factory")
         if self.skew is not None:
