@@ -8,22 +8,20 @@ The data are "Diabetes 130-US Hospitals for Years 1999–2008" by Clore, Cios, D
 
 import argparse
 import logging
-from collections.abc import Iterable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import cast
 
 import numpy as np
 import pandas as pd
 import torch
-from flwr.app import Array, ArrayRecord, Context, Message, RecordDict
+from flwr.app import Array, ArrayRecord, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.clients import secure_mod
 from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
+from flower_secure.simulations.direct_grid import DirectGrid
 from flower_secure.simulations.logistic import Logistic
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.scoring import score
@@ -39,7 +37,6 @@ RECIPE = Recipe(
     steps_per_round=5,
     learning_rates=(4.0, 1.0),
 )
-RUN = 1
 DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
 # Ranges of ICD-9 codes, the last one included.
 DIAGNOSES = {
@@ -100,29 +97,6 @@ def _features(table: pd.DataFrame) -> np.ndarray:
     return np.column_stack([(values - centre) / spread for values, centre, spread in columns])
 
 
-class InProcessGrid:
-    """As much of Flower's grid as a strategy uses. Node ids count from `FIRST_NODE`."""
-
-    FIRST_NODE = 100
-
-    def __init__(self, app: ClientApp, sites: int) -> None:
-        TaskIdentity.task_id = TaskIdentity.node_id = 1
-        TaskIdentity.run_id = RUN
-        self.run, self._app = SimpleNamespace(run_id=RUN), app
-        self._contexts = {
-            node: Context(RUN, node, {"partition-id": partition}, RecordDict(), {})
-            for partition, node in enumerate(range(self.FIRST_NODE, self.FIRST_NODE + sites))
-        }
-
-    def get_node_ids(self) -> list[int]:
-        return list(self._contexts)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> list[Message]:
-        return [self._app(each, self._contexts[each.metadata.dst_node_id]) for each in messages]
-
-
 def federate(sites: list[Patients], settings: Settings) -> tuple[Weights, float | None]:
     """Train, and return the model with the ε that the sites report."""
     app, model = ClientApp(mods=[secure_mod]), Logistic(sites[0].features.shape[1])
@@ -135,7 +109,7 @@ def federate(sites: list[Patients], settings: Settings) -> tuple[Weights, float 
     strategy = build_strategy(settings, RECIPE)
     initial = model.initial_weights(settings.seed)
     result = strategy.start(
-        cast(Grid, InProcessGrid(app, len(sites))),
+        cast(Grid, DirectGrid(app, len(sites))),
         ArrayRecord({name: Array(values) for name, values in initial.items()}),
         num_rounds=settings.num_rounds,
     )

@@ -9,6 +9,7 @@ from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 
+from flower_secure.allowed import require_count
 from flower_secure.clients.app_call import AppCall
 from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
@@ -16,7 +17,6 @@ from flower_secure.protocol.messages import Declined
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Reply, Request
 from flower_secure.rounds.site import Response, Site
-from flower_secure.rounds.site_rules import whole
 from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Head
 
@@ -52,7 +52,8 @@ class SecureMod:
     def __init__(self, allow: Collection[str] = (), min_sites: int = 2) -> None:
         if isinstance(allow, str):
             raise SettingError("allow", allow, "a list of names")
-        self._allow, self._min_sites = frozenset(allow), whole("min_sites", min_sites, 2)
+        require_count("min_sites", min_sites, least=2)
+        self._allow, self._min_sites = frozenset(allow), min_sites
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""

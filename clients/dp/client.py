@@ -13,6 +13,7 @@ from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from flower_secure.allowed import require_choice, require_positive
 from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.check import choose_clipper
 from flower_secure.clients.dp.clipping import Clipper, trainable
@@ -27,7 +28,6 @@ from flower_secure.clients.head import PersonalHead
 from flower_secure.encoding.model import Tensor as Array
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import handoff
-from flower_secure.privacy.accounting import require_choice, require_positive
 from flower_secure.privacy.ledger import MODES, Ledger
 from flower_secure.trust.audit.dataset import note_dataset
 

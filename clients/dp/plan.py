@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_secure.privacy.accounting import (
-    GaussianEvent,
-    calibrate_noise,
+from flower_secure.allowed import (
     require_choice,
     require_count,
     require_delta,
     require_positive,
     require_rate,
-    spent_epsilon,
 )
+from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
 from flower_secure.privacy.noise import add_noise
 from flower_secure.privacy.schedule import SCHEDULES, noise_schedule
 

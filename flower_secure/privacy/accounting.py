@@ -5,20 +5,18 @@ Two data sets are neighbours when one has a unit (a row, or a patient) that the 
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from numbers import Integral, Real
 
 import dp_accounting
 
+from flower_secure.allowed import require_count, require_delta, require_positive, require_rate
 from flower_secure.errors import SettingError
 
 # Below this the noise protects nobody, and the accountant's tables grow without bound.
 LEAST_NOISE = 0.1
 MOST_NOISE = 1e6
-# The accountant drops about 1e-15 of probability in each composition.
-LEAST_DELTA = 1e-12
 _CALIBRATION_TOLERANCE = 1e-3
 
 
@@ -110,41 +108,6 @@ def calibrate_scale(
         middle = math.sqrt(enough * too_little)
         enough, too_little = (middle, too_little) if fits(middle) else (enough, middle)
     return enough
-
-
-def require_positive(name: str, value: object) -> None:
-    """Raise `SettingError` unless the value is a finite number above 0."""
-    if not 0 < _as_number(value) < math.inf:
-        raise SettingError(name, value, "a finite number above 0")
-
-
-def require_rate(name: str, value: object) -> None:
-    """Raise `SettingError` unless the value is a chance other than 0."""
-    if not 0 < _as_number(value) <= 1:
-        raise SettingError(name, value, "above 0 and at most 1")
-
-
-def require_delta(value: object, name: str = "delta") -> None:
-    """Raise `SettingError` unless the value is a δ that can be accounted for."""
-    if not LEAST_DELTA <= _as_number(value) < 1:
-        raise SettingError(name, value, f"at least {LEAST_DELTA} and below 1")
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    """Raise `SettingError` unless the value is a whole number of `least` or more."""
-    if not (isinstance(value, Integral) and _as_number(value) >= least):
-        raise SettingError(name, value, f"a whole number of {least} or more")
-
-
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    """Raise `SettingError` unless the value is one of the choices."""
-    if not (isinstance(value, str) and value in choices):
-        raise SettingError(name, value, f"one of {', '.join(choices)}")
-
-
-def _as_number(value: object) -> float:
-    # NaN fails every comparison.
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 
 @lru_cache(maxsize=1024)

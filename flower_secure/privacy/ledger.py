@@ -10,16 +10,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
+from flower_secure.allowed import require_choice, require_count, require_delta, require_positive
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import ledger_file
-from flower_secure.privacy.accounting import (
-    GaussianEvent,
-    require_choice,
-    require_count,
-    require_delta,
-    require_positive,
-    spent_epsilon,
-)
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 
 UNITS = ("patient", "site")
 MODES = ("local", "distributed", "central")

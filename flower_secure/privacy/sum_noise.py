@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from flower_secure.errors import SettingError
+from flower_secure.allowed import require_choice, require_count, require_positive
 from flower_secure.privacy.handoff import NoiseTerms
 
 
@@ -42,13 +42,9 @@ class SumNoise:
     modes: ClassVar[tuple[str, ...]]
 
     def __post_init__(self) -> None:
-        # The accountant loads SciPy, which a strategy without noise does not need.
-        from flower_secure.privacy import accounting
-
-        if self.mode not in self.modes:
-            raise SettingError("mode", self.mode, f"one of {', '.join(self.modes)}")
-        accounting.require_positive("clipping_norm", self.clipping_norm)
-        accounting.require_count("colluders", self.colluders, least=0)
+        require_choice("mode", self.mode, self.modes)
+        require_positive("clipping_norm", self.clipping_norm)
+        require_count("colluders", self.colluders, least=0)
         self.terms(1)
 
     def terms(self, round_number: int) -> NoiseTerms:
@@ -68,6 +64,7 @@ class SumNoise:
 
     @cached_property
     def _multipliers(self) -> tuple[float, ...]:
+        # The accountant loads SciPy, which a strategy without noise does not need.
         from flower_secure.privacy.schedule import noise_schedule
 
         rate = getattr(self, "sample_rate", 1.0)
@@ -105,10 +102,8 @@ class PatientNoise(SumNoise):
     modes = ("distributed", "central")
 
     def __post_init__(self) -> None:
-        from flower_secure.privacy import accounting
-
-        accounting.require_count("public_size", self.public_size)
-        accounting.require_positive("learning_rate", self._rate(1))
+        require_count("public_size", self.public_size)
+        require_positive("learning_rate", self._rate(1))
         super().__post_init__()
 
     @property

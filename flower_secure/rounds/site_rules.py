@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from flower_secure.allowed import require_count
 from flower_secure.errors import SettingError
 from flower_secure.protocol.pinning import Pin
 
@@ -35,19 +36,10 @@ class SiteRules:
         trusts = config.get("dp-trust-coordinator", False)
         if type(trusts) is not bool:
             raise SettingError("dp-trust-coordinator", trusts, "true or false")
-        return cls(
-            max(min_sites, whole("secure-min-sites", config.get("secure-min-sites", 2), 2)),
-            whole("dp-colluders", config.get("dp-colluders", 0), 0),
-            trusts,
-            ledger,
-        )
+        floor, colluders = config.get("secure-min-sites", 2), config.get("dp-colluders", 0)
+        require_count("secure-min-sites", floor, least=2)
+        require_count("dp-colluders", colluders, least=0)
+        return cls(max(min_sites, floor), colluders, trusts, ledger)
 
 
 _OWN_KEYS = ("dp-trust-coordinator", "dp-colluders")
-
-
-def whole(name: str, value: object, least: int) -> int:
-    """Return a setting that must be a whole number."""
-    if type(value) is not int or value < least:
-        raise SettingError(name, value, f"a whole number, {least} or more")
-    return value

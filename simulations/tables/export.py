@@ -1,5 +1,6 @@
 """Tables that people will open in a spreadsheet."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -7,11 +8,14 @@ import pandas as pd
 from flower_secure.files import write_atomically
 
 # What a spreadsheet would run as a formula. A plain negative number is safe.
-_FORMULA = r"^(?!-[\d.]+(?:e[+-]?\d+)?$)(?=\s*[=+\-@]|[\t\r])"
+_FORMULA = re.compile(r"(?!-[\d.]+(e[+-]?\d+)?$)\s*[=+\-@]")
 
 
-def write_csv(path: Path, frame: pd.DataFrame) -> None:
-    """Write a CSV file in which every name and text stays text."""
-    names = pd.Series(frame.columns, dtype=object).replace(_FORMULA, "'", regex=True)
-    safe = frame.replace(_FORMULA, "'", regex=True)
-    write_atomically(path, safe.to_csv(index=False, header=list(names)).encode("utf-8-sig"))
+def as_text(cell: str) -> str:
+    """Keep a cell from being taken for a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def write_csv(path: Path, texts: pd.DataFrame) -> None:
+    """Write a table of texts."""
+    write_atomically(path, texts.map(as_text).to_csv(index=False).encode())

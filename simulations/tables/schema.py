@@ -123,12 +123,6 @@ class Schema(_Fields):
         roles = {name_key(name) for name in self._roles().values()}
         return tuple(c for c in self.columns if c.is_read and name_key(c.name) not in roles)
 
-    def is_sensitive(self, names: Iterable[str] | None = None) -> bool:
-        """Whether a sum over these columns, by default a model's, needs secure aggregation."""
-        if names is None:
-            names = [c.name for c in self.feature_columns] + ([self.label] if self.label else [])
-        return any(self.column(name).tier != "public" for name in names)
-
     def _roles(self) -> dict[str, str]:
         keys = ("label", "patient_column", "site_column")
         return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}

@@ -7,7 +7,7 @@ from flower_secure.simulations.tables import feature_names, parse_schema, read_t
 
 def test_a_draft_has_types_roles_and_its_flag(schema):
     assert schema.drafted
-    assert schema.is_sensitive()
+    assert {column.tier for column in schema.feature_columns} == {"sensitive"}
     assert schema.classes == ("not yes", "yes")
     assert [(column.name, column.type) for column in schema.feature_columns] == [
         ("age", "number"),
