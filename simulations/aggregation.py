@@ -10,7 +10,7 @@ from flower_secure.simulations.participation import FedAvgInTurns
 from flower_secure.simulations.recipe import Recipe
 from flower_secure.simulations.settings import SUM_NOISES, Settings
 from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy, SiteNoise
-from flower_secure.strategies.core import Options
+from flower_secure.strategies.shorthands import Options
 
 ReportingStrategy = PaillierStrategy | SecretShareStrategy | PlainFedAvg
 

@@ -176,6 +176,8 @@ class Settings:
             object.__setattr__(self, "scheme", scheme)
         if self.bits is None and self.aggregation != "plain" and self.noise not in SUM_NOISES:
             object.__setattr__(self, "bits", self.preset.bits)
+        if self.ledger is None and self.noise != "off" and not self.preset.fresh_ledgers:
+            object.__setattr__(self, "ledger", NO_LEDGER)
 
     def _check_noise(self) -> None:
         _require_choice("noise", self.noise, NOISES)

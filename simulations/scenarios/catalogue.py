@@ -13,6 +13,8 @@ class Scenario:
         The module of this package whose `load` gives the task.
     unit, unit_name
         What ε protects, "patient" or "site", and how the output words it.
+    fresh_ledgers
+        Whether the sites get ledger files for the run when `ledger` is unset.
     takes_files
         Whether `data` may name the user's files.
     """
@@ -30,6 +32,7 @@ class Scenario:
     most_sites: int = 500
     unit: str = "patient"
     unit_name: str = "patient at one site"
+    fresh_ledgers: bool = True
     takes_files: bool = False
 
 
@@ -49,6 +52,8 @@ SCENARIOS = {
         most_sites=1000,
         unit="site",
         unit_name="device",
+        # Syncing a thousand files to disk, only to remove them, can take a minute.
+        fresh_ledgers=False,
     ),
     "mlp": Scenario(
         module="mlp",

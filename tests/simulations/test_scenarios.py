@@ -72,7 +72,7 @@ def hospitals(tmp_path):
 
 
 def test_devices_take_turns_drop_out_and_spend_their_budget_once(run, caplog):
-    summary, grid = run(scenario="iot", sites=60, fraction=1 / 3, rounds=3, ledger="none")
+    summary, grid = run(scenario="iot", sites=60, fraction=1 / 3, rounds=3)
     rounds = [(entry["sites_sampled"], entry["sites_counted"]) for entry in summary["history"]]
     assert rounds == [(20, 18)] * 3
     assert Counter(site["steps"] for site in summary["sites"]) == {1: 54, None: 6}

@@ -88,6 +88,7 @@ def test_a_scenario_sets_the_defaults_of_a_run_config():
     assert (imaging.aggregation, imaging.scheme, imaging.epsilon) == ("paillier", "lattice", 0.5)
     assert (iot.aggregation, iot.noise, iot.bits, iot.dropout) == ("secret-share", "local", 8, 0.1)
     assert (imaging.num_sites, iot.num_sites, iot.cohort_size, iot.turns) == (5, 1000, 100, 1)
+    assert (imaging.uses_ledgers, iot.uses_ledgers) == (True, False)
     assert configured() == Settings()
 
 
