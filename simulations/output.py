@@ -9,8 +9,12 @@ from typing import Any
 import safetensors.numpy
 
 from flower_secure.errors import SettingError
-from flower_secure.files import write_atomically
+from flower_secure.files import check_format, write_atomically
 
+MODEL_FORMAT = 1
+# Other readers of safetensors take a key named "format" for the name of a framework.
+MODEL_FORMAT_KEY = "flower-secure-format"
+SUMMARY_FORMAT = 1
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
 SCHEMA_FILE = "schema.toml"
@@ -36,7 +40,7 @@ def write_results(
     summary: Mapping[str, Any],
 ) -> None:
     """Save the summary, and the model with a description of the input that it expects."""
-    model = safetensors.numpy.save(dict(weights), metadata=dict(metadata) or None)
+    model = safetensors.numpy.save(dict(weights), {**metadata, MODEL_FORMAT_KEY: str(MODEL_FORMAT)})
     text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_atomically(folder / MODEL_FILE, model)
     write_atomically(folder / SUMMARY_FILE, text.encode())
@@ -49,4 +53,6 @@ def write_schema(folder: Path, text: str) -> Path:
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / SUMMARY_FILE).read_bytes()))
+    summary = dict(json.loads((folder / SUMMARY_FILE).read_bytes()))
+    check_format(folder / SUMMARY_FILE, "summary", summary.get("format"), SUMMARY_FORMAT)
+    return summary

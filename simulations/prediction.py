@@ -10,15 +10,15 @@ from safetensors import SafetensorError, safe_open
 from scipy.special import expit, softmax
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files import check_format
 from flower_secure.simulations import tables
+from flower_secure.simulations.output import MODEL_FORMAT, MODEL_FORMAT_KEY
 from flower_secure.simulations.settings import MODELS
 from flower_secure.simulations.table_models import table_model
 from flower_secure.simulations.tables import Schema
+from flower_secure.simulations.tables.export import as_text
 from flower_secure.simulations.tables.sheet import read_sheet
 from flower_secure.simulations.task import MODEL_KEY, SCHEMA_KEY, Model, Weights
-
-# A spreadsheet takes a cell that starts with one of these for a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def load_model(path: Path, factory: str | None = None) -> tuple[Model, Weights, Schema]:
@@ -29,6 +29,8 @@ def load_model(path: Path, factory: str | None = None) -> tuple[Model, Weights, 
             weights = {name: saved.get_tensor(name) for name in names}
     except (OSError, SafetensorError, TypeError):
         raise FileError(f"{path} cannot be read as a safetensors file") from None
+    version = metadata.get(MODEL_FORMAT_KEY, "")
+    check_format(path, "model file", int(version) if version.isdecimal() else None, MODEL_FORMAT)
     if not {SCHEMA_KEY, MODEL_KEY} <= metadata.keys():
         raise FileError(f"{path} holds no schema: it was not trained on tables")
     if factory is None and metadata[MODEL_KEY] not in MODELS:
@@ -53,23 +55,19 @@ def score_file(
         sheet = read_sheet(data, [column.name for column in schema.columns])
         for name in copied:
             cells = sheet.column(name)
-            columns.append((name, cells.texts.map(_as_text).to_numpy()[cells.codes].tolist()))
+            columns.append((name, cells.texts.map(as_text).to_numpy()[cells.codes].tolist()))
     if logits.shape[1] == 1:
         columns.append(("risk", expit(logits[:, 0]).round(6).tolist()))
     else:
-        classes = np.array([_as_text(name) for name in schema.classes])
+        classes = np.array([as_text(name) for name in schema.classes])
         columns.append(("class", classes[logits.argmax(axis=1)].tolist()))
         for name, chances in zip(schema.classes, softmax(logits, axis=1).T, strict=True):
             columns.append((f"chance of {name}", chances.round(6).tolist()))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_as_text(name) for name, _ in columns)
+    writer.writerow(as_text(name) for name, _ in columns)
     writer.writerows(zip(*(values for _, values in columns), strict=True))
     return text.getvalue(), table.notes
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 
 def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from flower_secure.rounds.report import RoundReport
+from flower_secure.simulations.output import SUMMARY_FORMAT
 from flower_secure.simulations.scoring import Score
 from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.task import Task
 
-FORMAT = 1
 LOCAL_PATHS = ("out", "ledger", "data", "schema")
 PHASES = ("setup", "train", "protect", "sum", "open", "total")
 SITE_PRIVACY_KEYS = {
@@ -43,7 +43,7 @@ def summarise(
     run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})
     return {
-        "format": FORMAT,
+        "format": SUMMARY_FORMAT,
         "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
         "task": task.title,
         "generated_data": task.generated,

@@ -83,6 +83,11 @@ def digest_of(frame: Frame) -> bytes:
     return bytes(frame[-DIGEST_BYTES:])
 
 
+def version_of(frame: Frame) -> int:
+    """Return the version that a frame states."""
+    return int.from_bytes(frame[4:6])
+
+
 def decode(frame: Frame, *expected: type[Expected], reply_to: bytes = b"") -> Expected:
     """Read a frame that must be of one of these types, and must answer this request."""
     view = memoryview(frame)
@@ -92,7 +97,7 @@ def decode(frame: Frame, *expected: type[Expected], reply_to: bytes = b"") -> Ex
     _check_sizes(len(view), header_bytes)
     if hashlib.sha256(view[:-DIGEST_BYTES]).digest() != digest_of(view):
         raise WireError("the message does not match its digest")
-    if (version := int.from_bytes(view[4:6])) != VERSION:
+    if (version := version_of(view)) != VERSION:
         raise MismatchError(
             f"the other side speaks protocol version {version} and this side {VERSION}: "
             "install the same release of flower-secure at the coordinator and at every site"

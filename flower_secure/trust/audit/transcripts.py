@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from flower_secure.errors import AuditError, Refusal, RoundError, WireError
+from flower_secure.errors import AuditError, MismatchError, Refusal, RoundError, WireError
+from flower_secure.files import check_format
 from flower_secure.protocol import wire
 from flower_secure.protocol.paillier import signed
 from flower_secure.protocol.paillier.signed import Transcript
@@ -17,8 +18,12 @@ from flower_secure.trust.roster import consortium_of
 
 def check_transcript(path: Path, logs: Sequence[Log], public: PublicFiles) -> str:
     """Return what a transcript shows, or raise AuditError."""
+    frame = read_bytes(path)
     try:
-        transcript = wire.decode(read_bytes(path), Transcript)
+        transcript = wire.decode(frame, Transcript)
+    except MismatchError:
+        check_format(path, "transcript", wire.version_of(frame), wire.VERSION)
+        raise
     except WireError as error:
         raise AuditError(str(path), f"is damaged, or is no transcript: {error}") from None
     plan = transcript.plan
