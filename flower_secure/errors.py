@@ -1,5 +1,16 @@
 """The errors that this package raises. Their texts hold public inputs only."""
 
+__all__ = [
+    "AuditError",
+    "FileError",
+    "FlowerSecureError",
+    "MismatchError",
+    "Refusal",
+    "RoundError",
+    "SettingError",
+    "WireError",
+]
+
 
 class FlowerSecureError(Exception):
     """Base of every error that this package raises on purpose."""

@@ -29,7 +29,7 @@ from flower_secure.simulations.settings import (
 from flower_secure.simulations.task import SCHEMA_KEY
 
 
-def simulate(
+def run_simulation(
     settings: Settings,
     show: Callable[[str], object] = print,
     ray_address: str | None = None,

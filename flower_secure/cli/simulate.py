@@ -176,6 +176,6 @@ def simulate(
         out=out,
         **{name: value for name, value in overrides.items() if value is not None},
     )
-    from flower_secure.simulations import simulate as simulation
+    from flower_secure.simulations import run_simulation
 
-    simulation.simulate(settings, echo, ray_address, leakage_audit)
+    run_simulation(settings, echo, ray_address, leakage_audit)

@@ -15,7 +15,7 @@ from flower_secure.errors import SettingError
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations.offline import prepare_offline_home
 from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.simulate import simulate
+from flower_secure.simulations.simulate import run_simulation
 
 LOOPBACK = "127.0.0.1"
 # `ray start` joins no second node while Ray is kept on loopback. This class of Ray's does.
@@ -92,7 +92,7 @@ def test_an_address_without_a_head_is_refused_before_anything_starts(tmp_path):
         closed.bind((LOOPBACK, 0))
         address = f"{LOOPBACK}:{closed.getsockname()[1]}"
         with pytest.raises(SettingError, match=r"ray-address .* running head"):
-            simulate(Settings(out=str(tmp_path / "out")), ray_address=address)
+            run_simulation(Settings(out=str(tmp_path / "out")), ray_address=address)
     assert not list(tmp_path.iterdir())
 
 

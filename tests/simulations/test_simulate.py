@@ -2,7 +2,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.simulate import simulate
+from flower_secure.simulations.simulate import run_simulation
 
 
 def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path):
@@ -12,7 +12,7 @@ def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path)
         settings = Settings(
             aggregation=aggregation, noise="off", sites=2, rounds=rounds, out=str(out)
         )
-        summary = simulate(settings, shown.setdefault(aggregation, []).append)
+        summary = run_simulation(settings, shown.setdefault(aggregation, []).append)
         models[aggregation] = load_file(out / "model.safetensors")
         assert (summary["epsilon"], summary["delta"]) == (None, None)
         assert summary["auc"] > 0.7
