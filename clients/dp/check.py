@@ -11,13 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from flower_secure.clients.dp.clipping import (
-    Clipper,
-    GhostClipper,
-    HookClipper,
-    trainable,
-    training_copy,
-)
+from flower_secure.clients.dp.clipping import Clipper, GhostClipper, trainable, training_copy
 from flower_secure.clients.dp.layers import refuse_layer
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.rows import Batch, takes_indices
@@ -61,10 +55,10 @@ def _run_trial(model: nn.Module, loss: RowLoss, table: Batch, by_patient: bool) 
     bound = float(gradients.norm(dim=1).median()) / 2 or 1.0
     verify = partial(_check_clipper, model, loss, batch, gradients, bound, repeatable)
     if not by_patient:
-        # It fails on tied or unused weights, for example. Hooks then work, or give the reason.
+        # It fails on tied weights, for example. Hooks then work, or give the reason.
         with suppress(Exception):
             return verify(GhostClipper)
-    return verify(HookClipper)
+    return verify(Clipper)
 
 
 @contextmanager
@@ -233,7 +227,7 @@ def _check_clipper(
 
 def _most_misjudged(model: nn.Module, loss: RowLoss, batch: Batch, gradients: Tensor) -> str:
     """Name the parameter at fault. Without clipping, its error does not spread to the others."""
-    clipper = HookClipper(model, loss, torch.inf, _CPU)
+    clipper = Clipper(model, loss, torch.inf, _CPU)
     with _same_randomness():
         error = clipper.clipped_sum(batch) - gradients.sum(0)
     parts = error.split_with_sizes([p.numel() for p in clipper.parameters.values()])

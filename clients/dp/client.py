@@ -140,6 +140,7 @@ class DPClient(NumPyClient):
         )
         ledger = Ledger.from_node_config(context.node_config)
         self._budget = Budget(self._plan, context, ledger)
+        self._has_ledger = ledger is not None
         self._clipping_norm = float(clipping_norm)
         self._learning_rate = float(learning_rate)
         self._device = _choose_device(device)
@@ -228,7 +229,10 @@ class DPClient(NumPyClient):
     def _checked_clipper(self, parameters: NDArrays) -> Clipper:
         self._load(parameters)
         method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
-        return method(self._model, self._loss, self._clipping_norm, self._device)
+        clipper = method(self._model, self._loss, self._clipping_norm, self._device)
+        # The weights could be chosen so that one patient's presence decides whether it raises.
+        clipper.drops_failures = self._has_ledger
+        return clipper
 
     def _state(self) -> dict[str, Array]:
         return {

@@ -1,17 +1,19 @@
-"""The sum of per-unit gradients, each clipped, by either of Opacus's two methods."""
+"""The sum of per-unit gradients, each clipped, from Opacus's hooks."""
 
 import copy
+import logging
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
+from opacus.grad_sample import GradSampleModule
 from torch import Tensor, nn
 
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.rows import Batch
+
+_log = logging.getLogger("flwr.secure")
 
 # A batch goes through the model in pieces, so that memory does not grow with the table.
 _MOST_ROWS = 1024
@@ -35,8 +37,11 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-class Clipper(ABC):
-    """Sums clipped gradients on its own copy of a model.
+class Clipper:
+    """Sums clipped gradients on its own copy of a model. It holds each row's whole gradient.
+
+    The norms and the sum come from the same tensors. A second backward pass, as in Opacus's own
+    ghost clipping, rounds differently, and weights can be chosen so that it escapes the bound.
 
     Attributes
     ----------
@@ -44,18 +49,21 @@ class Clipper(ABC):
         The copy's trainable parameters, by name.
     bound
         The most that one unit moves a sum, in Euclidean norm.
+    drops_failures
+        Whether a unit on which the model or the loss raises adds nothing, in place of the error.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "hooks"
 
     def __init__(self, model: nn.Module, loss: RowLoss, bound: float, device: torch.device) -> None:
-        twin = training_copy(model).to(device)
-        self.parameters = trainable(twin)
         self.bound = bound
         self.device = device
-        self._loss = loss
-        self._opacus = self._wrap(twin)
-        values = max(1, self._values_per_row(twin))
+        self.drops_failures = False
+        self._model, self._loss = model, loss
+        self._has_warned = False
+        # The inputs of each linear layer whose weight's gradients are held as two factors.
+        self._inputs: dict[Tensor, Tensor] = {}
+        values = max(1, self._values_per_row(self._attach()))
         self._rows_per_piece = max(1, min(_MOST_ROWS, _MOST_GRADIENT_VALUES // values))
 
     def clipped_sum(self, batch: Batch) -> Tensor:
@@ -65,15 +73,48 @@ class Clipper(ABC):
         """
         parameters = self.parameters.values()
         total = next(iter(parameters)).new_zeros(sum(p.numel() for p in parameters))
-        parts = total.split_with_sizes([p.numel() for p in parameters])
+        sizes = [p.numel() for p in parameters]
+        parts = dict(zip(self.parameters, total.split_with_sizes(sizes), strict=True))
         with warnings.catch_warnings(), torch.enable_grad():
             # Torch remarks on every first layer, whose input needs no gradient.
             warnings.filterwarnings("ignore", "Full backward hook is firing")
-            for piece in self._pieces(batch):
-                for part, gradient in zip(parts, self._clip(piece), strict=True):
-                    if gradient is not None:
-                        part.view(gradient.shape).add_(gradient)
+            pieces = list(self._pieces(batch))
+            while pieces:
+                piece = pieces.pop()
+                try:
+                    sums = self._clip(piece)
+                except Exception:
+                    if not self.drops_failures:
+                        raise
+                    self._recover()
+                    if len(piece) > 1:
+                        pieces += map(piece.select, torch.arange(len(piece)).tensor_split(2))
+                    continue
+                for name, gradient in sums.items():
+                    parts[name].add_(gradient.flatten())
         return total
+
+    def _attach(self) -> nn.Module:
+        twin = training_copy(self._model).to(self.device)
+        self.parameters = trainable(twin)
+        self._opacus = GradSampleModule(twin, loss_reduction="sum", strict=False)
+        return twin
+
+    def _recover(self) -> None:
+        """Start from a new copy, since an error leaves Opacus's hooks out of step."""
+        trained = self.parameters
+        self._attach()
+        for name, parameter in self.parameters.items():
+            parameter.data = trained[name].data
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "The model or the loss raised on some of the site's rows, which add nothing: "
+                "run them on all rows outside Flower to see why."
+            )
+
+    def _values_per_row(self, model: nn.Module) -> int:
+        return sum(p.numel() for p in self.parameters.values())
 
     def _pieces(self, batch: Batch) -> Iterator[Batch]:
         if len(batch.features) > self._rows_per_piece:
@@ -85,81 +126,34 @@ class Clipper(ABC):
         elif len(batch):
             yield batch
 
-    def _losses(self, batch: Batch) -> Tensor:
-        outputs = self._opacus(batch.features.to(self.device))
-        return self._loss(outputs, batch.labels.to(self.device))
-
-    def _backward(
-        self, losses: Tensor, weights: Tensor, *, again: bool = False
-    ) -> tuple[Tensor | None, ...]:
-        parameters = list(self.parameters.values())
-        return torch.autograd.grad(
-            losses, parameters, weights.to(losses.dtype), retain_graph=again, allow_unused=True
-        )
-
-    @abstractmethod
-    def _wrap(self, model: nn.Module) -> Any:
-        """Attach Opacus to the model."""
-
-    @abstractmethod
-    def _values_per_row(self, model: nn.Module) -> int:
-        """Count the gradient values that are held for each row."""
-
-    @abstractmethod
-    def _clip(self, batch: Batch) -> tuple[Tensor | None, ...]:
-        """Give each parameter's clipped sum, or None where it is zero."""
-
-
-class GhostClipper(Clipper):
-    """Finds the norms in one backward pass, and the sum in a second. One row a unit only."""
-
-    name = "ghost"
-
-    def _wrap(self, model: nn.Module) -> Any:
-        for layer in model.modules():
-            if type(layer) is nn.Linear and layer.weight.requires_grad:
-                layer.register_forward_pre_hook(_require_flat_rows)
-        return GradSampleModuleFastGradientClipping(
-            model, loss_reduction="sum", strict=False, max_grad_norm=self.bound
-        )
-
-    def _values_per_row(self, model: nn.Module) -> int:
-        others = (m for m in model.modules() if type(m) not in (nn.Linear, nn.Embedding))
-        return sum(p.numel() for layer in others for p in layer.parameters(recurse=False))
-
-    def _clip(self, batch: Batch) -> tuple[Tensor | None, ...]:
-        if len(batch) != len(batch.features):
-            raise ValueError("ghost clipping cannot bound a unit of several rows")
-        while len(batch):
-            self._opacus.enable_hooks()
-            losses = self._losses(batch)
-            self._backward(losses, torch.ones_like(losses), again=True)
-            factors = self._opacus.get_clipping_coef()
-            finite = self._opacus.per_sample_gradient_norms.isfinite()
-            if finite.all():
-                self._opacus.disable_hooks()
-                return self._backward(losses, factors)
+    def _clip(self, batch: Batch) -> dict[str, Tensor]:
+        """Give the clipped sum of each parameter that has a gradient."""
+        by_unit = self._unit_gradients(batch)
+        inputs = {name: self._inputs[p] for name, p in self.parameters.items() if p in self._inputs}
+        parts = [_norms(rows, inputs.get(name)) for name, rows in by_unit.items()]
+        norms = torch.stack(parts).norm(dim=0)
+        if not (finite := norms.isfinite()).all():
             # A factor of zero would not do, since zero times infinity is NaN.
-            batch = batch.select(finite.nonzero().flatten().cpu())
-        return (None,) * len(self.parameters)
+            norms = norms[finite]
+            by_unit = {name: rows[finite] for name, rows in by_unit.items()}
+            inputs = {name: rows[finite] for name, rows in inputs.items()}
+        factors = (self.bound / (norms + 1e-6)).clamp(max=1)
+        return {
+            name: (factors[:, None] * rows).T @ inputs[name] if name in inputs else factors @ rows
+            for name, rows in by_unit.items()
+        }
 
-
-class HookClipper(Clipper):
-    """Holds each row's whole gradient, so it can average a patient's rows before clipping."""
-
-    name = "hooks"
-
-    def _wrap(self, model: nn.Module) -> Any:
-        return GradSampleModule(model, loss_reduction="sum", strict=False)
-
-    def _values_per_row(self, model: nn.Module) -> int:
-        return sum(p.numel() for p in self.parameters.values())
-
-    def _clip(self, batch: Batch) -> tuple[Tensor | None, ...]:
+    def _unit_gradients(self, batch: Batch) -> dict[str, Tensor]:
+        """Give each unit's mean gradient, flat, for each parameter that has one."""
         sizes = batch.sizes.to(self.device)
         owners = torch.repeat_interleave(sizes)
         self._opacus.set_grad_sample_to_none()
-        self._backward(self._losses(batch), 1 / sizes[owners])
+        self._inputs.clear()
+        # A copy, since a model that writes to its input would spoil the rows for a second try.
+        outputs = self._opacus(batch.features.to(self.device, copy=self.drops_failures))
+        losses = self._loss(outputs, batch.labels.to(self.device))
+        weights = (1 / sizes[owners]).to(losses.dtype)
+        torch.autograd.grad(losses, list(self.parameters.values()), weights, allow_unused=True)
 
         by_unit = {}
         for name, parameter in self.parameters.items():
@@ -170,16 +164,45 @@ class HookClipper(Clipper):
                 if len(owners) != len(batch):
                     rows = rows.new_zeros(len(batch), rows.shape[1]).index_add_(0, owners, rows)
                 by_unit[name] = rows
-        norms = torch.stack([rows.norm(dim=1) for rows in by_unit.values()]).norm(dim=0)
-        finite = norms.isfinite()
-        if not finite.all():
-            norms, by_unit = norms[finite], {name: rows[finite] for name, rows in by_unit.items()}
-        factors = (self.bound / (norms + 1e-6)).clamp(max=1)
-        return tuple(factors @ by_unit[n] if n in by_unit else None for n in self.parameters)
+        return by_unit
 
 
-def _require_flat_rows(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    # Over a sequence, the ghost norm is a sum of signed terms. With large weights, which the
-    # coordinator chooses, they cancel in float32 and the norm comes out too small.
-    if inputs[0].ndim != 2:
-        raise ValueError("ghost clipping cannot bound a linear layer over a sequence")
+class GhostClipper(Clipper):
+    """Never forms a row's gradient of a linear layer's weight. One row a unit only.
+
+    That gradient is the outer product of the layer's input and its output's gradient, so those
+    two give its norm and the sum.
+    """
+
+    name = "ghost"
+
+    def _attach(self) -> nn.Module:
+        twin = super()._attach()
+        self._opacus.GRAD_SAMPLERS = self._opacus.GRAD_SAMPLERS | {nn.Linear: self._factor}
+        return twin
+
+    def _values_per_row(self, model: nn.Module) -> int:
+        others = (layer for layer in model.modules() if type(layer) is not nn.Linear)
+        return sum(p.numel() for layer in others for p in layer.parameters(recurse=False))
+
+    def _clip(self, batch: Batch) -> dict[str, Tensor]:
+        if len(batch) != len(batch.features):
+            raise ValueError("ghost clipping cannot bound a unit of several rows")
+        return super()._clip(batch)
+
+    def _factor(
+        self, layer: nn.Linear, inputs: list[Tensor], backprops: Tensor
+    ) -> dict[Tensor, Tensor]:
+        # The norm of a sum of outer products has signed terms, which can cancel in float32.
+        if backprops.ndim != 2 or layer.weight in self._inputs:
+            raise ValueError("ghost clipping cannot bound a linear layer that a row passes twice")
+        if layer.weight.requires_grad:
+            self._inputs[layer.weight] = inputs[0].to(backprops.dtype)
+        return dict.fromkeys(layer.parameters(), backprops)
+
+
+def _norms(rows: Tensor, inputs: Tensor | None) -> Tensor:
+    if inputs is None:
+        return rows.norm(dim=1)
+    # In float32 the squares of one factor could vanish while the other is huge.
+    return (rows.double().norm(dim=1) * inputs.double().norm(dim=1)).to(rows.dtype)

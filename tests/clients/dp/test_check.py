@@ -61,7 +61,7 @@ def as_sequence(*layers):
         (lambda: as_sequence(Apply(lambda f, x: f(x)[0], DPLSTM(4, 4, batch_first=True))), "ghost"),
         (lambda: as_sequence(nn.Linear(4, 4)), "hooks"),
         (lambda: around(Apply(lambda f, x: f(f(x).tanh()), nn.Linear(8, 8))), "hooks"),
-        (lambda: around(Apply(lambda _, x: x, nn.Linear(8, 8))), "hooks"),
+        (lambda: around(Apply(lambda _, x: x, nn.Linear(8, 8))), "ghost"),
     ],
 )
 def test_a_sound_model_trains_by_the_fastest_correct_method(fit, table, make_model, method):

@@ -270,12 +270,23 @@ def test_bad_data_is_refused_with_the_fix(fit, outputs, change, message):
         fit(zeroed(4, outputs), **data)
 
 
-def test_an_error_on_real_rows_is_charged_and_quotes_no_value(fit, new_context):
-    def picky(outputs, labels):
-        if labels.max() > 1:
-            raise ValueError(f"cannot use {labels.max()}")
-        return outputs
+def picky(outputs, labels):
+    if labels.max() > 1:
+        raise ValueError(f"cannot use {labels.max()}")
+    return outputs
 
+
+def test_with_a_ledger_one_row_cannot_decide_whether_a_round_fails(fit, new_context, site, caplog):
+    labels = np.append(np.zeros(399), 271828)
+    arrays, _, _ = fit(
+        zeroed(4), np.ones((400, 4)), labels, loss=picky, sample_rate=1, context=new_context(site)
+    )
+    assert arrays[0].max() < -0.5
+    assert "add nothing" in caplog.text
+    assert "271828" not in caplog.text
+
+
+def test_an_error_on_real_rows_is_charged_and_quotes_no_value(fit, new_context):
     labels, settings = np.full(400, 271828), {"context": new_context(), "rounds": 1, "loss": picky}
     with pytest.raises(Refusal, match="training-failed") as refusal:
         fit(zeroed(4), labels=labels, **settings)

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from flower_secure.clients.dp.clipping import GhostClipper, HookClipper
+from flower_secure.clients.dp.clipping import Clipper, GhostClipper
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.rows import read_table
 
@@ -32,7 +32,7 @@ def naive_sum(model, features, labels, loss, patients):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", [GhostClipper, HookClipper])
+@pytest.mark.parametrize("method", [GhostClipper, Clipper])
 @pytest.mark.parametrize(
     ("outputs", "loss", "make_labels"),
     [
@@ -57,7 +57,7 @@ def test_the_sum_equals_a_loop_over_patients_across_pieces():
     patients = np.random.default_rng(0).integers(40, size=3000)
     patients[::2] = 7
     torch.testing.assert_close(
-        clipped_sum(HookClipper, model, features, labels, patients=patients),
+        clipped_sum(Clipper, model, features, labels, patients=patients),
         naive_sum(model, features, labels, nn.BCEWithLogitsLoss(), patients),
         atol=1e-4,
         rtol=1e-4,
@@ -67,11 +67,11 @@ def test_the_sum_equals_a_loop_over_patients_across_pieces():
 def test_ghost_clipping_agrees_with_hooks_across_pieces():
     data = mlp(1), torch.randn(2500, 4), torch.rand(2500).round()
     torch.testing.assert_close(
-        clipped_sum(GhostClipper, *data), clipped_sum(HookClipper, *data), atol=1e-3, rtol=1e-4
+        clipped_sum(GhostClipper, *data), clipped_sum(Clipper, *data), atol=1e-3, rtol=1e-4
     )
 
 
-@pytest.mark.parametrize("method", [GhostClipper, HookClipper])
+@pytest.mark.parametrize("method", [GhostClipper, Clipper])
 def test_one_row_of_a_binary_column_moves_the_sum_by_at_most_the_bound(method):
     model, features, labels = nn.Linear(4, 1), torch.randn(64, 4), torch.rand(64, 1).round()
     features[-1] *= 1000
@@ -83,7 +83,7 @@ def test_one_row_of_a_binary_column_moves_the_sum_by_at_most_the_bound(method):
     assert float(moved.norm()) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("method", [GhostClipper, HookClipper])
+@pytest.mark.parametrize("method", [GhostClipper, Clipper])
 def test_a_row_that_overflows_adds_nothing(method):
     model, features, labels = mlp(1), torch.randn(10, 4), torch.randn(10)
     nn.init.ones_(model[0].weight)
@@ -93,3 +93,41 @@ def test_a_row_that_overflows_adds_nothing(method):
         clipped_sum(method, model, features[1:], labels[1:], nn.MSELoss()),
     )
     assert not clipped_sum(method, model, features[:1], labels[:1], nn.MSELoss()).any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+def test_weights_that_cancel_in_the_backward_pass_cannot_lift_a_row_above_the_bound(method, device):
+    model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 3))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model[0].weight[0, 0], model[0].bias[1] = 2.0**-80, 5
+        model[2].weight[:, 0] = torch.tensor([1.0, 5.0, 3.0]) * 2.0**50
+        model[2].bias[2] = -200
+    for feature in np.linspace(0.1, 3, 30):
+        total = clipped_sum(method, model, np.array([[1, feature]]), np.array([2]), device=device)
+        assert 0.99 < total.norm() <= 1 + 1e-5
+
+
+@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+def test_a_row_that_raises_can_add_nothing_and_spoils_no_other(method, caplog):
+    model, features, labels = mlp(1).append(nn.Sigmoid()), torch.randn(10, 4), torch.rand(10)
+    nn.init.ones_(model[0].weight)
+    features[3] = 3e38
+    clipper = method(model, RowLoss(nn.BCELoss()), 1.0, torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        clipper.clipped_sum(read_table(model, features, labels))
+
+    clipper = method(model, RowLoss(nn.BCELoss()), 1.0, torch.device("cpu"))
+    clipper.drops_failures = True
+    with torch.no_grad():
+        clipper.parameters["2.bias"] += 1
+    total = clipper.clipped_sum(read_table(model, features, labels))
+    with torch.no_grad():
+        model[2].bias += 1
+    others = torch.arange(10) != 3
+    torch.testing.assert_close(
+        total, clipped_sum(method, model, features[others], labels[others], nn.BCELoss())
+    )
+    assert caplog.text.count("add nothing") == 1
