@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message
@@ -16,6 +17,7 @@ from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.protocol.messages import Declined
 from flower_secure.records import envelope
 from flower_secure.records.envelope import Reply, Request
+from flower_secure.rounds.messages import TRAIN
 from flower_secure.rounds.site import Response, Site
 from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Head
@@ -115,7 +117,12 @@ def _take_part(
     context.state[envelope.NAME] = ConfigRecord({**memory})
     seen = Head.from_bytes(request.head)
     head = rules.audit.answered(response.request, response.answer, seen, data)
-    return _send(Reply(response.frame, call.keys, call.shared, head.to_bytes()), request, message)
+    reply = Reply(response.frame, head=head.to_bytes())
+    # The names and extras of the app's reply would show how far its training got.
+    counted = rules.site.ledger is not None and call.purpose == TRAIN
+    if not counted and not isinstance(response.answer, Declined):
+        reply = replace(reply, keys=call.keys, shared=call.shared)
+    return _send(reply, request, message)
 
 
 def _send(reply: Reply, request: Request, message: Message) -> Message:
@@ -141,8 +148,9 @@ def _check_plain(message_type: str, context: Context, rules: ModRules) -> None:
     if message_type.partition(".")[0] in ("train", "evaluate"):
         raise Refusal("plain-request", _ONLY_SUMS)
     # A legacy server with no initial parameters asks one site for its untrained model.
-    untrained = envelope.NAME not in context.state and rules.policy is None
-    if message_type == MessageTypeLegacy.GET_PARAMETERS and untrained:
+    unguarded = rules.policy is None and rules.site.ledger is None
+    untrained = envelope.NAME not in context.state
+    if message_type == MessageTypeLegacy.GET_PARAMETERS and unguarded and untrained:
         return
     if message_type not in rules.allowed:
         detail = f"to answer {message_type!r} messages in clear, the site must allow that name"

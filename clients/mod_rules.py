@@ -19,11 +19,24 @@ if TYPE_CHECKING:
     from flower_secure.trust.policy import Policy
 
 _POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
+_KEYS = (
+    _POLICY,
+    _AUDIT_LOG,
+    "secure-allow",
+    "secure-min-sites",
+    "dp-ledger",
+    "dp-dataset",
+    "dp-epsilon-cap",
+    "dp-delta",
+    "dp-unit",
+    "dp-colluders",
+    "dp-trust-coordinator",
+)
 
 
 @dataclass(frozen=True)
 class ModRules:
-    """`node_config` is the node's own, with the policy's DP settings laid over it."""
+    """`node_config` is the node's own, with the policy's DP settings added."""
 
     site: SiteRules
     allowed: Collection[str]
@@ -40,9 +53,8 @@ class ModRules:
 def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModRules:
     """Read them anew. A policy that is named but cannot be read is an error, never a fallback."""
     config = context.node_config
+    _check_spelling(config)
     if _POLICY not in config:
-        for name in difflib.get_close_matches(_POLICY, [key.lower() for key in config], 1, 0.85):
-            raise SettingError("a key of the node config", name, f"spelt {_POLICY!r}")
         listed = {name.strip() for name in str(config.get("secure-allow", "")).split(",")} - {""}
         site = SiteRules.from_node_config(config, min_sites)
         return ModRules(site, {*allow, *listed}, config, unsigned_log(context))
@@ -50,6 +62,11 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     from flower_secure.trust.policy import load_policy
 
     policy = load_policy(Path(str(config[_POLICY])))
+    for name, value in policy.node_config.items():
+        if config.get(name, value) != value:
+            raise SettingError(
+                name, config[name], f"left out, since the policy sets it to {value!r}"
+            )
     config = {**config, **policy.node_config}
     site = replace(
         SiteRules.from_node_config(config, max(min_sites, policy.min_sites)),
@@ -59,6 +76,13 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     key = policy.keyring.folder / KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
     return ModRules(site, policy.allow, config, audit, policy)
+
+
+def _check_spelling(config: UserConfig) -> None:
+    """A rule whose key is misspelt must not pass for no rule. Other keys are the app's own."""
+    for name in config.keys() - _KEYS:
+        for meant in difflib.get_close_matches(name.lower().replace("_", "-"), _KEYS, 1, 0.85):
+            raise SettingError("a key of the node config", name, f"spelt {meant!r}")
 
 
 def unsigned_log(context: Context) -> SiteLog:

@@ -85,6 +85,7 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-dataset": DATASET,
         "dp-epsilon-cap": kept.cap,
         "dp-delta": kept.delta,
+        "dp-unit": kept.unit,
         "dp-trust-coordinator": settings.noise == "central",
     }
 

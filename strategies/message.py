@@ -135,7 +135,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     def query(self, grid: Grid, config: ConfigRecord, everyone: bool = True) -> MetricRecord:
         """Sum what the sites' `@app.query()` functions return, outside the rounds of training.
 
-        Sites that add no noise answer only if `everyone` connected must be in the sum.
+        Sites without a ledger answer only if `everyone` connected must be in the sum.
         Raises RoundError if it cannot be opened.
         """
         tasks = dict.fromkeys(grid.get_node_ids(), RecordDict({Keys.config: config}))

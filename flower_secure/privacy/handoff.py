@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from numpy.typing import NDArray
 from pydantic import Field
@@ -15,6 +15,8 @@ from pydantic import Field
 from flower_secure.protocol.messages import Count
 from flower_secure.protocol.wire import Message
 
+Unit = Literal["patient", "site"]
+UNITS = get_args(Unit)
 Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
 
 
@@ -22,7 +24,7 @@ class NoiseTerms(Message):
     """The noise that a plan calls for in this round, and the budget of the whole run."""
 
     mode: Literal["local", "distributed", "central"]
-    unit: Literal["patient", "site"]
+    unit: Unit
     epsilon: Positive
     delta: Annotated[float, Field(ge=1e-12, lt=1)]
     noise_multiplier: Annotated[float, Field(ge=0.1, le=1e7)]

@@ -14,8 +14,8 @@ from flower_secure.allowed import require_choice, require_count, require_delta, 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.handoff import UNITS
 
-UNITS = ("patient", "site")
 MODES = ("local", "distributed", "central")
 _TAG_BYTES = 16
 

@@ -93,6 +93,10 @@ def _check_trust(terms: NoiseTerms, rules: SiteRules) -> None:
         raise Refusal("unsafe-noise", "local noise for patients is DPClient's to add")
     if terms.unit == "site" and terms.sample_rate != 1:
         raise Refusal("unsafe-noise", "the coordinator knows its sample, which so hides nothing")
+    if rules.ledger is not None and terms.unit != rules.unit:
+        # One patient can move a clipped update by twice the norm that ε per site allows for.
+        detail = f"the noise is per {terms.unit}, but the node config's dp-unit is {rules.unit!r}"
+        raise Refusal("ledger-unit", detail)
     if terms.mode == "central" and rules.ledger is not None and not rules.trusts_coordinator:
         raise Refusal("unsafe-noise", "central noise needs dp-trust-coordinator in the node config")
 

@@ -153,15 +153,18 @@ class Site:
 
     def _check_query(self, task: Task, update: Update, plan: Plan | None) -> None:
         """Exact answers enter only a sum of everyone: two cohorts' would differ by a site."""
-        if task.purpose != QUERY or "dp-epsilon" in update.metrics:
+        if task.purpose != QUERY:
             return
+        # Only a ledger's cap keeps the coordinator from asking for noise that hides nothing.
         if self._rules.ledger is not None:
+            if "dp-epsilon" in update.metrics:
+                return
             raise Refusal("noise-required", "this site has a ledger, and the answer has no noise")
         pin = self._rules.pin
         if plan is None or plan.min_sites < (
             len(plan.cohort) if pin is None else pin.consortium.full
         ):
-            raise Refusal("too-few-sites", "an answer without noise needs every full member's")
+            raise Refusal("too-few-sites", "without a ledger, an answer needs every full member's")
 
     def _check_task(self, sum_id: SumId, layout: Layout, task: Task) -> tuple[SumId, bytes]:
         """Return the id of the round's work, and a label of all that it depends on."""
@@ -182,9 +185,10 @@ class Site:
 
         def timed_run() -> Result:
             started = time.perf_counter()
-            result = task.run()
-            self._train_seconds = time.perf_counter() - started
-            return result
+            try:
+                return task.run()
+            finally:
+                self._train_seconds = time.perf_counter() - started
 
         if task.purpose == TRAIN:
             timed, memory = replace(task, run=timed_run), self._member.memory

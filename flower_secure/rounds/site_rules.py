@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from flower_secure.allowed import require_count
+from flower_secure.allowed import require_choice, require_count
 from flower_secure.errors import SettingError
+from flower_secure.privacy.handoff import UNITS
 from flower_secure.protocol.pinning import Pin
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class SiteRules:
     colluders: int = 0
     trusts_coordinator: bool = False
     ledger: "Ledger | None" = None
+    unit: str = "patient"
+    """What the ledger's cap protects."""
     pin: Pin | None = None
     metrics: Collection[str] | None = None
     """The only metrics that may go into a sum, or None for any."""
@@ -39,7 +42,8 @@ class SiteRules:
         floor, colluders = config.get("secure-min-sites", 2), config.get("dp-colluders", 0)
         require_count("secure-min-sites", floor, least=2)
         require_count("dp-colluders", colluders, least=0)
-        return cls(max(min_sites, floor), colluders, trusts, ledger)
+        require_choice("dp-unit", unit := config.get("dp-unit", cls.unit), UNITS)
+        return cls(max(min_sites, floor), colluders, trusts, ledger, unit)
 
 
-_OWN_KEYS = ("dp-trust-coordinator", "dp-colluders")
+_OWN_KEYS = ("dp-trust-coordinator", "dp-colluders", "dp-unit")

@@ -123,6 +123,7 @@ class Policy:
             "dp-dataset": dp.dataset,
             "dp-epsilon-cap": dp.epsilon_cap,
             "dp-delta": dp.delta,
+            "dp-unit": dp.unit,
             "dp-colluders": _at_least("dp.colluders", dp.colluders, colluders, "the policy's"),
             "dp-trust-coordinator": dp.trust_coordinator,
         }

@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field, StringConstraints, ValidationError
 
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
+from flower_secure.privacy.handoff import Unit
 from flower_secure.trust.documents import Fields, read_bytes
 
 FORMAT = 1
@@ -31,6 +32,7 @@ class DPTable(_Table):
     dataset: _Text
     epsilon_cap: Annotated[float, Field(gt=0)]
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    unit: Unit = "patient"
     colluders: int | None = None
     trust_coordinator: bool = False
 

@@ -25,7 +25,8 @@ def joint_statistics(
     tally = Tally(question, schema)
     config = ConfigRecord({"question": json.dumps(asdict(question)), "schema": _digest(schema)})
     strategy = SecretShareStrategy(total_metrics=[METRIC], **options)
-    metrics = strategy.query(grid, config, everyone=question.epsilon is None)
+    everyone = question.epsilon is None or options.get("min_sites") is None
+    metrics = strategy.query(grid, config, everyone)
     if METRIC not in metrics:
         raise Refusal("not-allowed", f"each site's policy must list the metric {METRIC!r}")
     return read_figures(tally, np.array(metrics[METRIC]))

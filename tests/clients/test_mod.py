@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.server import strategy as legacy_api
+from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.clients import SecureMod, secure_mod
 from flower_secure.errors import RoundError, SettingError
-from flower_secure.strategies import SecretShareStrategy, legacy
+from flower_secure.strategies import SecretShareStrategy, SiteNoise, legacy
 from tests.grid import (
     LocalGrid,
     Models,
@@ -66,6 +67,48 @@ def test_extra_records_stay_unless_the_site_allows_them_by_name():
     for report in reports:
         assert list(report.shared[101]) == ["device"]
         assert report.shared[103]["timing"]["seconds"] == 2
+
+
+def ledgers_in(folder):
+    def config(partition):
+        ledger = {"dp-ledger": str(folder / f"{partition}.db"), "dp-dataset": "a"}
+        return ledger | {"dp-epsilon-cap": 3, "dp-unit": "site"}
+
+    return config
+
+
+def add_traces(content, partition):
+    content["own-name"] = content.pop("metrics")
+    content["device"] = ConfigRecord({"name": "trained-here"})
+
+
+def test_a_site_that_declines_shows_nothing_of_its_apps_reply():
+    def spoil(content, partition):
+        add_traces(content, partition)
+        content["own-name"]["num-examples"] = -1
+
+    grid = LocalGrid(message_app([SecureMod(allow=["device"])], spoil))
+    with pytest.raises(RoundError, match="5 × bad-weight"):
+        under_message_api(grid)
+    assert not reached_the_coordinator("own-name", grid)
+    assert not reached_the_coordinator("trained-here", grid)
+
+
+def test_with_a_ledger_nothing_beside_the_update_shows_that_training_succeeded(tmp_path):
+    app = message_app([SecureMod(allow=["device"])], add_traces)
+    grid = LocalGrid(app, node_config=ledgers_in(tmp_path))
+    noise = SiteNoise(mode="local", epsilon=1, rounds=1, clipping_norm=1)
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), noise=noise)
+    strategy.start(grid, record(first_model()), 1)
+    assert len(strategy.reports[0].counted) == 5
+    assert not reached_the_coordinator("own-name", grid)
+    assert not reached_the_coordinator("trained-here", grid)
+
+
+def test_a_site_with_a_ledger_never_gives_its_parameters(tmp_path):
+    grid = LocalGrid(numpy_app(), node_config=ledgers_in(tmp_path))
+    reply = ask(grid, "get_parameters", {"getparametersins.config": ConfigRecord()})
+    assert reply.error.reason == "flower-secure: not-allowed"
 
 
 @either_api

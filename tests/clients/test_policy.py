@@ -98,12 +98,38 @@ def test_a_site_whose_policy_is_unreadable_does_not_fall_back(tmp_path, spoil):
     assert grid.deliver(Message(request, 101, "get_parameters")).has_error()
 
 
-@pytest.mark.parametrize("key", ["secure_policy", "Secure-Policy", "secure-polcy"])
-def test_a_misspelt_key_does_not_leave_a_site_at_the_open_level(key, caplog):
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("secure_policy", "secure-policy"),
+        ("Secure-Policy", "secure-policy"),
+        ("secure-polcy", "secure-policy"),
+        ("secure-min-site", "secure-min-sites"),
+        ("DP_LEDGER", "dp-ledger"),
+        ("dp-coluders", "dp-colluders"),
+    ],
+)
+def test_a_misspelt_key_does_not_leave_a_site_without_its_rule(key, meant, caplog):
     grid = LocalGrid(message_app(), 3, lambda partition: {key: "policy.toml"})
     with pytest.raises(RoundError, match="3 × site-error"):
         SecretShareStrategy().start(grid, record(first_model()), 1)
-    assert "spelt 'secure-policy'" in caplog.text
+    assert f"spelt {meant!r}" in caplog.text
+
+
+def test_an_apps_own_keys_are_not_taken_for_misspelt_ones():
+    own = {"dp-epsilon": 1.0, "dp-rounds": 3, "dataset": "ward", "min-sites": 2, "data": "a.csv"}
+    grid = LocalGrid(message_app(), 3, lambda partition: own)
+    assert SecretShareStrategy().start(grid, record(first_model()), 1).arrays
+
+
+def test_a_policy_does_not_override_the_node_config_in_silence(tmp_path, caplog):
+    files = make_consortium(tmp_path, dp=DP)
+    grid = grid_of(files, message_app())
+    for context in grid.contexts.values():
+        context.node_config["dp-epsilon-cap"] = 0.5
+    with pytest.raises(RoundError, match="3 × site-error"):
+        under_message_api(files, "secret-share", grid)
+    assert "the policy sets it to 1.5" in caplog.text
 
 
 def test_the_two_levels_do_not_mix(tmp_path):

@@ -157,6 +157,7 @@ def test_a_site_refuses_terms_that_would_void_its_epsilon(change):
 
 
 def with_ledgers(folder, noise, cap=3, **rules):
+    rules.setdefault("unit", getattr(noise, "unit", "patient"))
     federation = Federation("secret-share", noise=noise)
 
     def site(number):
@@ -191,6 +192,7 @@ def test_with_a_ledger_a_restart_does_not_reset_the_runs_budget(tmp_path):
         (site_noise("central"), {}, "unsafe-noise"),
         (patient_noise("central"), {}, "unsafe-noise"),
         (site_noise("distributed"), {"colluders": 1}, "unsafe-noise"),
+        (site_noise("local"), {"unit": "patient"}, "ledger-unit"),
     ],
 )
 def test_a_site_with_a_ledger_keeps_to_its_own_rules(tmp_path, noise, rules, code):

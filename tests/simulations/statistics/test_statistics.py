@@ -117,22 +117,31 @@ def test_the_ledgers_are_charged_and_end_the_questions(sites, tmp_path):
         statistics_of(sites, Question(epsilon=0.5), tmp_path / "ledgers")
 
 
-def test_a_site_with_a_ledger_answers_with_noise_only(sites, tmp_path):
+@pytest.fixture
+def ledgers(tmp_path):
     def config(site):
         return {"dp-ledger": str(tmp_path / f"{site}.db"), "dp-dataset": "a", "dp-epsilon-cap": 1}
 
+    return config
+
+
+def test_a_site_with_a_ledger_answers_with_noise_only(sites, ledgers):
     with pytest.raises(RoundError, match="3 × noise-required"):
-        joint_statistics(grid_of(sites, node_config=config), SCHEMA, Question())
-    joint_statistics(grid_of(sites, node_config=config), SCHEMA, Question(epsilon=1))
-    assert len(Ledger.from_node_config(config(0)).events()) == 1
+        joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question())
+    joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question(epsilon=1))
+    assert len(Ledger.from_node_config(ledgers(0)).events()) == 1
 
 
-def test_without_noise_a_sum_is_opened_for_everyone_or_not_at_all(sites):
-    grid = grid_of(sites)
-    grid.loses = lambda message: message.metadata.dst_node_id == 103
-    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
-        joint_statistics(grid, SCHEMA, Question())
-    assert joint_statistics(grid, SCHEMA, Question(epsilon=1))
+def test_without_ledgers_a_sum_is_opened_for_everyone_or_not_at_all(sites, ledgers):
+    def ask(question, site_options, **options):
+        grid = grid_of(sites, **site_options)
+        grid.loses = lambda message: message.metadata.dst_node_id == 103
+        return joint_statistics(grid, SCHEMA, question, **options)
+
+    for question in (Question(), Question(epsilon=1)):
+        with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+            ask(question, {})
+    assert ask(Question(epsilon=1), {"node_config": ledgers}, min_sites=2)
 
 
 @pytest.mark.parametrize("sites_asked", [4, 5])
@@ -146,6 +155,12 @@ def test_pinned_sites_insist_on_the_whole_roster(sites_asked):
     else:
         with pytest.raises(RoundError, match="4 × too-few-sites"):
             federation.average({}, results, "query")
+
+
+def test_noise_that_no_ledger_caps_earns_no_smaller_sum():
+    results = [Result(1, metrics={"n": 2.0, "dp-epsilon": 1e6})] * 4
+    with pytest.raises(RoundError, match="4 × too-few-sites"):
+        Pinned("secret-share", min_sites=4).average({}, results, "query")
 
 
 def test_an_identifier_or_another_schema_is_refused(sites):
