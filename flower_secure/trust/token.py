@@ -81,7 +81,7 @@ def _session(module: str, token: str, pin: str, *, writable: bool) -> Iterator["
     try:
         import pkcs11
     except ImportError:
-        raise FileError("a PKCS#11 token needs: pip install 'flower-secure[pkcs11]'") from None
+        raise FileError("a PKCS#11 token needs: pip install python-pkcs11") from None
     try:
         with _one_login:
             found = pkcs11.lib(module).get_token(token_label=token)

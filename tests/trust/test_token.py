@@ -80,4 +80,4 @@ def test_a_missing_token_library_or_extra(token, refused, monkeypatch):
     assert "'other' cannot be used: it is not there" in refused(IDENTITY.replace("ward", "other"))
     assert "nothing.so" in refused(IDENTITY.replace(str(MODULE), "nothing.so"))
     monkeypatch.setitem(sys.modules, "pkcs11", None)
-    assert "flower-secure[pkcs11]" in refused(IDENTITY)
+    assert "pip install python-pkcs11" in refused(IDENTITY)
