@@ -8,9 +8,9 @@ demo: $(INSTALLED)
 	$(BIN)/flower-secure simulate
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal
 
-# The examples, and a real SuperLink with its SuperNodes.
+# One at a time, since most start Ray or a real SuperLink.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
+from flower_secure.allowed import require_choice
 from flower_secure.errors import SettingError
 from flower_secure.simulations.scenarios.catalogue import SCENARIOS, Scenario
 
@@ -79,10 +80,10 @@ class Settings:
     def __post_init__(self) -> None:
         if self.scenario == AUTO:
             object.__setattr__(self, "scenario", self._scenario_of_data())
-        _require_choice("scenario", self.scenario, tuple(SCENARIOS))
+        require_choice("scenario", self.scenario, tuple(SCENARIOS))
         self._take_scenario_defaults()
-        _require_choice("aggregation", self.aggregation, AGGREGATIONS)
-        _require_choice("scheme", self.scheme, SCHEMES)
+        require_choice("aggregation", self.aggregation, AGGREGATIONS)
+        require_choice("scheme", self.scheme, SCHEMES)
         self._check_noise()
         _require_whole("rounds", self.num_rounds, 1)
         _require_whole("seed", self.seed, 0, 2**63 - 1)
@@ -180,13 +181,13 @@ class Settings:
             object.__setattr__(self, "ledger", NO_LEDGER)
 
     def _check_noise(self) -> None:
-        _require_choice("noise", self.noise, NOISES)
+        require_choice("noise", self.noise, NOISES)
         # Noise for whole sites is the mod's to add, in every mode.
         unaided = ("local", "off") if self.preset.unit == "patient" else ("off",)
         if self.aggregation == "plain" and self.noise not in unaided:
             allowed = f"{' or '.join(unaided)} with plain aggregation in scenario {self.scenario}"
             raise SettingError("noise", self.noise, allowed)
-        _require_choice("schedule", self.schedule, SCHEDULES)
+        require_choice("schedule", self.schedule, SCHEDULES)
         _require_between("epsilon", self.epsilon, math.inf, "a finite number above 0")
         _require_between("delta", self.delta, 1, "a number above 0 and below 1")
 
@@ -286,7 +287,7 @@ class Settings:
         known = {field.name.replace("_", "-"): field for field in fields(cls)}
         values = {}
         for key, value in run_config.items():
-            _require_choice("setting", key, tuple(known))
+            require_choice("setting", key, tuple(known))
             if value != AUTO or known[key].default is not None:
                 values[known[key].name] = value
         return cls(**values)  # type: ignore[arg-type]  # __post_init__ checks the types
@@ -324,11 +325,6 @@ def _as_run_config(values: Mapping[str, Any]) -> RunConfig:
     return {
         name.replace("_", "-"): AUTO if value is None else value for name, value in values.items()
     }
-
-
-def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise SettingError(name, value, f"one of {', '.join(choices)}")
 
 
 def _require_path(name: str, value: object) -> None:

@@ -61,6 +61,7 @@ def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_
         assert json.loads(saved.metadata()["scales"])["age"] == [50, 18]
 
 
+@pytest.mark.slow
 def test_a_second_run_on_a_spent_ledger_is_refused_in_one_line(tmp_path):
     options = ["--aggregation", "secret-share", "--noise", "distributed", "--schedule", "rising"]
     options += ["--colluders", "1", "--sites", "3", "--rounds", "2", "--ledger", "kept"]
@@ -77,6 +78,7 @@ def test_a_second_run_on_a_spent_ledger_is_refused_in_one_line(tmp_path):
     assert (tmp_path / "out/summary.json").read_text() == summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "until", "running"),
     [(signal.SIGINT, "Round 1/", "raylet"), (signal.SIGTERM, "Diabetes", "flwr-simulation")],

@@ -76,7 +76,14 @@ def play(protocol, seed, seen):
     seen.update(network.seen)
 
 
-@pytest.mark.parametrize(("protocol", "schedules"), [("secret-share", 1000), ("packed", 40)])
+@pytest.mark.parametrize(
+    ("protocol", "schedules"),
+    [
+        ("secret-share", 100),
+        pytest.param("secret-share", 1000, marks=pytest.mark.slow),
+        pytest.param("packed", 40, marks=pytest.mark.slow),
+    ],
+)
 def test_every_round_is_exact_or_a_named_error(protocol, schedules):
     seen = Counter()
     for seed in range(schedules):

@@ -90,6 +90,7 @@ def test_a_weight_of_zero(protocol):
     assert federation.report.left_out == {2: "nothing-to-add"}
 
 
+@pytest.mark.slow
 def test_2100_sites_of_weight_100():
     federation = Federation("secret-share", risks=Risks(dropout=0.02, corrupt=0.01))
     run_rounds(federation, [results_of([100] * 2100, w=1)])

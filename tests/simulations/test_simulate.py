@@ -5,6 +5,7 @@ from flower_secure.simulations.settings import Settings
 from flower_secure.simulations.simulate import run_simulation
 
 
+@pytest.mark.slow
 def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path):
     rounds, shown, models = 2, {}, {}
     for aggregation in ("plain", "secret-share"):

@@ -48,7 +48,7 @@ def site(files, token, keys):
     keys(f"install pair --dir e --fingerprint {printed} --passphrase-file pin")
     shutil.copy(files.policy("a"), files.policy("e"))
     roster = read(Path("pair.json"), Roster).fingerprint
-    files.edit_policy("e", roster_fingerprint=roster, passphrase_file="../pin")
+    files.edit_policy("e", roster_fingerprint=roster, passphrase_file="../pin", relays_for=None)
 
 
 def test_a_new_process_unlocks_the_share_through_the_token(site, keys):
