@@ -4,7 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from opacus.grad_sample import GradSampleModule
@@ -203,6 +203,7 @@ class GhostClipper(Clipper):
 
 def _norms(rows: Tensor, inputs: Tensor | None) -> Tensor:
     if inputs is None:
-        return rows.norm(dim=1)
+        return cast(Tensor, rows.norm(dim=1))
     # In float32 the squares of one factor could vanish while the other is huge.
-    return (rows.double().norm(dim=1) * inputs.double().norm(dim=1)).to(rows.dtype)
+    product: Tensor = rows.double().norm(dim=1) * inputs.double().norm(dim=1)
+    return product.to(rows.dtype)
