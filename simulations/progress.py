@@ -21,7 +21,8 @@ class ProgressFilter:
 
     def pick(self, log_line: str) -> str | None:
         _, mark, text = log_line.partition(MARK)
-        if mark:
+        # Importing Opacus adds a root handler, which logs each line again behind a date.
+        if mark and log_line.startswith("INFO"):
             self._begun = True
             return text
         if self._begun and log_line.startswith("WARNING"):
