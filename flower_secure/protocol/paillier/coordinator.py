@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gmpy2 import mpz
 
 from flower_secure.crypto import paillier, threshold
-from flower_secure.crypto.ring import Integers
+from flower_secure.crypto.ring import Integers, Words
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
 from flower_secure.protocol.link import DAMAGED, Link, Steps
@@ -35,7 +35,13 @@ _DEALERS_TRIED = 3
 _SLOW_ROUND_SECONDS = 60
 
 
-class PaillierOpener(CoordinatorProtocol[list[mpz]]):
+@dataclass(frozen=True)
+class _Total:
+    open_sum: Words
+    ciphertexts: list[mpz]
+
+
+class PaillierOpener(CoordinatorProtocol[_Total]):
     """Multiplies ciphertexts and decrypts with the holders' parts, wherever the key came from."""
 
     def __init__(self, scheme: str, key_bits: int) -> None:
@@ -82,22 +88,24 @@ class PaillierOpener(CoordinatorProtocol[list[mpz]]):
         scheme = self._scheme(plan)
         return scheme.sizes[0], scheme.ciphertexts * 2 * scheme.key.size
 
-    def add(self, plan: Plan, shares: Mapping[int, Share]) -> list[mpz]:
-        """Multiply the ciphertexts."""
+    def add(self, plan: Plan, shares: Mapping[int, Share]) -> _Total:
+        """Add the open parts, and multiply the ciphertexts."""
         scheme = self._scheme(plan)
         size = 2 * scheme.key.size
         written = (share.attachment[: size * scheme.ciphertexts] for share in shares.values())
-        return paillier.add(scheme.key, (paillier.from_bytes(data, size) for data in written))
+        product = paillier.add(scheme.key, (paillier.from_bytes(data, size) for data in written))
+        return _Total(scheme.add(share.vector for share in shares.values()), product)
 
     def open(
-        self, link: Link, plan: Plan, shares: Mapping[int, Share], total: list[mpz]
+        self, link: Link, plan: Plan, shares: Mapping[int, Share], total: _Total
     ) -> Steps[Integers]:
         """Decrypt the sum."""
         scheme = self._scheme(plan)
-        roots = yield from self.roots(link, plan, shares, [c % scheme.key.modulus for c in total])
-        plaintexts = threshold.decrypt(self.key.read(), total, roots)
+        residues = [ciphertext % scheme.key.modulus for ciphertext in total.ciphertexts]
+        roots = yield from self.roots(link, plan, shares, residues)
+        plaintexts = threshold.decrypt(self.key.read(), total.ciphertexts, roots)
         secret_sum = scheme.from_plaintexts(plaintexts, len(shares))
-        return scheme.join((share.vector for share in shares.values()), secret_sum)
+        return scheme.join(total.open_sum, secret_sum)
 
     def combine(
         self, link: Link, parts: Mapping[int, Sequence[mpz]], asked: Iterable[int]

@@ -7,7 +7,7 @@ import numpy as np
 
 from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring
 from flower_secure.crypto.paillier import PublicKey
-from flower_secure.crypto.ring import Integers
+from flower_secure.crypto.ring import Integers, Words
 from flower_secure.errors import Refusal
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Plan, site_limit
 from flower_secure.protocol.wire import Frame
@@ -36,7 +36,11 @@ class Scheme(ABC):
         """Return the open part and the secret part."""
 
     @abstractmethod
-    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
+    def add(self, open_parts: Iterable[Frame]) -> Words:
+        """Return the sum of the open parts."""
+
+    @abstractmethod
+    def join(self, open_sum: Words, secret_sum: Integers) -> Integers:
         """Return the sum of the vectors."""
 
     @property
@@ -77,7 +81,11 @@ class Packed(Scheme):
         """Keep all of it secret."""
         return b"", values
 
-    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
+    def add(self, open_parts: Iterable[Frame]) -> Words:
+        """The open parts are empty."""
+        return ring.as_words(ring.zeros(0, self.plan.bits))
+
+    def join(self, open_sum: Words, secret_sum: Integers) -> Integers:
         """The secret sum is the sum."""
         return secret_sum
 
@@ -113,13 +121,17 @@ class LatticeMasked(Scheme):
         masked, key = self._lattice.hide(values)
         return ring.pack(masked, self._lattice.modulus_bits), key
 
-    def join(self, open_parts: Iterable[Frame], secret_sum: Integers) -> Integers:
-        """Take the summed key's mask off the sum."""
+    def add(self, open_parts: Iterable[Frame]) -> Words:
+        """Add the masked vectors."""
         bits = self._lattice.modulus_bits
         total = ring.as_words(ring.zeros(self.plan.width, bits))
         for part in open_parts:
             ring.add_packed(total, part, bits)
-        return self._lattice.reveal(total, secret_sum)
+        return total
+
+    def join(self, open_sum: Words, secret_sum: Integers) -> Integers:
+        """Take the summed key's mask off the sum."""
+        return self._lattice.reveal(open_sum, secret_sum)
 
 
 SCHEMES: dict[str, type[Scheme]] = {"packed": Packed, "lattice": LatticeMasked}
