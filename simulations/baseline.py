@@ -52,6 +52,8 @@ class PlainFedAvg(FedAvgInTurns):
         updates = {r.metadata.src_node_id: r.content for r in replies if r.has_content()}
         report.counted = tuple(updates)
         report.bytes_up = {node: _count_bytes(update) for node, update in updates.items()}
+        up, down = sum(report.bytes_up.values()), sum(report.bytes_down.values())
+        report.traffic = {"train": {"up": up, "down": down}}
         report.public = {node: _dp_settings(update) for node, update in updates.items()}
         training = (cast(float, update["metrics"][TRAIN_SECONDS]) for update in updates.values())
         report.seconds = {

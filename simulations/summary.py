@@ -12,6 +12,7 @@ from flower_secure.simulations.task import Task
 
 LOCAL_PATHS = ("out", "ledger", "data", "schema")
 PHASES = ("setup", "train", "protect", "sum", "open", "total")
+TRAFFIC_PHASES = ("setup", "train", "open")
 SITE_PRIVACY_KEYS = {
     "epsilon": "dp-epsilon",
     "noise_multiplier": "dp-noise-multiplier",
@@ -80,6 +81,9 @@ def _costs(report: RoundReport) -> dict[str, Any]:
     return {
         "bytes_up": sum(report.bytes_up.values()),
         "bytes_down": sum(report.bytes_down.values()),
+        "traffic": {
+            phase: {"up": 0, "down": 0, **report.traffic.get(phase, {})} for phase in TRAFFIC_PHASES
+        },
         "expansion": report.metrics().get("secure-expansion"),
         "exchanges": report.exchanges,
         "seconds": {phase: report.seconds.get(phase, 0.0) for phase in PHASES},

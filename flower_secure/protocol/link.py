@@ -58,6 +58,8 @@ class Link:
     exchanges: int = 0
     bytes_up: Counter[int] = field(default_factory=Counter)
     bytes_down: Counter[int] = field(default_factory=Counter)
+    traffic: dict[str, Counter[str]] = field(default_factory=dict)
+    """All sites' bytes "up" and "down", by phase."""
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     evidence: list[Message] = field(default_factory=list)
     """Transcripts of the sums that anyone can check, until those are in `opened`."""
@@ -73,12 +75,19 @@ class Link:
         frames = {site: encoded[id(request)] for site, request in requests.items()}
         self.exchanges += 1
         along = self.task_bytes if with_task else 0
-        self.bytes_down.update({site: len(frame) + along for site, frame in frames.items()})
+        sent = {site: len(frame) + along for site, frame in frames.items()}
+        self.bytes_down.update(sent)
+        phase = "train" if with_task else "open" if "train" in self.traffic else "setup"
+        traffic = self.traffic.setdefault(phase, Counter(up=0, down=0))
+        traffic["down"] += sum(sent.values())
         answers: dict[int, Expected] = {}
         problems = dict.fromkeys(frames, NO_REPLY)
         for site, reply in (yield Exchange(frames, with_task, next(iter(requests.values()), None))):
             if site not in problems:
                 continue
+            if not isinstance(reply, str):
+                self.bytes_up[site] += len(reply)
+                traffic["up"] += len(reply)
             answer = reply if isinstance(reply, str) else self._read(site, reply, frames, expected)
             if isinstance(answer, str):
                 problems[site] = answer
@@ -109,7 +118,6 @@ class Link:
         requests: Mapping[int, bytes],
         expected: tuple[type[Expected], ...],
     ) -> Expected | str:
-        self.bytes_up[site] += len(reply)
         try:
             answer = wire.decode(
                 reply, Declined, *expected, reply_to=wire.digest_of(requests[site])

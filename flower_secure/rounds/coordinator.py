@@ -197,6 +197,7 @@ class Coordinator:
         }
         report.exchanges, report.seconds = link.exchanges, dict(link.seconds)
         report.bytes_up, report.bytes_down = dict(link.bytes_up), dict(link.bytes_down)
+        report.traffic = {phase: dict(sizes) for phase, sizes in link.traffic.items()}
 
     def _warn_of_pairs(self, report: RoundReport) -> None:
         if len(report.counted) == 2 and not self._warned_of_pairs:

@@ -39,6 +39,9 @@ class RoundReport:
         Each site's DP settings, by node id.
     shared
         What each site chose to send in clear, by node id.
+    traffic
+        All sites' bytes "up" and "down", by phase. "train" has the exchanges that carry the model
+        and the contributions, "setup" those before them, and "open" those after.
     """
 
     round: int
@@ -57,6 +60,7 @@ class RoundReport:
     seconds: Mapping[str, float] = field(default_factory=dict)
     public: dict[int, dict[str, float]] = field(default_factory=dict)
     shared: dict[int, Mapping[str, Any]] = field(default_factory=dict)
+    traffic: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that a strategy adds to the round's metrics."""

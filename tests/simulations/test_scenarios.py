@@ -120,6 +120,12 @@ def test_every_round_has_its_costs(run, caplog, aggregation, exchanges, phases):
         assert entry["exchanges"] >= exchanges
         assert entry["seconds"].keys() == {"setup", "train", "protect", "sum", "open", "total"}
         assert all(entry["seconds"][phase] for phase in phases)
+        for way in ("up", "down"):
+            by_phase = {phase: sizes[way] for phase, sizes in entry["traffic"].items()}
+            assert sum(by_phase.values()) == entry[f"bytes_{way}"]
+            assert by_phase["train"] > 3 * 13 * 4
+            assert bool(by_phase["open"]) == (aggregation != "plain")
+            assert bool(by_phase["setup"]) == (aggregation != "plain" and entry["round"] == 1)
     for key in ("bytes_up", "bytes_down"):
         assert sum(e[key] for e in summary["history"]) == sum(s[key] for s in summary["sites"])
     assert not summary["generated_data"]

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 from flower_secure.simulations import client_app
 from flower_secure.simulations.output import read_summary
+from flower_secure.simulations.overhead.units import size
 from flower_secure.simulations.report.baselines import train_baselines
 from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios.loading import load_task
@@ -50,6 +51,9 @@ def test_a_private_run_gets_every_section_in_one_file_and_keeps_its_model(tmp_pa
     assert "only what the coordinator's summary holds" in bare
     assert "round by round" in bare
     assert "Side by side" not in bare
+    opening = [entry["traffic"]["open"] for entry in summary["history"]]
+    down, up = (size(sum(each[way] for each in opening)) for way in ("down", "up"))
+    assert f"Open the sum{down}{up}" in bare
 
     complete_report(tmp_path, task, settings, leakage_audit=True)
     page = Page(tmp_path)
