@@ -1,6 +1,7 @@
 """The files that a run leaves in its output folder."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ import safetensors.numpy
 
 from flower_secure.errors import SettingError
 from flower_secure.files import check_format, write_atomically
+from flower_secure.records.home import audit_folder
 
 MODEL_FORMAT = 1
 # Other readers of safetensors take a key named "format" for the name of a framework.
@@ -19,6 +21,7 @@ MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
 SCHEMA_FILE = "schema.toml"
 AUDIT_FILE = "audit.jsonl"
+SITE_LOGS_FOLDER = "site-logs"
 LOG_FILE = "flower.log"
 
 
@@ -50,6 +53,12 @@ def write_schema(folder: Path, text: str) -> Path:
     """Save a drafted schema, for review and for later runs."""
     write_atomically(folder / SCHEMA_FILE, text.encode())
     return folder / SCHEMA_FILE
+
+
+def keep_site_logs(folder: Path, run: int) -> None:
+    """Copy the virtual sites' audit logs out of Flower's home, which may end with the run."""
+    if (written := audit_folder() / str(run)).is_dir():
+        shutil.copytree(written, folder / SITE_LOGS_FOLDER / str(run), dirs_exist_ok=True)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
@@ -14,7 +15,13 @@ from flower_secure.simulations.aggregation import build_strategy
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.dataset import pool
 from flower_secure.simulations.ledgers import virtual_ledgers
-from flower_secure.simulations.output import AUDIT_FILE, prepare_folder, write_results, write_schema
+from flower_secure.simulations.output import (
+    AUDIT_FILE,
+    keep_site_logs,
+    prepare_folder,
+    write_results,
+    write_schema,
+)
 from flower_secure.simulations.participation import DroppingGrid
 from flower_secure.simulations.progress import announce
 from flower_secure.simulations.report.page import write_report
@@ -46,6 +53,14 @@ def coordinate(grid: Grid, settings: Settings) -> None:
     """Train across the sites, score each round's model, and write the results."""
     task = load_task(settings)
     folder = prepare_folder(settings.out)
+    try:
+        _train(grid, settings, task, folder)
+    finally:
+        if not settings.is_deployment:
+            keep_site_logs(folder, grid.run.run_id)
+
+
+def _train(grid: Grid, settings: Settings, task: Task, folder: Path) -> None:
     strategy = build_strategy(settings, task.recipe, folder / AUDIT_FILE)
     if settings.scenario == TABLES and settings.schema is None:
         write_schema(folder, task.metadata[SCHEMA_KEY])

@@ -55,6 +55,11 @@ def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_
         assert site["noise_multiplier"] > 5
         assert site["bytes_up"] > 10 * 512  # At least a ciphertext a round.
 
+    logs = [tmp_path / "out/audit.jsonl", *tmp_path.glob("out/site-logs/*/*")]
+    verdict = subprocess.check_output(["flower-secure", "audit", "verify", *logs], text=True)
+    assert verdict.count("an unbroken chain") == 6
+    assert "were not given" not in verdict
+
     model = tmp_path / "out/model.safetensors"
     torch.nn.Linear(12, 1).load_state_dict(load_file(model))
     with safetensors.safe_open(model, "numpy") as saved:

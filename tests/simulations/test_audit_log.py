@@ -2,21 +2,43 @@ import tempfile
 
 import pytest
 
+from flower_secure.errors import RoundError
 from flower_secure.simulations import client_app
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import read_log
-from tests.grid import LocalGrid
+from tests.grid import RUN, LocalGrid
 
 
-@pytest.mark.parametrize("aggregation", ["secret-share", "plain"])
-def test_the_output_folder_has_a_log_of_each_round(tmp_path, monkeypatch, aggregation):
+@pytest.fixture(autouse=True)
+def _private_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    settings = Settings(aggregation=aggregation, sites=3, rounds=2, out=str(tmp_path / "out"))
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
+
+
+def grid_for(settings):
     grid = LocalGrid(client_app.app, 3, lambda partition: {"num-partitions": 3})
     for context in grid.contexts.values():
         context.run_config.update(settings.to_run_config())
-    coordinate(grid, settings)
+    return grid
+
+
+@pytest.mark.parametrize("aggregation", ["secret-share", "plain"])
+def test_the_output_folder_has_a_log_of_each_round(tmp_path, aggregation):
+    settings = Settings(aggregation=aggregation, sites=3, rounds=2, out=str(tmp_path / "out"))
+    coordinate(grid_for(settings), settings)
     log = read_log(tmp_path / "out" / "audit.jsonl", PublicFiles([]))
     assert [line.round for line in log.lines if line.event == "round"] == [1, 2]
+
+
+def test_a_failed_run_keeps_its_sites_logs_and_not_their_key(tmp_path):
+    settings = Settings(aggregation="secret-share", sites=3, out=str(tmp_path / "out"))
+    grid = grid_for(settings)
+    grid.loses = lambda message: message.metadata.dst_node_id != 101
+    with pytest.raises(RoundError, match="too-few-sites"):
+        coordinate(grid, settings)
+    (kept,) = (path for path in tmp_path.glob("out/site-logs/**/*") if path.is_file())
+    assert kept == tmp_path / f"out/site-logs/{RUN}/site-101.jsonl"
+    assert kept.stat().st_mode & 0o777 == 0o600
+    assert read_log(kept, PublicFiles([])).lines[0].node == "101"
