@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from flower_secure.cli.main import app
-from flower_secure.errors import AuditError
+from flower_secure.errors import AuditError, FileError
 from flower_secure.protocol import wire
 from flower_secure.protocol.paillier.signed import Transcript
 from flower_secure.trust import documents
@@ -95,6 +95,20 @@ def test_editing_removing_or_reordering_any_line_names_it(files, party, witness)
                 verify(files, party)
 
 
+def test_a_removed_line_is_told_apart_from_a_replaced_one(files):
+    path = log_of(files, "site-0")
+    first, _, *rest = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join([first, *rest]))
+    with fails_at("site-0", 2, "removed or moved.*written as line 3"):
+        verify(files, "site-0")
+
+
+def test_a_log_that_is_not_there_is_named(files):
+    log_of(files, "site-0").unlink()
+    with pytest.raises(FileError, match=r"site-0/audit\.jsonl cannot be read: No such file"):
+        verify(files, "site-0")
+
+
 def test_a_line_with_a_new_hash_breaks_the_chain(files):
     lines = lines_of(log_of(files, "site-0"))
     lines[1]["round"] = 9
@@ -158,6 +172,14 @@ def test_another_party_cannot_sign_a_line_into_a_sites_log(files, forger, role):
     rewrite(files, "site-0", lines)
     with fails_at("site-0", len(lines)):
         verify(files, "site-0", roster=files.roster)
+
+
+@pytest.mark.parametrize(("party", "name"), [("site-0", "stranger"), (COORDINATOR, "site-1")])
+def test_a_log_cannot_be_signed_under_another_name(files, party, name):
+    lines = [line | {"party": name} for line in lines_of(log_of(files, party))]
+    rewrite(files, party, lines, files.unlock(party))
+    with fails_at(party, 1, f"is of {name}, who is no .* of its roster"):
+        verify(files, party, roster=files.roster)
 
 
 @pytest.mark.parametrize(

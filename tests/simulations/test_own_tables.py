@@ -277,6 +277,7 @@ def test_deployed_sites_train_on_their_own_files(deployment, noise):
     grid = grid_for(settings, sites, schema="/at/the/coordinator.toml", sites="auto")
     summary = run(settings, grid)
     assert (summary["rounds"], summary["auc"], summary["pooled_auc"]) == (2, None, None)
+    assert not (Path(settings.out) / "site-logs").exists()
     for site in sites:
         assert 0.99 < read_statements(Path(site["dp-ledger"]))[0].epsilon <= 1
 
