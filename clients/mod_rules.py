@@ -10,7 +10,7 @@ from flwr.app import Context, UserConfig
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.records import envelope
-from flower_secure.records.home import audit_folder
+from flower_secure.records.home import audit_folder, run_folder
 from flower_secure.rounds.site_rules import SiteRules
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
@@ -90,10 +90,8 @@ def unsigned_log(context: Context) -> SiteLog:
     run, node = context.run_id, context.node_id
     if _AUDIT_LOG not in context.node_config:
         # Thousands of simulated sites write here, so no line waits for the disk.
-        folder = audit_folder()
-        return SiteLog(
-            folder / str(run) / f"site-{node}.jsonl", False, folder / KEY_FILE, run, node
-        )
+        path = run_folder(run) / f"site-{node}.jsonl"
+        return SiteLog(path, False, audit_folder() / KEY_FILE, run, node)
     if not (path := Path(str(context.node_config[_AUDIT_LOG]))).is_absolute():
         raise SettingError(_AUDIT_LOG, str(path), "an absolute path")
     return SiteLog(path, True, path.with_name(KEY_FILE), run, node)

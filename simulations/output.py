@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from flower_secure.errors import SettingError
 from flower_secure.files import check_format, write_atomically
-from flower_secure.records.home import audit_folder
+from flower_secure.records.home import run_folder
 
 MODEL_FORMAT = 1
 # Other readers of safetensors take a key named "format" for the name of a framework.
@@ -57,7 +57,7 @@ def write_schema(folder: Path, text: str) -> Path:
 
 def keep_site_logs(folder: Path, run: int) -> None:
     """Copy the virtual sites' audit logs out of Flower's home, which may end with the run."""
-    if (written := audit_folder() / str(run)).is_dir():
+    if (written := run_folder(run)).is_dir():
         shutil.copytree(written, folder / SITE_LOGS_FOLDER / str(run), dirs_exist_ok=True)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from flower_secure.errors import SettingError
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.records.home import audit_folder
+from flower_secure.records.home import run_folder
 from flower_secure.trust.audit.coordinator_log import CoordinatorLog
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Auditing:
 
     def log(self, run: int, consortium: Consortium | None) -> CoordinatorLog:
         """Return the log of a run."""
-        path = self.path or audit_folder() / str(run) / "coordinator.jsonl"
+        path = self.path or run_folder(run) / "coordinator.jsonl"
         durable = self.path is not None or consortium is not None
         return CoordinatorLog(path, durable, run, consortium, self.identity, self.transcripts)
 
