@@ -3,25 +3,18 @@ import tempfile
 import pytest
 
 from flower_secure.errors import RoundError
-from flower_secure.simulations import client_app
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import read_log
-from tests.grid import RUN, LocalGrid
+from tests.grid import RUN
+from tests.simulation_grid import grid_for
 
 
 @pytest.fixture(autouse=True)
 def _private_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
-
-
-def grid_for(settings):
-    grid = LocalGrid(client_app.app, 3, lambda partition: {"num-partitions": 3})
-    for context in grid.contexts.values():
-        context.run_config.update(settings.to_run_config())
-    return grid
 
 
 @pytest.mark.parametrize("aggregation", ["secret-share", "plain"])

@@ -7,10 +7,9 @@ import pytest
 
 from flower_secure.errors import Refusal, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations import client_app
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings
-from tests.grid import LocalGrid
+from tests.simulation_grid import grid_for, virtual_sites
 
 SITES = 3
 
@@ -29,14 +28,9 @@ def run(tmp_path):
         defaults = {"aggregation": "secret-share", "noise": "distributed", "epsilon": 1.0}
         defaults |= {"sites": SITES, "rounds": 2, "out": str(tmp_path / "out")}
         settings = Settings(**defaults | changes)
-
-        def node_config(site):
-            return {"num-partitions": settings.sites} | (own_keys or {} if site == 0 else {})
-
-        grid = LocalGrid(client_app.app, settings.sites, node_config, next(run_ids))
-        for context in grid.contexts.values():
-            context.run_config.update(settings.to_run_config())
-        coordinate(grid, settings)
+        sites = virtual_sites(settings)
+        sites[0] |= own_keys or {}
+        coordinate(grid_for(settings, sites, next(run_ids)), settings)
         return json.loads((tmp_path / "out/summary.json").read_text())
 
     return run

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations import client_app, tables
+from flower_secure.simulations import tables
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.output import write_results
 from flower_secure.simulations.scenarios.loading import load_task
@@ -27,7 +27,7 @@ from flower_secure.simulations.settings import Settings, join_files, join_values
 from flower_secure.simulations.table_schema import run_schema
 from flower_secure.simulations.tables import limits
 from flower_secure.strategies import SecretShareStrategy
-from tests.grid import LocalGrid
+from tests.simulation_grid import grid_for
 
 FACTORY = """
 from torch import nn
@@ -108,14 +108,6 @@ def deployment(tmp_path, one_file):
         for site in range(3)
     ]
     return Settings(schema=str(schema), sites=3, min_sites=3, out=one_file.out, **QUICK), sites
-
-
-def grid_for(settings, node_configs=None, **run_config):
-    configs = node_configs or [{"num-partitions": settings.sites}] * settings.sites
-    grid = LocalGrid(client_app.app, settings.sites, configs.__getitem__)
-    for context in grid.contexts.values():
-        context.run_config.update({**settings.to_run_config(), **run_config})
-    return grid
 
 
 def run(settings, grid=None):

@@ -11,7 +11,6 @@ from flwr.app import Array, ArrayRecord, ConfigRecord
 from safetensors.numpy import load_file
 
 from flower_secure.errors import RoundError, SettingError
-from flower_secure.simulations import client_app
 from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.imaging import build_cnn, generate_scans
 from flower_secure.simulations.scenarios.loading import load_task
@@ -19,15 +18,7 @@ from flower_secure.simulations.scoring import score
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings, join_files
 from flower_secure.strategies import SecretShareStrategy
-from tests.grid import LocalGrid
-
-
-def grid_for(settings, own_keys=()):
-    sites = settings.num_sites
-    grid = LocalGrid(client_app.app, sites, lambda _: {"num-partitions": sites, **dict(own_keys)})
-    for context in grid.contexts.values():
-        context.run_config.update(settings.to_run_config())
-    return grid
+from tests.simulation_grid import grid_for, virtual_sites
 
 
 def train_once(settings, grid, config=()):
@@ -93,7 +84,7 @@ def test_a_budget_lasts_for_the_most_turns_that_a_site_can_get(run):
 def test_a_device_does_not_train_unless_the_mod_will_add_noise():
     settings = Settings(scenario="iot", sites=3)
     with pytest.raises(RoundError, match="3 × noise-required"):
-        train_once(settings, grid_for(settings, {"name": "watch"}))
+        train_once(settings, grid_for(settings, virtual_sites(settings, name="watch")))
 
 
 def test_the_mlp_learns_at_a_tenth_of_the_bytes(run):
@@ -160,7 +151,7 @@ def test_a_site_reads_no_file_that_the_coordinator_does_not_have(hospitals):
 def test_a_real_site_reads_no_file_that_the_run_config_names(hospitals):
     config = {FINGERPRINT_KEY: fingerprint(hospitals.files)}
     with pytest.raises(RoundError, match="2 × no-data"):
-        train_once(hospitals, grid_for(hospitals, {"name": "ward"}), config)
+        train_once(hospitals, grid_for(hospitals, virtual_sites(hospitals, name="ward")), config)
 
 
 def test_a_run_config_needs_absolute_files(run):

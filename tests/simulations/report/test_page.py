@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from flower_secure.simulations import client_app
 from flower_secure.simulations.output import read_summary
 from flower_secure.simulations.overhead.units import size
 from flower_secure.simulations.report.baselines import train_baselines
@@ -15,7 +14,7 @@ from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios.loading import load_task
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings
-from tests.grid import LocalGrid
+from tests.simulation_grid import grid_for
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$\\frac{$ {{7*7}}"]
 
@@ -36,11 +35,7 @@ class Page(HTMLParser):
 
 def run(folder, **given):
     settings = Settings(out=str(folder), **{"aggregation": "secret-share", "rounds": 2} | given)
-    sites = settings.num_sites
-    grid = LocalGrid(client_app.app, sites, lambda _: {"num-partitions": sites})
-    for context in grid.contexts.values():
-        context.run_config.update(settings.to_run_config())
-    coordinate(grid, settings)
+    coordinate(grid_for(settings), settings)
     return load_task(settings), settings
 
 
