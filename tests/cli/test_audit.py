@@ -16,6 +16,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.paillier.signed import Transcript
 from flower_secure.trust import documents
 from flower_secure.trust.audit import chain
+from flower_secure.trust.keyring import Keyring
 from flower_secure.trust.roster import Roster
 from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import message_app
@@ -107,6 +108,18 @@ def test_a_log_that_is_not_there_is_named(files):
     log_of(files, "site-0").unlink()
     with pytest.raises(FileError, match=r"site-0/audit\.jsonl cannot be read: No such file"):
         verify(files, "site-0")
+
+
+@pytest.mark.parametrize("option", ["roster", "transcript"])
+def test_an_empty_folder_does_not_pass_for_a_check(files, tmp_path, option):
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(FileError, match=f"empty holds no {option}"):
+        verify(files, COORDINATOR, **{option: empty})
+
+
+def test_a_key_does_not_pass_for_a_roster(files):
+    with pytest.raises(FileError, match="a key was given, and no roster"):
+        verify(files, COORDINATOR, roster=Keyring(files.roster.parent).key)
 
 
 def test_a_line_with_a_new_hash_breaks_the_chain(files):
