@@ -3,8 +3,10 @@ import tempfile
 import pytest
 
 from flower_secure.errors import RoundError
+from flower_secure.records.home import audit_folder
 from flower_secure.simulations.server_app import coordinate
 from flower_secure.simulations.settings import Settings
+from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import read_log
 from tests.grid import RUN
@@ -25,7 +27,16 @@ def test_the_output_folder_has_a_log_of_each_round(tmp_path, aggregation):
     assert [line.round for line in log.lines if line.event == "round"] == [1, 2]
 
 
-def test_a_failed_run_keeps_its_sites_logs_and_not_their_key(tmp_path):
+def test_the_sites_fingerprint_key_stays_out_of_the_output_folder(tmp_path):
+    settings = Settings(aggregation="secret-share", sites=3, rounds=1, out=str(tmp_path / "out"))
+    coordinate(grid_for(settings), settings)
+    key = (audit_folder() / KEY_FILE).read_bytes()
+    kept = [path for path in tmp_path.glob("out/**/*") if path.is_file()]
+    assert sum(path.match("site-logs/*/site-*.jsonl") for path in kept) == 3
+    assert [path for path in kept if key in path.read_bytes()] == []
+
+
+def test_a_failed_run_keeps_its_sites_logs(tmp_path):
     settings = Settings(aggregation="secret-share", sites=3, out=str(tmp_path / "out"))
     grid = grid_for(settings)
     grid.loses = lambda message: message.metadata.dst_node_id != 101
