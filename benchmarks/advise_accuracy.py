@@ -13,7 +13,7 @@ import sys
 
 import numpy as np
 
-from flower_secure.rounds.work import Result
+from flower_secure.averaging.update import Result
 from flower_secure.simulations.overhead.advice import Situation, advise
 from flower_secure.simulations.overhead.cost import TITLES, Cost, Network, Setup
 from flower_secure.simulations.overhead.engine import FIRST_SITE, MeasuredRounds

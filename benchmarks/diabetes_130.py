@@ -19,16 +19,16 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from flower_secure.clients import secure_mod
-from flower_secure.simulations.aggregation import build_strategy
-from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
-from flower_secure.simulations.direct_grid import DirectGrid
-from flower_secure.simulations.logistic import Logistic
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.scoring import score
-from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.site_training import train_round
-from flower_secure.simulations.summary import epsilon_spent
-from flower_secure.simulations.task import Weights
+from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.app.site_training import train_round
+from flower_secure.simulations.app.summary import epsilon_spent
+from flower_secure.simulations.launch.direct_grid import DirectGrid
+from flower_secure.simulations.models.logistic import Logistic
+from flower_secure.simulations.models.problem import Weights
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.models.scoring import score
+from flower_secure.tables.patients import Patients, hold_out, split_among_sites
 
 RECIPE = Recipe(
     public_size=52_000,

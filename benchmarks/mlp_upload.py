@@ -7,13 +7,13 @@ import phe
 
 from benchmarks.figures import Sheet
 from benchmarks.stopwatch import timed
+from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.update import Result
 from flower_secure.encoding.model import Model
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.settings import Settings
-from flower_secure.rounds.work import Result
-from flower_secure.simulations.in_memory import InMemory
+from flower_secure.simulations.launch.in_memory import InMemory
 
 SHAPES = {"0.weight": (128, 784), "0.bias": (128,), "2.weight": (10, 128), "2.bias": (10,)}
 VALUES = sum(int(np.prod(shape)) for shape in SHAPES.values())
@@ -43,7 +43,7 @@ def phe_seconds(key: phe.PaillierPublicKey, model: Model) -> float:
 def main() -> None:
     sheet, (model, results) = Sheet("mlp_upload"), generate()
     phe_key, _ = phe.generate_paillier_keypair(n_length=KEY_BITS)
-    paillier = InMemory(PaillierCoordinator(None, KEY_BITS, "packed", Risks()), Settings())
+    paillier = InMemory(PaillierCoordinator(None, KEY_BITS, "packed", Risks()), AveragingOptions())
     samples = [phe_seconds(phe_key, model) for _ in WEIGHTS]
     paillier.average(model, results)
     samples += [phe_seconds(phe_key, model) for _ in WEIGHTS]
@@ -58,7 +58,7 @@ def main() -> None:
     sheet.add("Upload: Paillier", contribution, "bytes a value", at_most=8.5)
     sheet.add("Upload: more as a key holder", part, "bytes a value", at_most=4.3)
 
-    sharing = InMemory(SecretShareCoordinator(Risks()), Settings())
+    sharing = InMemory(SecretShareCoordinator(Risks()), AveragingOptions())
     for _ in range(2):
         sharing.average(model, results)
     sent = max(sharing.report.bytes_up.values()) / VALUES

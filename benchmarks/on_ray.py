@@ -15,7 +15,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from benchmarks.figures import ROOT
 from benchmarks.race import Lap, Laps, Race
-from flower_secure.simulations.launcher import RunError, run_flower_app
+from flower_secure.simulations.launch.launcher import RunError, run_flower_app
 
 server_app = ServerApp()
 

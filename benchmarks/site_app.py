@@ -12,7 +12,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from benchmarks import workload
 from flower_secure.clients import secure_mod
-from flower_secure.records import envelope
+from flower_secure.flower import envelope
 
 
 def train(message: Message, context: Context) -> Message:

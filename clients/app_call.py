@@ -9,13 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import Code
 from flwr.compat.common import recorddict_compat as compat
 
+from flower_secure.averaging.update import Result, Task
 from flower_secure.encoding import scalars
 from flower_secure.errors import Refusal
-from flower_secure.records import envelope
-from flower_secure.records.arrays import to_model
-from flower_secure.records.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
-from flower_secure.rounds.messages import TRAIN, Metrics
-from flower_secure.rounds.work import Result, Task
+from flower_secure.flower import envelope
+from flower_secure.flower.arrays import to_model
+from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
+from flower_secure.sums.messages import TRAIN, Metrics
 
 _log = logging.getLogger("flwr.secure")
 

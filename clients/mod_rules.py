@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from flwr.app import Context, UserConfig
 
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.records import envelope
-from flower_secure.records.home import audit_folder, run_folder
-from flower_secure.rounds.site_rules import SiteRules
+from flower_secure.flower import envelope
+from flower_secure.flower.home import audit_folder, run_folder
+from flower_secure.sums.rules import SiteRules
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
 

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from flower_secure.simulations.launcher import RunError, run_flower_app
-    from flower_secure.simulations.settings import Settings
-    from flower_secure.simulations.simulate import run_simulation
+    from flower_secure.simulations.app.settings import Settings
+    from flower_secure.simulations.launch.launcher import RunError, run_flower_app
+    from flower_secure.simulations.launch.simulate import run_simulation
 
 __all__ = ["RunError", "Settings", "run_flower_app", "run_simulation"]
 

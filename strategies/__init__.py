@@ -1,8 +1,8 @@
 """The coordinator's side, for Flower's message API. `strategies.legacy` has the same names."""
 
 from flower_secure.privacy.sum_noise import PatientNoise, SiteNoise
-from flower_secure.rounds.report import RoundReport
 from flower_secure.strategies.message import PaillierStrategy, SecretShareStrategy, SecureStrategy
+from flower_secure.sums.report import RoundReport
 
 __all__ = [
     "PaillierStrategy",

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flower_secure.errors import SettingError
+from flower_secure.flower.home import run_folder
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.records.home import run_folder
 from flower_secure.trust.audit.coordinator_log import CoordinatorLog
 
 if TYPE_CHECKING:

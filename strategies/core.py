@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import numpy as np
 from flwr.serverapp import Grid
 
+from flower_secure.averaging.coordinator import Coordinator
+from flower_secure.averaging.options import AveragingOptions
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
 from flower_secure.privacy.sum_noise import SumNoise
@@ -16,15 +18,13 @@ from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.coordinator import Coordinator
-from flower_secure.rounds.messages import TRAIN
-from flower_secure.rounds.report import RoundReport
-from flower_secure.rounds.settings import Settings
 from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
 from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
+from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.report import RoundReport
 from flower_secure.trust.roster import load_consortium
 
 _log = logging.getLogger("flwr.secure")
@@ -114,7 +114,7 @@ class StrategyCore(Generic[Wrapped]):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
-        settings = Settings(min_sites, bits, total_metrics, noise, keep, max_norm)
+        settings = AveragingOptions(min_sites, bits, total_metrics, noise, keep, max_norm)
         risks, options = Risks(dropout, corrupt), protocol_options or {}
         summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
         self._coordinator = Coordinator(summing, settings)

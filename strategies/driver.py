@@ -13,16 +13,16 @@ from flwr.app import Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from flower_secure.averaging.coordinator import Coordinator
+from flower_secure.averaging.mean import Mean
 from flower_secure.encoding.model import Model
 from flower_secure.errors import MismatchError, RoundError
+from flower_secure.flower import envelope
+from flower_secure.flower.envelope import Keys, Reply
 from flower_secure.protocol.link import NO_MOD, NO_REPLY, UNAPPROVED, Exchange, Replies, Steps
-from flower_secure.records import envelope
-from flower_secure.records.envelope import Keys, Reply
-from flower_secure.rounds.coordinator import Coordinator
-from flower_secure.rounds.mean import Mean
-from flower_secure.rounds.messages import TRAIN
-from flower_secure.rounds.report import RoundReport
 from flower_secure.strategies.auditing import Auditing
+from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.report import RoundReport
 from flower_secure.trust.audit.chain import Head
 
 _log = logging.getLogger("flwr.secure")

@@ -25,18 +25,18 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg, Strategy
 from flwr.serverapp import Grid
 
+from flower_secure.averaging.mean import Mean
 from flower_secure.errors import MismatchError, RoundError
+from flower_secure.flower import envelope
+from flower_secure.flower.arrays import from_parameters, to_parameters
+from flower_secure.flower.envelope import Keys
 from flower_secure.protocol.link import NO_MOD
-from flower_secure.records import envelope
-from flower_secure.records.arrays import from_parameters, to_parameters
-from flower_secure.records.envelope import Keys
-from flower_secure.rounds.mean import Mean
-from flower_secure.rounds.messages import TRAIN
+from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import StrategyCore, widen
 from flower_secure.strategies.driver import Assignment, Driver
-from flower_secure.strategies.shorthands import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
+from flower_secure.sums.messages import TRAIN
 
 __all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
 

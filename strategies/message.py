@@ -12,19 +12,19 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.records import envelope
-from flower_secure.records.arrays import to_array, to_model, to_record
-from flower_secure.records.envelope import Keys
-from flower_secure.rounds.messages import QUERY, TRAIN
+from flower_secure.flower import envelope
+from flower_secure.flower.arrays import to_array, to_model, to_record
+from flower_secure.flower.envelope import Keys
+from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
     checked_timeout,
     widen,
 )
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
-from flower_secure.strategies.shorthands import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
+from flower_secure.sums.messages import QUERY, TRAIN
 
 _log = logging.getLogger("flwr.secure")
 

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord
 from flwr.common import Parameters
 
 from flower_secure.encoding.model import Tensor
-from flower_secure.records.arrays import from_parameters, to_model, to_parameters, to_record
+from flower_secure.flower.arrays import from_parameters, to_model, to_parameters, to_record
 from flower_secure.strategies.wrappable import layers
 
 _BUILDERS: dict[str, Callable[[dict[str, Tensor]], object]] = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flower_secure.simulations.offline import prepare_offline_home
+from flower_secure.simulations.launch.offline import prepare_offline_home
 
 
 def pytest_configure(config):

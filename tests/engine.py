@@ -5,15 +5,15 @@ from fractions import Fraction
 
 import numpy as np
 
+from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.site import read_request
+from flower_secure.averaging.update import Result
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.settings import Settings
-from flower_secure.rounds.site import read_request
-from flower_secure.rounds.work import Result
-from flower_secure.simulations.in_memory import InMemory
+from flower_secure.simulations.launch.in_memory import InMemory
 
 PROTOCOLS = ["secret-share", "packed"]
 
@@ -34,7 +34,7 @@ class Federation(InMemory):
     """`carry(site, frame, deliver)` stands for the network, and returns the replies that arrive."""
 
     def __init__(self, protocol, threshold=None, risks=None, **settings):
-        super().__init__(make_protocol(protocol, threshold, risks), Settings(**settings))
+        super().__init__(make_protocol(protocol, threshold, risks), AveragingOptions(**settings))
         self.trainings = defaultdict(int)
         self.log = []
         self.carry = lambda site, frame, deliver: [deliver(frame)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from flower_secure.averaging.site import Site
 from flower_secure.crypto import threshold
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.errors import RoundError
@@ -12,9 +13,8 @@ from flower_secure.protocol.messages import Declined, Opening
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.pinning import CeremonyKey, Consortium, Pin
 from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordinator
-from flower_secure.rounds.site import Site
-from flower_secure.rounds.site_rules import SiteRules
-from flower_secure.simulations.in_memory import RUN
+from flower_secure.simulations.launch.in_memory import RUN
+from flower_secure.sums.rules import SiteRules
 from tests.engine import Federation, read_request
 
 SCHEMES = ["secret-share", "packed", "lattice"]

@@ -20,8 +20,8 @@ from flower_secure.cli.main import app
 from flower_secure.clients import PersonalHead
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal
-from flower_secure.simulations.own_site import load_own
-from flower_secure.simulations.settings import Settings, default_run_config
+from flower_secure.simulations.app.own_site import load_own
+from flower_secure.simulations.app.settings import Settings, default_run_config
 from flower_secure.trust.policy_file import DPTable, PolicyFile
 
 ROOT = Path(__file__).parents[1]

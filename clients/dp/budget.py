@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context
 
-from flower_secure.clients.dp.plan import Plan, Spending
+from flower_secure.clients.dp.budget_settings import BudgetSettings, Spending
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import Batch
 from flower_secure.errors import Refusal
@@ -20,7 +20,7 @@ _Progress = dict[str, dict[str, Any]]
 class Budget:
     """One run's budget under local noise."""
 
-    def __init__(self, plan: Plan, context: Context, ledger: Ledger | None) -> None:
+    def __init__(self, plan: BudgetSettings, context: Context, ledger: Ledger | None) -> None:
         self._plan, self._ledger = plan, ledger
         self._state, self._run_id = context.state, context.run_id
         # Flower carries the state over to the next run of a series.

@@ -13,13 +13,12 @@ from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from flower_secure.allowed import require_choice, require_positive
 from flower_secure.clients.dp.budget import Budget
+from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.check import choose_clipper
 from flower_secure.clients.dp.clipping import Clipper, trainable
 from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
-from flower_secure.clients.dp.plan import Plan
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import Batch, read_table
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
@@ -29,6 +28,7 @@ from flower_secure.encoding.model import Tensor as Array
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import handoff
 from flower_secure.privacy.ledger import MODES, Ledger
+from flower_secure.setting_checks import require_choice, require_positive
 from flower_secure.trust.audit.dataset import note_dataset
 
 _EVALUATION_ROWS = 1024
@@ -122,7 +122,7 @@ class DPClient(NumPyClient):
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
-        self._plan = Plan(
+        self._plan = BudgetSettings(
             epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule
         )
         require_choice("noise", noise, MODES)

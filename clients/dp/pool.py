@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from flower_secure.allowed import require_count
 from flower_secure.clients.dp.rows import Batch, number_patients
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.ledger import Account, Ledger
+from flower_secure.setting_checks import require_count
 
 
 class RoundLimit:

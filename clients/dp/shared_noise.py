@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.clipping import trainable
-from flower_secure.clients.dp.plan import Plan
 from flower_secure.errors import Refusal
 from flower_secure.privacy.handoff import Handoff
 
@@ -26,7 +26,9 @@ def require_no_terms(handoff: Handoff | None) -> None:
         )
 
 
-def require_terms(handoff: Handoff | None, mode: str, plan: Plan, clipping_norm: float) -> Handoff:
+def require_terms(
+    handoff: Handoff | None, mode: str, plan: BudgetSettings, clipping_norm: float
+) -> Handoff:
     """Refuse unless the mod will add noise that is at least as strict as the client's settings."""
     if handoff is None:
         raise _mismatch(f"noise={mode!r} is added by the mod: use ClientApp(mods=[secure_mod])")

@@ -38,7 +38,7 @@ def schema(
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import write_atomically
     from flower_secure.simulations import tables
-    from flower_secure.simulations.tables.review import describe_draft, describe_site
+    from flower_secure.tables.review import describe_draft, describe_site
 
     if check is not None:
         if any((label, positive, patient_column, site_column, drop, names, decimal, out)):

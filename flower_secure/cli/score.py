@@ -25,7 +25,7 @@ def score(
 ) -> None:
     """Score new rows with a saved model and the schema in it."""
     from flower_secure.files import write_atomically
-    from flower_secure.simulations.prediction import score_file
+    from flower_secure.simulations.models.prediction import score_file
 
     if out is not None and out.exists():
         raise FileError(f"{out} exists already, and is not overwritten")

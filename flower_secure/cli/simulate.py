@@ -5,8 +5,7 @@ from typing import Annotated, Any
 from typer import Option, echo
 from typer.core import TyperCommand
 
-from flower_secure.simulations.scenarios.catalogue import SCENARIOS
-from flower_secure.simulations.settings import (
+from flower_secure.simulations.app.settings import (
     AGGREGATIONS,
     NOISES,
     SCHEDULES,
@@ -15,6 +14,7 @@ from flower_secure.simulations.settings import (
     join_files,
     join_values,
 )
+from flower_secure.simulations.scenarios.catalogue import SCENARIOS
 
 _LISTS = ("--data", "--drop", "--positive")
 

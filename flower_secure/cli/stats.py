@@ -32,7 +32,7 @@ def stats(
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
     from flower_secure.simulations import tables
     from flower_secure.simulations.statistics import Question, on_one_machine
-    from flower_secure.simulations.tables.export import write_csv
+    from flower_secure.tables.export import write_csv
 
     question = Question(
         columns=tuple(column or ()),

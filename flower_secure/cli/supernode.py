@@ -20,7 +20,7 @@ def supernode(
     port: Annotated[int, Option(min=1, max=65535, help="A free port on loopback.")] = 9094,
 ) -> None:
     """Start a SuperNode that runs only the app bundles that the site's policy approves."""
-    from flower_secure.clients.supernode import run_supernode
+    from flower_secure.clients.node.supernode import run_supernode
 
     connection = {
         "superlink": superlink,

@@ -57,7 +57,7 @@ class Magnitudes:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Scaling:
     """The modulus, each tensor's range, and the least weight that keeps the tolerance."""
 
     bits: int
@@ -74,7 +74,7 @@ def fitting_bits(levels: float, sites: int, usual_bits: int, most_bits: int) -> 
 
 def precise_grid(
     seen: Magnitudes, errors: Sequence[float], sites: int, usual_bits: int, most_bits: int
-) -> Grid:
+) -> Scaling:
     """Choose a grid so fine that the mean of *any* of the sites is within half of these errors.
 
     Each site is off by half a step, so a step of the error times the least weight is enough.
@@ -89,12 +89,12 @@ def precise_grid(
     )
     if limit < _LEAST_ROOM * levels:
         # No promise can be made beforehand. The opened total weight decides.
-        return Grid(bits, ranges)
+        return Scaling(bits, ranges)
     widest = max((span / error for span, error in zip(ranges, errors, strict=True)), default=0)
-    return Grid(bits, ranges, min(seen.least_weight, band_top(widest / limit)))
+    return Scaling(bits, ranges, min(seen.least_weight, band_top(widest / limit)))
 
 
-def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Grid:
+def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Scaling:
     """Give each site this many bits, and add the sum's headroom."""
     bits = site_bits + (sites - 1).bit_length()
-    return Grid(bits, tuple(_LEAST_ROOM * bound for bound in seen.bounds))
+    return Scaling(bits, tuple(_LEAST_ROOM * bound for bound in seen.bounds))

@@ -11,8 +11,13 @@ from functools import lru_cache
 
 import dp_accounting
 
-from flower_secure.allowed import require_count, require_delta, require_positive, require_rate
 from flower_secure.errors import SettingError
+from flower_secure.setting_checks import (
+    require_count,
+    require_delta,
+    require_positive,
+    require_rate,
+)
 
 # Below this the noise protects nobody, and the accountant's tables grow without bound.
 LEAST_NOISE = 0.1

@@ -10,11 +10,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from flower_secure.allowed import require_choice, require_count, require_delta, require_positive
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.handoff import UNITS
+from flower_secure.setting_checks import (
+    require_choice,
+    require_count,
+    require_delta,
+    require_positive,
+)
 
 MODES = ("local", "distributed", "central")
 _TAG_BYTES = 16

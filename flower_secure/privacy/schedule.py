@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from flower_secure.allowed import require_choice, require_count
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_scale
+from flower_secure.setting_checks import require_choice, require_count
 
 SCHEDULES = ("constant", "rising", "falling")
 # The accountant's time grows with the number of distinct noise levels, not of rounds.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from flower_secure.allowed import require_choice, require_count, require_positive
 from flower_secure.privacy.handoff import NoiseTerms
+from flower_secure.setting_checks import require_choice, require_count, require_positive
 
 
 @dataclass(frozen=True, kw_only=True)

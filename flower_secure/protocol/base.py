@@ -23,7 +23,7 @@ Total = TypeVar("Total")
 
 
 @dataclass(frozen=True)
-class Seat:
+class SiteState:
     """Who a site is in this run, and what it remembers between messages."""
 
     site: int
@@ -47,8 +47,8 @@ class SiteProtocol(ABC):
     requests: ClassVar[tuple[type[Message], ...]]
     """The requests that `answer` takes."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, state: SiteState) -> None:
+        self.state = state
 
     def check(self, plan: Plan) -> None:  # noqa: B027
         """Refuse a plan whose terms the site will neither contribute to nor help open."""

@@ -8,7 +8,7 @@ from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import limbs
-from flower_secure.protocol.base import Memory, Seat, SiteProtocol
+from flower_secure.protocol.base import Memory, SiteProtocol, SiteState
 from flower_secure.protocol.claims import Claims
 from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
 from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
@@ -50,15 +50,15 @@ class Member:
     @cached_property
     def identity(self) -> Identity:
         """The site's key for this run, signed if it has a pin."""
-        identity = Identity(site=self.site, key=self.seat.key.public)
+        identity = Identity(site=self.site, key=self.state.key.public)
         return identity if self.pin is None else self.pin.vouch(identity, self.run)
 
     @cached_property
-    def seat(self) -> Seat:
+    def state(self) -> SiteState:
         """What the protocols work with."""
         if _KEY not in self.memory:
             raise Refusal(KEY_LOST, "the site has no key for this run, as after a restart")
-        return Seat(self.site, ChannelKey(self.memory[_KEY]), self.memory, self.pin)
+        return SiteState(self.site, ChannelKey(self.memory[_KEY]), self.memory, self.pin)
 
     def admit(self, plan: Plan) -> None:
         """Refuse a plan that this site will not contribute to, and claim one that it will."""
@@ -102,7 +102,7 @@ class Member:
         pinned = self.pin is not None
         for protocol in site_protocols():
             if (protocol.name, protocol.pinned) == (name, pinned):
-                return protocol(self.seat)
+                return protocol(self.state)
         level = "pinned" if pinned else "open"
         raise Refusal("wrong-protocol", f"{name!r} is no protocol of this site's {level} level")
 

@@ -30,7 +30,7 @@ class Card(Document):
     sealing_key: Hex32
 
 
-class Member(Fields):
+class RosterEntry(Fields):
     """A site. A light one takes part through a relay, and holds no share."""
 
     card: Card
@@ -43,7 +43,7 @@ class Roster(Document):
     kind = "roster"
 
     colluders: Annotated[int, Field(ge=0)]
-    members: tuple[Member, ...]
+    members: tuple[RosterEntry, ...]
     coordinator: Card | None
 
     @classmethod
@@ -55,8 +55,8 @@ class Roster(Document):
         coordinator: Card | None = None,
     ) -> Self:
         """Assemble a roster. The order of the cards does not change its fingerprint."""
-        members = [Member(card=card, light=False) for card in full]
-        members += [Member(card=card, light=True) for card in light]
+        members = [RosterEntry(card=card, light=False) for card in full]
+        members += [RosterEntry(card=card, light=True) for card in light]
         ordered = tuple(sorted(members, key=lambda member: member.card.name))
         # Checked first by itself, so that a mistake is not wrapped in pydantic's report.
         cls.model_construct(colluders=colluders, members=ordered, coordinator=coordinator)._check()

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.update import Result
 from flower_secure.crypto import channel
 from flower_secure.encoding.model import Model
 from flower_secure.errors import WireError
@@ -18,9 +20,7 @@ from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.paillier.messages import Deal, Dealt, Key
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.wire import Frame
-from flower_secure.rounds.settings import Settings
-from flower_secure.rounds.work import Result
-from flower_secure.simulations.in_memory import InMemory
+from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.simulations.overhead.cost import SECRET_SHARE, Cost, Setup
 from flower_secure.simulations.overhead.keys import timing_key
 
@@ -45,7 +45,7 @@ class MeasuredRounds(InMemory):
     """Rounds with their cost, in which the `silent` sites get their requests and do not answer."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(protocol_for(setup), Settings(bits=setup.bits))
+        super().__init__(protocol_for(setup), AveragingOptions(bits=setup.bits))
         self.silent: Collection[int] = ()
 
     def transmit(self, site: int, frame: bytes) -> Sequence[Frame]:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from flower_secure.simulations.dataset import pool
+from flower_secure.simulations.app.settings import SUM_NOISES, Settings
+from flower_secure.simulations.models.problem import Problem, Weights
 from flower_secure.simulations.report.rehearsal import rehearse
-from flower_secure.simulations.settings import SUM_NOISES, Settings
-from flower_secure.simulations.task import Task, Weights
+from flower_secure.tables.patients import pool
 
 MOST_SITES_ALONE = 12
 # Work is parameters × training rows × passes. These keep each part to some seconds of one core.
@@ -18,7 +18,7 @@ MOST_SITE_STEPS = 5000
 
 @dataclass
 class Baselines:
-    """`alone` goes by a site's place in the task. `left_out` says what is missing, and why."""
+    """`alone` goes by a site's place in the problem. `left_out` says what is missing, and why."""
 
     pooled: Weights | None = None
     fedavg: Weights | None = None
@@ -26,23 +26,23 @@ class Baselines:
     left_out: list[str] = field(default_factory=list)
 
 
-def train_baselines(task: Task, settings: Settings, parameters: int) -> Baselines:
-    baselines, work = Baselines(), parameters * sum(map(len, task.sites))
+def train_baselines(problem: Problem, settings: Settings, parameters: int) -> Baselines:
+    baselines, work = Baselines(), parameters * sum(map(len, problem.sites))
     if work <= MOST_WORK_FOR_A_PASS:
-        baselines.pooled = task.model.pooled_weights(pool(task.sites), settings.seed)
-        _train_alone(baselines, task, settings.seed)
+        baselines.pooled = problem.model.pooled_weights(pool(problem.sites), settings.seed)
+        _train_alone(baselines, problem, settings.seed)
     else:
         baselines.left_out.append(
             "The model is too large to train again here, so each site alone is left out, and the "
             "pooled model has no interval."
         )
-    rounds, steps = settings.num_rounds, task.recipe.steps_per_round
+    rounds, steps = settings.num_rounds, problem.recipe.steps_per_round
     if settings.noise in SUM_NOISES and settings.preset.unit == "patient":
         rounds = -(-rounds // steps)  # The run's rounds were single steps.
     passes = rounds * steps
-    if work * passes <= MOST_WORK_FOR_FEDAVG and len(task.sites) * passes <= MOST_SITE_STEPS:
+    if work * passes <= MOST_WORK_FOR_FEDAVG and len(problem.sites) * passes <= MOST_SITE_STEPS:
         plain = Settings(aggregation="plain", noise="off", rounds=rounds, seed=settings.seed)
-        baselines.fedavg = rehearse(task.sites, task.model, task.recipe, plain)
+        baselines.fedavg = rehearse(problem.sites, problem.model, problem.recipe, plain)
     else:
         baselines.left_out.append(
             "Plain FedAvg would be slow at this size, and is left out. For its score, run again "
@@ -51,18 +51,20 @@ def train_baselines(task: Task, settings: Settings, parameters: int) -> Baseline
     return baselines
 
 
-def _train_alone(baselines: Baselines, task: Task, seed: int) -> None:
-    able = [place for place, site in enumerate(task.sites) if np.ptp(site.labels) > 0]
-    if unable := len(task.sites) - len(able):
+def _train_alone(baselines: Baselines, problem: Problem, seed: int) -> None:
+    able = [place for place, site in enumerate(problem.sites) if np.ptp(site.labels) > 0]
+    if unable := len(problem.sites) - len(able):
         baselines.left_out.append(
             f"Sites whose rows are all of one class cannot train alone: {unable} of "
-            f"{len(task.sites)}."
+            f"{len(problem.sites)}."
         )
     if len(able) > MOST_SITES_ALONE:
-        able.sort(key=lambda place: -len(task.sites[place]))
+        able.sort(key=lambda place: -len(problem.sites[place]))
         able = [able[round(at)] for at in np.linspace(0, len(able) - 1, MOST_SITES_ALONE)]
         baselines.left_out.append(
-            f"Only {MOST_SITES_ALONE} of the {len(task.sites):,} sites were trained alone, evenly "
-            "spaced from the largest to the smallest."
+            f"Only {MOST_SITES_ALONE} of the {len(problem.sites):,} sites were trained alone, "
+            "evenly spaced from the largest to the smallest."
         )
-    baselines.alone = {place: task.model.pooled_weights(task.sites[place], seed) for place in able}
+    baselines.alone = {
+        place: problem.model.pooled_weights(problem.sites[place], seed) for place in able
+    }

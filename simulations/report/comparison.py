@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flower_secure.simulations.dataset import Patients, pool
+from flower_secure.simulations.models.problem import Problem, Weights
 from flower_secure.simulations.report.baselines import Baselines
 from flower_secure.simulations.report.intervals import Estimate, estimate, resample_aucs
-from flower_secure.simulations.task import Task, Weights
+from flower_secure.tables.patients import Patients, pool
 
 # With fewer rows in its second largest class, a site's own interval would say nothing.
 LEAST_ROWS_IN_A_CLASS = 5
@@ -43,45 +43,45 @@ class Comparison:
     test_rows: int
 
 
-def compare(task: Task, weights: Weights, baselines: Baselines) -> Comparison:
+def compare(problem: Problem, weights: Weights, baselines: Baselines) -> Comparison:
     others = [baselines.pooled, baselines.fedavg, *baselines.alone.values()]
-    auc, rivals = _race(task, _test_rows(task), weights, [each for each in others if each])
+    auc, rivals = _race(problem, _test_rows(problem), weights, [each for each in others if each])
     pooled = None if baselines.pooled is None else rivals.pop(0)
     fedavg = None if baselines.fedavg is None else rivals.pop(0)
     sites = [
         SiteAlone(
-            task.names[place] if task.names else f"site {place + 1}",
-            len(task.sites[place]),
+            problem.names[place] if problem.names else f"site {place + 1}",
+            len(problem.sites[place]),
             overall,
-            _at_home(task, place, weights, own),
+            _at_home(problem, place, weights, own),
         )
         for (place, own), overall in zip(baselines.alone.items(), rivals, strict=True)
     ]
-    rows = sum(map(len, task.sites))
-    return Comparison(auc, pooled, fedavg, sites, baselines.left_out, rows, len(task.test))
+    rows = sum(map(len, problem.sites))
+    return Comparison(auc, pooled, fedavg, sites, baselines.left_out, rows, len(problem.test))
 
 
-def _test_rows(task: Task) -> Patients:
+def _test_rows(problem: Problem) -> Patients:
     """Give the test rows their patients back, whose ids mean something only within a site."""
-    parts = enumerate(task.site_tests)
+    parts = enumerate(problem.site_tests)
     ids = [np.char.add(f"{place}:", part.ids) for place, part in parts if part.ids is not None]
-    if not ids or len(ids) < len(task.site_tests):
-        return task.test
-    return replace(pool(task.site_tests), ids=np.concatenate(ids))
+    if not ids or len(ids) < len(problem.site_tests):
+        return problem.test
+    return replace(pool(problem.site_tests), ids=np.concatenate(ids))
 
 
-def _at_home(task: Task, place: int, weights: Weights, own: Weights) -> Rival | None:
-    if not task.site_tests:
+def _at_home(problem: Problem, place: int, weights: Weights, own: Weights) -> Rival | None:
+    if not problem.site_tests:
         return None
-    test = task.site_tests[place]
+    test = problem.site_tests[place]
     if (np.unique(test.labels, return_counts=True)[1] >= LEAST_ROWS_IN_A_CLASS).sum() < 2:
         return None
-    return _race(task, test, weights, [own])[1][0]
+    return _race(problem, test, weights, [own])[1][0]
 
 
 def _race(
-    task: Task, test: Patients, weights: Weights, others: Sequence[Weights]
+    problem: Problem, test: Patients, weights: Weights, others: Sequence[Weights]
 ) -> tuple[Estimate, list[Rival]]:
-    logits = [task.model.logits(each, test.features) for each in (weights, *others)]
+    logits = [problem.model.logits(each, test.features) for each in (weights, *others)]
     ours, *theirs = resample_aucs(logits, test.labels, test.ids)
     return estimate(ours), [Rival(estimate(each), estimate(ours - each)) for each in theirs]

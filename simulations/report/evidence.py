@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.problem import Problem, Weights
 from flower_secure.simulations.report.baselines import train_baselines
 from flower_secure.simulations.report.comparison import Comparison, compare
 from flower_secure.simulations.report.leakage.canaries import CanaryAudit, audit_with_canaries
 from flower_secure.simulations.report.leakage.membership import Attack, infer_membership
 from flower_secure.simulations.report.quality import Quality, assess
-from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.task import Task, Weights
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Evidence:
     canaries: CanaryAudit | None
 
 
-def gather(task: Task, settings: Settings, weights: Weights, leakage_audit: bool) -> Evidence:
-    baselines = train_baselines(task, settings, sum(each.size for each in weights.values()))
+def gather(problem: Problem, settings: Settings, weights: Weights, leakage_audit: bool) -> Evidence:
+    baselines = train_baselines(problem, settings, sum(each.size for each in weights.values()))
     models = {"This run": weights, "Pooled": baselines.pooled, "Plain FedAvg": baselines.fedavg}
     qualities = {
-        name: assess(task.model.logits(each, task.test.features), task.test.labels)
+        name: assess(problem.model.logits(each, problem.test.features), problem.test.labels)
         for name, each in models.items()
         if each is not None
     }
@@ -37,11 +37,13 @@ def gather(task: Task, settings: Settings, weights: Weights, leakage_audit: bool
     unnamed = ["Negative", "Positive"] if count == 2 else [f"Class {n}" for n in range(count)]
     takes_canaries = settings.preset.unit == "patient"
     return Evidence(
-        comparison=compare(task, weights, baselines),
+        comparison=compare(problem, weights, baselines),
         qualities=qualities,
-        classes=task.classes or unnamed,
-        attack=infer_membership(task, weights),
-        control_attack=infer_membership(task, baselines.pooled) if baselines.pooled else None,
+        classes=problem.classes or unnamed,
+        attack=infer_membership(problem, weights),
+        control_attack=infer_membership(problem, baselines.pooled) if baselines.pooled else None,
         takes_canaries=takes_canaries,
-        canaries=audit_with_canaries(task, settings) if leakage_audit and takes_canaries else None,
+        canaries=audit_with_canaries(problem, settings)
+        if leakage_audit and takes_canaries
+        else None,
     )

@@ -15,18 +15,18 @@ from flwr.serverapp import Grid
 
 from flower_secure.clients import secure_mod
 from flower_secure.errors import RoundError
-from flower_secure.simulations.aggregation import build_strategy
-from flower_secure.simulations.dataset import Patients
-from flower_secure.simulations.direct_grid import DirectGrid
-from flower_secure.simulations.participation import FedAvgInTurns
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.settings import SUM_NOISES, Settings
-from flower_secure.simulations.site_training import train_round
-from flower_secure.simulations.task import Model, Weights
+from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.participation import FedAvgInTurns
+from flower_secure.simulations.app.settings import SUM_NOISES, Settings
+from flower_secure.simulations.app.site_training import train_round
+from flower_secure.simulations.launch.direct_grid import DirectGrid
+from flower_secure.simulations.models.problem import Classifier, Weights
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.tables.patients import Patients
 
 
 def rehearse(
-    sites: Sequence[Patients], model: Model, recipe: Recipe, settings: Settings
+    sites: Sequence[Patients], model: Classifier, recipe: Recipe, settings: Settings
 ) -> Weights:
     """Train with every site in every round. Noise that needs the secure sum gets the real one."""
     secure = settings.noise in SUM_NOISES

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flower_secure.simulations.app.settings import SUM_NOISES
 from flower_secure.simulations.report.findings import Summary
-from flower_secure.simulations.settings import SUM_NOISES
 
 
 class Party(NamedTuple):

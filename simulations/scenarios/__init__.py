@@ -1,1 +1,1 @@
-"""The built-in scenarios: `catalogue` has their settings, and one module each has the task."""
+"""The built-in scenarios: `catalogue` has their settings, and one module each has the problem."""

@@ -10,7 +10,7 @@ class Scenario:
     Attributes
     ----------
     module
-        The module of this package whose `load` gives the task.
+        The module of this package whose `load` gives the problem.
     unit, unit_name
         What ε protects, "patient" or "site", and how the output words it.
     fresh_ledgers

@@ -10,11 +10,11 @@ import numpy as np
 from torch import nn
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.dataset import Patients, hold_out, pool, split_among_sites
-from flower_secure.simulations.image_files import read_images
-from flower_secure.simulations.network import Network
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.task import Source, Task
+from flower_secure.simulations.models.network import TorchClassifier
+from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.scenarios.image_files import read_images
+from flower_secure.tables.patients import Patients, hold_out, pool, split_among_sites
 
 SIDE = 64
 GENERATED_IMAGES = 8000
@@ -41,16 +41,16 @@ def build_cnn(channels: int = 1, outputs: int = 1) -> nn.Module:
     )
 
 
-def load(source: Source) -> Task:
+def load(source: Source) -> Problem:
     if source.files:
         return _from_files(source.files, source.seed)
     training, test = hold_out(generate_scans(GENERATED_IMAGES, source.seed), source.seed)
-    return Task(
+    return Problem(
         title="Bright spots in made-up scans",
         generated=True,
         sites=split_among_sites(training, source.sites),
         test=test,
-        model=Network(build_cnn, pooled_epochs=2),
+        model=TorchClassifier(build_cnn, pooled_epochs=2),
         recipe=RECIPE,
         metadata=_describe_input(channels=1),
     )
@@ -73,7 +73,7 @@ def generate_scans(count: int, seed: int) -> Patients:
     return Patients((2 * brightness - 1)[:, None], labels)
 
 
-def _from_files(files: Sequence[Path], seed: int) -> Task:
+def _from_files(files: Sequence[Path], seed: int) -> Problem:
     hospitals = {path: read_images(path, SIDE) for path in files}
     channels = hospitals[files[0]].features.shape[1]
     for path, rows in hospitals.items():
@@ -92,12 +92,12 @@ def _from_files(files: Sequence[Path], seed: int) -> Task:
     ]
     # Only the order of magnitude, which distributed and central noise need for their divisor.
     size = int(float(f"{sum(site.count_patients() for site in sites):.0e}"))
-    return Task(
+    return Problem(
         title="Your images",
         generated=False,
         sites=sites,
         test=pool(tests),
-        model=Network(partial(build_cnn, channels, 1 if classes == 2 else classes), 2),
+        model=TorchClassifier(partial(build_cnn, channels, 1 if classes == 2 else classes), 2),
         recipe=replace(RECIPE, public_size=size),
         names=[path.stem for path in files],
         site_tests=tests,

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from flower_secure.simulations.dataset import Patients, pool
-from flower_secure.simulations.network import Network
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.task import Source, Task
+from flower_secure.simulations.models.network import TorchClassifier
+from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.tables.patients import Patients, pool
 
 FEATURES, ACTIVITIES = 64, 4
 READINGS_PER_DEVICE = 40
@@ -23,16 +23,16 @@ RECIPE = Recipe(
 )
 
 
-def load(source: Source) -> Task:
+def load(source: Source) -> Problem:
     rng = np.random.default_rng(source.seed)
     signatures = rng.normal(scale=0.35, size=(ACTIVITIES, FEATURES))
     devices = [_generate_device(rng, signatures) for _ in range(TEST_DEVICES + source.sites)]
-    return Task(
+    return Problem(
         title="Activities from made-up wearable sensors",
         generated=True,
         sites=devices[TEST_DEVICES:],
         test=pool(devices[:TEST_DEVICES]),
-        model=Network(partial(nn.Linear, FEATURES, ACTIVITIES), pooled_learning_rate=0.01),
+        model=TorchClassifier(partial(nn.Linear, FEATURES, ACTIVITIES), pooled_learning_rate=0.01),
         recipe=RECIPE,
     )
 

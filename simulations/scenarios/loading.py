@@ -1,14 +1,14 @@
-"""From a run's settings to its task."""
+"""From a run's settings to its problem."""
 
 from functools import lru_cache
 from importlib import import_module
 
-from flower_secure.simulations.data_files import fingerprint
-from flower_secure.simulations.settings import TABLES, Settings
-from flower_secure.simulations.task import Source, Task
+from flower_secure.simulations.app.data_files import fingerprint
+from flower_secure.simulations.app.settings import TABLES, Settings
+from flower_secure.simulations.models.problem import Problem, Source
 
 
-def load_task(settings: Settings) -> Task:
+def load_problem(settings: Settings) -> Problem:
     """Raises FileError for a file of the user's that cannot be used."""
     if settings.scenario == TABLES:
         return _load(settings.preset.module, settings, fingerprint(settings.shared_files))
@@ -18,7 +18,7 @@ def load_task(settings: Settings) -> Task:
 
 # A Ray worker plays many sites, in every round. The fingerprint notices a file that has changed.
 @lru_cache(maxsize=1)
-def _load(module: str, source: Source | Settings, _fingerprint: str) -> Task:
+def _load(module: str, source: Source | Settings, _fingerprint: str) -> Problem:
     # By name, so that only a scenario with a network pays for loading torch.
-    task: Task = import_module(f"{__package__}.{module}").load(source)
-    return task
+    problem: Problem = import_module(f"{__package__}.{module}").load(source)
+    return problem

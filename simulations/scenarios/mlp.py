@@ -3,10 +3,10 @@
 import numpy as np
 from torch import nn
 
-from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
-from flower_secure.simulations.network import Network
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.task import Source, Task
+from flower_secure.simulations.models.network import TorchClassifier
+from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.tables.patients import Patients, hold_out, split_among_sites
 
 SIDE = 28
 GENERATED_IMAGES = 16_000
@@ -38,14 +38,14 @@ def build_mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(SIDE * SIDE, 128), nn.ReLU(), nn.Linear(128, len(DIGITS)))
 
 
-def load(source: Source) -> Task:
+def load(source: Source) -> Problem:
     training, test = hold_out(generate_digits(GENERATED_IMAGES, source.seed), source.seed)
-    return Task(
+    return Problem(
         title="Made-up seven-segment digits",
         generated=True,
         sites=split_among_sites(training, source.sites),
         test=test,
-        model=Network(build_mlp),
+        model=TorchClassifier(build_mlp),
         recipe=RECIPE,
     )
 

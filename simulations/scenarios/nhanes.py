@@ -6,10 +6,10 @@ from importlib.resources import files
 
 import numpy as np
 
-from flower_secure.simulations.dataset import Patients, deal, hold_out, split_among_sites
-from flower_secure.simulations.logistic import Logistic
-from flower_secure.simulations.recipe import Recipe
-from flower_secure.simulations.task import Source, Task
+from flower_secure.simulations.models.logistic import Logistic
+from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.tables.patients import Patients, deal, hold_out, split_among_sites
 
 LABEL = "diabetes"
 
@@ -40,9 +40,9 @@ RECIPE = Recipe(
 )
 
 
-def load(source: Source) -> Task:
+def load(source: Source) -> Problem:
     training, test = hold_out(load_nhanes(), source.seed)
-    return Task(
+    return Problem(
         title="Diabetes in NHANES 2017–2018",
         generated=False,
         sites=split_among_sites(training, source.sites),

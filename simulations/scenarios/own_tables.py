@@ -1,4 +1,4 @@
-"""The user's tables as a task. A deployment's coordinator has their schema, and no rows."""
+"""The user's tables as a problem. A deployment's coordinator has their schema, and no rows."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,13 +7,14 @@ import numpy as np
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations import tables
-from flower_secure.simulations.dataset import Patients, pool
-from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.table_models import table_model
-from flower_secure.simulations.table_recipe import ASSUMED_PATIENTS, table_recipe
-from flower_secure.simulations.table_schema import encoding_digest, run_schema
-from flower_secure.simulations.tables import Schema, Table, limits
-from flower_secure.simulations.task import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Task
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.problem import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Problem
+from flower_secure.simulations.models.table_models import table_model
+from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
+from flower_secure.simulations.tables import Schema, Table
+from flower_secure.tables import limits
+from flower_secure.tables.patients import Patients, pool
 
 DRAFTED = (
     "The schema was drafted from the patients' rows, and ε does not cover that step: its ranges "
@@ -26,7 +27,7 @@ BY_PATIENT = (
 )
 
 
-def load(settings: Settings) -> Task:
+def load(settings: Settings) -> Problem:
     schema = run_schema(settings)
     if not settings.files:
         return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
@@ -40,23 +41,23 @@ def load(settings: Settings) -> Task:
         )
     patients = sum(rows.count_patients() for rows in training)
     size = settings.public_size or int(float(f"{patients:.0e}"))
-    task = _without_rows(replace(settings, sites=len(sites)), schema, size)
+    problem = _without_rows(replace(settings, sites=len(sites)), schema, size)
     return replace(
-        task,
+        problem,
         sites=training,
         test=test,
         names=[site.name for site in sites],
         site_tests=tests,
-        notes=[*task.notes, _not_covered(settings)],
+        notes=[*problem.notes, _not_covered(settings)],
         file_notes=[note for site in sites for note in site.notes],
     )
 
 
-def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Task:
+def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Problem:
     width = len(tables.feature_names(schema))
     if not width:
         raise FileError("the schema leaves no number or category to learn from")
-    return Task(
+    return Problem(
         title=f"Predicting {schema.label!r} from your tables",
         generated=False,
         sites=[],

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.update import Result
 from flower_secure.errors import SettingError
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.rounds.messages import QUERY
-from flower_secure.rounds.settings import Settings
-from flower_secure.rounds.work import Result
-from flower_secure.simulations.in_memory import InMemory
-from flower_secure.simulations.ledgers import kept_ledger
+from flower_secure.simulations.app.ledgers import kept_ledger
+from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
 from flower_secure.simulations.statistics.figures import Figure, read_figures
 from flower_secure.simulations.statistics.question import METRIC, Question, Tally
 from flower_secure.simulations.tables import Table
+from flower_secure.sums.messages import QUERY
 
 
 def statistics_of(
@@ -44,7 +44,7 @@ def statistics_of(
         if ledgers is not None and question.epsilon is not None:
             ledger = kept_ledger(ledgers, number, cap, question.epsilon, question.delta)
         results.append(Result(1, metrics=site_answer(question, table, ledger, run_id)))
-    settings = Settings(min_sites=len(sites), total_metrics=[METRIC])
+    settings = AveragingOptions(min_sites=len(sites), total_metrics=[METRIC])
     mean = InMemory(SecretShareCoordinator(Risks()), settings).average({}, results, QUERY)
     return read_figures(tally, np.array(mean.metrics[METRIC]))
 

@@ -9,8 +9,8 @@ from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from flower_secure.errors import Refusal
+from flower_secure.flower.envelope import Keys, config_digest
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.records.envelope import Keys, config_digest
 from flower_secure.simulations.statistics.answering import site_answer
 from flower_secure.simulations.statistics.figures import Figure, read_figures
 from flower_secure.simulations.statistics.question import METRIC, Question, Tally

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import tomli_w
 
-from flower_secure.simulations.offline import prepare_offline_home
+from flower_secure.simulations.launch.offline import prepare_offline_home
 from tests.deployment.manual import commands
 
 LOOPBACK = "127.0.0.1"
@@ -37,7 +37,7 @@ class Process:
 
     def __init__(self, script, log_path, environment):
         self._log_path = log_path
-        guard = [sys.executable, "-P", "-m", "flower_secure.simulations.process_guard"]
+        guard = [sys.executable, "-P", "-m", "flower_secure.simulations.launch.process_guard"]
         with log_path.open("w") as log:
             self._guard = subprocess.Popen(
                 [*guard, "bash", "-euc", script],

@@ -19,7 +19,7 @@ from flwr.supercore.run import Run
 from flwr.supernode.main import create_app
 from flwr.supernode.nodestate import NodeStateFactory
 
-from flower_secure.clients.bundle import Bundle
+from flower_secure.clients.node.bundle import Bundle
 from tests.consortium_files import make_consortium
 from tests.deployment.federation import LOOPBACK, PATIENCE_SECONDS
 from tests.deployment.marking_app import MarkingApp
@@ -52,7 +52,12 @@ class Node:
         self.state.create_task(task_type=kind, run_id=RUN, fab_hash=run.fab_hash)
         self._store_query()
         arguments = [self.folder / "secret", self.files.policy("site-0"), os.getpid(), self.folder]
-        worker = [sys.executable, "-m", "flower_secure.clients.worker", f"{LOOPBACK}:{self._port}"]
+        worker = [
+            sys.executable,
+            "-m",
+            "flower_secure.clients.node.worker",
+            f"{LOOPBACK}:{self._port}",
+        ]
         subprocess.run([*worker, *map(str, arguments)], check=True, timeout=PATIENCE_SECONDS)
         (reply,) = self.state.get_messages_legacy(is_reply=True)
         return reply

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from flower_secure.simulations.launcher import run_flower_app
+from flower_secure.simulations.launch.launcher import run_flower_app
 
 pytestmark = pytest.mark.slow
 

@@ -22,8 +22,8 @@ from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
 from flower_secure.protocol.paillier.signed import Transcript
-from flower_secure.simulations.output import read_summary
-from flower_secure.simulations.prediction import score_file
+from flower_secure.simulations.app.output import read_summary
+from flower_secure.simulations.models.prediction import score_file
 from flower_secure.simulations.tables import load_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.trust import documents, journal

@@ -28,11 +28,11 @@ class OffsetSite(SiteProtocol):
 
     def protect(self, plan, brief, values):
         return Share(
-            vector=ring.pack(ring.as_words(values) + self.seat.site, plan.bits), attachment=b""
+            vector=ring.pack(ring.as_words(values) + self.state.site, plan.bits), attachment=b""
         )
 
     def answer(self, request):
-        return Offset(value=self.seat.site)
+        return Offset(value=self.state.site)
 
 
 class OffsetCoordinator(CoordinatorProtocol):

@@ -11,7 +11,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Hello, Identity, Share
 from flower_secure.protocol.paillier.messages import Dealt, Part
 from flower_secure.protocol.secret_share.messages import Seeds
-from flower_secure.rounds.messages import Contribute, Contribution
+from flower_secure.sums.messages import Contribute, Contribution
 from tests.engine import PROTOCOLS, Federation, random_round, read_request, refusal_code
 
 REPLIES = (Identity, Declined, Dealt, Part, Seeds, Contribution)

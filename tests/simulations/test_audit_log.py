@@ -3,9 +3,9 @@ import tempfile
 import pytest
 
 from flower_secure.errors import RoundError
-from flower_secure.records.home import audit_folder
-from flower_secure.simulations.server_app import coordinate
-from flower_secure.simulations.settings import Settings
+from flower_secure.flower.home import audit_folder
+from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.app.settings import Settings
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import read_log

@@ -4,10 +4,10 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.errors import Refusal
 from flower_secure.simulations import client_app
-from flower_secure.simulations.ledgers import virtual_ledgers
-from flower_secure.simulations.logistic import Logistic
+from flower_secure.simulations.app.ledgers import virtual_ledgers
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.scenarios.nhanes import RECIPE
-from flower_secure.simulations.settings import Settings
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
 NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]

@@ -13,9 +13,9 @@ import pytest
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations.offline import prepare_offline_home
-from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.simulate import run_simulation
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.launch.offline import prepare_offline_home
+from flower_secure.simulations.launch.simulate import run_simulation
 
 LOOPBACK = "127.0.0.1"
 # `ray start` joins no second node while Ray is kept on loopback. This class of Ray's does.
@@ -37,7 +37,7 @@ def cluster():
 
     The guard ends all that the cluster started, by process id, when its input closes.
     """
-    command = [sys.executable, "-P", "-m", "flower_secure.simulations.process_guard"]
+    command = [sys.executable, "-P", "-m", "flower_secure.simulations.launch.process_guard"]
     # Ray's sockets need a short path. As on other machines, it is not the run's temporary folder.
     with (
         tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder,

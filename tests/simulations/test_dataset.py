@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations.dataset import Patients, hold_out, split_among_sites
-from flower_secure.simulations.logistic import Logistic
+from flower_secure.simulations.models.logistic import Logistic
+from flower_secure.simulations.models.scoring import score
 from flower_secure.simulations.scenarios.catalogue import SCENARIOS
 from flower_secure.simulations.scenarios.nhanes import load_nhanes
-from flower_secure.simulations.scoring import score
+from flower_secure.tables.patients import Patients, hold_out, split_among_sites
 
 
 def numbered(count):

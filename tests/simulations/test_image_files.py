@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.image_files import read_images
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.settings import Settings, join_files
+from flower_secure.simulations.app.settings import Settings, join_files
+from flower_secure.simulations.scenarios.image_files import read_images
+from flower_secure.simulations.scenarios.loading import load_problem
 
 ROWS = 8
 
@@ -17,7 +17,7 @@ def write(path, seed=0, **changes):
 
 
 def task_of(*paths):
-    return load_task(Settings(scenario="imaging", data=join_files(list(map(str, paths)))))
+    return load_problem(Settings(scenario="imaging", data=join_files(list(map(str, paths)))))
 
 
 @pytest.mark.parametrize("white", [np.uint8(255), np.float16(1), np.float64(1)])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from flower_secure.simulations.launcher import RunError, run_flower_app
+from flower_secure.simulations.launch.launcher import RunError, run_flower_app
 
 PYPROJECT = """
 [project]

@@ -19,14 +19,14 @@ from flower_secure.cli.main import app
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations import tables
-from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.output import write_results
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.server_app import coordinate
-from flower_secure.simulations.settings import Settings, join_files, join_values, split_values
-from flower_secure.simulations.table_schema import run_schema
-from flower_secure.simulations.tables import limits
+from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
+from flower_secure.simulations.app.output import write_results
+from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
+from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
+from flower_secure.tables import limits
 from tests.simulation_grid import grid_for
 
 FACTORY = """
@@ -116,10 +116,10 @@ def run(settings, grid=None):
 
 
 def save_pooled(settings):
-    task = load_task(settings)
-    weights = task.model.pooled_weights(task.sites[0], 0)
+    problem = load_problem(settings)
+    weights = problem.model.pooled_weights(problem.sites[0], 0)
     weights = {name: np.ascontiguousarray(values) for name, values in weights.items()}
-    write_results(Path(settings.out), weights, task.metadata, {})
+    write_results(Path(settings.out), weights, problem.metadata, {})
     return Path(settings.out, "model.safetensors")
 
 
@@ -153,13 +153,13 @@ def test_without_a_patient_column_epsilon_is_said_to_be_for_a_row(one_file, capl
 
 @pytest.mark.parametrize("split", [{}, {"skew": 0.1}, {"site_column": "ward"}])
 def test_a_patient_is_at_one_site_and_on_one_side(one_file, split):
-    task = load_task(replace(one_file, drop="stage,pulse,ward", **split))
-    parts = [*task.sites, *task.site_tests]
+    problem = load_problem(replace(one_file, drop="stage,pulse,ward", **split))
+    parts = [*problem.sites, *problem.site_tests]
     ages = [set(part.features[:, 0]) for part in parts]
     assert sum(map(len, ages)) == len(set().union(*ages)) == 300
     assert [2 * part.count_patients() for part in parts] == list(map(len, parts))
-    assert (np.ptp([site.labels.mean() for site in task.sites]) > 0.3) == ("skew" in split)
-    assert ("=1+1" in task.names) == ("site_column" in split)
+    assert (np.ptp([site.labels.mean() for site in problem.sites]) > 0.3) == ("skew" in split)
+    assert ("=1+1" in problem.names) == ("site_column" in split)
 
 
 @pytest.mark.parametrize("model", ["logistic", "mlp", "ward_models:build"])
@@ -199,13 +199,13 @@ def test_a_bad_file_is_refused_in_one_line_before_anything_starts(
 def test_the_limit_on_encoded_values_is_for_all_sites_together(one_file, monkeypatch):
     monkeypatch.setattr(limits, "FEATURE_VALUES", 2000)
     with pytest.raises(FileError, match="more than 2,000 values"):
-        load_task(one_file)
+        load_problem(one_file)
 
 
 def test_a_label_with_one_class_is_refused(one_file):
     write(one_file.data, visits(60).assign(died="no"))
     with pytest.raises(FileError, match=r"all\.csv, column 'died'"):
-        load_task(one_file)
+        load_problem(one_file)
 
 
 def test_a_column_called_auto_survives_the_run_config(one_file):
@@ -225,7 +225,7 @@ def test_a_note_on_a_file_is_in_no_result(deployment, tmp_path):
     rows.loc[4, "age"] = 900
     data = join_files([write(tmp_path / "south.csv", rows), sites[0]["data"], sites[1]["data"]])
     settings = replace(settings, data=data, rounds=1)
-    (note,) = (note for note in load_task(settings).file_notes if "'age'" in note)
+    (note,) = (note for note in load_problem(settings).file_notes if "'age'" in note)
     assert "south.csv, row 6" in note
     assert "row 6" not in json.dumps(run(settings))
 
@@ -241,7 +241,7 @@ def test_a_note_on_a_file_is_in_no_result(deployment, tmp_path):
 )
 def test_settings_that_do_not_fit_the_data_are_refused(one_file, factory, change, allowed):
     with pytest.raises(SettingError, match=allowed):
-        load_task(replace(one_file, **change))
+        load_problem(replace(one_file, **change))
 
 
 def test_settings_complete_a_schema_and_never_contradict_it(deployment):
@@ -255,7 +255,7 @@ def test_settings_complete_a_schema_and_never_contradict_it(deployment):
 
 def test_a_virtual_site_reads_no_schema_that_the_coordinator_does_not_have(deployment, one_file):
     settings = replace(deployment[0], data=one_file.data, ledger="none")
-    first = load_task(settings).model.initial_weights(0)
+    first = load_problem(settings).model.initial_weights(0)
     arrays = ArrayRecord({name: Array(values) for name, values in first.items()})
     config = ConfigRecord({FINGERPRINT_KEY: fingerprint(settings.files)})
     with pytest.raises(RoundError, match="3 × no-data"):

@@ -20,7 +20,7 @@ def is_alive(pid):
 
 
 def test_the_guard_ends_orphans_in_other_sessions_and_spares_bystanders():
-    command = [sys.executable, "-m", "flower_secure.simulations.process_guard"]
+    command = [sys.executable, "-m", "flower_secure.simulations.launch.process_guard"]
     command += [sys.executable, "-c", FAMILY]
     with (
         subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander,

@@ -5,12 +5,12 @@ import sys
 
 from typer import unstyle
 
-from flower_secure.simulations.progress import ProgressFilter
+from flower_secure.simulations.app.progress import ProgressFilter
 
 COORDINATOR = """
 import logging
 import flwr, opacus
-from flower_secure.simulations.progress import announce
+from flower_secure.simulations.app.progress import announce
 
 log = logging.getLogger("flwr")
 log.warning("A default will change")

@@ -11,19 +11,19 @@ from flwr.app import Array, ArrayRecord, ConfigRecord
 from safetensors.numpy import load_file
 
 from flower_secure.errors import RoundError, SettingError
-from flower_secure.simulations.data_files import FINGERPRINT_KEY, fingerprint
+from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
+from flower_secure.simulations.app.settings import Settings, join_files
+from flower_secure.simulations.models.scoring import score
 from flower_secure.simulations.scenarios.imaging import build_cnn, generate_scans
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.scoring import score
-from flower_secure.simulations.server_app import coordinate
-from flower_secure.simulations.settings import Settings, join_files
+from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.strategies import SecretShareStrategy
 from tests.simulation_grid import grid_for, virtual_sites
 
 
 def train_once(settings, grid, config=()):
     """Be a coordinator that asks for no noise, whatever its run config says."""
-    first = load_task(settings).model.initial_weights(0)
+    first = load_problem(settings).model.initial_weights(0)
     arrays = ArrayRecord({name: Array(values) for name, values in first.items()})
     SecretShareStrategy().start(grid, arrays, 1, train_config=ConfigRecord(dict(config)))
 

@@ -5,8 +5,8 @@ import pytest
 from flower_secure.errors import SettingError
 from flower_secure.privacy import schedule
 from flower_secure.protocol.paillier import schemes
-from flower_secure.simulations.settings import SCHEDULES, SCHEMES, Settings, default_run_config
-from flower_secure.simulations.simulate import write_app
+from flower_secure.simulations.app.settings import SCHEDULES, SCHEMES, Settings, default_run_config
+from flower_secure.simulations.launch.simulate import write_app
 
 
 @pytest.mark.parametrize(

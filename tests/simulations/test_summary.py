@@ -1,8 +1,8 @@
-from flower_secure.rounds.report import RoundReport
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.scoring import Score
-from flower_secure.simulations.settings import Settings
-from flower_secure.simulations.summary import summarise
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.app.summary import summarise
+from flower_secure.simulations.models.scoring import Score
+from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.sums.report import RoundReport
 
 
 def spent(epsilon, steps):
@@ -17,7 +17,7 @@ def test_dropouts_and_failed_rounds_keep_what_was_spent():
     failed.public = {1: spent(0.3, 10)}
     reports = [first, failed]
     summary = summarise(
-        Settings(), load_task(Settings()), reports, [Score(0.7, 0.8)] * 2, Score(0.8, 0.9)
+        Settings(), load_problem(Settings()), reports, [Score(0.7, 0.8)] * 2, Score(0.8, 0.9)
     )
     assert (summary["rounds"], summary["epsilon"]) == (1, 0.3)
     assert [entry["epsilon"] for entry in summary["history"]] == [0.2, 0.3]

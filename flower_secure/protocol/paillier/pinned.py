@@ -47,7 +47,7 @@ class PinnedPaillierSite(PaillierSite):
 
     def check(self, plan: Plan) -> None:
         """Insist on the pinned key, and on a threshold at which no two groups open two sums."""
-        pin = self.seat.pinned
+        pin = self.state.pinned
         pin.require_scheme(wire.decode(plan.terms, Terms).scheme)
         key = signed.pinned_scheme(pin.consortium, plan)[0].key
         if 2 * key.threshold <= key.holders + pin.consortium.colluders:
@@ -57,13 +57,13 @@ class PinnedPaillierSite(PaillierSite):
         self, plan: Plan, key: PublicKey, ciphertexts: Sequence[mpz], exponents: Sequence[int]
     ) -> bytes:
         """Show that the site knows what it encrypted, so it cannot be another's ciphertext."""
-        context = signed.proof_context(plan, self.seat.site)
+        context = signed.proof_context(plan, self.state.site)
         return proofs.prove_plaintexts(key, ciphertexts, exponents, context)
 
     def answer(self, request: Message) -> ProvenPart:
         """Verify the contributions, add them and decrypt that sum in part."""
         assert isinstance(request, DecryptSigned)
-        pin = self.seat.pinned
+        pin = self.state.pinned
         pinned, scheme = signed.pinned_scheme(pin.consortium, request.plan)
         try:
             total = signed.verified_sum(pin.consortium, request.plan, request.contributions)

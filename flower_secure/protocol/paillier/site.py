@@ -64,7 +64,7 @@ class PaillierSite(SiteProtocol):
             raise WireError("the number of ciphertexts is not the plan's")
         try:
             label = terms.key.share_label(request.holder)
-            secret = self.seat.key.unseal(bytes(request.sealed_share), label)
+            secret = self.state.key.unseal(bytes(request.sealed_share), label)
         except WireError as error:
             raise Refusal(KEY_LOST, str(error)) from None
         share = KeyShare(request.holder, int.from_bytes(secret))

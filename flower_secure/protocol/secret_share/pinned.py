@@ -67,7 +67,7 @@ class PinnedSecretShareSite(SecretShareSite):
 
     def check(self, plan: Plan) -> None:
         """Insist on the complete graph, and on the quorum as the threshold."""
-        pin = self.seat.pinned
+        pin = self.state.pinned
         pin.require_scheme("secret-share")
         if wire.decode(plan.terms, Terms) != _terms(pin.consortium, len(plan.cohort)):
             detail = f"the graph must be complete, with a threshold of {pin.consortium.quorum}"
@@ -76,17 +76,17 @@ class PinnedSecretShareSite(SecretShareSite):
     def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
         """Take the neighbours' keys from the plan's signed identities."""
         known = {identity.site: identity for identity in plan.identities}
-        neighbours = tuple(known[site] for site in Graph(plan).neighbours(self.seat.site))
+        neighbours = tuple(known[site] for site in Graph(plan).neighbours(self.state.site))
         return super().protect(plan, wire.encode(Neighbours(identities=neighbours)), values)
 
     def answer(self, request: Message) -> Message:
         """Sign a list, or reveal the seeds that a signed list calls for."""
         assert isinstance(request, Endorse | UnmaskAgreed)
-        pin, plan = self.seat.pinned, request.plan
+        pin, plan = self.state.pinned, request.plan
         if isinstance(request, Endorse):
             self.recall(plan, Graph(plan), frozenset(request.dropped))
             signature = pin.signature("dropout list", *_story(plan, request.dropped))
-            return Endorsement(site=self.seat.site, signature=signature)
+            return Endorsement(site=self.state.site, signature=signature)
         signed = len(_endorsers(pin.consortium, plan, request.dropped, request.endorsements))
         if signed < pin.consortium.quorum:
             detail = f"{signed} sites signed the dropouts, and {pin.consortium.quorum} must"

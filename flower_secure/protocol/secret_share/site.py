@@ -34,7 +34,7 @@ class SecretShareSite(SiteProtocol):
 
     def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
         """Add the self-mask and one mask for each neighbour, and share the seeds."""
-        graph, me = Graph(plan), self.seat.site
+        graph, me = Graph(plan), self.state.site
         neighbours = graph.neighbours(me)
         identities = wire.decode(brief, Neighbours).identities
         if [identity.site for identity in identities] != neighbours:
@@ -42,7 +42,7 @@ class SecretShareSite(SiteProtocol):
         size = _KEY_BYTES + shamir.SEED_MATERIAL_BYTES
         # The ids matter: a site that claims another's key must not get that one's seeds.
         agreed = [
-            self.seat.key.agree(
+            self.state.key.agree(
                 peer.key, "pair", plan.digest + _address(*sorted((me, peer.site))), size
             )
             for peer in identities
@@ -61,13 +61,13 @@ class SecretShareSite(SiteProtocol):
             for key, share, other in zip(keys, shares, neighbours, strict=True)
         ]
         kept = _Kept(plan=plan.digest, seeds=seeds.tobytes(), envelope_keys=keys)
-        self.seat.memory[_KEPT] = wire.encode(kept)
+        self.state.memory[_KEPT] = wire.encode(kept)
         return Share(vector=ring.pack(words, plan.bits), attachment=b"".join(envelopes))
 
     def answer(self, request: Message) -> Message:
         """Reveal, for this site and each surviving neighbour, the seeds that are due."""
         assert isinstance(request, Unmask)
-        plan, dropped, me = request.plan, frozenset(request.dropped), self.seat.site
+        plan, dropped, me = request.plan, frozenset(request.dropped), self.state.site
         graph = Graph(plan)
         kept = self.recall(plan, graph, dropped)
         keys = dict(zip(graph.neighbours(me), kept.envelope_keys, strict=True))
@@ -80,18 +80,18 @@ class SecretShareSite(SiteProtocol):
             envelope = request.envelopes[at * size : (at + 1) * size]
             shares = channel.open_envelope(keys[other], envelope, _address(other, me))
             revealed.append(_rows(shares)[graph.due_rows(other, dropped)])
-        del self.seat.memory[_KEPT]
+        del self.state.memory[_KEPT]
         return Seeds(elements=np.concatenate(revealed).tobytes())
 
     def recall(self, plan: Plan, graph: Graph, dropped: frozenset[int]) -> _Kept:
         """Return the secrets of this very sum, if enough of its cohort survives."""
-        stored = self.seat.memory.get(_KEPT)
+        stored = self.state.memory.get(_KEPT)
         if stored is None or (kept := wire.decode(stored, _Kept)).plan != plan.digest:
             raise Refusal("unknown-sum", "this is not the sum that the site last contributed to")
-        if self.seat.site in dropped or not dropped <= set(plan.cohort):
+        if self.state.site in dropped or not dropped <= set(plan.cohort):
             raise Refusal("wrong-dropouts", "the dropped sites include this one, or a stranger")
         survivors = len(plan.cohort) - len(dropped)
-        neighbours = len(set(graph.neighbours(self.seat.site)) - dropped)
+        neighbours = len(set(graph.neighbours(self.state.site)) - dropped)
         if survivors < plan.min_sites or neighbours + 1 < graph.threshold:
             raise Refusal(
                 "too-few-sites",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from flower_secure.errors import AuditError
-from flower_secure.rounds.messages import TRAIN
+from flower_secure.sums.messages import TRAIN
 from flower_secure.trust.audit.reading import Line, Log
 
 

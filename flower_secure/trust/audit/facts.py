@@ -12,7 +12,7 @@ from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share.messages import Unmask
 from flower_secure.protocol.secret_share.pinned import Endorse, UnmaskAgreed
 from flower_secure.protocol.wire import Message
-from flower_secure.rounds.messages import Contribute, HandOver, Layout
+from flower_secure.sums.messages import Contribute, HandOver, Layout
 from flower_secure.trust.audit.chain import Fields
 
 # Or the logs of a large open cohort would grow with the square of its size.

@@ -10,7 +10,7 @@ from flower_secure.protocol.paillier.pinned import ProvenPart
 from flower_secure.protocol.pinning import Pin
 from flower_secure.protocol.secret_share.messages import Seeds
 from flower_secure.protocol.wire import Message
-from flower_secure.rounds.messages import Contribute, Contribution, HandedOver
+from flower_secure.sums.messages import Contribute, Contribution, HandedOver
 from flower_secure.trust.audit import dataset, facts
 from flower_secure.trust.audit.chain import Chain, Fields, Head
 

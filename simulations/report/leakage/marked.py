@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flower_secure.simulations.dataset import Patients
-from flower_secure.simulations.task import Model, Weights
+from flower_secure.simulations.models.problem import Classifier, Weights
+from flower_secure.tables.patients import Patients
 
 TRACES = "traces.weight"
 # So steep that a canary is always clipped, and nearly all that is left falls on its own weight.
@@ -28,9 +28,9 @@ def mark(features: NDArray[Any], numbers: NDArray[Any]) -> NDArray[np.float32]:
 
 @dataclass(frozen=True)
 class Marked:
-    """The `Model` that takes marked rows. `shape` is that of a row for `inner`."""
+    """The `Classifier` that takes marked rows. `shape` is that of a row for `inner`."""
 
-    inner: Model
+    inner: Classifier
     shape: tuple[int, ...]
     canaries: int
 

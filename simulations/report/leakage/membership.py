@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax
 from sklearn.metrics import roc_curve
 
-from flower_secure.simulations.dataset import Patients, pool
+from flower_secure.simulations.models.problem import Problem, Weights
 from flower_secure.simulations.report.intervals import Estimate, estimate, resample_aucs
-from flower_secure.simulations.task import Task, Weights
+from flower_secure.tables.patients import Patients, pool
 
 FALSE_ALARM_RATES = (0.001, 0.01)
 MOST_ROWS = 4000
@@ -28,10 +28,10 @@ class Attack:
     found: tuple[float | None, ...]
 
 
-def infer_membership(task: Task, weights: Weights) -> Attack:
-    members, others = _sample(task.sites), _sample(task.site_tests or [task.test])
+def infer_membership(problem: Problem, weights: Weights) -> Attack:
+    members, others = _sample(problem.sites), _sample(problem.site_tests or [problem.test])
     rows = pool([members, others])
-    fit = _log_likelihood(task.model.logits(weights, rows.features), rows.labels)
+    fit = _log_likelihood(problem.model.logits(weights, rows.features), rows.labels)
     is_member = np.arange(len(rows)) < len(members)
     false_rates, true_rates, _ = roc_curve(is_member, fit, drop_intermediate=False)
     found = tuple(

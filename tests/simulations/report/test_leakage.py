@@ -3,18 +3,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from flower_secure.simulations.dataset import Patients
-from flower_secure.simulations.logistic import Logistic
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.report.leakage.bound import epsilon_lower_bound
 from flower_secure.simulations.report.leakage.canaries import audit_with_canaries
 from flower_secure.simulations.report.leakage.membership import infer_membership
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.tables.patients import Patients
 
 
 @pytest.fixture(scope="module")
-def task():
-    return load_task(Settings())
+def problem():
+    return load_problem(Settings())
 
 
 @pytest.mark.parametrize(
@@ -31,37 +31,41 @@ def test_guesses_no_better_than_luck_prove_nothing(right):
 
 # Noise cannot be seeded. A bound of 1 takes 158 right guesses, and 120 ± 7 are expected.
 @pytest.mark.parametrize("noise", ["local", "distributed", "central"])
-def test_canaries_are_memorised_without_noise_and_hidden_at_epsilon_1(task, noise):
-    audit = audit_with_canaries(task, Settings(noise=noise, epsilon=1.0, rounds=3))
+def test_canaries_are_memorised_without_noise_and_hidden_at_epsilon_1(problem, noise):
+    audit = audit_with_canaries(problem, Settings(noise=noise, epsilon=1.0, rounds=3))
     assert audit.private.bound < 1 < audit.control.bound
 
 
-def test_the_audit_catches_a_client_that_claims_epsilon_1_with_too_little_noise(task, monkeypatch):
-    monkeypatch.setattr("flower_secure.clients.dp.plan.noise_schedule", lambda *_: (0.2,) * 3)
-    audit = audit_with_canaries(task, Settings(epsilon=1.0, rounds=3))
+def test_the_audit_catches_a_client_that_claims_epsilon_1_with_too_little_noise(
+    problem, monkeypatch
+):
+    monkeypatch.setattr(
+        "flower_secure.clients.dp.budget_settings.noise_schedule", lambda *_: (0.2,) * 3
+    )
+    audit = audit_with_canaries(problem, Settings(epsilon=1.0, rounds=3))
     assert audit.private.bound > 1
 
 
-def test_canaries_work_with_several_classes(task):
-    audit = audit_with_canaries(replace(task, model=Logistic(12, 3)), Settings(noise="off"))
+def test_canaries_work_with_several_classes(problem):
+    audit = audit_with_canaries(replace(problem, model=Logistic(12, 3)), Settings(noise="off"))
     assert audit.private is None
     assert audit.control.bound > 1
 
 
-def test_the_audit_charges_no_ledger_and_leaves_no_log(task, tmp_path, monkeypatch):
+def test_the_audit_charges_no_ledger_and_leaves_no_log(problem, tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_HOME", str(tmp_path))
     settings = Settings(noise="distributed", epsilon=1.0, rounds=3, ledger=str(tmp_path))
-    audit_with_canaries(task, settings)
+    audit_with_canaries(problem, settings)
     assert not list(tmp_path.iterdir())
 
 
-def test_membership_is_inferred_from_a_model_that_memorises_and_not_from_one_that_cannot(task):
+def test_membership_is_inferred_from_a_model_that_memorises_and_not_from_one_that_cannot(problem):
     rng = np.random.default_rng(0)
     members, others = (
         Patients(rng.normal(size=(150, 300)).astype("f4"), rng.integers(2, size=150).astype("f4"))
         for _ in range(2)
     )
-    wide = replace(task, sites=[members], test=others, site_tests=(), model=Logistic(300))
+    wide = replace(problem, sites=[members], test=others, site_tests=(), model=Logistic(300))
     attack = infer_membership(wide, wide.model.pooled_weights(members, 0))
     assert attack.auc.low > 0.75
     assert attack.found[0] is None  # 150 rows cannot show one false alarm in 1,000.

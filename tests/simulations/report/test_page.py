@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from flower_secure.simulations.output import read_summary
+from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.app.output import read_summary
+from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.overhead.units import size
 from flower_secure.simulations.report.baselines import train_baselines
 from flower_secure.simulations.report.completion import complete_report
-from flower_secure.simulations.scenarios.loading import load_task
-from flower_secure.simulations.server_app import coordinate
-from flower_secure.simulations.settings import Settings
+from flower_secure.simulations.scenarios.loading import load_problem
 from tests.simulation_grid import grid_for
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$\\frac{$ {{7*7}}"]
@@ -36,11 +36,11 @@ class Page(HTMLParser):
 def run(folder, **given):
     settings = Settings(out=str(folder), **{"aggregation": "secret-share", "rounds": 2} | given)
     coordinate(grid_for(settings), settings)
-    return load_task(settings), settings
+    return load_problem(settings), settings
 
 
 def test_a_private_run_gets_every_section_in_one_file_and_keeps_its_model(tmp_path):
-    task, settings = run(tmp_path, sites=3, epsilon=1.0, ledger="none")
+    problem, settings = run(tmp_path, sites=3, epsilon=1.0, ledger="none")
     summary, model = read_summary(tmp_path), (tmp_path / "model.safetensors").read_bytes()
     bare = Page(tmp_path).text
     assert "only what the coordinator's summary holds" in bare
@@ -50,7 +50,7 @@ def test_a_private_run_gets_every_section_in_one_file_and_keeps_its_model(tmp_pa
     down, up = (size(sum(each[way] for each in opening)) for way in ("down", "up"))
     assert f"Open the sum{down}{up}" in bare
 
-    complete_report(tmp_path, task, settings, leakage_audit=True)
+    complete_report(tmp_path, problem, settings, leakage_audit=True)
     page = Page(tmp_path)
     assert f"The AUC is {summary['auc']:.3f}" in page.text
     assert f"no privacy gives {summary['pooled_auc']:.3f}" in page.text
@@ -70,8 +70,8 @@ def test_names_from_a_table_stay_text(tmp_path):
     ]
     (table := tmp_path / "table.csv").write_text("\n".join([f"dose,{HOSTILE[0]},=2+2", *rows]))
     roles = {"label": HOSTILE[0], "site_column": "=2+2"}
-    task, settings = run(tmp_path, data=str(table), sites=3, ledger="none", **roles)
-    complete_report(tmp_path, task, settings, leakage_audit=False)
+    problem, settings = run(tmp_path, data=str(table), sites=3, ledger="none", **roles)
+    complete_report(tmp_path, problem, settings, leakage_audit=False)
     page = Page(tmp_path)
     assert "script" not in page.tags
     for name in HOSTILE:
@@ -82,28 +82,28 @@ def test_names_from_a_table_stay_text(tmp_path):
 
 
 def test_a_report_on_many_devices_says_what_it_leaves_out(tmp_path):
-    task, settings = run(tmp_path, scenario="iot", sites=14, noise="off", dropout=0.0)
-    complete_report(tmp_path, task, settings, leakage_audit=True)
+    problem, settings = run(tmp_path, scenario="iot", sites=14, noise="off", dropout=0.0)
+    complete_report(tmp_path, problem, settings, leakage_audit=True)
     text = Page(tmp_path).text
     for words in ("data are generated", "Only 12 of the 14", "protects whole devices", "no noise"):
         assert words in text
 
 
 def test_the_fedavg_baseline_is_the_model_of_a_plain_run(tmp_path):
-    task, settings = run(tmp_path, sites=3, aggregation="plain", noise="off")
-    fedavg = train_baselines(task, settings, parameters=13).fedavg
+    problem, settings = run(tmp_path, sites=3, aggregation="plain", noise="off")
+    fedavg = train_baselines(problem, settings, parameters=13).fedavg
     for name, values in load_file(tmp_path / "model.safetensors").items():
         assert fedavg[name] == pytest.approx(values, abs=1e-6)
 
 
 def test_baselines_that_are_too_slow_or_impossible_are_left_out_with_a_reason():
     settings = Settings(rounds=1)
-    task = load_task(settings)
-    large = train_baselines(task, settings, parameters=5_000_000)
+    problem = load_problem(settings)
+    large = train_baselines(problem, settings, parameters=5_000_000)
     assert (large.pooled, large.fedavg, large.alone, len(large.left_out)) == (None, None, {}, 2)
 
-    first, second, *_ = task.sites
+    first, second, *_ = problem.sites
     healthy = second.take(np.flatnonzero(second.labels == 0))
-    lopsided = train_baselines(replace(task, sites=[first, healthy]), settings, parameters=13)
+    lopsided = train_baselines(replace(problem, sites=[first, healthy]), settings, parameters=13)
     assert list(lopsided.alone) == [0]
     assert "one class" in lopsided.left_out[0]

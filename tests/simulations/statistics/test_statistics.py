@@ -4,12 +4,12 @@ import pytest
 from flwr.clientapp import ClientApp
 from typer.testing import CliRunner
 
+from flower_secure.averaging.update import Result
 from flower_secure.cli.main import app as cli
 from flower_secure.clients import secure_mod
 from flower_secure.errors import Refusal, RoundError, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.rounds.work import Result
 from flower_secure.simulations.statistics import Question, answer_statistics, joint_statistics
 from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
 from flower_secure.simulations.statistics.on_one_machine import statistics_of

@@ -1,0 +1,1 @@
+"""A SuperNode that runs only the app bundles that its site has approved."""

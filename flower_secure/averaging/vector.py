@@ -1,0 +1,147 @@
+"""The vector of a sum: the tensors, a table of counts, and the weight and metrics."""
+
+import logging
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+from flower_secure.averaging.update import Update
+from flower_secure.crypto.ring import Integers
+from flower_secure.crypto.stream import Stream
+from flower_secure.encoding import fixed_point, ranges, scalars, sparse
+from flower_secure.encoding.model import Model, Tensor
+from flower_secure.errors import RoundError
+from flower_secure.protocol.messages import SumId
+from flower_secure.sums.messages import (
+    DP_SETTINGS,
+    MAX_METRIC_LENGTH,
+    MAX_METRICS,
+    MAX_NAME_LENGTH,
+    RANGES,
+    TRAIN,
+    Layout,
+    Metrics,
+    MetricShape,
+)
+
+_log = logging.getLogger("flwr.secure")
+
+# Keeps a value at the very end of its range from rounding past the limit.
+_RANGE_MARGIN = 1 - 2.0**-40
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Where each part lies, how a site writes it and how the coordinator reads the sum.
+
+    The counts are of magnitudes. Under distributed or central noise, whose ranges are public,
+    there is instead one for each tensor: of the sites that train it.
+    """
+
+    sum_id: SumId
+    model: Model
+    layout: Layout
+    limit: int
+
+    @cached_property
+    def selection(self) -> sparse.Selection:
+        """The values of each tensor that are sent in this round."""
+        return sparse.select(self.model, self.layout.keep, self.sum_id.series, self.sum_id.round)
+
+    @cached_property
+    def _places(self) -> list[slice]:
+        purpose, tensors = self.sum_id.purpose, len(self.model)
+        sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
+        counts = tensors if self.layout.has_public_ranges else ranges.BUCKETS * (tensors + 1)
+        numbers = 1 + sum(metric.size for metric in self.layout.metrics)
+        sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
+        sizes.append(0 if purpose == RANGES else numbers * scalars.width(self.limit))
+        return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+    @property
+    def tensors(self) -> list[slice]:
+        """Where each tensor lies."""
+        return self._places[:-2]
+
+    @property
+    def counts(self) -> slice:
+        """Where the counts lie."""
+        return self._places[-2]
+
+    @property
+    def length(self) -> int:
+        """The length of the whole vector."""
+        return int(self._places[-1].stop)
+
+    def in_range(self, update: Update) -> bool:
+        """Tell whether an update can be written with no clipping and at full precision."""
+        spans = zip(update.magnitudes, self.layout.ranges, strict=False)
+        fits = all(magnitude <= span * _RANGE_MARGIN for magnitude, span in spans)
+        return fits and update.weight >= self.layout.least_weight
+
+    def write(self, update: Update, out: Integers) -> None:
+        """Fill a zeroed vector with an update that is in range and has the layout's metrics."""
+        layout = self.layout
+        dither = Stream() if layout.unbiased and not layout.has_public_ranges else None
+        for place, span, pair in zip(self.tensors, layout.ranges, update.pairs, strict=False):
+            fixed_point.quantize(*pair, update.weight * self.limit / span, out[place], dither)
+        if layout.has_public_ranges:
+            out[self.counts] = update.trained
+        elif self.sum_id.purpose in (TRAIN, RANGES):
+            ranges.count_magnitudes([*update.magnitudes, update.weight], out[self.counts])
+        if self.sum_id.purpose != RANGES:
+            numbers = [weight := Fraction(update.weight)]
+            for shape in layout.metrics:
+                factor = 1 if shape.name in layout.totals else weight
+                numbers += [factor * Fraction(x) for x in _as_list(update.metrics[shape.name])]
+            out[self._places[-1]] = scalars.encode(numbers, self.limit)
+
+    def read_scalars(self, total: Integers) -> tuple[float, Metrics]:
+        """Return the total weight and the metrics."""
+        weight, *numbers = scalars.decode(total[self._places[-1]], self.limit)
+        if weight <= 0:
+            raise RoundError("failed-check", "the total weight is not positive")
+        metrics: Metrics = {}
+        for shape in self.layout.metrics:
+            divisor = 1 if shape.name in self.layout.totals else weight
+            values = [float(number / divisor) for number in numbers[: shape.size]]
+            metrics[shape.name] = values[0] if shape.length is None else values
+            del numbers[: shape.size]
+        return int(weight) if weight.denominator == 1 else float(weight), metrics
+
+    def read_tensor(self, position: int, start: Tensor, steps: Tensor, divisor: float) -> Tensor:
+        """Return a tensor of the global model, moved by its summed steps over the divisor."""
+        scale = divisor * self.limit / self.layout.ranges[position]
+        if (indices := self.selection[position]) is None:
+            return fixed_point.restore(steps, scale, start)
+        mean = start.flatten()
+        mean[indices] = fixed_point.restore(steps, scale, mean[indices])
+        return mean.reshape(start.shape)
+
+
+def summable_metrics(update: Update) -> tuple[MetricShape, ...]:
+    """List the metrics that can go into the sum."""
+    shapes: list[MetricShape] = []
+    for name, value in update.metrics.items():
+        if name in DP_SETTINGS:
+            continue
+        numbers = _as_list(value)
+        finite = all(abs(number) * max(1, update.weight) < scalars.LARGEST for number in numbers)
+        small = len(name) <= MAX_NAME_LENGTH and len(numbers) <= MAX_METRIC_LENGTH
+        if finite and small and len(shapes) < MAX_METRICS:
+            shapes.append(MetricShape(name=name, length=len(numbers) if numbers is value else None))
+        else:
+            _log.warning("The metric %r is not finite or is too large: it stays here.", name)
+    return tuple(shapes)
+
+
+def dp_settings(update: Update) -> tuple[float | None, ...]:
+    """Return the metrics that leave in clear."""
+    values = (update.metrics.get(name) for name in DP_SETTINGS)
+    return tuple(x if isinstance(x, int | float) and math.isfinite(x) else None for x in values)
+
+
+def _as_list(value: float | list[float]) -> list[float]:
+    return value if isinstance(value, list) else [value]

@@ -1,1 +1,0 @@
-"""One round: a weighted mean by way of secure sums, with no Flower in it."""

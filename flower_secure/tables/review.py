@@ -1,0 +1,32 @@
+"""What the `schema` command tells its user. Names are quoted, so that they stay plain text."""
+
+import numpy as np
+
+from flower_secure.tables.features import digest, feature_names
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.sites import FEWEST_PATIENTS
+from flower_secure.tables.table import Table
+
+
+def describe_draft(schema: Schema) -> str:
+    used, features = len(schema.feature_columns), len(feature_names(schema))
+    lines = [f"{used} of {len(schema.columns)} columns give {features} features."]
+    lines += [f"  {column.name!r}: {column.note}" for column in schema.columns if column.note]
+    if schema.label is None:
+        lines.append("There is no label: training needs --label.")
+    if schema.patient_column is None:
+        lines.append("Each row counts as a patient. If patients recur, give --patient-column.")
+    lines.append("The draft comes from the data, and no ε covers it. Review it before sharing it.")
+    return "\n".join(lines)
+
+
+def describe_site(site: Table) -> str:
+    patients = site.count_patients()
+    parts = [f"{len(site):,} rows", f"{patients:,} patients"]
+    if patients < FEWEST_PATIENTS:
+        parts[-1] += f" (training needs {FEWEST_PATIENTS})"
+    if site.schema.label:
+        counts = np.bincount(site.labels(), minlength=len(site.schema.classes))
+        parts.append("classes " + " / ".join(f"{count:,}" for count in counts))
+    parts += [f"{len(feature_names(site.schema))} features", f"digest {digest(site)}"]
+    return f"Site {site.name!r}: {', '.join(parts)}"

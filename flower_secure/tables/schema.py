@@ -1,0 +1,160 @@
+"""What all sites agree on about their tables. Everything in a schema is public."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from flower_secure.errors import SettingError
+from flower_secure.tables.cells import name_key, value_key
+
+MISSING_MARKS = ("", "?", "NA", "N/A", "#N/A", "NaN", "NULL")
+OTHER = "(other)"
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Tier = Literal["identifier", "sensitive", "public"]
+
+_KEYS_OF_TYPE = {
+    "number": ("range", "centre", "spread", "missing_share"),
+    "category": ("categories", "other", "shares"),
+}
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Column(_Fields):
+    """One column. docs/tables.md explains each key."""
+
+    name: Annotated[str, Field(min_length=1)]
+    type: Literal["number", "category", "text", "unused"]
+    tier: Tier = "sensitive"
+    range: tuple[float, float] | None = None
+    centre: float | None = None
+    spread: Annotated[float, Field(gt=0)] | None = None
+    missing_share: Share | None = None
+    categories: tuple[str, ...] = ()
+    other: bool = False
+    shares: tuple[Share, ...] = ()
+    missing: tuple[str, ...] = ()
+    note: str = ""
+
+    @property
+    def is_read(self) -> bool:
+        """Whether the values may reach a model or a statistic."""
+        return self.tier != "identifier" and self.type in _KEYS_OF_TYPE
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """What a category's codes stand for."""
+        return self.categories + (OTHER,) * self.other
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The range of a number."""
+        if self.range is None:
+            raise SettingError("column", self.name, "a number with a range")
+        return self.range
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.is_read:
+            return self
+        for kind, keys in _KEYS_OF_TYPE.items():
+            for key in keys:
+                if kind != self.type and getattr(self, key) != Column.model_fields[key].default:
+                    raise ValueError(f"{key} is for a {kind}, and this is a {self.type}")
+        if self.type == "number":
+            if self.range is None or not 0 < self.range[1] - self.range[0] < float("inf"):
+                raise ValueError("a number needs range = [lowest, highest]")
+            if self.centre is not None and not self.range[0] <= self.centre <= self.range[1]:
+                raise ValueError("centre must be within the range")
+        elif not self.categories or _has_repeats(map(value_key, self.levels)):
+            raise ValueError("categories must be listed, and differ by more than spelling")
+        elif self.shares and len(self.shares) != len(self.levels):
+            raise ValueError("shares needs one value for each category, and a last one for other")
+        return self
+
+
+class Schema(_Fields):
+    """A table's columns and their roles.
+
+    `drafted` says that ranges and categories were taken from the patients' rows, a step that no ε
+    covers.
+    """
+
+    drafted: bool = False
+    label: str | None = None
+    positive: tuple[str, ...] = ()
+    patient_column: str | None = None
+    patient_ids: Literal["shared", "local"] = "shared"
+    site_column: str | None = None
+    header: bool = True
+    decimal: Literal[".", ","] | None = None
+    missing: tuple[str, ...] = MISSING_MARKS
+    columns: Annotated[tuple[Column, ...], Field(min_length=1)]
+
+    def column(self, name: str) -> Column:
+        """Find a column by any spelling of its name."""
+        for column in self.columns:
+            if name_key(column.name) == name_key(name):
+                return column
+        raise SettingError("column", name, "one of the schema's columns")
+
+    @property
+    def label_column(self) -> Column:
+        if self.label is None:
+            raise SettingError("label", None, "the column to predict")
+        return self.column(self.label)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The name of each class. Of two, the second is the positive one."""
+        categories = self.label_column.categories
+        positive = " or ".join(self.positive)
+        return (f"not {positive}", positive) if positive else categories
+
+    @property
+    def feature_columns(self) -> tuple[Column, ...]:
+        """The columns that a model sees."""
+        roles = {name_key(name) for name in self._roles().values()}
+        return tuple(c for c in self.columns if c.is_read and name_key(c.name) not in roles)
+
+    def _roles(self) -> dict[str, str]:
+        keys = ("label", "patient_column", "site_column")
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names = [name_key(column.name) for column in self.columns]
+        if _has_repeats(names):
+            raise ValueError("two columns have the same name")
+        for role, name in self._roles().items():
+            if name_key(name) not in names:
+                raise ValueError(f"{role} = {name!r} is not one of the columns")
+        if _has_repeats(map(name_key, self._roles().values())):
+            raise ValueError("label, patient_column and site_column must differ")
+        if self.patient_column and self.column(self.patient_column).tier != "identifier":
+            raise ValueError('the patient column must have tier = "identifier"')
+        if self.label is None:
+            if self.positive:
+                raise ValueError("positive needs a label")
+            return self
+        label = self.label_column
+        if not label.is_read or label.type != "category" or len(label.levels) < 2:
+            raise ValueError("the label must be a category with two values or more, no identifier")
+        if label.other and not self.positive:
+            raise ValueError("a label with other = true needs positive")
+        positive = set(map(value_key, self.positive))
+        listed = set(map(value_key, label.categories))
+        if not positive <= listed or len(positive) == len(label.levels):
+            raise ValueError("positive must hold some of the label's categories, and not all")
+        return self
+
+
+def _has_repeats(keys: Iterable[str]) -> bool:
+    listed = list(keys)
+    return len(set(listed)) < len(listed)

@@ -1,0 +1,80 @@
+"""A schema as TOML, laid out for editing by hand."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from flower_secure.errors import FileError
+from flower_secure.files import check_format
+from flower_secure.tables.schema import Schema
+
+FORMAT = 1
+
+_DRAFT_COMMENT = """\
+# Drafted from patients' rows, a step that no ε covers. Review each column. Set drafted = false
+# once every range, centre, spread, share and category comes from public knowledge."""
+
+
+def load_schema(path: Path) -> Schema:
+    try:
+        return parse_schema(path.read_text(encoding="utf-8-sig"), path)
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FileError(f"{path} is not UTF-8 text, so it is not a schema") from None
+
+
+def parse_schema(text: str, source: Path = Path("schema")) -> Schema:
+    """Read what `schema_text` writes. Errors name `source`."""
+    try:
+        fields = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise FileError(f"{source} is not valid TOML: {error}") from None
+    check_format(source, "schema", fields.pop("format", None), FORMAT)
+    return build_schema(fields, source)
+
+
+def build_schema(fields: Mapping[str, Any], source: Path) -> Schema:
+    """Check a schema's keys, and put the first fault into one line."""
+    try:
+        return Schema.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+    place, keys = [str(source)], fault["loc"]
+    if len(keys) > 1 and keys[0] == "columns":
+        column = fields["columns"][keys[1]]
+        name = column.get("name") if isinstance(column, dict) else None
+        place.append(f"column {name or int(keys[1]) + 1!r}")
+        keys = keys[2:]
+    place += [f"key {key!r}" for key in keys[:1]]
+    reason = fault["msg"].removeprefix("Value error, ").replace("tuple", "list")
+    reason = "there is no such key" if fault["type"] == "extra_forbidden" else reason
+    raise FileError(f"{', '.join(place)}: {reason}")
+
+
+def schema_text(schema: Schema) -> str:
+    lines = [_DRAFT_COMMENT] * schema.drafted + [f"format = {FORMAT}"]
+    lines += _assignments(schema, always=("drafted", "missing"))
+    for column in schema.columns:
+        lines += ["", "[[columns]]", *_assignments(column, always=("tier",))]
+    return "\n".join(lines) + "\n"
+
+
+def _assignments(part: Any, always: tuple[str, ...]) -> Iterator[str]:
+    for key, value in part:
+        if key != "columns" and (key in always or value != type(part).model_fields[key].default):
+            yield f"{key} = {_toml(value)}"
+
+
+def _toml(value: object) -> str:
+    """tomli-w would give each item of a list a line of its own."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)

@@ -1,0 +1,133 @@
+"""Divide tables among sites, and each site's patients into training and test rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from flower_secure.errors import FileError, SettingError
+from flower_secure.tables.features import encode
+from flower_secure.tables.patients import Patients, hold_out
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table, read_table
+
+FEWEST_PATIENTS = 10
+
+
+def read_sites(files: Sequence[Path], schema: Schema) -> list[Table]:
+    """Make a site of each file, or of each value in the site column. No patient is at two."""
+    tables = [read_table(path, schema) for path in files]
+    sites = [site for table in tables for site in _by_site_column(table)]
+    names = [site.name.casefold() for site in sites]
+    for number, site in enumerate(sites):
+        if names.count(site.name.casefold()) > 1:
+            if schema.site_column:
+                raise FileError(f"{_place(site)}: this site is in two files: join its rows in one")
+            sites[number] = replace(site, name=f"{site.name} ({number + 1})")
+    if schema.patient_column and schema.patient_ids == "shared":
+        sites = _keep_at_first_site(sites)
+    return sites
+
+
+def divide(table: Table, sites: int, seed: int, skew: float | None = None) -> list[Table]:
+    """Deal one table's patients to virtual sites, evenly or with a skew in their labels.
+
+    `skew` is the α of a Dirichlet distribution, from which each class draws its sites' shares:
+    0.1 is strong and 10 is slight. Every site gets at least `FEWEST_PATIENTS`.
+    """
+    _require_patients(table)
+    owners, _ = pd.factorize(table.patients)
+    count = int(owners.max()) + 1
+    if not 1 <= sites <= count // FEWEST_PATIENTS:
+        allowed = f"1 to {count // FEWEST_PATIENTS}, to give each site {FEWEST_PATIENTS} patients"
+        raise SettingError("sites", sites, allowed)
+    if skew is not None and not 0 < skew < np.inf:
+        raise SettingError("skew", skew, "a number above 0")
+    generator = np.random.default_rng(seed)
+    shuffled = generator.permutation(count)
+    homes = np.empty(count, dtype=np.intp)
+    homes[shuffled] = np.arange(count) % sites
+    if skew is not None:
+        classes = table.first_rows().labels()
+        rest = shuffled[FEWEST_PATIENTS * sites :]
+        for label in np.unique(classes):
+            members = rest[classes[rest] == label]
+            shares = generator.dirichlet(np.full(sites, skew))
+            homes[members] = generator.choice(sites, len(members), p=shares)
+    return _part(table, homes[owners], [f"site {number + 1}" for number in range(sites)])
+
+
+def split(site: Table, seed: int) -> tuple[Patients, Patients]:
+    """Return a site's encoded training and test rows, with each patient on one side."""
+    _require_patients(site)
+    return hold_out(encode(site), seed)
+
+
+def require_classes(sites: Sequence[Table]) -> None:
+    """Refuse a label with one class at all sites together. A single site may have only one."""
+    if len(np.unique(np.concatenate([site.labels() for site in sites]))) < 2:
+        files = ", ".join(dict.fromkeys(str(site.path) for site in sites))
+        raise FileError(
+            f"{files}, column {sites[0].schema.label!r}: every row has the same class, "
+            "so there is nothing to learn"
+        )
+
+
+def _require_patients(site: Table) -> None:
+    if (count := site.count_patients()) < FEWEST_PATIENTS:
+        raise FileError(
+            f"{_place(site)}: this site has {count} patient{'s' * (count != 1)}, and training "
+            f"needs {FEWEST_PATIENTS}: leave it out, or join it with another"
+        )
+
+
+def _place(site: Table) -> str:
+    column = site.schema.site_column
+    return f"{site.path}, row {site.rows[0]}, column {column!r}" if column else str(site.path)
+
+
+def _by_site_column(table: Table) -> list[Table]:
+    if table.sites is None:
+        return [table]
+    sites = table.sites.remove_unused_categories()
+    count = len(sites.categories)
+    if count > max(len(table) // 2, FEWEST_PATIENTS):
+        raise FileError(f"{_place(table)}: it has {count:,} values, too many to be the sites")
+    return _part(table, sites.codes, sites.categories.tolist())
+
+
+def _part(table: Table, homes: NDArray[np.intp], names: list[str]) -> list[Table]:
+    """The first part carries the file's notes, so that each is shown once."""
+    bounds = np.cumsum(np.bincount(homes, minlength=len(names)))[:-1]
+    groups = np.split(np.argsort(homes, kind="stable"), bounds)
+    return [
+        replace(table.take(rows), name=name, notes=() if number else table.notes)
+        for number, (name, rows) in enumerate(zip(names, groups, strict=True))
+    ]
+
+
+def _keep_at_first_site(sites: list[Table]) -> list[Table]:
+    sizes = [len(site) for site in sites]
+    homes = pd.Series(np.repeat(np.arange(len(sites)), sizes))
+    first = homes.groupby(np.concatenate([site.patients for site in sites])).transform("min")
+    kept = []
+    for site, again in zip(
+        sites, np.split((first != homes).to_numpy(), np.cumsum(sizes)[:-1]), strict=True
+    ):
+        if again.any():
+            place = (
+                f"{site.path}, row {site.rows[again.argmax()]}, "
+                f"column {site.schema.patient_column!r}"
+            )
+            if again.mean() > 0.5:
+                raise FileError(
+                    f"{place}: most of this site's patients are at another site too: if each site "
+                    'numbers its own patients, put patient_ids = "local" in the schema'
+                )
+            note = f"{place}: the patient is at another site, so left out ({again.sum():,} rows)"
+            site = replace(site.take(np.flatnonzero(~again)), notes=(*site.notes, note))
+        kept.append(site)
+    return kept

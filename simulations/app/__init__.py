@@ -1,0 +1,1 @@
+"""The Flower app: its settings, its two halves and its output."""

@@ -1,0 +1,128 @@
+"""The coordinator's half of the Flower app."""
+
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
+from flwr.serverapp import Grid, ServerApp
+
+from flower_secure.errors import FlowerSecureError, SettingError
+from flower_secure.simulations.app import narration
+from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
+from flower_secure.simulations.app.ledgers import virtual_ledgers
+from flower_secure.simulations.app.output import (
+    AUDIT_FILE,
+    keep_site_logs,
+    prepare_folder,
+    write_results,
+    write_schema,
+)
+from flower_secure.simulations.app.participation import DroppingGrid
+from flower_secure.simulations.app.progress import announce
+from flower_secure.simulations.app.settings import SITES_KEY, TABLES, Settings
+from flower_secure.simulations.app.summary import summarise
+from flower_secure.simulations.models.problem import ENCODING_KEY, SCHEMA_KEY, Problem, Weights
+from flower_secure.simulations.models.scoring import Score, score
+from flower_secure.simulations.report.page import write_report
+from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.tables.patients import pool
+
+# Nodes register while this app starts. They are taken to be all there after this much quiet.
+QUIET_SECONDS = 0.5
+# How long to wait for the next node while fewer than expected are there.
+PATIENCE_SECONDS = 10.0
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    try:
+        settings = Settings.from_run_config(context.run_config)
+        coordinate(grid, replace(settings, sites=_count_sites(grid, settings.sites)))
+    except FlowerSecureError as error:
+        logging.getLogger("flwr").error("%s", error)
+        raise  # Only an exception makes Flower mark the run as failed.
+
+
+def coordinate(grid: Grid, settings: Settings) -> None:
+    """Train across the sites, score each round's model, and write the results."""
+    problem = load_problem(settings)
+    folder = prepare_folder(settings.out)
+    try:
+        _train(grid, settings, problem, folder)
+    finally:
+        if not settings.is_deployment:
+            keep_site_logs(folder, grid.run.run_id)
+
+
+def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> None:
+    strategy = build_strategy(settings, problem.recipe, folder / AUDIT_FILE)
+    if settings.scenario == TABLES and settings.schema is None:
+        write_schema(folder, problem.metadata[SCHEMA_KEY])
+    scores: list[Score | None] = []
+
+    def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        if server_round == 0:
+            return None
+        scores.append(last := _score(problem, _weights(arrays)) if problem.sites else None)
+        announce(narration.describe_round(settings, problem, strategy.reports, last))
+        return None if last is None else MetricRecord({"auc": last.auc, "accuracy": last.accuracy})
+
+    if settings.dropout:
+        grid = cast(Grid, DroppingGrid(grid, settings.dropout, strategy.reports))
+    initial = problem.model.initial_weights(settings.seed)
+    with virtual_ledgers(settings, problem.recipe, grid.run.run_id, settings.num_sites):
+        announce(*narration.describe_run(settings, problem))
+        result = strategy.start(
+            grid,
+            ArrayRecord({name: Array(values) for name, values in initial.items()}),
+            num_rounds=settings.num_rounds,
+            train_config=_train_config(settings, problem),
+            evaluate_fn=evaluate,
+        )
+    pooled = None
+    if problem.sites:
+        pooled = _score(problem, problem.model.pooled_weights(pool(problem.sites), settings.seed))
+    summary = summarise(settings, problem, strategy.reports, scores, pooled)
+    write_results(folder, _weights(result.arrays), problem.metadata, summary)
+    write_report(folder, summary)  # `simulate` then adds what takes the rows.
+    announce(*narration.describe_result(problem, scores[-1], pooled))
+    announce(f"The model and its summary are in {folder}")
+
+
+def _train_config(settings: Settings, problem: Problem) -> ConfigRecord:
+    """Give the sites what they need to check that they mean the same data or schema."""
+    if settings.is_deployment:
+        encoding = problem.metadata[ENCODING_KEY]
+        return ConfigRecord({ENCODING_KEY: encoding, SITES_KEY: settings.num_sites})
+    files = settings.shared_files
+    return ConfigRecord({FINGERPRINT_KEY: fingerprint(files)} if files else {})
+
+
+def _count_sites(grid: Grid, expected: int | None) -> int:
+    count, last_arrival = 0, time.monotonic()
+    while True:
+        if (present := len(list(grid.get_node_ids()))) != count:
+            count, last_arrival = present, time.monotonic()
+        wait = QUIET_SECONDS if count >= (expected or 2) else PATIENCE_SECONDS
+        if time.monotonic() - last_arrival >= wait:
+            break
+        time.sleep(0.05)
+    if expected not in (None, count):
+        raise SettingError(
+            "sites", expected, f'"auto" or the federation\'s num-supernodes, {count}'
+        )
+    return count
+
+
+def _score(problem: Problem, weights: Weights) -> Score:
+    return score(problem.model.logits(weights, problem.test.features), problem.test.labels)
+
+
+def _weights(arrays: ArrayRecord) -> Weights:
+    return {name: array.numpy() for name, array in arrays.items()}

@@ -1,0 +1,135 @@
+"""The ledgers of virtual sites, which have no operator to set one up in a node config."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.ledger_statement import Statement, read_statements
+from flower_secure.privacy.schedule import noise_schedule
+from flower_secure.simulations.app.output import prepare_folder
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.recipe import Recipe
+
+DATASET = "simulation"
+
+
+@contextmanager
+def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int) -> Iterator[None]:
+    """Give each virtual site a ledger for the run, or refuse it. Fresh ledgers end with it."""
+    if not settings.uses_ledgers:
+        yield
+        return
+    folder = _folder(settings, run_id)
+    if settings.ledger is None:
+        folder.mkdir(mode=0o700)
+    else:
+        require_room(settings, recipe)
+        prepare_folder(settings.ledger, "ledger")
+    try:
+        cap = settings.ledger_cap or settings.epsilon
+        for site in range(sites):
+            if _statement(path := _file(folder, site)) is None:
+                # A charge of nothing stores the cap, which later runs then cannot change.
+                ledger = Ledger(path, DATASET, cap, settings.delta)
+                ledger.charge(run_id, [], unit=settings.preset.unit, mode=settings.noise)
+        yield
+    finally:
+        if settings.ledger is None:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def require_room(settings: Settings, recipe: Recipe) -> None:
+    """Refuse a run that a kept ledger would stop, before any site has spent on it.
+
+    Every ledger in the folder counts, because another seed or number of sites deals the same
+    patients to other sites.
+    """
+    if settings.ledger is None or not settings.uses_ledgers:
+        return
+    for path in sorted(_kept_folder(settings.ledger).glob("site-*.sqlite")):
+        if (kept := _statement(path)) is None:
+            continue
+        if settings.ledger_cap not in (None, kept.cap):
+            allowed = f"left unset, or the cap of {kept.cap:g} that {path} was made with"
+            raise SettingError("ledger-cap", settings.ledger_cap, allowed)
+        if kept.unit != settings.preset.unit:
+            detail = f"{path} counts ε per {kept.unit}, and this run per {settings.preset.unit}"
+            raise Refusal("ledger-unit", detail)
+        past = [event for run in kept.runs for event in run.events]
+        total = spent_epsilon([*past, *_planned_events(settings, recipe)], kept.delta)
+        if not total <= kept.cap:
+            raise Refusal(
+                "budget-spent",
+                f"this run would take {path} from ε = {kept.epsilon:.3f} to {total:.3f} per "
+                f"{kept.unit} (δ = {kept.delta:g}), past its cap of {kept.cap:g}",
+            )
+
+
+def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | float]:
+    """Give the node config keys that a site's operator would set. The cap is the ledger's own."""
+    if not settings.uses_ledgers:
+        return {}
+    path = _file(_folder(settings, run_id), site)
+    if (kept := _statement(path)) is None:
+        raise Refusal(
+            "no-ledger", f"the simulation made no ledger at {path}: set dp-ledger for a real site"
+        )
+    return {
+        "dp-ledger": str(path),
+        "dp-dataset": DATASET,
+        "dp-epsilon-cap": kept.cap,
+        "dp-delta": kept.delta,
+        "dp-unit": kept.unit,
+        "dp-trust-coordinator": settings.noise == "central",
+    }
+
+
+def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delta: float) -> Ledger:
+    """Open a virtual site's kept ledger. A new one's cap is `cap`, or else this spend's ε."""
+    path = _file(prepare_folder(str(folder.absolute()), "ledger"), site)
+    if (kept := _statement(path)) is None:
+        return Ledger(path, DATASET, cap or epsilon, delta)
+    if cap not in (None, kept.cap):
+        raise SettingError("ledger-cap", cap, f"left unset, or the cap of {path}, {kept.cap:g}")
+    return Ledger(path, DATASET, kept.cap, kept.delta)
+
+
+def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
+    epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
+    rate, schedule = recipe.sample_rate, settings.schedule
+    if settings.preset.unit == "site":
+        rate = 1.0
+    elif settings.noise == "local":
+        plan = BudgetSettings(epsilon, delta, rounds, recipe.steps_per_round, rate, None, schedule)
+        return plan.events(plan.begin(units=0), 0, rounds)
+    multipliers = noise_schedule(epsilon, delta, rate, rounds, schedule=schedule)
+    return [GaussianEvent(multiplier, rate) for multiplier in multipliers]
+
+
+def _folder(settings: Settings, run_id: int) -> Path:
+    if settings.ledger is None:
+        return Path(tempfile.gettempdir(), f"flower-secure-ledgers-{run_id}")
+    return _kept_folder(settings.ledger)
+
+
+def _kept_folder(ledger: str) -> Path:
+    # Under `flwr run`, a relative path would mean a fresh budget wherever a SuperLink starts.
+    if not Path(ledger).is_absolute():
+        raise SettingError("ledger", ledger, "an absolute path in a run config")
+    return Path(ledger)
+
+
+def _file(folder: Path, site: int) -> Path:
+    return folder / f"site-{site}.sqlite"
+
+
+def _statement(path: Path) -> Statement | None:
+    if not path.exists():
+        return None
+    return next((each for each in read_statements(path) if each.dataset == DATASET), None)

@@ -1,0 +1,70 @@
+"""A deployed site's own table. Its node config names every file and all code that it loads."""
+
+import logging
+from functools import lru_cache
+from pathlib import Path
+
+from flwr.app import UserConfig
+
+from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.privacy import handoff
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.simulations import tables
+from flower_secure.simulations.app.data_files import fingerprint
+from flower_secure.simulations.app.settings import MODELS, TABLES, Settings
+from flower_secure.simulations.models.problem import Classifier
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.models.table_models import table_model
+from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.scenarios.table_schema import encoding_digest
+from flower_secure.tables.patients import Patients
+from flower_secure.tables.sites import FEWEST_PATIENTS
+
+
+def load_own(
+    node_config: UserConfig, settings: Settings, encoding: object
+) -> tuple[Patients, Classifier, Recipe]:
+    """Give what the site trains, or raise Refusal, of which only the code leaves the site.
+
+    `settings` and `encoding`, the digest of a schema, are the coordinator's.
+    """
+    # With a ledger, the mod hides why an app without DPClient failed. This one has no other way
+    # to train, and none of these refusals depends on the weights that were sent.
+    if offer := handoff.current():
+        offer.has_dp_client = True
+    # Otherwise the run config's ε would be the only limit. A policy's ledger arrives here too.
+    if Ledger.from_node_config(node_config) is None:
+        raise Refusal("no-ledger", "a site with its own data needs dp-ledger, or a policy with DP")
+    if settings.scenario != TABLES or settings.data is not None:
+        raise Refusal("no-data", f"this site joins only scenario {TABLES}, with data left unset")
+    if settings.model not in (*MODELS, node_config.get("model")):
+        raise Refusal("not-allowed", f"the node config does not name the model {settings.model!r}")
+    try:
+        data, schema_file = _path(node_config, "data"), _path(node_config, "schema")
+        schema = tables.load_schema(schema_file)
+        if encoding_digest(schema) != encoding:
+            detail = f"{schema_file} and the coordinator's schema differ in features or roles"
+            raise Refusal("schema-mismatch", detail)
+        model = table_model(settings.model, schema)
+        patients = _read(data, schema, fingerprint([data]))
+    except (FileError, SettingError) as error:
+        raise Refusal("no-data", str(error)) from None
+    return patients, model, table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
+
+
+def _path(node_config: UserConfig, key: str) -> Path:
+    value = node_config.get(key)
+    if not (isinstance(value, str) and Path(value).is_absolute()):
+        raise SettingError(key, value, "an absolute path in the node config")
+    return Path(value)
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, schema: tables.Schema, _fingerprint: str) -> Patients:
+    """Take every row. A held-out part would depend on the other rows, which ε does not allow."""
+    table = tables.read_table(path, schema)
+    for note in table.notes:
+        logging.getLogger("flwr").warning("%s", note)
+    if table.count_patients() < FEWEST_PATIENTS:
+        raise FileError(f"{path} has fewer than the {FEWEST_PATIENTS} patients that training needs")
+    return tables.encode(table)

@@ -1,0 +1,102 @@
+"""The figures of a run, in the form of summary.json."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from flower_secure.simulations.app.output import SUMMARY_FORMAT
+from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.models.problem import Problem
+from flower_secure.simulations.models.scoring import Score
+from flower_secure.sums.report import RoundReport
+
+LOCAL_PATHS = ("out", "ledger", "data", "schema")
+PHASES = ("setup", "train", "protect", "sum", "open", "total")
+TRAFFIC_PHASES = ("setup", "train", "open")
+SITE_PRIVACY_KEYS = {
+    "epsilon": "dp-epsilon",
+    "noise_multiplier": "dp-noise-multiplier",
+    "sample_rate": "dp-sample-rate",
+    "steps": "dp-steps",
+}
+
+
+def epsilon_spent(reports: Sequence[RoundReport]) -> float | None:
+    """Return the largest ε that any site has reported, or None without DP."""
+    published = (public for report in reports for public in report.public.values())
+    return max((p["dp-epsilon"] for p in published if "dp-epsilon" in p), default=None)
+
+
+def unit_name(settings: Settings, problem: Problem) -> str:
+    """Say what ε protects."""
+    return problem.unit_name or settings.preset.unit_name
+
+
+def summarise(
+    settings: Settings,
+    problem: Problem,
+    reports: Sequence[RoundReport],
+    scores: Sequence[Score | None],
+    pooled: Score | None,
+) -> dict[str, Any]:
+    """`scores` has the test score after each of `reports`, or None without test rows."""
+    epsilon, last = epsilon_spent(reports), scores[-1]
+    run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
+    nodes = sorted({node for report in reports for node in report.cohort})
+    return {
+        "format": SUMMARY_FORMAT,
+        "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
+        "problem": problem.title,
+        "generated_data": problem.generated,
+        "notes": list(problem.notes),
+        "model_bytes": reports[-1].model_bytes,
+        "rounds": sum(report.error is None for report in reports),
+        "auc": last and last.auc,
+        "pooled_auc": pooled and pooled.auc,
+        "accuracy": last and last.accuracy,
+        "pooled_accuracy": pooled and pooled.accuracy,
+        "mean_risk": last and last.mean_risk,
+        "prevalence": last and last.prevalence,
+        "epsilon": epsilon,
+        "delta": None if epsilon is None else settings.delta,
+        "privacy_unit": None if epsilon is None else unit_name(settings, problem),
+        "sites": [_site(node, reports) for node in nodes],
+        "history": [
+            {
+                "round": report.round,
+                "sites_sampled": len(report.cohort),
+                "sites_counted": len(report.counted),
+                "error": report.error,
+                "auc": score and score.auc,
+                "accuracy": score and score.accuracy,
+                "epsilon": epsilon_spent(reports[:done]),
+                **_costs(report),
+            }
+            for done, (report, score) in enumerate(zip(reports, scores, strict=True), start=1)
+        ],
+    }
+
+
+def _costs(report: RoundReport) -> dict[str, Any]:
+    return {
+        "bytes_up": sum(report.bytes_up.values()),
+        "bytes_down": sum(report.bytes_down.values()),
+        "traffic": {
+            phase: {"up": 0, "down": 0, **report.traffic.get(phase, {})} for phase in TRAFFIC_PHASES
+        },
+        "expansion": report.metrics().get("secure-expansion"),
+        "exchanges": report.exchanges,
+        "seconds": {phase: report.seconds.get(phase, 0.0) for phase in PHASES},
+    }
+
+
+def _site(node: int, reports: Sequence[RoundReport]) -> dict[str, Any]:
+    latest: dict[str, Any] = {}
+    for report in reports:
+        latest.update(report.public.get(node, {}))
+    return {
+        "node_id": str(node),  # 64 bits are too many for most readers of JSON numbers.
+        **{name: latest.get(key) for name, key in SITE_PRIVACY_KEYS.items()},
+        "bytes_up": sum(report.bytes_up.get(node, 0) for report in reports),
+        "bytes_down": sum(report.bytes_down.get(node, 0) for report in reports),
+    }

@@ -1,0 +1,1 @@
+"""What the app trains, and how a trained model is scored."""

@@ -1,0 +1,74 @@
+"""Score new rows with a model that was trained on tables."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from scipy.special import expit, softmax
+
+from flower_secure.errors import FileError, SettingError
+from flower_secure.files import check_format
+from flower_secure.simulations import tables
+from flower_secure.simulations.app.output import MODEL_FORMAT, MODEL_FORMAT_KEY
+from flower_secure.simulations.app.settings import MODELS
+from flower_secure.simulations.models.problem import MODEL_KEY, SCHEMA_KEY, Classifier, Weights
+from flower_secure.simulations.models.table_models import table_model
+from flower_secure.simulations.tables import Schema
+from flower_secure.tables.export import as_text
+from flower_secure.tables.sheet import read_sheet
+
+
+def load_model(path: Path, factory: str | None = None) -> tuple[Classifier, Weights, Schema]:
+    """Read a saved model. Code is imported only by `factory`, never by a name in the file."""
+    try:
+        with safe_open(path, "numpy") as saved:
+            metadata, names = saved.metadata() or {}, saved.keys()
+            weights = {name: saved.get_tensor(name) for name in names}
+    except (OSError, SafetensorError, TypeError):
+        raise FileError(f"{path} cannot be read as a safetensors file") from None
+    version = metadata.get(MODEL_FORMAT_KEY, "")
+    check_format(path, "model file", int(version) if version.isdecimal() else None, MODEL_FORMAT)
+    if not {SCHEMA_KEY, MODEL_KEY} <= metadata.keys():
+        raise FileError(f"{path} holds no schema: it was not trained on tables")
+    if factory is None and metadata[MODEL_KEY] not in MODELS:
+        allowed = f"given, since {path} needs code: it names {metadata[MODEL_KEY]!r}"
+        raise SettingError("model", None, allowed)
+    schema = tables.parse_schema(metadata[SCHEMA_KEY], path)
+    model = table_model(factory or metadata[MODEL_KEY], schema)
+    if _shapes(weights) != _shapes(model.initial_weights(0)):
+        raise FileError(f"{path} has weights that do not fit the model and the schema")
+    return model, weights, schema
+
+
+def score_file(
+    saved: Path, data: Path, factory: str | None = None, copied: Sequence[str] = ()
+) -> tuple[str, Sequence[str]]:
+    """Return CSV with a line for each row of `data`, and the notes on reading that file."""
+    model, weights, schema = load_model(saved, factory)
+    table = tables.read_table(data, schema, labelled=False)
+    logits = model.logits(weights, tables.encode_features(table)).astype(np.float64)
+    columns = [("row", table.rows.tolist())]
+    if copied:
+        sheet = read_sheet(data, [column.name for column in schema.columns])
+        for name in copied:
+            cells = sheet.column(name)
+            columns.append((name, cells.texts.map(as_text).to_numpy()[cells.codes].tolist()))
+    if logits.shape[1] == 1:
+        columns.append(("risk", expit(logits[:, 0]).round(6).tolist()))
+    else:
+        classes = np.array([as_text(name) for name in schema.classes])
+        columns.append(("class", classes[logits.argmax(axis=1)].tolist()))
+        for name, chances in zip(schema.classes, softmax(logits, axis=1).T, strict=True):
+            columns.append((f"chance of {name}", chances.round(6).tolist()))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(as_text(name) for name, _ in columns)
+    writer.writerows(zip(*(values for _, values in columns), strict=True))
+    return text.getvalue(), table.notes
+
+
+def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in weights.items()}

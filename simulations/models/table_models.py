@@ -1,0 +1,67 @@
+"""The models for a table: logistic regression, an MLP, or the user's own by import path."""
+
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from flower_secure.errors import SettingError
+from flower_secure.simulations.models.logistic import Logistic
+from flower_secure.simulations.models.problem import Classifier
+from flower_secure.simulations.tables import Schema, feature_names
+
+if TYPE_CHECKING:
+    from torch import nn
+
+# Narrow, since every weight gets noise.
+HIDDEN_UNITS = 32
+_POOLED_EPOCHS = 10
+
+
+def table_model(name: str, schema: Schema) -> Classifier:
+    """Any name but "logistic" and "mlp" is imported, so it must come from this machine's user."""
+    features, classes = len(feature_names(schema)), len(schema.classes)
+    outputs = 1 if classes == 2 else classes
+    if name == "logistic":
+        return Logistic(features, outputs)
+    # Loading torch takes seconds, which logistic regression is spared.
+    from flower_secure.simulations.models.network import TorchClassifier
+
+    factory = build_mlp if name == "mlp" else _import_factory(name, features, outputs)
+    return TorchClassifier(partial(factory, features, outputs), _POOLED_EPOCHS)
+
+
+def build_mlp(features: int, outputs: int) -> "nn.Module":
+    from torch import nn
+
+    return nn.Sequential(
+        nn.Linear(features, HIDDEN_UNITS), nn.ReLU(), nn.Linear(HIDDEN_UNITS, outputs)
+    )
+
+
+def _import_factory(name: str, features: int, outputs: int) -> Callable[[int, int], "nn.Module"]:
+    """Try it on made-up rows, so that a fault shows at once and its text holds no patient."""
+    import torch
+
+    from flower_secure.clients.dp.layers import check_layers
+
+    try:
+        factory: Callable[[int, int], nn.Module] = resolve_name(name)
+    except Exception as error:
+        allowed = f"a factory that is installed or on PYTHONPATH ({_one_line(error)})"
+        raise SettingError("model", name, allowed) from None
+    wanted = f"a factory(features, outputs) of a torch module from (rows, {features}) to "
+    wanted += f"(rows, {outputs}) logits"
+    try:
+        module = factory(features, outputs)
+        shape = tuple(module.eval()(torch.zeros(2, features)).shape)
+    except Exception as error:
+        raise SettingError("model", name, f"{wanted} ({_one_line(error)})") from None
+    if shape != (2, outputs):
+        raise SettingError("model", name, f"{wanted} (two rows gave the shape {shape})")
+    check_layers(module)
+    return factory
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())

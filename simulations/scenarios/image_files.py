@@ -1,0 +1,92 @@
+"""A hospital's images from an .npz file. Errors name the file and the array, never a value."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from flower_secure.errors import FileError
+from flower_secure.tables.patients import Patients
+
+MOST_CLASSES = 100
+_IMAGES_AT_ONCE = 64
+
+
+def read_images(path: Path, side: int) -> Patients:
+    """Return images of shape (rows, channels, side, side), with values from −1 to 1."""
+    arrays = _read_arrays(path)
+    images = _checked_images(path, arrays["images"])
+    labels = _checked_labels(path, arrays["labels"], len(images))
+    ids = _checked_ids(path, arrays["patients"], len(images)) if "patients" in arrays else None
+    return Patients(_resized(images, side), labels, ids)
+
+
+def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            for name in ("images", "labels"):
+                if name not in archive:
+                    raise FileError(f"{path} has no array named {name!r}")
+            present = (name for name in ("images", "labels", "patients") if name in archive)
+            return {name: _read_array(path, archive, name) for name in present}
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    except zipfile.BadZipFile:
+        raise FileError(f"{path} is not an .npz file: write it with numpy.savez") from None
+
+
+def _read_array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
+    try:
+        return np.asarray(archive[name])
+    except MemoryError:
+        raise FileError(f"{path}: {name!r} does not fit in memory") from None
+    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        problem = "is damaged, or holds Python objects, which are never unpickled"
+        raise FileError(f"{path}: {name!r} {problem}") from None
+
+
+def _checked_images(path: Path, images: NDArray[Any]) -> NDArray[Any]:
+    if images.ndim == 3:
+        images = images[..., None]
+    if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
+        shapes = "(rows, height, width) or (rows, height, width, 1 or 3), and not be empty"
+        raise FileError(f"{path}: 'images' must have the shape {shapes}")
+    # Scaling by the rows' own range would be a use of the data that ε does not cover.
+    is_scaled = images.dtype.kind == "f" and 0 <= images.min() <= images.max() <= 1
+    if not (images.dtype == np.uint8 or is_scaled):
+        raise FileError(f"{path}: 'images' must be uint8, or floats from 0 to 1 with no NaN")
+    return images
+
+
+def _checked_labels(path: Path, labels: NDArray[Any], rows: int) -> NDArray[np.float32]:
+    labels = _one_for_each_image(path, "labels", labels, rows)
+    if labels.dtype.kind not in "biuf" or not np.isin(labels, np.arange(MOST_CLASSES)).all():
+        raise FileError(f"{path}: 'labels' must be whole numbers from 0 to {MOST_CLASSES - 1}")
+    return labels.astype(np.float32)
+
+
+def _checked_ids(path: Path, ids: NDArray[Any], rows: int) -> NDArray[np.str_]:
+    ids = _one_for_each_image(path, "patients", ids, rows)
+    if ids.dtype.kind not in "iuU":
+        raise FileError(f"{path}: 'patients' must be integers or text")
+    return ids.astype(np.str_)
+
+
+def _one_for_each_image(path: Path, name: str, values: NDArray[Any], rows: int) -> NDArray[Any]:
+    if values.shape not in ((rows,), (rows, 1)):
+        raise FileError(f"{path}: {name!r} must have one value for each image")
+    return values.ravel()
+
+
+def _resized(images: NDArray[Any], side: int) -> NDArray[np.float32]:
+    brightest = 255 if images.dtype == np.uint8 else 1
+    resized = np.empty((len(images), images.shape[3], side, side), np.float32)
+    for start in range(0, len(images), _IMAGES_AT_ONCE):
+        rows = slice(start, start + _IMAGES_AT_ONCE)
+        piece = torch.from_numpy(images[rows].astype(np.float32)).permute(0, 3, 1, 2)
+        resized[rows] = torch.nn.functional.adaptive_avg_pool2d(piece, side) * (2 / brightest) - 1
+    return resized
