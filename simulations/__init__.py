@@ -12,10 +12,10 @@ __all__ = ["RunError", "Settings", "run_flower_app", "run_simulation"]
 
 # Loaded on first use: Flower reads the variables that `offline` gives when it is imported.
 _MODULES = {
-    "RunError": "launcher",
-    "Settings": "settings",
-    "run_flower_app": "launcher",
-    "run_simulation": "simulate",
+    "RunError": "launch.launcher",
+    "Settings": "app.settings",
+    "run_flower_app": "launch.launcher",
+    "run_simulation": "launch.simulate",
 }
 
 

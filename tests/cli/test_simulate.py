@@ -149,7 +149,7 @@ def test_data_takes_several_files_and_a_missing_one_is_one_line(tmp_path):
     [
         ("cli.main", "flwr"),
         ("simulations.scenarios.nhanes", "torch"),
-        ("simulations.simulate", "torch"),
+        ("simulations.launch.simulate", "torch"),
         ("simulations.server_app", "torch"),
         ("simulations.client_app", "torch"),
     ],
