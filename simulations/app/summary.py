@@ -46,7 +46,7 @@ def summarise(
     return {
         "format": SUMMARY_FORMAT,
         "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
-        "problem": problem.title,
+        "task": problem.title,
         "generated_data": problem.generated,
         "notes": list(problem.notes),
         "model_bytes": reports[-1].model_bytes,
