@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from flower_secure.errors import MismatchError, WireError
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 1 << 32
 MAX_HEADER_BYTES = 1 << 22
 DIGEST_BYTES = 32

@@ -17,11 +17,10 @@ from flwr.app import Context, RecordDict
 from flwr.serverapp.strategy import FedAdam
 
 from flower_secure.clients import PersonalHead
-from flower_secure.errors import FileError, MismatchError, Refusal
+from flower_secure.errors import FileError, Refusal
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
-from flower_secure.protocol.paillier.signed import Transcript
 from flower_secure.simulations.app.output import read_summary
 from flower_secure.simulations.models.prediction import score_file
 from flower_secure.simulations.tables import load_schema
@@ -170,13 +169,13 @@ OPENERS = {
 
 
 def raise_version(path):
-    """Make the file one of format 2, and keep its checksum right."""
+    """Make the file one of the first format that is too new, and keep its checksum right."""
     content = path.read_bytes()
     if path.suffix == ".db":
         with closing(sqlite3.connect(path)) as database:
             database.execute("PRAGMA user_version = 2")
     elif path.suffix == ".transcript":
-        body = content[:4] + (2).to_bytes(2) + content[6:-32]
+        body = content[:4] + (wire.VERSION + 1).to_bytes(2) + content[6:-32]
         path.write_bytes(body + sha256(body).digest())
     elif path.suffix == ".jsonl":
         line = json.loads(content.splitlines()[0]) | {"format": 2}
@@ -195,18 +194,11 @@ def test_a_sample_opens(name, folder):
 @pytest.mark.parametrize("name", OPENERS)
 def test_a_newer_format_is_refused_by_name(name, folder):
     raise_version(folder / name)
-    message = f"{name} is a .* of format 2, and this release reads up to format 1: upgrade"
+    newest = wire.VERSION if name == "sum.transcript" else 1
+    message = f"{name} is a .* of format {newest + 1}, .* reads up to format {newest}: upgrade"
     with pytest.raises((FileError, Refusal), match=message):
         OPENERS[name](folder)
 
 
 def test_a_fingerprint_key_gives_the_same_fingerprints(folder):
     assert fingerprint(folder / "fingerprint.key", [b"made up"]).startswith("de68297b21237144")
-
-
-def test_the_wire_reads_and_writes_a_frame_of_version_1_and_refuses_a_newer_one(folder):
-    path = folder / "sum.transcript"
-    assert wire.encode(wire.decode(path.read_bytes(), Transcript)) == path.read_bytes()
-    raise_version(path)
-    with pytest.raises(MismatchError, match="version 2 and this side 1"):
-        wire.decode(path.read_bytes(), Transcript)

@@ -21,7 +21,7 @@ def sealed(body):
     return body + hashlib.sha256(body).digest()
 
 
-def framed(header, blobs=b"", version=1, length=None):
+def framed(header, blobs=b"", version=wire.VERSION, length=None):
     size = len(header) if length is None else length
     return sealed(b"FLSC" + version.to_bytes(2) + size.to_bytes(4) + header + blobs)
 
@@ -70,9 +70,10 @@ def test_a_frame_over_the_limit_is_refused(monkeypatch):
     assert peak_while_refused(frame) < 500_000
 
 
-def test_another_version_names_the_fix():
-    with pytest.raises(MismatchError, match=r"version 2 .* same release"):
-        wire.decode(framed(msgpack.packb(["Hello", b"", {}]), version=2), Hello)
+@pytest.mark.parametrize("version", [wire.VERSION - 1, wire.VERSION + 1])
+def test_another_version_names_the_fix(version):
+    with pytest.raises(MismatchError, match=rf"version {version} .* same release"):
+        wire.decode(framed(msgpack.packb(["Hello", b"", {}]), version=version), Hello)
 
 
 def test_a_site_refuses_a_plan_longer_than_the_model():
