@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from decimal import ROUND_FLOOR, Context
 from functools import lru_cache
 
 import dp_accounting
@@ -23,6 +24,8 @@ from flower_secure.setting_checks import (
 LEAST_NOISE = 0.1
 MOST_NOISE = 1e6
 _CALIBRATION_TOLERANCE = 1e-3
+_FLOAT_ROUNDING = 1e-14
+_TEN_DIGITS_DOWN = Context(prec=10, rounding=ROUND_FLOOR)
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,11 @@ def spent_epsilon(events: Iterable[GaussianEvent], delta: float) -> float:
         if not isinstance(event, GaussianEvent):
             raise SettingError("event", type(event).__name__, "a GaussianEvent")
         steps[event.noise_multiplier, event.sample_rate] += event.steps
-    merged = tuple(GaussianEvent(*kind, count) for kind, count in sorted(steps.items()) if count)
-    return _compose(merged, delta) if merged else 0.0
+    kinds = [GaussianEvent(*kind, count) for kind, count in sorted(steps.items()) if count]
+    merged = [event for event in kinds if event.sample_rate < 1]
+    if unsampled := [event for event in kinds if event.sample_rate == 1]:
+        merged.append(_as_one(unsampled))
+    return _compose(tuple(merged), delta) if merged else 0.0
 
 
 def calibrate_noise(
@@ -115,8 +121,19 @@ def calibrate_scale(
     return enough
 
 
+def _as_one(unsampled: list[GaussianEvent]) -> GaussianEvent:
+    """Give the one release that reveals just what these do together: their 1/σ² add up."""
+    noise = 1 / math.hypot(*(math.sqrt(e.steps) / e.noise_multiplier for e in unsampled))
+    # However a budget was split, the last bits must not decide whether it fits its cap.
+    rounded = _TEN_DIGITS_DOWN.create_decimal_from_float(noise * (1 + _FLOAT_ROUNDING))
+    return GaussianEvent(float(rounded))
+
+
 @lru_cache(maxsize=1024)
 def _compose(events: tuple[GaussianEvent, ...], delta: float) -> float:
+    if len(events) == 1 and events[0].sample_rate == 1:
+        # One Gaussian release has a formula, so it needs no grid.
+        return float(dp_accounting.get_epsilon_gaussian(events[0].noise_multiplier, delta))
     accountant = dp_accounting.pld.PLDAccountant(
         dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE, _loss_interval(events)
     )

@@ -1,8 +1,6 @@
 """The ledger's SQLite file: made whole or not at all, checked on every use, never repaired."""
 
-import hashlib
 import os
-import secrets
 import sqlite3
 import tempfile
 from collections.abc import Iterator
@@ -11,40 +9,9 @@ from pathlib import Path
 
 from flower_secure.errors import FileError, Refusal
 from flower_secure.files import check_format
+from flower_secure.privacy import ledger_schema
 
-FORMAT = 1
-_APPLICATION_ID = int.from_bytes(b"FSlg")
 _LOCK_WAIT_SECONDS = 60
-
-# Run ids are text, because SQLite's integers end at 2^63.
-_SCHEMA = f"""
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE datasets (
-    name TEXT PRIMARY KEY, unit TEXT NOT NULL, cap REAL NOT NULL, delta REAL NOT NULL
-) WITHOUT ROWID;
-CREATE TABLE events (
-    id INTEGER PRIMARY KEY, dataset TEXT NOT NULL, run TEXT NOT NULL, mode TEXT NOT NULL,
-    time TEXT NOT NULL, noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL,
-    steps INTEGER NOT NULL
-);
-CREATE TABLE runs (
-    dataset TEXT, run TEXT, progress TEXT NOT NULL, PRIMARY KEY (dataset, run)
-) WITHOUT ROWID;
-CREATE TABLE patients (
-    dataset TEXT, tag BLOB, rounds INTEGER NOT NULL, PRIMARY KEY (dataset, tag)
-) WITHOUT ROWID;
-CREATE TABLE tag_key (key BLOB NOT NULL);
-CREATE TABLE seal (digest BLOB NOT NULL);
-INSERT INTO seal VALUES (x'');
-"""
-_SEALED = (
-    "SELECT * FROM datasets ORDER BY name",
-    "SELECT * FROM events ORDER BY id",
-    "SELECT * FROM runs ORDER BY dataset, run",
-    "SELECT * FROM patients ORDER BY dataset, tag",
-    "SELECT * FROM tag_key",
-)
 _FAULTS_OF_ACCESS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
@@ -68,7 +35,8 @@ def writing(path: Path, *, create: bool) -> Iterator[sqlite3.Connection]:
             raise _unusable(path, "it is read-only")
         with closing(_connect(path)) as database:
             database.execute("BEGIN IMMEDIATE")
-            _verify(path, database)
+            if _verify(path, database) < ledger_schema.FORMAT:
+                ledger_schema.migrate(database, exact_since=ledger_schema.now())
             yield database
             _seal(database)
             database.execute("COMMIT")
@@ -76,11 +44,17 @@ def writing(path: Path, *, create: bool) -> Iterator[sqlite3.Connection]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """Give one consistent view of a ledger that exists."""
+    """Give one consistent view of a ledger that exists, in the newest format."""
     with _as_refusals(path), closing(_connect(path)) as database:
         database.execute("BEGIN")
-        _verify(path, database)
-        yield database
+        if _verify(path, database) == ledger_schema.FORMAT:
+            yield database
+            return
+        # Only a write may change the file, so a reader migrates a copy.
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as copy:
+            database.backup(copy)
+            ledger_schema.migrate(copy, exact_since=None)
+            yield copy
 
 
 def damaged(path: Path, reason: str) -> Refusal:
@@ -137,8 +111,8 @@ def _create(path: Path) -> None:
         draft = Path(folder, "draft")
         draft.touch(0o600)
         with closing(_connect(draft)) as database:
-            database.executescript(f"BEGIN; {_SCHEMA}")
-            database.execute("INSERT INTO tag_key VALUES (?)", [secrets.token_bytes(32)])
+            database.execute("BEGIN")
+            ledger_schema.create(database)
             _seal(database)
             database.execute("COMMIT")
         # Unlike a rename, a link cannot replace the ledger that another run has just made.
@@ -146,27 +120,26 @@ def _create(path: Path) -> None:
             os.link(draft, path)
 
 
-def _verify(path: Path, database: sqlite3.Connection) -> None:
-    if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
+def _verify(path: Path, database: sqlite3.Connection) -> int:
+    """Refuse a file that is not a whole ledger, and give its format."""
+    if database.execute("PRAGMA application_id").fetchone() != (ledger_schema.APPLICATION_ID,):
         raise damaged(path, "it is empty, or another kind of file")
     (version,) = database.execute("PRAGMA user_version").fetchone()
     try:
-        check_format(path, "ledger", version, FORMAT)
+        check_format(path, "ledger", version, ledger_schema.FORMAT)
     except FileError as error:
         raise Refusal("ledger-format", str(error)) from None
-    if database.execute("PRAGMA quick_check").fetchall() != [("ok",)]:
-        raise damaged(path, "its pages are inconsistent")
+    # Table by table, since a check of the whole file would read every kept value.
+    for table in ("sqlite_master", "seal", *ledger_schema.SEALED[version]):
+        if database.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
+            raise damaged(path, "its pages are inconsistent")
     # SQLite checks its structure only: it would not notice a flipped bit in a number.
-    if database.execute("SELECT digest FROM seal").fetchall() != [(_digest(database),)]:
+    digest = ledger_schema.digest(database, version)
+    if database.execute("SELECT digest FROM seal").fetchall() != [(digest,)]:
         raise damaged(path, "its content does not match its digest")
+    return int(version)
 
 
 def _seal(database: sqlite3.Connection) -> None:
-    database.execute("UPDATE seal SET digest = ?", [_digest(database)])
-
-
-def _digest(database: sqlite3.Connection) -> bytes:
-    digest = hashlib.sha256()
-    for query in _SEALED:
-        digest.update(ascii(database.execute(query).fetchall()).encode())
-    return digest.digest()
+    digest = ledger_schema.digest(database, ledger_schema.FORMAT)
+    database.execute("UPDATE seal SET digest = ?", [digest])

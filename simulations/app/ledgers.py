@@ -36,7 +36,7 @@ def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int)
         for site in range(sites):
             if _statement(path := _file(folder, site)) is None:
                 # A charge of nothing stores the cap, which later runs then cannot change.
-                ledger = Ledger(path, DATASET, cap, settings.delta)
+                ledger = Ledger(path, DATASET, cap, settings.delta, settings.preset.unit)
                 ledger.charge(run_id, [], unit=settings.preset.unit, mode=settings.noise)
         yield
     finally:
@@ -97,7 +97,7 @@ def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delt
         return Ledger(path, DATASET, cap or epsilon, delta)
     if cap not in (None, kept.cap):
         raise SettingError("ledger-cap", cap, f"left unset, or the cap of {path}, {kept.cap:g}")
-    return Ledger(path, DATASET, kept.cap, kept.delta)
+    return Ledger(path, DATASET, kept.cap, kept.delta, kept.unit)
 
 
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:

@@ -16,7 +16,7 @@ def test_it_shows_what_is_spent_by_which_run_and_what_is_left(tmp_path):
     ward = Ledger(path, "[bold]ward[/red]\x1b", 2.0)
     ward.charge(7, spend, unit="patient", mode="local")
     ward.charge(2**64 - 1, spend, unit="patient", mode="central")
-    Ledger(path, "watch", 3.0, 1e-6).charge(8, spend, unit="site", mode="local")
+    Ledger(path, "watch", 3.0, 1e-6, "site").charge(8, spend, unit="site", mode="local")
 
     first, second = show(path).split("\n\n")
     assert r"'[bold]ward[/red]\x1b'" in first

@@ -65,9 +65,9 @@ def test_the_sites_present_cap_is_the_one_in_force(ledger):
 def test_each_data_set_has_its_own_budget_and_keeps_one_unit(ledger):
     charge(ledger)
     with pytest.raises(Refusal, match="ledger-unit"):
-        charge(ledger, 2, unit="site")
+        charge(replace(ledger, unit="site"), 2, unit="site")
     for _ in range(2):
-        charge(replace(ledger, dataset="wearable"), unit="site")
+        charge(replace(ledger, dataset="wearable", unit="site"), unit="site")
     assert ledger.events() == [SPEND]
 
 
@@ -131,7 +131,7 @@ def execute(statement):
         ),
         (execute("DELETE FROM events"), "ledger-damaged: .*digest"),
         (execute("DROP TABLE events"), "ledger-damaged"),
-        (execute("PRAGMA user_version = 2"), "ledger-format: .*format 2.*upgrade flower-secure"),
+        (execute("PRAGMA user_version = 3"), "ledger-format: .*format 3.*upgrade flower-secure"),
     ],
 )
 def test_a_damaged_or_newer_ledger_is_refused_and_left_as_it_is(ledger, harm, message):

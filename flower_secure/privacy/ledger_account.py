@@ -1,0 +1,218 @@
+"""What can be read and written for one data set, while its ledger is locked."""
+
+import hashlib
+import hmac
+import json
+import sqlite3
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.handoff import UNITS
+from flower_secure.privacy.ledger_file import damaged
+from flower_secure.privacy.ledger_schema import now
+from flower_secure.setting_checks import require_choice, require_count
+
+if TYPE_CHECKING:
+    from flower_secure.privacy.ledger import Ledger
+
+MODES = ("local", "distributed", "central")
+EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
+_TAG_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Shows which ledger a release was charged to. It holds once its transaction has ended."""
+
+    ledger: "Ledger"
+
+
+class Account:
+    """A data set's entries, while the file is locked."""
+
+    def __init__(self, ledger: "Ledger", database: sqlite3.Connection) -> None:
+        self._ledger, self._name, self._database = ledger, ledger.dataset, database
+
+    def events(self, run_id: int | None = None, purpose: str | None = None) -> list[GaussianEvent]:
+        """List what has been charged, oldest first: all of it, or for one run or purpose."""
+        rows = self._database.execute(
+            "SELECT noise_multiplier, sample_rate, steps FROM events WHERE dataset = ? "
+            "AND run = coalesce(?, run) AND purpose = coalesce(?, purpose) ORDER BY id",
+            (self._name, None if run_id is None else _run_key(run_id), purpose),
+        )
+        return [GaussianEvent(*row) for row in rows]
+
+    def charge(
+        self,
+        run_id: int,
+        events: Sequence[GaussianEvent],
+        *,
+        unit: str,
+        mode: str,
+        ahead: Sequence[GaussianEvent] = (),
+        purpose: str = "train",
+        colluders: int = 0,
+        has_ids: bool | None = None,
+        reserve: Sequence[GaussianEvent] = (),
+    ) -> Receipt:
+        """Add a spend, unless it would pass the cap.
+
+        Parameters
+        ----------
+        run_id, events
+            Who spends, and on which releases.
+        unit
+            "patient" or "site". It must be the ledger's, and that of the data set's first entry.
+        mode
+            Who adds the noise: "local", "distributed" or "central".
+        ahead
+            The rest of the plan. The first charge of a run and purpose is refused unless this fits
+            too, so that no budget goes to a run that cannot finish. It is not stored.
+        purpose
+            "train", "evaluate", or a short name such as "statistics".
+        colluders
+            How many other sites on the coordinator's side the distributed noise allowed for.
+        has_ids
+            True if the spend is per patient id, False if it is per row, None if that is unknown.
+        reserve
+            What must fit beside `events`, on every call. It is not stored.
+        """
+        require_choice("unit", unit, UNITS)
+        require_choice("mode", mode, MODES)
+        require_count("colluders", colluders, least=0)
+        if not (isinstance(purpose, str) and purpose.strip()):
+            raise SettingError("purpose", purpose, "a short name")
+        if has_ids not in (True, False, None):
+            raise SettingError("has_ids", has_ids, "True, False or None")
+        self._require_unit(unit)
+        self._require_room([*events, *reserve, *(() if self.events(run_id, purpose) else ahead)])
+        self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
+        origin = (self._name, _run_key(run_id), mode, now())
+        scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
+        self._database.executemany(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [
+                (*origin, float(e.noise_multiplier), float(e.sample_rate), int(e.steps), *scope)
+                for e in events
+            ],
+        )
+        return self.receipt()
+
+    def receipt(self) -> Receipt:
+        """Give the receipt for sending again what `recall` gave, which is already paid for."""
+        return Receipt(self._ledger)
+
+    def note_exact(self, run_id: int, kind: str, names: Sequence[str] = ()) -> None:
+        """Record that an exact figure, which ε does not cover, leaves the site.
+
+        Parameters
+        ----------
+        kind
+            One of `EXACT_KINDS`.
+        names
+            What the figures are called, never their values. A repeat only raises a count.
+        """
+        require_choice("kind", kind, EXACT_KINDS)
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise SettingError("names", type(names).__name__, "a sequence of strings")
+        self._database.execute("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
+        time = now()
+        self._database.execute(
+            "INSERT INTO exact VALUES (NULL, ?, ?, ?, ?, 1, ?, ?) "
+            "ON CONFLICT (dataset, run, kind, names) "
+            "DO UPDATE SET times = times + 1, last_time = excluded.last_time",
+            (self._name, _run_key(run_id), kind, json.dumps(sorted(set(names))), time, time),
+        )
+
+    def recall(self, key: str) -> bytes | None:
+        """Give what `keep` last stored under a key."""
+        row = self._database.execute(
+            "SELECT digest, value FROM kept LEFT JOIN kept_values USING (dataset, key) "
+            "WHERE dataset = ? AND key = ?",
+            (self._name, key),
+        ).fetchone()
+        if row is None:
+            return None
+        digest, value = row
+        if not (isinstance(value, bytes) and hashlib.sha256(value).digest() == digest):
+            raise damaged(self._ledger.path, "a kept answer does not match its digest")
+        return value
+
+    def keep(self, key: str, value: bytes) -> None:
+        """Store a noised answer beside its charge, so that it can be sent again as it was."""
+        digest = hashlib.sha256(value).digest()
+        self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._name, key, digest))
+        self._database.execute(
+            "REPLACE INTO kept_values VALUES (?, ?, ?)", (self._name, key, value)
+        )
+
+    def progress(self, run_id: int) -> str | None:
+        """Give what `keep_progress` last stored for a run."""
+        row = self._database.execute(
+            "SELECT progress FROM runs WHERE dataset = ? AND run = ?",
+            (self._name, _run_key(run_id)),
+        ).fetchone()
+        return None if row is None else str(row[0])
+
+    def keep_progress(self, run_id: int, progress: str) -> None:
+        """Store how far a run has come, so that a restart does not begin its budget again."""
+        self._database.execute(
+            "REPLACE INTO runs VALUES (?, ?, ?)", (self._name, _run_key(run_id), progress)
+        )
+
+    def admit(self, patients: Sequence[str], limit: int) -> list[int]:
+        """Count a round for each patient who has had fewer than `limit`, and give their indices."""
+        require_count("max_rounds_per_patient", limit)
+        (key,) = self._database.execute("SELECT key FROM tag_key").fetchone()
+        # A key for each data set, so that the file does not link a patient across them.
+        key = hmac.digest(key, self._name.encode(), "sha256")
+        tags = [hmac.digest(key, patient.encode(), "sha256")[:_TAG_BYTES] for patient in patients]
+        rounds = dict(
+            self._database.execute(
+                "SELECT tag, rounds FROM patients WHERE dataset = ?", [self._name]
+            )
+        )
+        pool = [index for index, tag in enumerate(tags) if rounds.get(tag, 0) < limit]
+        self._database.executemany(
+            "REPLACE INTO patients VALUES (?, ?, ?)",
+            [(self._name, tag, rounds.get(tag, 0) + 1) for tag in sorted(tags[i] for i in pool)],
+        )
+        return pool
+
+    def _terms(self) -> tuple[str, str, float, float]:
+        return self._name, self._ledger.unit, float(self._ledger.cap), float(self._ledger.delta)
+
+    def _require_unit(self, unit: str) -> None:
+        if unit != self._ledger.unit:
+            raise Refusal(
+                "ledger-unit",
+                f"the noise is per {unit}, but the site's dp-unit is {self._ledger.unit!r}",
+            )
+        kept = self._database.execute(
+            "SELECT unit FROM datasets WHERE name = ?", [self._name]
+        ).fetchone()
+        if kept not in (None, (unit,)):
+            raise Refusal(
+                "ledger-unit",
+                f"the ledger counts ε per {kept[0]} for {self._name!r}, and this run per {unit}: "
+                "the two do not add up, so keep to one unit",
+            )
+
+    def _require_room(self, wanted: list[GaussianEvent]) -> None:
+        _, unit, cap, delta = self._terms()
+        past = self.events()
+        total = spent_epsilon([*past, *wanted], delta)
+        if not total <= cap:
+            raise Refusal(
+                "budget-spent",
+                f"this run would take {self._name!r} from ε = {spent_epsilon(past, delta):.4g} to "
+                f"{total:.4g} per {unit} (δ = {delta:g}), past its dp-epsilon-cap of {cap:g}",
+            )
+
+
+def _run_key(run_id: int) -> str:
+    require_count("run_id", run_id, least=0)
+    return str(int(run_id))
