@@ -165,6 +165,7 @@ def with_ledgers(folder, noise, cap=3, **rules):
             "dp-ledger": str(folder / f"{number}.db"),
             "dp-dataset": "a",
             "dp-epsilon-cap": cap,
+            "dp-unit": rules["unit"],
         }
         own = SiteRules(ledger=Ledger.from_node_config(config), **rules)
         return Site(RUN, number, federation.memories[number], own)

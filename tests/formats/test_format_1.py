@@ -168,12 +168,15 @@ OPENERS = {
 }
 
 
+NEWEST = {"ledger.db": 2, "sum.transcript": wire.VERSION}
+
+
 def raise_version(path):
     """Make the file one of the first format that is too new, and keep its checksum right."""
     content = path.read_bytes()
     if path.suffix == ".db":
         with closing(sqlite3.connect(path)) as database:
-            database.execute("PRAGMA user_version = 2")
+            database.execute(f"PRAGMA user_version = {NEWEST.get(path.name, 1) + 1}")
     elif path.suffix == ".transcript":
         body = content[:4] + (wire.VERSION + 1).to_bytes(2) + content[6:-32]
         path.write_bytes(body + sha256(body).digest())
@@ -194,7 +197,7 @@ def test_a_sample_opens(name, folder):
 @pytest.mark.parametrize("name", OPENERS)
 def test_a_newer_format_is_refused_by_name(name, folder):
     raise_version(folder / name)
-    newest = wire.VERSION if name == "sum.transcript" else 1
+    newest = NEWEST.get(name, 1)
     message = f"{name} is a .* of format {newest + 1}, .* reads up to format {newest}: upgrade"
     with pytest.raises((FileError, Refusal), match=message):
         OPENERS[name](folder)
