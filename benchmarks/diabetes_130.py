@@ -28,7 +28,8 @@ from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Weights
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.scoring import score
-from flower_secure.tables.patients import Patients, hold_out, split_among_sites
+from flower_secure.simulations.scenarios.dealing import split_among_sites
+from flower_secure.tables.patients import Patients, hold_out
 
 RECIPE = Recipe(
     public_size=52_000,

@@ -37,25 +37,27 @@ def schema(
 ) -> None:
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import write_atomically
-    from flower_secure.simulations import tables
+    from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.review import describe_draft, describe_site
+    from flower_secure.tables.schema_file import load_schema, schema_text
+    from flower_secure.tables.sites import read_sites, require_classes
 
     if check is not None:
         if any((label, positive, patient_column, site_column, drop, names, decimal, out)):
             raise SettingError("check", str(check), "the only option: the schema holds the rest")
-        agreed = tables.load_schema(check)
-        sites = tables.read_sites(files, agreed)
+        agreed = load_schema(check)
+        sites = read_sites(files, agreed)
         for site in sites:
             for note in site.notes:
                 echo(note, err=True)
         if agreed.label:
-            tables.require_classes(sites)
+            require_classes(sites)
         for site in sites:
             echo(describe_site(site))
         return
     if out is not None and out.exists():
         raise FileError(f"{out} exists already, and is not overwritten")
-    draft = tables.draft_schema(
+    draft = draft_schema(
         files,
         label=label,
         positive=positive or (),
@@ -66,7 +68,7 @@ def schema(
         decimal=decimal,
     )
     if out is None:
-        echo(tables.schema_text(draft).encode(), nl=False)
+        echo(schema_text(draft).encode(), nl=False)
     else:
-        write_atomically(out, tables.schema_text(draft).encode())
+        write_atomically(out, schema_text(draft).encode())
     echo(describe_draft(draft), err=True)

@@ -30,9 +30,11 @@ def stats(
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write a CSV file.")] = None,
 ) -> None:
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
-    from flower_secure.simulations import tables
     from flower_secure.simulations.statistics import Question, on_one_machine
+    from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv
+    from flower_secure.tables.schema_file import load_schema
+    from flower_secure.tables.sites import read_sites
 
     question = Question(
         columns=tuple(column or ()),
@@ -42,8 +44,8 @@ def stats(
         epsilon=epsilon,
         delta=delta,
     )
-    agreed = tables.draft_schema(files) if schema is None else tables.load_schema(schema)
-    sites = tables.read_sites(files, agreed)
+    agreed = draft_schema(files) if schema is None else load_schema(schema)
+    sites = read_sites(files, agreed)
     for note in (note for site in sites for note in site.notes):
         echo(note, err=True)
     figures = on_one_machine.statistics_of(sites, question, ledger, ledger_cap)

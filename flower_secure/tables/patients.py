@@ -1,16 +1,12 @@
-"""Patients as arrays, and their split into a test set and virtual sites."""
+"""Patients as arrays, and their split into training rows and a test set."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.errors import SettingError
-
 TEST_SHARE = 0.25
-FIVE_SITE_SHARES = (0.40, 0.25, 0.20, 0.10, 0.05)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,22 +53,3 @@ def hold_out(patients: Patients, seed: int) -> tuple[Patients, Patients]:
     order = np.argsort(np.argsort(shuffled)[owners], kind="stable")
     held = is_test[owners[order]]
     return patients.take(order[~held]), patients.take(order[held])
-
-
-def split_among_sites(patients: Patients, sites: int) -> list[Patients]:
-    """`deal`, with a patient for every site."""
-    parts = deal(patients, sites)
-    if not all(parts):
-        raise SettingError("sites", sites, "small enough to give every site a patient")
-    return parts
-
-
-def deal(patients: Patients, sites: int) -> list[Patients]:
-    """Deal rows, one for each patient, to sites of unequal size, the largest first.
-
-    Five sites get `FIVE_SITE_SHARES`. Any other number follows the same cumulative curve.
-    """
-    curve = np.cumsum([0, *FIVE_SITE_SHARES])
-    shares = np.interp(np.linspace(0, 1, sites + 1), np.linspace(0, 1, len(curve)), curve)
-    bounds = np.rint(shares * len(patients)).astype(np.intp)
-    return [patients.take(np.arange(start, stop)) for start, stop in pairwise(bounds)]

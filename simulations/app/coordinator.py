@@ -12,7 +12,6 @@ from flwr.serverapp import Grid, ServerApp
 from flower_secure.errors import FlowerSecureError, SettingError
 from flower_secure.simulations.app import narration
 from flower_secure.simulations.app.aggregation import build_strategy
-from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.app.ledgers import virtual_ledgers
 from flower_secure.simulations.app.output import (
     AUDIT_FILE,
@@ -28,6 +27,7 @@ from flower_secure.simulations.app.summary import summarise
 from flower_secure.simulations.models.problem import ENCODING_KEY, SCHEMA_KEY, Problem, Weights
 from flower_secure.simulations.models.scoring import Score, score
 from flower_secure.simulations.report.page import write_report
+from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.tables.patients import pool
 

@@ -12,10 +12,8 @@ import safetensors.numpy
 from flower_secure.errors import SettingError
 from flower_secure.files import check_format, write_atomically
 from flower_secure.flower.home import run_folder
+from flower_secure.simulations.models.problem import MODEL_FORMAT, MODEL_FORMAT_KEY
 
-MODEL_FORMAT = 1
-# Other readers of safetensors take a key named "format" for the name of a framework.
-MODEL_FORMAT_KEY = "flower-secure-format"
 SUMMARY_FORMAT = 1
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"

@@ -9,16 +9,19 @@ from flwr.app import UserConfig
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.privacy import handoff
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.simulations import tables
-from flower_secure.simulations.app.data_files import fingerprint
 from flower_secure.simulations.app.settings import MODELS, TABLES, Settings
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.scenarios.data_files import fingerprint
 from flower_secure.simulations.scenarios.table_schema import encoding_digest
+from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.sites import FEWEST_PATIENTS
+from flower_secure.tables.table import read_table
 
 
 def load_own(
@@ -41,7 +44,7 @@ def load_own(
         raise Refusal("not-allowed", f"the node config does not name the model {settings.model!r}")
     try:
         data, schema_file = _path(node_config, "data"), _path(node_config, "schema")
-        schema = tables.load_schema(schema_file)
+        schema = load_schema(schema_file)
         if encoding_digest(schema) != encoding:
             detail = f"{schema_file} and the coordinator's schema differ in features or roles"
             raise Refusal("schema-mismatch", detail)
@@ -60,11 +63,11 @@ def _path(node_config: UserConfig, key: str) -> Path:
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, schema: tables.Schema, _fingerprint: str) -> Patients:
+def _read(path: Path, schema: Schema, _fingerprint: str) -> Patients:
     """Take every row. A held-out part would depend on the other rows, which ε does not allow."""
-    table = tables.read_table(path, schema)
+    table = read_table(path, schema)
     for note in table.notes:
         logging.getLogger("flwr").warning("%s", note)
     if table.count_patients() < FEWEST_PATIENTS:
         raise FileError(f"{path} has fewer than the {FEWEST_PATIENTS} patients that training needs")
-    return tables.encode(table)
+    return encode(table)

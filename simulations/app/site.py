@@ -1,77 +1,26 @@
-"""The site's half of the Flower app."""
+"""The site's half of the Flower app. Its node config says if it is a real site or a virtual one."""
 
-import copy
-import logging
-import time
 from dataclasses import replace
 from typing import cast
 
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.clientapp.typing import ClientAppCallable
-from flwr.common.constant import ErrorCode
 
-from flower_secure.clients import secure_mod
-from flower_secure.errors import FileError, FlowerSecureError, Refusal
-from flower_secure.flower import envelope
-from flower_secure.simulations.app.baseline import TRAIN_SECONDS
-from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.app.ledgers import ledger_keys
+from flower_secure.errors import Refusal
+from flower_secure.simulations.app import virtual_site
 from flower_secure.simulations.app.settings import SITES_KEY, Settings
 from flower_secure.simulations.models.problem import ENCODING_KEY
-from flower_secure.simulations.scenarios.loading import load_problem
 
-PARTITION_KEYS = {"partition-id", "num-partitions"}
-# `site_mod` marks a virtual site for the app, because its ledger's keys make it look real.
-VIRTUAL_KEY = "virtual-site"
-
-
-def is_virtual(context: Context) -> bool:
-    """Whether this site has a part of the simulation's data and nothing of its own.
-
-    Only such a site joins the unprotected baselines, or takes its ledger or its files from the
-    simulation. The node config decides, because the run config is the coordinator's. Any key that
-    Flower's simulation does not set counts against it.
-    """
-    return set(context.node_config) == PARTITION_KEYS
-
-
-def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    """`secure_mod`, except that a virtual site gets a ledger and may join the plain baseline."""
-    if not is_virtual(context):
-        return secure_mod(message, context, call_next)
-    try:
-        settings = Settings.from_run_config(context.run_config)
-        keys = ledger_keys(settings, context.run_id, int(context.node_config["partition-id"]))
-    except FlowerSecureError as error:
-        logging.getLogger("flwr").warning("This site declines: %s.", error)
-        reason = f"{envelope.NAME}: site-error"
-        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, reason), reply_to=message)
-    # Flower keeps the context for the next message, in which the site must still be virtual.
-    equipped = copy.copy(context)
-    equipped.node_config = {**context.node_config, **keys, VIRTUAL_KEY: True}
-    if settings.aggregation == "plain":
-        return _answer_in_clear(message, equipped, call_next)
-    return secure_mod(message, equipped, call_next)
-
-
-def _answer_in_clear(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-    started = time.perf_counter()
-    reply = call_next(message, context)
-    reply.content.metric_records["metrics"][TRAIN_SECONDS] = time.perf_counter() - started
-    return reply
-
-
-app = ClientApp(mods=[site_mod])
+app = ClientApp(mods=[virtual_site.site_mod])
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
     # Loading torch takes seconds. The coordinator's process and the other exchanges skip it.
-    from flower_secure.simulations.app import site_training
+    from flower_secure.simulations.app.site_training import train_round
 
     settings = Settings.from_run_config(context.run_config)
-    if settings.noise == "off" and not _was_virtual(context):
+    if settings.noise == "off" and not virtual_site.was_virtual(context):
         raise Refusal("noise-required", "only a virtual site trains without noise")
     if "data" in context.node_config:
         from flower_secure.simulations.app.own_site import load_own
@@ -79,30 +28,9 @@ def train(message: Message, context: Context) -> Message:
         config = message.content.config_records["config"]
         settings = replace(settings, sites=cast(int, config.get(SITES_KEY)))
         own = load_own(context.node_config, settings, config.get(ENCODING_KEY))
-        return site_training.train_round(message, context, *own, settings)
-    if settings.is_deployment or not set(context.node_config) >= PARTITION_KEYS:
+        return train_round(message, context, *own, settings)
+    if settings.is_deployment or not set(context.node_config) >= virtual_site.PARTITION_KEYS:
         raise Refusal("no-data", "the node config needs data and schema, or a simulation's keys")
-    if settings.data is not None:
-        _require_shared_files(message, context, settings)
     settings = replace(settings, sites=int(context.node_config["num-partitions"]))
-    problem = load_problem(settings)
-    patients = problem.sites[int(context.node_config["partition-id"])]
-    return site_training.train_round(
-        message, context, patients, problem.model, problem.recipe, settings
-    )
-
-
-def _was_virtual(context: Context) -> bool:
-    return context.node_config.get(VIRTUAL_KEY) is True
-
-
-def _require_shared_files(message: Message, context: Context, settings: Settings) -> None:
-    """Keep a run config from pointing a site at files that the coordinator does not have."""
-    if not _was_virtual(context):
-        raise Refusal("no-data", "only a virtual site reads files that the run config names")
-    try:
-        own = fingerprint(settings.shared_files)
-    except FileError as error:
-        raise Refusal("no-data", str(error)) from None
-    if own != message.content.config_records["config"].get(FINGERPRINT_KEY):
-        raise Refusal("no-data", "the files that the run config names are not the coordinator's")
+    patients, problem = virtual_site.load_part(message, context, settings)
+    return train_round(message, context, patients, problem.model, problem.recipe, settings)

@@ -11,14 +11,22 @@ from scipy.special import expit, softmax
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format
-from flower_secure.simulations import tables
-from flower_secure.simulations.app.output import MODEL_FORMAT, MODEL_FORMAT_KEY
 from flower_secure.simulations.app.settings import MODELS
-from flower_secure.simulations.models.problem import MODEL_KEY, SCHEMA_KEY, Classifier, Weights
+from flower_secure.simulations.models.problem import (
+    MODEL_FORMAT,
+    MODEL_FORMAT_KEY,
+    MODEL_KEY,
+    SCHEMA_KEY,
+    Classifier,
+    Weights,
+)
 from flower_secure.simulations.models.table_models import table_model
-from flower_secure.simulations.tables import Schema
 from flower_secure.tables.export import as_text
+from flower_secure.tables.features import encode_features
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema_file import parse_schema
 from flower_secure.tables.sheet import read_sheet
+from flower_secure.tables.table import read_table
 
 
 def load_model(path: Path, factory: str | None = None) -> tuple[Classifier, Weights, Schema]:
@@ -36,7 +44,7 @@ def load_model(path: Path, factory: str | None = None) -> tuple[Classifier, Weig
     if factory is None and metadata[MODEL_KEY] not in MODELS:
         allowed = f"given, since {path} needs code: it names {metadata[MODEL_KEY]!r}"
         raise SettingError("model", None, allowed)
-    schema = tables.parse_schema(metadata[SCHEMA_KEY], path)
+    schema = parse_schema(metadata[SCHEMA_KEY], path)
     model = table_model(factory or metadata[MODEL_KEY], schema)
     if _shapes(weights) != _shapes(model.initial_weights(0)):
         raise FileError(f"{path} has weights that do not fit the model and the schema")
@@ -48,8 +56,8 @@ def score_file(
 ) -> tuple[str, Sequence[str]]:
     """Return CSV with a line for each row of `data`, and the notes on reading that file."""
     model, weights, schema = load_model(saved, factory)
-    table = tables.read_table(data, schema, labelled=False)
-    logits = model.logits(weights, tables.encode_features(table)).astype(np.float64)
+    table = read_table(data, schema, labelled=False)
+    logits = model.logits(weights, encode_features(table)).astype(np.float64)
     columns = [("row", table.rows.tolist())]
     if copied:
         sheet = read_sheet(data, [column.name for column in schema.columns])

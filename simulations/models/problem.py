@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 # A torch state dict, as NumPy arrays.
 Weights = Mapping[str, NDArray[Any]]
 
+MODEL_FORMAT = 1
+# Other readers of safetensors take a key named "format" for the name of a framework.
+MODEL_FORMAT_KEY = "flower-secure-format"
 # The metadata of a model for tables. Sites are sent the last, to compare with their own schemas.
 SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
 

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from flower_secure.errors import SettingError
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Classifier
-from flower_secure.simulations.tables import Schema, feature_names
+from flower_secure.tables.features import feature_names
+from flower_secure.tables.schema import Schema
 
 if TYPE_CHECKING:
     from torch import nn

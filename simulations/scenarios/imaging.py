@@ -13,8 +13,9 @@ from flower_secure.errors import FileError
 from flower_secure.simulations.models.network import TorchClassifier
 from flower_secure.simulations.models.problem import Problem, Source
 from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.scenarios.dealing import split_among_sites
 from flower_secure.simulations.scenarios.image_files import read_images
-from flower_secure.tables.patients import Patients, hold_out, pool, split_among_sites
+from flower_secure.tables.patients import Patients, hold_out, pool
 
 SIDE = 64
 GENERATED_IMAGES = 8000

@@ -3,9 +3,9 @@
 from functools import lru_cache
 from importlib import import_module
 
-from flower_secure.simulations.app.data_files import fingerprint
 from flower_secure.simulations.app.settings import TABLES, Settings
 from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.scenarios.data_files import fingerprint
 
 
 def load_problem(settings: Settings) -> Problem:

@@ -6,7 +6,8 @@ from torch import nn
 from flower_secure.simulations.models.network import TorchClassifier
 from flower_secure.simulations.models.problem import Problem, Source
 from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.tables.patients import Patients, hold_out, split_among_sites
+from flower_secure.simulations.scenarios.dealing import split_among_sites
+from flower_secure.tables.patients import Patients, hold_out
 
 SIDE = 28
 GENERATED_IMAGES = 16_000

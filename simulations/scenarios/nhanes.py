@@ -9,7 +9,8 @@ import numpy as np
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Problem, Source
 from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.tables.patients import Patients, deal, hold_out, split_among_sites
+from flower_secure.simulations.scenarios.dealing import deal, split_among_sites
+from flower_secure.tables.patients import Patients, hold_out
 
 LABEL = "diabetes"
 

@@ -6,15 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations import tables
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Problem
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
-from flower_secure.simulations.tables import Schema, Table
 from flower_secure.tables import limits
+from flower_secure.tables.features import feature_names
 from flower_secure.tables.patients import Patients, pool
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.sites import divide, read_sites, require_classes, split
+from flower_secure.tables.table import Table
 
 DRAFTED = (
     "The schema was drafted from the patients' rows, and ε does not cover that step: its ranges "
@@ -32,7 +35,7 @@ def load(settings: Settings) -> Problem:
     if not settings.files:
         return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
     sites = _read_sites(settings, schema)
-    training, tests = zip(*(tables.split(site, settings.seed) for site in sites), strict=True)
+    training, tests = zip(*(split(site, settings.seed) for site in sites), strict=True)
     test = pool(tests)
     if len(np.unique(test.labels)) < 2:
         raise FileError(
@@ -54,7 +57,7 @@ def load(settings: Settings) -> Problem:
 
 
 def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Problem:
-    width = len(tables.feature_names(schema))
+    width = len(feature_names(schema))
     if not width:
         raise FileError("the schema leaves no number or category to learn from")
     return Problem(
@@ -68,7 +71,7 @@ def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Probl
         unit_name=None if schema.patient_column else "row at one site",
         notes=list(_notes(schema)),
         metadata={
-            SCHEMA_KEY: tables.schema_text(schema),
+            SCHEMA_KEY: schema_text(schema),
             MODEL_KEY: settings.model,
             ENCODING_KEY: encoding_digest(schema),
         },
@@ -76,14 +79,14 @@ def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Probl
 
 
 def _read_sites(settings: Settings, schema: Schema) -> list[Table]:
-    sites = tables.read_sites(settings.files, schema)
-    tables.require_classes(sites)
+    sites = read_sites(settings.files, schema)
+    require_classes(sites)
     # One process holds all the sites, so the limit for one table is for their sum.
-    values = sum(map(len, sites)) * len(tables.feature_names(schema))
+    values = sum(map(len, sites)) * len(feature_names(schema))
     what = "values when encoded" + " with the other files" * (len(settings.files) > 1)
     limits.check(settings.files[0], values, limits.FEATURE_VALUES, what)
     if len(settings.files) == 1 and schema.site_column is None:
-        return tables.divide(sites[0], settings.num_sites, settings.seed, settings.skew)
+        return divide(sites[0], settings.num_sites, settings.seed, settings.skew)
     if settings.skew is not None:
         raise SettingError("skew", settings.skew, "left unset, unless one file is to be split")
     if len(sites) < 2:

@@ -4,8 +4,8 @@ from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.noise import add_noise
 from flower_secure.simulations.statistics.question import METRIC, Question, Tally
-from flower_secure.simulations.tables import Table
 from flower_secure.sums.messages import Metrics
+from flower_secure.tables.table import Table
 
 
 def noise_multiplier(question: Question) -> float:

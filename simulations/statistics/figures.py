@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.simulations.statistics.question import Sums, Tally
-from flower_secure.simulations.tables import Column
+from flower_secure.tables.schema import Column
 
 
 class Figure(NamedTuple):

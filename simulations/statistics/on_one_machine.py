@@ -18,8 +18,8 @@ from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
 from flower_secure.simulations.statistics.figures import Figure, read_figures
 from flower_secure.simulations.statistics.question import METRIC, Question, Tally
-from flower_secure.simulations.tables import Table
 from flower_secure.sums.messages import QUERY
+from flower_secure.tables.table import Table
 
 
 def statistics_of(

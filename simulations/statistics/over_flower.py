@@ -14,8 +14,9 @@ from flower_secure.privacy.ledger import Ledger
 from flower_secure.simulations.statistics.answering import site_answer
 from flower_secure.simulations.statistics.figures import Figure, read_figures
 from flower_secure.simulations.statistics.question import METRIC, Question, Tally
-from flower_secure.simulations.tables import Schema, Table
 from flower_secure.strategies import SecretShareStrategy
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table
 
 
 def joint_statistics(

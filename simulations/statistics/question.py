@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import require_count, require_delta, require_positive
-from flower_secure.simulations.tables import Column, Schema, Table
 from flower_secure.sums.messages import MAX_METRIC_LENGTH
+from flower_secure.tables.schema import Column, Schema
+from flower_secure.tables.table import Table
 
 METRIC = "statistics"
 MISSING = "(missing)"

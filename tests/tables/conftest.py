@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_secure.simulations.tables import draft_schema
+from flower_secure.tables.drafting import draft_schema
 
 
 def make_frame():

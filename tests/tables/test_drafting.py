@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.tables import feature_names, parse_schema, read_table, schema_text
+from flower_secure.tables.features import feature_names
+from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.table import read_table
 
 
 def test_a_draft_has_types_roles_and_its_flag(schema):

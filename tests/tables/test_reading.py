@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.tables import digest, draft_schema, read_table
 from flower_secure.tables import limits
+from flower_secure.tables.drafting import draft_schema
+from flower_secure.tables.features import digest
+from flower_secure.tables.table import read_table
 
 
 def text(frame, **options):

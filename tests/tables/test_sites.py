@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.tables import divide, read_sites, read_table, require_classes, split
+from flower_secure.tables.sites import divide, read_sites, require_classes, split
+from flower_secure.tables.table import read_table
 
 
 def assert_disjoint(sites):

@@ -6,6 +6,7 @@ from flower_secure.errors import Refusal
 from flower_secure.simulations import client_app
 from flower_secure.simulations.app.ledgers import virtual_ledgers
 from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.app.site import train
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.scenarios.nhanes import RECIPE
 
@@ -58,4 +59,4 @@ def test_the_run_config_cannot_switch_off_secure_aggregation(plain_request, node
 @pytest.mark.parametrize("node_config", NOT_VIRTUAL)
 def test_the_run_config_cannot_switch_off_noise(plain_request, node_config):
     with pytest.raises(Refusal, match="noise-required"):
-        client_app.train(plain_request, context(node_config, noise="off"))
+        train(plain_request, context(node_config, noise="off"))

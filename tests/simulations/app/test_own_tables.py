@@ -18,15 +18,16 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations import tables
 from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.app.output import write_results
 from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
+from flower_secure.simulations.scenarios import own_tables
+from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
+from flower_secure.tables.schema_file import load_schema, schema_text
 from tests.simulation_grid import grid_for
 
 FACTORY = """
@@ -96,7 +97,7 @@ def factory(tmp_path, monkeypatch):
 def deployment(tmp_path, one_file):
     """The coordinator's settings, and three sites' node configs."""
     schema = tmp_path / "agreed.toml"
-    schema.write_text(tables.schema_text(run_schema(one_file)))
+    schema.write_text(schema_text(run_schema(one_file)))
     sites = [
         {
             "data": write(tmp_path / f"own-{site}.csv", visits(60, first=1000 * site)),
@@ -132,7 +133,7 @@ def test_one_file_trains_with_a_drafted_schema_and_scores_new_rows(one_file, tmp
     assert summary["privacy_unit"] == "patient at one site"
     assert summary["auc"] > 0.8
     assert "ε does not cover that step" in summary["notes"][0]
-    assert tables.load_schema(tmp_path / "out/schema.toml").label == "died"
+    assert load_schema(tmp_path / "out/schema.toml").label == "died"
     assert str(tmp_path) not in json.dumps(summary)
 
     new = visits(50, first=5000)
@@ -170,8 +171,8 @@ def test_each_model_learns_three_classes(staged, model, factory):
 
 
 def test_the_tables_are_read_once_for_all_messages(one_file, monkeypatch):
-    reads, read_sites = [], tables.read_sites
-    monkeypatch.setattr(tables, "read_sites", lambda *given: reads.append(1) or read_sites(*given))
+    reads, read = [], own_tables.read_sites
+    monkeypatch.setattr(own_tables, "read_sites", lambda *given: reads.append(1) or read(*given))
     run(one_file)
     assert len(reads) == 1
 

@@ -14,7 +14,9 @@ from flower_secure.simulations.statistics import Question, answer_statistics, jo
 from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
 from flower_secure.simulations.statistics.on_one_machine import statistics_of
 from flower_secure.simulations.statistics.question import Tally
-from flower_secure.simulations.tables import Column, Schema, read_sites, schema_text
+from flower_secure.tables.schema import Column, Schema
+from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.sites import read_sites
 from tests.grid import LocalGrid
 from tests.pinned import Pinned
 
