@@ -148,6 +148,7 @@ def test_data_takes_several_files_and_a_missing_one_is_one_line(tmp_path):
     ("module", "heavy"),
     [
         ("cli.main", "flwr"),
+        ("cli.main", "pydantic"),
         ("simulations.scenarios.nhanes", "torch"),
         ("simulations.launch.simulate", "torch"),
         ("simulations.server_app", "torch"),

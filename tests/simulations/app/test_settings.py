@@ -1,4 +1,5 @@
 import tomllib
+from decimal import Decimal
 
 import pytest
 
@@ -16,6 +17,7 @@ from flower_secure.simulations.launch.simulate import write_app
         ({"epsilon": float("nan")}, "epsilon = nan", "finite"),
         ({"epsilon": float("inf")}, "epsilon = inf", "finite"),
         ({"epsilon": "1"}, "epsilon = '1'", "number"),
+        ({"epsilon": Decimal(1)}, "epsilon = Decimal", "number"),
         ({"delta": "auto"}, "delta = 'auto'", "number"),
         ({"scenario": "mnist"}, "scenario = 'mnist'", "nhanes, imaging, iot, mlp"),
         ({"scheme": "ckks"}, "scheme = 'ckks'", "packed, lattice"),
@@ -77,6 +79,15 @@ def test_a_bad_setting_is_named_with_its_value_and_what_is_allowed(run_config, g
 @pytest.mark.parametrize("settings", [Settings(), Settings(sites=7, threshold=7, out="auto")])
 def test_settings_survive_the_run_config(settings):
     assert Settings.from_run_config(settings.to_run_config()) == settings
+
+
+@pytest.mark.parametrize("key", default_run_config())
+def test_no_setting_goes_unchecked(key):
+    tables = {"scenario": "tables", "data": "/a.csv", "label": "died", "noise": "distributed"}
+    with pytest.raises(SettingError, match=f"^{key} = '' is not allowed"):
+        Settings.from_run_config(
+            tables | {key: ""} | ({"scenario": "imaging"} if key == "data" else {})
+        )
 
 
 def configured(**overrides):

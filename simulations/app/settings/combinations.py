@@ -1,0 +1,115 @@
+"""The limits of settings that depend on other settings."""
+
+import math
+from dataclasses import fields
+
+from flower_secure.errors import SettingError
+from flower_secure.simulations.app.settings.choices import (
+    NO_LEDGER,
+    SUM_NOISES,
+    TABLES,
+)
+from flower_secure.simulations.app.settings.declaration import (
+    Limits,
+    declaration_of,
+    key_of,
+    whole,
+)
+from flower_secure.simulations.app.settings.declared import Declared
+from flower_secure.simulations.scenarios.catalogue import SCENARIOS, Scenario
+
+
+def check_combinations(settings: Declared) -> None:
+    """Raise SettingError for the first that is broken. Each setting's own limits hold already."""
+    _check_noise(settings)
+    _check_data(settings)
+    if settings.is_deployment:
+        _check_deployment(settings)
+    elif settings.scenario == TABLES and settings.schema is None and settings.label is None:
+        raise SettingError("label", None, "the column to predict, unless a schema names it")
+    _check_cohort(settings)
+    _check_ledger_cap(settings)
+    _refuse_ignored_settings(settings)
+
+
+def _check_noise(settings: Declared) -> None:
+    # Noise for whole sites is the mod's to add, in every mode.
+    unaided = ("local", "off") if settings.preset.unit == "patient" else ("off",)
+    if settings.aggregation == "plain" and settings.noise not in unaided:
+        allowed = f"{' or '.join(unaided)} with plain aggregation in scenario {settings.scenario}"
+        raise SettingError("noise", settings.noise, allowed)
+
+
+def _check_data(settings: Declared) -> None:
+    if settings.data is None:
+        return
+    if not settings.preset.takes_files:
+        takers = " or ".join(name for name, each in SCENARIOS.items() if each.takes_files)
+        raise SettingError("data", settings.data, f"left unset, unless the scenario is {takers}")
+    # One table may hold several sites.
+    least, most = 1 if settings.scenario == TABLES else 2, settings.preset.most_sites
+    if not (isinstance(settings.data, str) and least <= len(settings.named_files) <= most):
+        raise SettingError("data", settings.data, f"from {least} to {most} files")
+    if settings.scenario != TABLES and settings.sites not in (None, len(settings.named_files)):
+        raise SettingError(
+            "sites", settings.sites, f"the number of files, {len(settings.named_files)}"
+        )
+
+
+def _check_deployment(settings: Declared) -> None:
+    when = "where the sites have their own tables"
+    if settings.schema is None:
+        raise SettingError("data", None, f"your tables, or else schema must be set {when}")
+    if settings.aggregation == "plain":
+        raise SettingError("aggregation", "plain", f"paillier or secret-share {when}")
+    if settings.noise == "off":
+        raise SettingError("noise", "off", f"local, distributed or central {when}")
+    if settings.noise in SUM_NOISES and settings.public_size is None:
+        allowed = f"about how many patients all sites have, for {settings.noise} noise {when}"
+        raise SettingError("public-size", None, allowed)
+
+
+def _check_cohort(settings: Declared) -> None:
+    if settings.sites is not None:
+        whole(2, settings.preset.most_sites).require("sites", settings.sites)
+    # Both go by the round's number, and take every site to be in every round.
+    if settings.fraction < 1 and (settings.sums_gradients or settings.schedule != "constant"):
+        when = (
+            f"{settings.noise} noise"
+            if settings.sums_gradients
+            else f"a {settings.schedule} schedule"
+        )
+        raise SettingError("fraction", settings.fraction, f"1 with {when}")
+    cohort = settings.sites and settings.cohort_size
+    means = " (the number of sites)" if cohort == settings.sites else " (the sites in a round)"
+    for name, count in (("min-sites", settings.min_sites), ("threshold", settings.threshold)):
+        if count is not None:
+            whole(2, cohort, means).require(name, count)
+    least_sites = settings.min_sites or (cohort and cohort // 2 + 1)
+    most = least_sites - 1 if least_sites else None
+    whole(0, most, " (one less than min-sites)").require("colluders", settings.colluders)
+
+
+def _check_ledger_cap(settings: Declared) -> None:
+    if settings.ledger_cap is not None:
+        allowed = f"a finite number, no less than the run's epsilon of {settings.epsilon:g}"
+        limits = Limits(float, allowed, ge=settings.epsilon, lt=math.inf)
+        limits.require("ledger-cap", settings.ledger_cap)
+
+
+def _refuse_ignored_settings(settings: Declared) -> None:
+    aggregation, noise = f"with {settings.aggregation} aggregation", f"with noise {settings.noise}"
+    unset = {field.name: field.default for field in fields(settings)} | {"scheme": Scenario.scheme}
+    of_tables = [field.name for field in fields(settings) if declaration_of(field).of_tables]
+    for ignored, when, names in (
+        (settings.scenario != TABLES, f"in scenario {settings.scenario}", of_tables),
+        (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap")),
+        (settings.aggregation != "paillier", aggregation, ("threshold", "key_bits", "scheme")),
+        (settings.aggregation == "plain", aggregation, ("min_sites", "bits", "keep")),
+        (settings.noise != "distributed", noise, ("colluders",)),
+        (settings.noise == "off", noise, ("schedule", "ledger", "ledger_cap")),
+        (settings.ledger == NO_LEDGER, "where no ledger is kept", ("ledger_cap",)),
+    ):
+        for name in names:
+            if ignored and (value := getattr(settings, name)) != unset[name]:
+                raise SettingError(key_of(name), value, f"left unset {when}")
