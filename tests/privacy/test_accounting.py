@@ -1,5 +1,7 @@
 import math
 
+import dp_accounting
+import numpy as np
 import pytest
 from scipy.stats import norm
 
@@ -49,6 +51,34 @@ def test_events_compose():
     together = spent_epsilon([round_] * 20, 1e-5)
     assert together == spent_epsilon([GaussianEvent(2.0, 0.1, 100)], 1e-5)
     assert spent_epsilon([other, *[round_] * 20], 1e-5) > together
+
+
+@pytest.mark.parametrize("beside", [(), (GaussianEvent(8.0, 0.1, 5),)])
+def test_a_budget_split_into_shares_costs_exactly_the_whole(beside):
+    random = np.random.default_rng(0)
+    for noise in (16.0, 5.0, calibrate_noise(1.0, 1e-5, 1.0, 1), *random.uniform(1, 30, 5)):
+        whole = spent_epsilon([GaussianEvent(noise), *beside], 1e-5)
+        for count in range(2, 80):
+            for shares in (random.dirichlet(np.ones(count)), [1 / count] * count):
+                split = [GaussianEvent(noise / math.sqrt(share)) for share in shares]
+                assert spent_epsilon([*split, *beside], 1e-5) == whole
+
+
+@pytest.mark.parametrize("sampled_steps", [0, 20])
+def test_merging_agrees_with_composing_one_by_one(sampled_steps):
+    events = [
+        GaussianEvent(7.0, 1.0, 3),
+        GaussianEvent(11.0),
+        GaussianEvent(2.0, 0.1, sampled_steps),
+    ]
+    slow = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    for event in events:
+        release = dp_accounting.GaussianDpEvent(event.noise_multiplier)
+        if event.steps:
+            slow.compose(
+                dp_accounting.PoissonSampledDpEvent(event.sample_rate, release), event.steps
+            )
+    assert spent_epsilon(events, 1e-5) == pytest.approx(slow.get_epsilon(1e-5), rel=3e-3)
 
 
 def test_an_empty_history_costs_nothing():

@@ -20,7 +20,7 @@ def ledger(tmp_path):
 
 
 def charge(ledger, run_id=1, event=SPEND, **terms):
-    ledger.charge(run_id, [event], **{"unit": "patient", "mode": "local"} | terms)
+    return ledger.charge(run_id, [event], **{"unit": "patient", "mode": "local"} | terms)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,36 @@ def test_a_run_that_cannot_finish_is_refused_at_its_start(ledger):
     assert ledger.events() == [SPEND]
 
 
+def test_each_purpose_has_its_own_events_and_its_own_first_charge(ledger):
+    small = GaussianEvent(50.0)
+    assert charge(ledger).ledger == ledger
+    charge(ledger, event=small, ahead=[SPEND] * 2)
+    with pytest.raises(Refusal, match="budget-spent"):
+        charge(ledger, event=small, purpose="evaluate", ahead=[SPEND] * 2)
+    for run_id in (1, 2):
+        charge(ledger, run_id, small, purpose="evaluate")
+    assert ledger.events(1, "train") == [SPEND, small]
+    assert ledger.events(1) == [SPEND, small, small]
+    assert ledger.events(purpose="evaluate") == [small, small]
+
+
+def test_a_reserve_must_fit_on_every_call_and_is_not_stored(ledger):
+    charge(ledger, reserve=[SPEND])
+    ledger.charge(1, [], unit="patient", mode="local", reserve=[SPEND])
+    with pytest.raises(Refusal, match="budget-spent"):
+        charge(ledger, reserve=[SPEND])
+    with pytest.raises(Refusal, match="budget-spent"):
+        ledger.charge(1, [], unit="patient", mode="local", reserve=[SPEND] * 2)
+    assert ledger.events() == [SPEND]
+
+
+@pytest.mark.parametrize(("own", "other"), [("patient", "site"), ("site", "patient")])
+def test_the_sites_unit_binds_even_the_first_charge(ledger, own, other):
+    with pytest.raises(Refusal, match=r"ledger-unit: .*dp-unit"):
+        charge(replace(ledger, unit=own), unit=other)
+    assert read_statements(ledger.path) == []
+
+
 def test_the_sites_present_cap_is_the_one_in_force(ledger):
     charge(ledger)
     with pytest.raises(Refusal, match="budget-spent"):
@@ -75,6 +105,7 @@ def test_the_node_config_names_the_ledger(ledger):
     config = {"dp-ledger": str(ledger.path), "dp-dataset": "ward", "dp-epsilon-cap": 1.1}
     assert Ledger.from_node_config(config) == ledger
     assert Ledger.from_node_config(config | {"dp-delta": 1e-7}).delta == 1e-7
+    assert Ledger.from_node_config(config | {"dp-unit": "site"}).unit == "site"
     assert Ledger.from_node_config({"partition-id": 0}) is None
 
 
@@ -90,6 +121,7 @@ def test_the_node_config_names_the_ledger(ledger):
         ("dp-epsilon-cap", "1"),
         ("dp-epsilon-cap", float("nan")),
         ("dp-delta", 1),
+        ("dp-unit", "row"),
     ],
 )
 def test_a_missing_or_bad_key_is_named(ledger, key, value):
@@ -98,7 +130,17 @@ def test_a_missing_or_bad_key_is_named(ledger, key, value):
         Ledger.from_node_config({name: item for name, item in config.items() if item is not None})
 
 
-@pytest.mark.parametrize("change", [{"unit": "row"}, {"mode": "off"}, {"run_id": -1}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"unit": "row"},
+        {"mode": "off"},
+        {"run_id": -1},
+        {"purpose": ""},
+        {"colluders": -1},
+        {"has_ids": "no"},
+    ],
+)
 def test_a_bad_charge_is_named(ledger, change):
     with pytest.raises(SettingError, match=f"^{next(iter(change))} = "):
         charge(ledger, **change)
@@ -130,12 +172,20 @@ def execute(statement):
             "ledger-damaged: .*digest",
         ),
         (execute("DELETE FROM events"), "ledger-damaged: .*digest"),
+        (execute("UPDATE events SET colluders = 3"), "ledger-damaged: .*digest"),
+        (execute("DELETE FROM exact"), "ledger-damaged: .*digest"),
+        (execute("UPDATE exact_since SET time = '1999'"), "ledger-damaged: .*digest"),
+        (execute("DELETE FROM kept"), "ledger-damaged: .*digest"),
+        (execute("PRAGMA user_version = 1"), "ledger-damaged: .*digest"),
         (execute("DROP TABLE events"), "ledger-damaged"),
         (execute("PRAGMA user_version = 3"), "ledger-format: .*format 3.*upgrade flower-secure"),
     ],
 )
 def test_a_damaged_or_newer_ledger_is_refused_and_left_as_it_is(ledger, harm, message):
     charge(ledger, event=GaussianEvent(5.5))
+    with ledger.transaction() as account:
+        account.note_exact(1, "refusal")
+        account.keep("step", b"noised")
     harm(ledger.path)
     before = ledger.path.read_bytes()
     for use in (charge, Ledger.events, lambda ledger: read_statements(ledger.path)):

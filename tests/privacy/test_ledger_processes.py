@@ -4,17 +4,20 @@ import itertools
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy import ledger_file
+from flower_secure.privacy import ledger_file, ledger_schema
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 
 SPEND = GaussianEvent(50.0)
+FORMAT_1 = Path(__file__).parents[1] / "formats" / "1" / "ledger.db"
 FORK = multiprocessing.get_context("fork")
 
 
@@ -42,12 +45,12 @@ def run_all(*jobs):
     return [process.exitcode for process in processes]
 
 
-def killed_at(point, job):
+def killed_at(point, job, module=ledger_file):
     """Send SIGKILL at one of the calls, lines and returns of the code that handles the file."""
     seen = set()
 
     def trace(frame, event, _argument):
-        if frame.f_globals is not vars(ledger_file):
+        if frame.f_globals is not vars(module):
             return None
         seen.add((frame.f_code, frame.f_lineno, event))
         if len(seen) > point:
@@ -86,14 +89,43 @@ def test_kill_9_at_every_line_from_creation_to_commit(tmp_path):
 def test_death_in_the_middle_of_a_commit_is_undone(tmp_path):
     site, torn = Site(tmp_path), 0
     site.release()
+
+    def answer():
+        # A kept value changes the file's last page, so that every limit below is passed.
+        with site.ledger.transaction() as account:
+            account.charge(1, [SPEND], unit="patient", mode="local")
+            account.keep("step", b"noised")
+
     # The system ends the process in the first write that passes the limit.
     for size in range(1024, site.ledger.path.stat().st_size, 4096):
         before = site.ledger.path.read_bytes()
-        assert run_all(with_files_up_to(size, signal.SIG_DFL, site.release)) == [-signal.SIGXFSZ]
+        assert run_all(with_files_up_to(size, signal.SIG_DFL, answer)) == [-signal.SIGXFSZ]
         torn += site.ledger.path.read_bytes() != before
         assert site.charged_and_released() == (1, 1)
     assert torn
     site.release()
+
+
+def test_a_kill_in_a_migration_leaves_format_1_as_it_was(tmp_path):
+    for point in itertools.count():
+        site = Site(tmp_path / str(point))
+        shutil.copyfile(FORMAT_1, site.ledger.path)
+        if run_all(killed_at(point, site.release, ledger_schema)) == [0]:
+            break
+        assert site.charged_and_released() == (1, 0)
+        assert site.ledger.path.read_bytes() == FORMAT_1.read_bytes()
+    assert point > 10
+    assert site.charged_and_released() == (2, 1)
+
+
+def test_death_in_the_middle_of_a_migrations_commit_is_undone(tmp_path):
+    site, before = Site(tmp_path), FORMAT_1.read_bytes()
+    site.ledger.path.write_bytes(before)
+    # The old pages are overwritten by the time that the first new one passes the limit.
+    assert run_all(with_files_up_to(len(before), signal.SIG_DFL, site.release)) == [-signal.SIGXFSZ]
+    assert site.ledger.path.read_bytes() != before
+    assert site.charged_and_released() == (1, 0)
+    assert site.ledger.path.read_bytes() == before
 
 
 def test_a_full_disk_releases_nothing(tmp_path):
