@@ -10,9 +10,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal
 
-# One at a time, since most start Ray or a real SuperLink.
+# These mostly wait for Flower's polls, so three fit on two cores. A file's tests share a SuperLink.
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 3 --dist loadfile
 
 test-all: test test-slow
 

@@ -1,6 +1,6 @@
-"""Keeps Flower and Ray from contacting anything outside the machine, in every test."""
+"""Keeps Flower and Ray from contacting anything outside the machine, and the tests quick."""
 
-import itertools
+import gc
 import tempfile
 from pathlib import Path
 
@@ -8,21 +8,47 @@ import pytest
 
 from flower_secure.simulations.launch.offline import prepare_offline_home
 
+# Tests run side by side, so a library's own threads would only wait for each other.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
 
 def pytest_configure(config):
-    # Flower reads these variables on import, and collection imports it before any fixture runs.
+    # Libraries read these variables on import, and collection imports them before any fixture runs.
     home = tempfile.TemporaryDirectory(prefix="flower-secure-tests-")
     environment = pytest.MonkeyPatch()
-    for name, value in prepare_offline_home(Path(home.name)).items():
+    for name, value in (prepare_offline_home(Path(home.name)) | ONE_THREAD).items():
         environment.setenv(name, value)
     config.add_cleanup(home.cleanup)
     config.add_cleanup(environment.undo)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from searching the imported libraries again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cheap_keys():
+    from tests import stored_keys  # Not before `pytest_configure`, since it loads NumPy.
+
+    with pytest.MonkeyPatch.context() as patch:
+        stored_keys.use_stored_primes(patch)
+        stored_keys.allow_short_keys(patch)
+        yield
+
+
 @pytest.fixture(autouse=True)
-def _stored_primes(request, monkeypatch):
-    """Spare each test that deals a key in this process the search for primes."""
-    if "fresh_primes" not in request.keywords:
-        lines = Path(__file__).with_name("safe_primes.txt").read_text().splitlines()[1:]
-        stored = itertools.cycle(int(line, 16) for line in lines)
-        monkeypatch.setattr("flower_secure.crypto.primes.safe_prime", lambda bits: next(stored))
+def _primes(request, monkeypatch):
+    """Give a test the same primes whichever tests ran before it."""
+    from tests import stored_keys
+
+    if "fresh_primes" in request.keywords:
+        stored_keys.search_in_earnest(monkeypatch)
+    else:
+        stored_keys.use_stored_primes(monkeypatch)

@@ -14,16 +14,17 @@ from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.launch.in_memory import InMemory
+from tests.stored_keys import SHORT_KEY_BITS
 
 PROTOCOLS = ["secret-share", "packed"]
 
 
-def make_protocol(name, threshold=None, risks=None):
+def make_protocol(name, threshold=None, risks=None, key_bits=SHORT_KEY_BITS):
     if not isinstance(name, str):
         return name
     if name == "secret-share":
         return SecretShareCoordinator(risks or Risks())
-    return PaillierCoordinator(threshold, 2048, name, risks or Risks())
+    return PaillierCoordinator(threshold, key_bits, name, risks or Risks())
 
 
 def refusal_code(request_frame, reply):

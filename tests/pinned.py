@@ -16,6 +16,7 @@ from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordina
 from flower_secure.simulations.launch.in_memory import RUN
 from flower_secure.sums.rules import SiteRules
 from tests.engine import Federation, read_request
+from tests.stored_keys import SHORT_KEY_BITS
 
 SCHEMES = ["secret-share", "packed", "lattice"]
 
@@ -26,7 +27,7 @@ class Pinned(Federation):
     def __init__(self, scheme, relays=None, key_threshold=4, **settings):
         relays = relays or {}
         signers = {site: Ed25519PrivateKey.generate() for site in [*range(1, 6), *relays]}
-        key, shares = threshold.deal(2048, 5, key_threshold)
+        key, shares = threshold.deal(SHORT_KEY_BITS, 5, key_threshold)
         self.consortium = Consortium(
             fingerprint=b"f" * 32,
             members={

@@ -79,7 +79,7 @@ def play(protocol, seed, seen):
 @pytest.mark.parametrize(
     ("protocol", "schedules"),
     [
-        ("secret-share", 100),
+        ("secret-share", 30),
         pytest.param("secret-share", 1000, marks=pytest.mark.slow),
         pytest.param("packed", 40, marks=pytest.mark.slow),
     ],

@@ -49,7 +49,7 @@ def test_a_site_refuses_a_lattice_modulus_above_54_bits():
     [("packed", 10**8, True), ("packed", 100, False), ("lattice", 10**8, False)],
 )
 def test_a_slow_packed_round_is_announced(scheme, values, warns, caplog):
-    make_protocol(scheme).review(5, values)
+    make_protocol(scheme, key_bits=2048).review(5, values)
     assert ("minutes a round" in caplog.text and 'scheme="lattice"' in caplog.text) == warns
 
 

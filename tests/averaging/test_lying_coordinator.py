@@ -23,6 +23,7 @@ from flower_secure.protocol.secret_share.pinned import Endorse, Endorsement, Unm
 from flower_secure.sums.messages import Contribute, Contribution, Layout
 from tests.engine import Federation, assert_mean, random_round, refusal_code
 from tests.pinned import SCHEMES, Pinned, altered
+from tests.stored_keys import SHORT_KEY_BITS
 
 COLLUDER = 5
 both = pytest.mark.parametrize("scheme", ["secret-share", "packed"])
@@ -67,7 +68,7 @@ def test_a_site_with_a_policy_never_falls_back_to_the_open_level():
 
 def test_swapping_the_public_key():
     federation, requests = held("packed", Contribute)
-    own = Terms(key=Key.of(threshold.deal(2048, 5, 4)[0]), scheme="packed")
+    own = Terms(key=Key.of(threshold.deal(SHORT_KEY_BITS, 5, 4)[0]), scheme="packed")
     assert ask_with(federation, requests[1], terms=wire.encode(own)) == "wrong-key"
     assert ask_with(federation, requests[1]).share
 
@@ -116,7 +117,7 @@ def test_padding_the_sum_with_zeros_in_other_sites_names():
         exponents = key.draw_exponents(scheme.ciphertexts)
         zeros = paillier.encrypt(key, [0] * len(exponents), exponents)
         proof = proofs.prove_plaintexts(key, zeros, exponents, signed.proof_context(plan, site))
-        share = altered(victim.share, attachment=paillier.to_bytes(zeros, 512) + proof)
+        share = altered(victim.share, attachment=paillier.to_bytes(zeros, 2 * key.size) + proof)
         forged.append(altered(victim, site=site, share=share))
     request = altered(requests[2], contributions=tuple(forged))
     assert federation.ask(2, request, ProvenPart) == "forged-contribution"
@@ -133,7 +134,7 @@ def test_a_colluder_that_submits_the_others_ciphertexts(trick):
         inverse = [gmpy2.invert(value, key.modulus**2) for value in theirs]
         guess = key.draw_exponents(len(inverse))
         proof = proofs.prove_plaintexts(key, inverse, guess, signed.proof_context(plan, COLLUDER))
-        attachment = paillier.to_bytes(inverse, 512) + proof
+        attachment = paillier.to_bytes(inverse, 2 * key.size) + proof
     share = altered(own.share, attachment=attachment)
     parts = contribution_parts(plan, COLLUDER, own.vector_digest, share)
     share = altered(

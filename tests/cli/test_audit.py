@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -31,11 +30,7 @@ either_side = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    primes = (Path(__file__).parents[1] / "safe_primes.txt").read_text().splitlines()[1:]
-    stored = cycle(int(line, 16) for line in primes)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("flower_secure.crypto.primes.safe_prime", lambda bits: next(stored))
-        files = make_consortium(tmp_path_factory.mktemp("consortium"))
+    files = make_consortium(tmp_path_factory.mktemp("consortium"))
     saved = files.folder / "transcripts"
     under_message_api(files, "packed", grid_of(files, message_app()), transcripts=saved)
     return files

@@ -7,11 +7,14 @@ import pytest
 
 from flower_secure.clients.node.bundle import Bundle
 from tests.consortium_files import make_consortium
+from tests.deployment.federation import PATIENCE_SECONDS
 from tests.deployment.marking_app import MarkingApp
 
 
 def run(folder, *command):
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
 
 
 def test_bundle_prints_the_hash_of_what_flower_builds_and_runs_none_of_it(tmp_path):

@@ -74,12 +74,14 @@ class Terms(Message):
 class Deal(Message):
     """Asks one site to make a key, seal a share to each holder and forget the rest."""
 
-    key_bits: Annotated[int, _one_of(KEY_SIZES)]
+    key_bits: int
     threshold: Threshold
     holders: Annotated[tuple[Identity, ...], Field(max_length=MAX_HOLDERS)]
 
     @model_validator(mode="after")
     def _can_be_met(self) -> Self:
+        if self.key_bits not in KEY_SIZES:
+            raise ValueError("the key's size is not allowed")
         if self.threshold > len(self.holders):
             raise ValueError("the threshold is above the number of holders")
         return self

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from typer import unstyle
 
 from flower_secure.simulations.app.progress import ProgressFilter
@@ -20,6 +21,7 @@ log.warning("A site left")
 """
 
 
+@pytest.mark.slow
 def test_each_line_is_shown_once_though_opacus_logs_it_again():
     done = subprocess.run([sys.executable, "-c", COORDINATOR], capture_output=True, check=True)
     log = unstyle(done.stderr.decode())

@@ -5,6 +5,8 @@ import pytest
 
 from flower_secure.simulations.launch.launcher import RunError, run_flower_app
 
+pytestmark = pytest.mark.slow
+
 PYPROJECT = """
 [project]
 name = "probe"

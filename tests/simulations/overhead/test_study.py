@@ -21,7 +21,7 @@ SMALL = (
 small_study = partial(run_study, sweeps=SMALL, key_sizes=(2048, 4096))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def study():
     return small_study(NETWORK, math.inf, print)
 
@@ -61,6 +61,7 @@ def run(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False).output
 
 
+@pytest.mark.slow
 def test_the_command_shows_progress_and_writes_json_and_plots(tmp_path, monkeypatch):
     monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_study", small_study)
     output = run("--out", tmp_path, "--bandwidth", 8, "--latency", 2)

@@ -6,7 +6,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord
 from safetensors.numpy import load_file
 
@@ -26,15 +25,6 @@ def train_once(settings, grid, config=()):
     first = load_problem(settings).model.initial_weights(0)
     arrays = ArrayRecord({name: Array(values) for name, values in first.items()})
     SecretShareStrategy().start(grid, arrays, 1, train_config=ConfigRecord(dict(config)))
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    """As in a Ray worker. On shared cores, torch's threads mostly wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -87,6 +77,7 @@ def test_a_device_does_not_train_unless_the_mod_will_add_noise():
         train_once(settings, grid_for(settings, virtual_sites(settings, name="watch")))
 
 
+@pytest.mark.slow
 def test_the_mlp_learns_at_a_tenth_of_the_bytes(run):
     summary, _ = run(scenario="mlp", noise="off", sites=3, rounds=4, bits=8, keep=0.25)
     assert summary["model_bytes"] == 4 * (785 * 128 + 129 * 10)
@@ -131,6 +122,7 @@ def test_the_cnn_has_five_million_parameters_and_the_seed_fixes_its_scans():
     assert not np.array_equal(first, other)
 
 
+@pytest.mark.slow
 def test_the_user_s_images_train_under_the_lattice_scheme(run, hospitals, tmp_path):
     summary, _ = run(scenario="imaging", data=hospitals.data, rounds=1)
     assert (summary["settings"]["scheme"], summary["generated_data"]) == ("lattice", False)
