@@ -9,11 +9,28 @@ import safetensors
 import torch
 from safetensors.torch import load_file
 
+from flower_secure.cli.main import main
+
 COMMAND = ["flower-secure", "simulate"]
 
 
 def run(folder, *options):
     return subprocess.run([*COMMAND, *options], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capfd):
+    """As `run`, in this process, which has paid for the imports already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run_here(*options):
+        monkeypatch.setattr(sys, "argv", [*COMMAND, *options])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(sys.argv, ended.value.code, *capfd.readouterr())
+
+    return run_here
 
 
 def follow(process, until, running="raylet"):
@@ -127,8 +144,8 @@ def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, r
         (["--out", "/dev/null/out"], "out = '/dev/null/out'", "writable folder"),
     ],
 )
-def test_a_bad_setting_is_one_line_and_nothing_starts(tmp_path, options, given, allowed):
-    result = run(tmp_path, *options)
+def test_a_bad_setting_is_one_line_and_nothing_starts(tmp_path, run_here, options, given, allowed):
+    result = run_here(*options)
     (line,) = result.stderr.splitlines()
     assert line.startswith(f"flower-secure: {given} is not allowed")
     assert allowed in line
@@ -145,16 +162,24 @@ def test_data_takes_several_files_and_a_missing_one_is_one_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("module", "heavy"),
+    ("modules", "heavy"),
     [
-        ("cli.main", "flwr"),
-        ("cli.main", "pydantic"),
-        ("simulations.scenarios.nhanes", "torch"),
-        ("simulations.launch.simulate", "torch"),
-        ("simulations.server_app", "torch"),
-        ("simulations.client_app", "torch"),
+        (["cli.main"], "flwr"),
+        (["cli.main"], "pydantic"),
+        (
+            [
+                "simulations.scenarios.nhanes",
+                "simulations.launch.simulate",
+                "simulations.server_app",
+                "simulations.client_app",
+            ],
+            "torch",
+        ),
     ],
 )
-def test_start_up_skips_heavy_imports(module, heavy):
-    probe = f"import sys, flower_secure.{module}; assert {heavy!r} not in sys.modules"
+def test_start_up_skips_heavy_imports(modules, heavy):
+    probe = "".join(
+        f"import sys, flower_secure.{module}; assert {heavy!r} not in sys.modules, {module!r}\n"
+        for module in modules
+    )
     subprocess.run([sys.executable, "-c", probe], check=True)

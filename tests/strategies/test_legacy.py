@@ -155,6 +155,7 @@ def test_sampled_cohorts_each_get_their_own_config():
         assert_close(strategy.models[report.round], expected)
 
 
+@pytest.mark.slow
 def test_default_workflow_on_the_ray_engine():
     # Defined here, so that Ray sends it by value: its workers cannot import the tests.
     class Shifts(NumPyClient):
