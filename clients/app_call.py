@@ -7,12 +7,11 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import Code
-from flwr.compat.common import recorddict_compat as compat
 
 from flower_secure.averaging.update import Result, Task
 from flower_secure.encoding import scalars
 from flower_secure.errors import Refusal
-from flower_secure.flower import envelope
+from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import to_model
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
 from flower_secure.sums.messages import TRAIN, Metrics
@@ -84,11 +83,11 @@ class AppCall:
     def _read_legacy(self, content: RecordDict) -> Result:
         metrics: Metrics = {}
         if self.purpose == TRAIN:
-            fit = compat.recorddict_to_fitres(content, keep_input=True)
+            fit = legacy_api.recorddict_to_fitres(content, keep_input=True)
             status, weight, reported = fit.status, fit.num_examples, fit.metrics
             tensors = to_model(content.array_records["fitres.parameters"])
         else:
-            scores = compat.recorddict_to_evaluateres(content)
+            scores = legacy_api.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics
             # A legacy strategy takes the loss apart from the metrics, which may have one too.
             apart = LEGACY_CONFIG["evaluate"] in self._request.task

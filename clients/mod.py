@@ -8,7 +8,7 @@ from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common.constant import ErrorCode, MessageTypeLegacy
+from flwr.common import MessageTypeLegacy
 
 from flower_secure.averaging.site import Response, Site
 from flower_secure.clients.app_call import AppCall
@@ -16,6 +16,7 @@ from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Reply, Request
+from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.messages import TRAIN

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from flwr.app import Error, Message, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from flower_secure.averaging.coordinator import Coordinator
@@ -19,6 +18,7 @@ from flower_secure.encoding.model import Model
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Keys, Reply
+from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.link import NO_MOD, NO_REPLY, UNAPPROVED, Exchange, Replies, Steps
 from flower_secure.strategies.auditing import Auditing
 from flower_secure.sums.messages import TRAIN

@@ -18,16 +18,13 @@ from flwr.common import (
     Scalar,
     Status,
 )
-from flwr.compat.common import recorddict_compat as compat
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
-from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg, Strategy
-from flwr.serverapp import Grid
 
 from flower_secure.averaging.mean import Mean
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.flower import envelope
+from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import from_parameters, to_parameters
 from flower_secure.flower.envelope import Keys
 from flower_secure.protocol.link import NO_MOD
@@ -74,7 +71,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_fit(server_round, parameters, client_manager)
-        tasks = [compat.fitins_to_recorddict(task, keep_input=True) for _, task in plain]
+        tasks = [legacy_api.fitins_to_recorddict(task, keep_input=True) for _, task in plain]
         return self._protect(server_round, TRAIN, plain, tasks)
 
     def configure_evaluate(
@@ -84,7 +81,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_evaluate(server_round, parameters, client_manager)
-        tasks = [compat.evaluateins_to_recorddict(task, keep_input=True) for _, task in plain]
+        tasks = [legacy_api.evaluateins_to_recorddict(task, keep_input=True) for _, task in plain]
         return self._protect(server_round, "evaluate", plain, tasks)
 
     def aggregate_fit(
@@ -130,7 +127,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         """Do what Flower would, but with a timeout, and without going on from an empty model."""
         client_manager.sample(1)  # Waits for the first site.
         for proxy in list(client_manager.all().values()):
-            limit_exchanges(_grid_of(proxy), self._timeout)
+            limit_exchanges(legacy_api.grid_of(proxy), self._timeout)
             try:
                 result = proxy.get_parameters(GetParametersIns({}), timeout=None, group_id=0)
             except ValueError as error:
@@ -149,7 +146,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     ) -> list[tuple[ClientProxy, Instruction]]:
         if not plain:
             return []
-        grid, parameters = _grid_of(plain[0][0]), plain[0][1].parameters
+        grid, parameters = legacy_api.grid_of(plain[0][0]), plain[0][1].parameters
         if any(task.parameters != parameters for _, task in plain):
             raise MismatchError("a secure sum needs the same model at every site")
         limit_exchanges(grid, self._timeout)
@@ -188,12 +185,6 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if needed is not None and len(report.counted) / len(report.cohort) >= needed:
             return []
         return [RuntimeError(f"site {site}: {code}") for site, code in report.left_out.items()]
-
-
-def _grid_of(proxy: ClientProxy) -> Grid:
-    if not isinstance(proxy, GridClientProxy):
-        raise MismatchError("secure strategies run in a ServerApp, not under start_server")
-    return proxy.grid
 
 
 def _scalars(mean: Mean) -> Scalars:

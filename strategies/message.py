@@ -7,7 +7,6 @@ from contextlib import closing
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
@@ -15,6 +14,8 @@ from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.arrays import to_array, to_model, to_record
 from flower_secure.flower.envelope import Keys
+from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.strategy_calls import with_hooks
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
@@ -82,12 +83,8 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
 
     def _stand_in(self) -> Strategy:
         """Return the wrapped strategy with our hooks in place, since it may override `start`."""
-        hooks = {name: staticmethod(getattr(self, name)) for name in (*_HOOKS, "summary")}
-        stand_in: Strategy = object.__new__(
-            type(type(self).__name__, (type(self.strategy),), hooks)
-        )
-        stand_in.__dict__ = self.strategy.__dict__
-        return stand_in
+        hooks = {name: getattr(self, name) for name in (*_HOOKS, "summary")}
+        return with_hooks(self.strategy, type(self).__name__, hooks)
 
     def summary(self) -> None:
         """Log the configuration."""

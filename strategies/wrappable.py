@@ -1,11 +1,11 @@
 """Which of Flower's strategies can work from one weighted mean."""
 
-import inspect
 import logging
 from collections.abc import Iterator
 from typing import Any
 
 from flower_secure.errors import MismatchError, SettingError
+from flower_secure.flower.strategy_calls import callers_in_flower
 
 _log = logging.getLogger("flwr.secure")
 
@@ -68,17 +68,13 @@ def check_outermost(secure: object, base: type) -> None:
     It would read protected replies as updates, and count a site that declined as present.
     Nothing but the call stack tells a strategy what it has been wrapped in.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        in_flower = str(frame.f_globals.get("__name__")).startswith("flwr.")
-        caller = frame.f_locals.get("self") if in_flower else None
+    for caller, method in callers_in_flower():
         inside = list(layers(caller))[1:] if isinstance(caller, base) else []
-        if any(layer is secure for layer in inside) and frame.f_code.co_name != "start":
+        if any(layer is secure for layer in inside) and method != "start":
             outer, ours = type(caller).__name__, type(secure).__name__
             raise MismatchError(
                 f"{outer} cannot read protected replies: put it inside, as in {ours}({outer}(...))"
             )
-        frame = frame.f_back
 
 
 def _is_flowers(thing: Any) -> bool:

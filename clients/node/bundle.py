@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 
-from flwr.cli.build import build_fab_from_disk
 from flwr.clientapp import ClientApp
-from flwr.common.config import get_fab_config
-from flwr.supercore.object_ref import load_app
 
 from flower_secure.errors import FileError, Refusal
+from flower_secure.flower import fab
 from flower_secure.protocol.link import UNAPPROVED
 
 
@@ -27,10 +25,7 @@ class Bundle:
         """Make the bundle that `flwr run` would send, without running any of its code."""
         if not (app / "pyproject.toml").is_file():
             raise FileError(f"{app} is not the folder of a Flower app: it has no pyproject.toml")
-        try:
-            return cls(build_fab_from_disk(app))
-        except (OSError, ValueError) as error:
-            raise FileError(f"{app} cannot be bundled: {' '.join(str(error).split())}") from None
+        return cls(fab.build(app))
 
     @property
     def digest(self) -> str:
@@ -41,13 +36,12 @@ class Bundle:
     def files(self) -> list[str]:
         """The names of the files, without Flower's manifest."""
         with zipfile.ZipFile(BytesIO(self.content)) as archive:
-            return [name for name in archive.namelist() if name != ".info/CONTENT"]
+            return [name for name in archive.namelist() if name != fab.MANIFEST]
 
     @property
     def client_app(self) -> str:
         """What a site runs, as `module:attribute`. It is empty if the bundle names nothing."""
-        components = get_fab_config(self.content)["tool"]["flwr"]["app"]["components"]
-        return str(components.get("clientapp", ""))
+        return fab.client_app_of(self.content)
 
     def load(self, approved: Collection[str], folder: Path) -> ClientApp:
         """Unpack the bundle into a new folder and import its ClientApp, or raise Refusal."""
@@ -58,7 +52,7 @@ class Bundle:
         folder.mkdir()
         with zipfile.ZipFile(BytesIO(self.content)) as archive:
             archive.extractall(folder)
-        app = load_app(self.client_app, FileError, folder)
+        app = fab.load(self.client_app, folder)
         if not isinstance(app, ClientApp):
             raise FileError(f"the bundle's {self.client_app} is not a ClientApp")
         return app

@@ -14,10 +14,8 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from flwr.common.config import parse_config_args
-from flwr.supernode.cli import flower_supernode
-
 from flower_secure.errors import FileError, SettingError
+from flower_secure.flower import supernode
 from flower_secure.trust.policy import NODE_CONFIG_KEY, load_policy
 
 _LOOPBACK = "127.0.0.1"
@@ -41,16 +39,11 @@ def run_supernode(connection: Mapping[str, object], port: int, node_config: str)
         }
         arguments = [f"{_LOOPBACK}:{port}", str(secret), str(policy), str(os.getpid())]
         threading.Thread(target=_keep_a_worker, args=(arguments, name), daemon=True).start()
-        sys.argv = ["flower-supernode", *(f"--{flag}={value}" for flag, value in flags.items())]
-        flower_supernode()
+        supernode.serve(flags)
 
 
 def _checked_policy(node_config: str) -> Path:
-    try:
-        config = parse_config_args([node_config])
-    except Exception:  # Flower raises several kinds, among them those of its command line.
-        allowed = 'pairs such as key=1 or key="text", with spaces between them'
-        raise SettingError("--node-config", node_config, allowed) from None
+    config = supernode.parse_node_config(node_config)
     if NODE_CONFIG_KEY not in config:
         allowed = f'one that names the site\'s policy, as in {NODE_CONFIG_KEY}="policy.toml"'
         raise SettingError("--node-config", node_config, allowed)

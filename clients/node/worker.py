@@ -1,95 +1,37 @@
 """The process that takes one task from a SuperNode, and runs it if the site approves of it."""
 
 import logging
-import signal
 import sys
-import time
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
-from flwr.common.config import get_fused_config_from_fab
-from flwr.common.constant import ErrorCode, SubStatus
-from flwr.proto.runtime_pb2 import AcquireTaskRequest, AcquireTaskResponse
-from flwr.supercore.app_utils import start_parent_process_monitor
-from flwr.supercore.constant import TaskType
-from flwr.supercore.exit import ExitCode, flwr_exit
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufClientInterceptor
-from flwr.supercore.retry import make_simple_http_retry_invoker
-from flwr.supercore.run import Run
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.clients.node.bundle import Bundle
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.flower import envelope
+from flower_secure.flower import envelope, node_task
+from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.node_task import NodeTask
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.trust.policy import load_policy
 
 _log = logging.getLogger("flwr.secure")
 
-_POLL_SECONDS = 0.5
 
+def _answer(task: NodeTask, policy: Path, folder: Path) -> Message:
+    message, context = task.message, task.context
 
-def work(address: str, secret: bytes, policy: Path, folder: Path) -> None:
-    """Wait for a task of the SuperNode at `address`, and answer its message."""
-    acquired = _acquire(address, secret)
-    client = _connect(address, RuntimeTokenHttpInterceptor(acquired.token))
-    heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
-    heartbeat.start()
-    message, context, run, fab = pull_task_input(client)
-    reply = _answer(acquired.task.type, Bundle(fab.content), run, message, context, policy, folder)
-    push_message(client, reply, context)
-    heartbeat.stop()
-    push_task_output(client, context, SubStatus.COMPLETED, "")
-
-
-def _acquire(address: str, secret: bytes) -> AcquireTaskResponse:
-    methods = frozenset({"/flwr.proto.Runtime/AcquireTask"})
-    signer = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=methods)
-    # Every kind is taken, if only to refuse it: the SuperNode waits for each message's reply.
-    request = AcquireTaskRequest(supported_task_types=list(TaskType))
-    with _connect(address, signer) as client:
-        while True:
-            acquired = client.AcquireTask(request)
-            # Also after a success, since the SuperNode lists a task before it stores the message.
-            time.sleep(_POLL_SECONDS)
-            if acquired.token:
-                return acquired
-
-
-def _connect(address: str, credential: ProtobufClientInterceptor) -> RuntimeHttpClient:
-    return RuntimeHttpClient.from_server_address(
-        server_address=address,
-        insecure=True,
-        root_certificates=None,
-        interceptors=[credential],
-        retry_invoker=make_simple_http_retry_invoker(),
-    )
-
-
-def _answer(
-    kind: str,
-    bundle: Bundle,
-    run: Run,
-    message: Message,
-    context: Context,
-    policy: Path,
-    folder: Path,
-) -> Message:
     def failure(code: int, reason: str) -> Message:
         return Message(Error(code, reason), reply_to=message)
 
     try:
-        if kind != TaskType.CLIENT_APP:
-            raise Refusal(UNAPPROVED, f"it runs ClientApps only, and was sent a {kind} task")
+        if not task.is_for_client_app:
+            raise Refusal(UNAPPROVED, f"it runs ClientApps only, and was sent a {task.kind} task")
         # Read for each message, so that a withdrawn approval holds at once.
         approved = load_policy(policy).approved_bundles
-        app = bundle.load(approved, folder / "app")
+        app = Bundle(task.bundle).load(approved, folder / "app")
         # The SuperNode keeps one config for a series of runs, and may have it from another bundle.
-        context.run_config = get_fused_config_from_fab(bundle.content, run)
+        context.run_config = task.run_config()
     except Refusal as refusal:
         _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
         _audit_refusal(message, context, refusal)
@@ -118,12 +60,11 @@ def _audit_refusal(message: Message, context: Context, refusal: Refusal) -> None
 
 
 def _main(address: str, secret: str, policy: str, parent: str, folder: str) -> None:
-    # Flower's monitor ends a process by SIGINT, which a shell's background jobs ignore.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    start_parent_process_monitor(int(parent))
-    work(address, Path(secret).read_bytes(), Path(policy), Path(folder))
-    # This also ends an app that has left threads running.
-    flwr_exit(ExitCode.SUCCESS, emit_telemetry=False)
+    node_task.end_with_parent(int(parent))
+    node_task.answer_next_task(
+        address, Path(secret).read_bytes(), lambda task: _answer(task, Path(policy), Path(folder))
+    )
+    node_task.end_process()
 
 
 if __name__ == "__main__":

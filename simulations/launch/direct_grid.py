@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.supercore.task_identity import TaskIdentity
+
+from flower_secure.flower.task_identity import send_as
 
 _RUN, _COORDINATOR, _FIRST_SITE = 1, 1, 101
 
@@ -14,8 +15,7 @@ class DirectGrid:
     """A site's node config has its `partition-id` and nothing else, so it names no ledger."""
 
     def __init__(self, app: ClientApp, sites: int) -> None:
-        # Flower builds no message without these.
-        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN, _COORDINATOR
+        send_as(_RUN, _COORDINATOR)
         self.run, self._app = SimpleNamespace(run_id=_RUN), app
         self._contexts = {
             node: Context(_RUN, node, {"partition-id": place}, RecordDict(), {})

@@ -1,0 +1,24 @@
+"""Reaches into how Flower calls a strategy, where it offers no hook."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from flwr.serverapp.strategy import Strategy
+
+
+def with_hooks(strategy: Strategy, name: str, hooks: Mapping[str, Callable[..., Any]]) -> Strategy:
+    """Return a stand-in that shares a strategy's state, and has these in place of its methods."""
+    methods = {method: staticmethod(hook) for method, hook in hooks.items()}
+    stand_in: Strategy = object.__new__(type(name, (type(strategy),), methods))
+    stand_in.__dict__ = strategy.__dict__
+    return stand_in
+
+
+def callers_in_flower() -> Iterator[tuple[object, str]]:
+    """Yield the object and the name of each of Flower's methods on the call stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith("flwr.") and "self" in frame.f_locals:
+            yield frame.f_locals["self"], frame.f_code.co_name
+        frame = frame.f_back
