@@ -12,6 +12,7 @@ from flower_secure.sums.report import RoundReport
 
 LOCAL_PATHS = ("out", "ledger", "data", "schema")
 PHASES = ("setup", "train", "protect", "sum", "open", "total")
+SITE_PHASES = ("train", "protect")
 TRAFFIC_PHASES = ("setup", "train", "open")
 SITE_PRIVACY_KEYS = {
     "epsilon": "dp-epsilon",
@@ -43,6 +44,7 @@ def summarise(
     epsilon, last = epsilon_spent(reports), scores[-1]
     run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})
+    sites_timed = any(report.seconds.get(phase) for report in reports for phase in SITE_PHASES)
     return {
         "format": SUMMARY_FORMAT,
         "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
@@ -61,6 +63,7 @@ def summarise(
         "delta": None if epsilon is None else settings.delta,
         "privacy_unit": None if epsilon is None else unit_name(settings, problem),
         "sites": [_site(node, reports) for node in nodes],
+        "training_timed_by": "sites" if sites_timed else "coordinator",
         "history": [
             {
                 "round": report.round,
@@ -71,6 +74,7 @@ def summarise(
                 "accuracy": score and score.accuracy,
                 "epsilon": epsilon_spent(reports[:done]),
                 **_costs(report),
+                "seconds": _seconds(report, sites_timed),
             }
             for done, (report, score) in enumerate(zip(reports, scores, strict=True), start=1)
         ],
@@ -86,8 +90,16 @@ def _costs(report: RoundReport) -> dict[str, Any]:
         },
         "expansion": report.metrics().get("secure-expansion"),
         "exchanges": report.exchanges,
-        "seconds": {phase: report.seconds.get(phase, 0.0) for phase in PHASES},
     }
+
+
+def _seconds(report: RoundReport, sites_timed: bool) -> dict[str, float]:
+    """A site with a ledger sends no timing. The coordinator's wait then stands for its phases."""
+    seconds = {phase: report.seconds.get(phase, 0.0) for phase in PHASES}
+    if not sites_timed:
+        measured = seconds["setup"] + seconds["sum"] + seconds["open"]
+        seconds["train"] = max(0.0, seconds["total"] - measured)
+    return seconds
 
 
 def _site(node: int, reports: Sequence[RoundReport]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
+import pytest
+
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.app.summary import summarise
 from flower_secure.simulations.models.scoring import Score
+from flower_secure.simulations.report.page import write_report
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.sums.report import RoundReport
 
@@ -23,3 +26,26 @@ def test_dropouts_and_failed_rounds_keep_what_was_spent():
     assert [entry["epsilon"] for entry in summary["history"]] == [0.2, 0.3]
     sites = [(site["epsilon"], site["steps"], site["bytes_up"]) for site in summary["sites"]]
     assert sites == [(0.3, 10, 20), (0.2, 5, 20), (None, None, 0)]
+
+
+@pytest.mark.parametrize(
+    ("at_sites", "timed_by", "train", "rows"),
+    [
+        ({"train": 0.0, "protect": 0.0}, "coordinator", 7.0, {"Wait for the sites to train"}),
+        ({"train": 3.0, "protect": 0.0}, "sites", 3.0, {"Train<", "Encrypt or mask"}),
+    ],
+)
+def test_training_that_no_site_timed_is_the_coordinator_s_wait(
+    tmp_path, at_sites, timed_by, train, rows
+):
+    seconds = {"setup": 1.0, "sum": 0.5, "open": 1.5, "total": 10.0, **at_sites}
+    report = RoundReport(1, "train", (1, 2), 52, (1, 2), bytes_up={1: 60, 2: 60}, seconds=seconds)
+    report.public = {1: spent(0.1, 5)}
+    settings, score = Settings(sites=2), Score(0.7, 0.8)
+    summary = summarise(settings, load_problem(settings), [report], [score], score)
+    assert summary["training_timed_by"] == timed_by
+    assert summary["history"][0]["seconds"] == seconds | {"train": train}
+    page = write_report(tmp_path, summary).read_text(encoding="utf-8")
+    every_row = ("Wait for the sites to train", "Train<", "Encrypt or mask")
+    assert {row for row in every_row if f"<th>{row}" in page} == rows
+    assert ("reported no times" in page) == (timed_by == "coordinator")
