@@ -1,6 +1,5 @@
 """The coordinator's half of the Flower app."""
 
-import logging
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import cast
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 
-from flower_secure.errors import FlowerSecureError, SettingError
+from flower_secure.errors import SettingError
 from flower_secure.simulations.app import narration
 from flower_secure.simulations.app.aggregation import build_strategy
 from flower_secure.simulations.app.ledgers import virtual_ledgers
@@ -21,7 +20,7 @@ from flower_secure.simulations.app.output import (
     write_schema,
 )
 from flower_secure.simulations.app.participation import DroppingGrid
-from flower_secure.simulations.app.progress import announce
+from flower_secure.simulations.app.progress import announce, telling_failure, telling_warnings
 from flower_secure.simulations.app.settings import SITES_KEY, TABLES, Settings
 from flower_secure.simulations.app.summary import summarise
 from flower_secure.simulations.models.problem import ENCODING_KEY, SCHEMA_KEY, Problem, Weights
@@ -41,12 +40,9 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    try:
+    with telling_failure():
         settings = Settings.from_run_config(context.run_config)
         coordinate(grid, replace(settings, sites=_count_sites(grid, settings.sites)))
-    except FlowerSecureError as error:
-        logging.getLogger("flwr").error("%s", error)
-        raise  # Only an exception makes Flower mark the run as failed.
 
 
 def coordinate(grid: Grid, settings: Settings) -> None:
@@ -76,7 +72,9 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
     if settings.dropout:
         grid = cast(Grid, DroppingGrid(grid, settings.dropout, strategy.reports))
     initial = problem.model.initial_weights(settings.seed)
-    with virtual_ledgers(settings, problem.recipe, grid.run.run_id, settings.num_sites):
+    ledgers = virtual_ledgers(settings, problem.recipe, grid.run.run_id, settings.num_sites)
+    # Earlier warnings are Flower's notes on its own defaults, which a user cannot act on.
+    with ledgers, telling_warnings():
         announce(*narration.describe_run(settings, problem))
         result = strategy.start(
             grid,

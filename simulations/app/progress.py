@@ -1,30 +1,49 @@
-"""The app's own lines in Flower's log, marked so that the launcher can pick them out."""
+"""Tell how a run is going, both in Flower's log and as events for a launcher."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-MARK = "flower-secure: "
+from flower_secure.errors import FlowerSecureError
+from flower_secure.simulations.app.events import Failed, Progressed, Warned, send
+
+_log = logging.getLogger("flwr")
 
 
 def announce(*lines: str) -> None:
     for line in lines:
-        logging.getLogger("flwr").info("%s%s", MARK, line)
+        send(Progressed(line))
+        _log.info("flower-secure: %s", line)
 
 
-class ProgressFilter:
-    """Keeps the app's announcements, and the coordinator's warnings once the app has begun.
+@contextmanager
+def telling_warnings() -> Iterator[None]:
+    """Send an event for each warning that the strategy or Flower logs in the block."""
+    handler = _WarningSender()
+    _log.addHandler(handler)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
 
-    Earlier warnings are Flower's notes on its own defaults, which a user cannot act on.
-    """
 
-    def __init__(self) -> None:
-        self._begun = False
+@contextmanager
+def telling_failure() -> Iterator[None]:
+    """Say why the block failed. The exception goes on: only that makes Flower fail the run."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FlowerSecureError):
+            _log.error("%s", error)
+        send(Failed(_one_line(str(error)) or type(error).__name__))
+        raise
 
-    def pick(self, log_line: str) -> str | None:
-        _, mark, text = log_line.partition(MARK)
-        # Importing Opacus adds a root handler, which logs each line again behind a date.
-        if mark and log_line.startswith("INFO"):
-            self._begun = True
-            return text
-        if self._begun and log_line.startswith("WARNING"):
-            return f"Warning: {log_line.partition(':')[2].strip()}"
-        return None
+
+class _WarningSender(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            send(Warned(_one_line(record.getMessage())))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -6,28 +6,24 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import tomli_w
 from typer import unstyle
 
-from flower_secure.errors import FlowerSecureError, SettingError
+from flower_secure.errors import SettingError
+from flower_secure.simulations.app.events import EventFile, Failed, Progressed, Warned
 from flower_secure.simulations.app.settings import RunConfig
+from flower_secure.simulations.launch.following import follow, last_line
 from flower_secure.simulations.launch.offline import prepare_offline_home
+from flower_secure.simulations.launch.superlink import RunError as RunError
+from flower_secure.simulations.launch.superlink import private_superlink
 
-LOOPBACK = "127.0.0.1"
-STARTUP_SECONDS = 120
 CONNECT_SECONDS = 10
 # Ray's sockets lie about 85 characters below the temporary folder, and a path may have 103.
 LONGEST_TEMPORARY_ROOT = 16
-
-
-class RunError(FlowerSecureError):
-    """A Flower run did not start, or did not complete."""
 
 
 def run_flower_app(
@@ -60,6 +56,18 @@ def run_flower_app(
     RunError
         With Flower's reason, if the run did not complete.
     """
+    launch(app, run_config, nodes, on_line, lambda _event: None, ray_address)
+
+
+def launch(
+    app: Path,
+    run_config: RunConfig,
+    nodes: int | None,
+    on_line: Callable[[str], object],
+    on_event: Callable[[Progressed | Warned], object],
+    ray_address: str | None,
+) -> None:
+    """`run_flower_app`, which also hands on the events that this package's app sends."""
     if ray_address is not None:
         require_ray_head(ray_address)
     root = tempfile.gettempdir()
@@ -78,8 +86,21 @@ def run_flower_app(
         command = ["flwr", "run", str(app.resolve()), "--stream", "--run-config", str(overrides)]
         if nodes is not None:
             command += ["--federation-config", _federation_config(nodes, ray_address)]
-        with _superlink(home, environment):
-            _stream(command, environment, on_line)
+        events = EventFile(home / "events.jsonl")
+        environment |= events.environment
+        failures: list[Failed] = []
+
+        def take_events() -> None:
+            for event in events.take():
+                if isinstance(event, Failed):
+                    failures.append(event)  # The rest of the log is still to come.
+                else:
+                    on_event(event)
+
+        with private_superlink(home, environment):
+            _stream(command, environment, on_line, take_events)
+            if failures:
+                raise RunError(f"the run failed: {failures[0].cause}")
             _require_completed(environment)
 
 
@@ -103,63 +124,22 @@ def _federation_config(nodes: int, ray_address: str | None) -> str:
     return f"{config} init-args-num-cpus={min(nodes, cores)}"
 
 
-@contextmanager
-def _superlink(home: Path, environment: dict[str, str]) -> Iterator[None]:
-    port = _free_port()
-    connection = {"address": f"{LOOPBACK}:{port}", "insecure": True}
-    Path(environment["FLWR_HOME"], "config.toml").write_text(
-        tomli_w.dumps({"superlink": {"default": "private", "private": connection}})
-    )
-    command = [sys.executable, "-P", "-m", "flower_secure.simulations.launch.process_guard"]
-    command += ["flower-superlink", "--insecure", "--simulation"]
-    command += ["--host", LOOPBACK, "--port", str(port)]
-    log_path = home / "superlink.log"
-    with log_path.open("w") as log:
-        guard = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C must not end the guard before it has cleaned up.
-        )
-    try:
-        deadline = time.monotonic() + STARTUP_SECONDS
-        while not _is_listening(port):
-            if guard.poll() is not None or time.monotonic() > deadline:
-                reason = _last_line(log_path.read_text(errors="replace"))
-                raise RunError(f"Flower's SuperLink did not start: {reason}")
-            time.sleep(0.05)
-        yield
-    finally:
-        guard.communicate()  # Closes the guard's input, and waits until all is gone.
-
-
 def _stream(
-    command: list[str], environment: dict[str, str], on_line: Callable[[str], object]
+    command: list[str],
+    environment: dict[str, str],
+    on_line: Callable[[str], object],
+    poll: Callable[[], object],
 ) -> None:
     tail: deque[str] = deque(maxlen=30)
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                tail.append(line)
-                on_line(unstyle(line.rstrip("\n")))
-            process.wait()
-        finally:
-            process.kill()
-            process.wait()
-    if process.returncode != 0:
+
+    def take(line: str) -> None:
+        tail.append(line)
+        on_line(unstyle(line.rstrip("\n")))
+
+    if follow(command, environment, take, poll) != 0:
         # Flower draws a box around its error.
         boxed = " ".join(word for line in tail if line[0] == "│" for word in line.split()[1:-1])
-        raise RunError(f"flwr run failed: {boxed or _last_line(''.join(tail))}")
+        raise RunError(f"flwr run failed: {boxed or last_line(''.join(tail))}")
 
 
 def _require_completed(environment: dict[str, str]) -> None:
@@ -174,17 +154,3 @@ def _require_completed(environment: dict[str, str]) -> None:
     if run["status"] != "finished:completed":
         reason = run["status-details"].removeprefix("Simulation failed with exception: ")
         raise RunError(f"the run failed: {' '.join(reason.split()) or run['status']}")
-
-
-def _free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as server:
-        return int(server.getsockname()[1])
-
-
-def _is_listening(port: int) -> bool:
-    with socket.socket() as client:
-        return client.connect_ex((LOOPBACK, port)) == 0
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]

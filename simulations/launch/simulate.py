@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import tomli_w
 from flower_secure import __version__
 from flower_secure.errors import SettingError
 from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.events import Progressed, Warned
 from flower_secure.simulations.app.ledgers import require_room
 from flower_secure.simulations.app.output import (
     LOG_FILE,
@@ -19,7 +21,6 @@ from flower_secure.simulations.app.output import (
     read_summary,
     write_schema,
 )
-from flower_secure.simulations.app.progress import ProgressFilter
 from flower_secure.simulations.app.settings import (
     COLUMN_SETTINGS,
     NO_LEDGER,
@@ -28,7 +29,7 @@ from flower_secure.simulations.app.settings import (
     default_run_config,
     join_files,
 )
-from flower_secure.simulations.launch.launcher import RunError, require_ray_head, run_flower_app
+from flower_secure.simulations.launch.launcher import RunError, launch, require_ray_head
 from flower_secure.simulations.models.problem import SCHEMA_KEY
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.scenarios.loading import load_problem
@@ -82,7 +83,6 @@ def run_simulation(
         roles: dict[str, Any] = dict.fromkeys(COLUMN_SETTINGS)
         settings = replace(settings, schema=str(draft), **roles)
     run_config = replace(settings, out=str(folder)).to_run_config()
-    progress = ProgressFilter()
     ray = "and Ray on this machine" if ray_address is None else f"on the cluster at {ray_address}"
     show(f"Starting Flower {ray}")
     with (
@@ -90,14 +90,13 @@ def run_simulation(
         (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log,
     ):
 
-        def on_line(line: str) -> None:
-            print(line, file=log)
-            if (text := progress.pick(line)) is not None:
-                show(text)
+        def on_event(event: Progressed | Warned) -> None:
+            show(f"Warning: {event.text}" if isinstance(event, Warned) else event.text)
 
+        on_line = partial(print, file=log)
         write_app(Path(app))
         try:
-            run_flower_app(Path(app), run_config, settings.sites, on_line, ray_address)
+            launch(Path(app), run_config, settings.sites, on_line, on_event, ray_address)
         except RunError as error:
             raise RunError(f"{error} (Flower's log is in {log.name})") from None
     # Loading torch takes seconds, which a refused run should not wait for.

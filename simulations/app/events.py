@@ -1,0 +1,58 @@
+"""What the coordinator tells a launcher: lines of JSON, in a file that the launcher names."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+FILE_VARIABLE = "FLOWER_SECURE_EVENTS"
+
+
+@dataclass(frozen=True)
+class Progressed:
+    """How the run is going, in words for its user."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Warned:
+    """Something went wrong, and the run goes on."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Why the run ends without a result."""
+
+    cause: str
+
+
+Event = Progressed | Warned | Failed
+_TYPES: dict[str, type[Event]] = {each.__name__: each for each in (Progressed, Warned, Failed)}
+
+
+def send(event: Event) -> None:
+    """Tell the launcher. Under a bare `flwr run` there is none."""
+    if path := os.environ.get(FILE_VARIABLE):
+        line = json.dumps({"type": type(event).__name__, **asdict(event)})
+        with open(path, "ab", buffering=0) as file:  # One write, so that threads cannot mix lines.
+            file.write(f"{line}\n".encode())
+
+
+class EventFile:
+    """The launcher's end."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600, exist_ok=False)
+        self.environment = {FILE_VARIABLE: str(path)}
+        self._path, self._read = path, 0
+
+    def take(self) -> list[Event]:
+        """Give the events since the last call. One that is half written is left for the next."""
+        with self._path.open("rb") as file:
+            file.seek(self._read)
+            *lines, _unfinished = file.read().split(b"\n")
+        self._read += sum(len(line) + 1 for line in lines)
+        return [_TYPES[fields.pop("type")](**fields) for fields in map(json.loads, lines)]
