@@ -46,7 +46,8 @@ def _validator(limits: Limits) -> "TypeAdapter[Any]":
         for name, bound in vars(limits).items()
         if name not in ("kind", "allowed") and bound is not None
     }
-    return pydantic.TypeAdapter(Annotated[limits.kind, pydantic.Field(**constraints)])
+    constrained: Any = Annotated[limits.kind, pydantic.Field(**constraints)]
+    return pydantic.TypeAdapter(constrained)
 
 
 def one_of(choices: Collection[str]) -> Limits:

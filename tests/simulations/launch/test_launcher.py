@@ -49,6 +49,16 @@ def test_an_app_runs_in_a_private_home_and_its_failure_is_raised(tmp_path, monke
     assert not Path(seen["home"]).exists()
 
 
+def test_the_cause_of_a_failure_is_the_one_that_the_app_sent(tmp_path):
+    sends = """from flower_secure.simulations.app.events import Failed, send
+    send(Failed("too few sites"))
+    raise"""
+    (tmp_path / "pyproject.toml").write_text(PYPROJECT)
+    (tmp_path / "probe.py").write_text(APP.replace("raise", sends))
+    with pytest.raises(RunError, match=r"^the run failed: too few sites$"):
+        run_flower_app(tmp_path, {}, nodes=1, on_line=lambda line: None)
+
+
 def test_a_folder_that_is_no_app_is_an_error(tmp_path):
     with pytest.raises(RunError, match=r"^flwr run failed: .*pyproject\.toml"):
         run_flower_app(tmp_path, {})
