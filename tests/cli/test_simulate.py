@@ -52,6 +52,24 @@ def survivors(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+def test_a_short_run_is_encrypted_and_private_and_leaves_no_process(tmp_path):
+    command = [*COMMAND, "--sites", "3", "--rounds", "2"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        family = follow(process, until="Round 1/2: 3 of 3 sites")
+        assert "Round 2/2: 3 of 3 sites" in process.stdout.read()
+    assert process.returncode == 0
+    assert not survivors(family)
+
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["settings"]["aggregation"], len(summary["sites"])) == ("paillier", 3)
+    for site in summary["sites"]:
+        assert 0.45 < site["epsilon"] <= 0.5
+        assert site["bytes_up"] > 2 * 512  # At least a ciphertext a round.
+    torch.nn.Linear(12, 1).load_state_dict(load_file(tmp_path / "out/model.safetensors"))
+    assert (tmp_path / "out/report.html").stat().st_size
+
+
+@pytest.mark.slow
 def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_path):
     with subprocess.Popen(COMMAND, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         family = follow(process, until="Round 5/10: 5 of 5 sites")

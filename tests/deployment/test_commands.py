@@ -17,6 +17,7 @@ def run(folder, *command):
     )
 
 
+@pytest.mark.slow
 def test_bundle_prints_the_hash_of_what_flower_builds_and_runs_none_of_it(tmp_path):
     app = MarkingApp(tmp_path / "app")
     printed = run(tmp_path, "flower-secure", "bundle", "app")
@@ -35,6 +36,7 @@ def test_the_hash_covers_the_choice_of_client_app(tmp_path):
     assert Bundle.build(app.folder).digest != before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("project", [None, "not toml", "[project]"])
 def test_bundle_explains_a_folder_that_is_no_app_in_one_line(tmp_path, project):
     if project is not None:
@@ -43,6 +45,7 @@ def test_bundle_explains_a_folder_that_is_no_app_in_one_line(tmp_path, project):
     assert (printed.returncode, printed.stdout, printed.stderr.count("\n")) == (1, "", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("node_config", "cause"),
     [

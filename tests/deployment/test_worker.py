@@ -24,6 +24,8 @@ from tests.consortium_files import make_consortium
 from tests.deployment.federation import LOOPBACK, PATIENCE_SECONDS
 from tests.deployment.marking_app import MarkingApp
 
+pytestmark = pytest.mark.slow
+
 RUN, NODE, SERIES = 7, 11, 13
 SECRET = b"known to the SuperNode and its workers"
 

@@ -81,6 +81,7 @@ def test_names_from_a_table_stay_text(tmp_path):
         assert words in page.text
 
 
+@pytest.mark.slow
 def test_a_report_on_many_devices_says_what_it_leaves_out(tmp_path):
     problem, settings = run(tmp_path, scenario="iot", sites=14, noise="off", dropout=0.0)
     complete_report(tmp_path, problem, settings, leakage_audit=True)
