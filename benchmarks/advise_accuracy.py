@@ -13,10 +13,10 @@ import sys
 
 import numpy as np
 
-from flower_secure.averaging.update import Result
 from flower_secure.simulations.overhead.advice import Situation, advise
 from flower_secure.simulations.overhead.cost import TITLES, Cost, Network, Setup
 from flower_secure.simulations.overhead.engine import FIRST_SITE, MeasuredRounds
+from flower_secure.sums.task import Result
 
 NETWORK = Network(bandwidth=100, coordinator_bandwidth=1000, latency=0.05)
 SLOW_NETWORK = Network(bandwidth=5, coordinator_bandwidth=1000, latency=0.05)

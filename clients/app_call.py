@@ -8,13 +8,13 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.common import Code
 
-from flower_secure.averaging.update import Result, Task
 from flower_secure.encoding import scalars
 from flower_secure.errors import Refusal
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import to_model
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
 from flower_secure.sums.messages import TRAIN, Metrics
+from flower_secure.sums.task import Result, Task
 
 _log = logging.getLogger("flwr.secure")
 
@@ -41,11 +41,15 @@ class AppCall:
         """Describe the call to the engine, which makes it at most once a round."""
         records, sent = self._request.task, self._message.metadata
         model = to_model(records.array_records[self._arrays]) if self._arrays else {}
-        if not pinned:
-            return Task(self.purpose, model, self._run)
-        keys = self._request.keys
-        digest = envelope.instructions_digest(records, keys, sent.message_type, sent.group_id)
-        return Task(self.purpose, model, self._run, digest)
+        keys, digest = self._request.keys, b""
+        if pinned:
+            digest = envelope.instructions_digest(records, keys, sent.message_type, sent.group_id)
+        return Task(self.purpose, model, self._run, digest, self._loss_name)
+
+    @property
+    def _loss_name(self) -> str:
+        """A legacy strategy takes the loss apart from the metrics, which may have one too."""
+        return envelope.LOSS if LEGACY_CONFIG["evaluate"] in self._request.task else "loss"
 
     def _run(self) -> Result:
         aliases = {
@@ -89,9 +93,7 @@ class AppCall:
         else:
             scores = legacy_api.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics
-            # A legacy strategy takes the loss apart from the metrics, which may have one too.
-            apart = LEGACY_CONFIG["evaluate"] in self._request.task
-            tensors, metrics[envelope.LOSS if apart else "loss"] = {}, scores.loss
+            tensors, metrics[self._loss_name] = {}, scores.loss
             if weight and not abs(scores.loss) * max(1, weight) < scalars.LARGEST:
                 raise Refusal("not-finite", "the loss is NaN, infinity or too large to be summed")
         if status.code != Code.OK:

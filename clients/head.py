@@ -12,7 +12,7 @@ from flower_secure.encoding.model import Model, Tensor
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.files import check_format, write_atomically
 from flower_secure.flower.arrays import to_model, to_record
-from flower_secure.privacy import handoff
+from flower_secure.sums import handoff
 
 FORMAT = 1
 _STATE = "flower-secure.head"

@@ -10,7 +10,7 @@ from flwr.app import ConfigRecord, Context, Error, Message
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import MessageTypeLegacy
 
-from flower_secure.averaging.site import Response, Site
+from flower_secure.averaging.site import SUM_KINDS
 from flower_secure.clients.app_call import AppCall
 from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
@@ -19,7 +19,9 @@ from flower_secure.flower.envelope import Reply, Request
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count
-from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.gate import Exact, Gate
+from flower_secure.sums.messages import EVALUATE
+from flower_secure.sums.site import Response, Site
 from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Head
 
@@ -67,6 +69,8 @@ class SecureMod:
             if request is not None:
                 return _take_part(message, context, request, call_next, rules)
             _check_plain(message_type, context, rules)
+            # Recorded first, since even a failure can say something of the rows.
+            Gate(rules.site, context.run_id).release(Exact(None, "clear", [message_type]))
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
             rules.audit.plain(message_type, refusal=None)
@@ -100,29 +104,26 @@ def _take_part(
 ) -> Message:
     def app(task: Message) -> Message:
         rules.check_weight_key(request.keys.weight)
-        # DPClient finds the policy's ledger in the node config.
-        own, context.node_config = context.node_config, rules.node_config
-        try:
-            return call_next(task, context)
-        finally:
-            context.node_config = own
+        return call_next(task, context)
 
-    call = AppCall(message, request, app, rules.allowed)
+    call = AppCall(message, request, app, rules.site.allow)
     memory = cast(dict[str, bytes], dict(context.state.get(envelope.NAME, {})))
     # Flower carries the state over to the next run of a series. Keys must not follow.
     if memory.get("run") != (run := context.run_id.to_bytes(8)):
         memory = {"run": run}
-    site = Site(context.run_id, context.node_id, memory, rules.site)
+    site = Site(context.run_id, context.node_id, memory, rules.site, SUM_KINDS)
     with dataset.watching() as data:
         response = site.respond(request.frame, call.task(pinned=rules.policy is not None))
     context.state[envelope.NAME] = ConfigRecord({**memory})
     seen = Head.from_bytes(request.head)
     head = rules.audit.answered(response.request, response.answer, seen, data)
     reply = Reply(response.frame, head=head.to_bytes())
-    # The names and extras of the app's reply would show how far its training got.
-    counted = rules.site.ledger is not None and call.purpose == TRAIN
-    if not counted and not isinstance(response.answer, Declined):
-        reply = replace(reply, keys=call.keys, shared=call.shared)
+    # Beside a noised figure, the names and extras of the app's reply would show how it fared.
+    is_exact = call.purpose == EVALUATE and rules.site.evaluate != "noised"
+    if (rules.site.ledger is None or is_exact) and not isinstance(response.answer, Declined):
+        extras = Exact(call.shared, "clear", sorted(call.shared))
+        shared = Gate(rules.site, context.run_id).release(extras) if call.shared else {}
+        reply = replace(reply, keys=call.keys, shared=shared)
     return _send(reply, request, message)
 
 
@@ -153,7 +154,7 @@ def _check_plain(message_type: str, context: Context, rules: ModRules) -> None:
     untrained = envelope.NAME not in context.state
     if message_type == MessageTypeLegacy.GET_PARAMETERS and unguarded and untrained:
         return
-    if message_type not in rules.allowed:
+    if message_type not in rules.site.allow:
         detail = f"to answer {message_type!r} messages in clear, the site must allow that name"
         raise Refusal("not-allowed", detail)
 

@@ -1,7 +1,7 @@
 """A site's rules, gathered from its code, its node config and its policy file."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +11,8 @@ from flwr.app import Context, UserConfig
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.home import audit_folder, run_folder
-from flower_secure.sums.rules import SiteRules
+from flower_secure.setting_checks import require_count
+from flower_secure.sums.rules import GATE_KEYS, SiteRules, listed
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
 
@@ -36,11 +37,9 @@ _KEYS = (
 
 @dataclass(frozen=True)
 class ModRules:
-    """`node_config` is the node's own, with the policy's DP settings added."""
+    """The engine's rules, and what only the mod needs."""
 
     site: SiteRules
-    allowed: Collection[str]
-    node_config: UserConfig
     audit: SiteLog
     policy: "Policy | None" = None
 
@@ -53,35 +52,40 @@ class ModRules:
 def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModRules:
     """Read them anew. A policy that is named but cannot be read is an error, never a fallback."""
     config = context.node_config
-    _check_spelling(config)
+    _check_spelling(config, _KEYS)
+    require_count("secure-min-sites", floor := config.get("secure-min-sites", 2), least=2)
+    min_sites = max(min_sites, int(floor))
     if _POLICY not in config:
-        listed = {name.strip() for name in str(config.get("secure-allow", "")).split(",")} - {""}
-        site = SiteRules.from_node_config(config, min_sites)
-        return ModRules(site, {*allow, *listed}, config, unsigned_log(context))
+        names = {*allow, *listed(config.get("secure-allow", ""))}
+        site = replace(SiteRules.from_node_config(config), min_sites=min_sites, allow=names)
+        _check_gate_spelling(config, site)
+        return ModRules(site, unsigned_log(context))
     # A deployed site is a new process for each message, so the open level skips this import.
     from flower_secure.trust.policy import load_policy
 
     policy = load_policy(Path(str(config[_POLICY])))
-    for name, value in policy.node_config.items():
-        if config.get(name, value) != value:
-            raise SettingError(
-                name, config[name], f"left out, since the policy sets it to {value!r}"
-            )
-    config = {**config, **policy.node_config}
     site = replace(
-        SiteRules.from_node_config(config, max(min_sites, policy.min_sites)),
+        SiteRules.from_node_config(config) if policy.dp is None else policy.dp.beside(config),
+        min_sites=max(min_sites, policy.min_sites),
         pin=policy.pin(envelope.config_digest(dict(context.run_config))),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
+        allow=policy.allow,
     )
+    _check_gate_spelling(config, site)
     key = policy.keyring.folder / KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
-    return ModRules(site, policy.allow, config, audit, policy)
+    return ModRules(site, audit, policy)
 
 
-def _check_spelling(config: UserConfig) -> None:
+def _check_gate_spelling(config: UserConfig, site: SiteRules) -> None:
+    if site.ledger is not None:
+        _check_spelling(config, GATE_KEYS)
+
+
+def _check_spelling(config: UserConfig, keys: Sequence[str]) -> None:
     """A rule whose key is misspelt must not pass for no rule. Other keys are the app's own."""
-    for name in config.keys() - _KEYS:
-        for meant in difflib.get_close_matches(name.lower().replace("_", "-"), _KEYS, 1, 0.85):
+    for name in config.keys() - {*_KEYS, *GATE_KEYS}:
+        for meant in difflib.get_close_matches(name.lower().replace("_", "-"), keys, 1, 0.85):
             raise SettingError("a key of the node config", name, f"spelt {meant!r}")
 
 

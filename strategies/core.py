@@ -3,13 +3,15 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from flwr.serverapp import Grid
 
-from flower_secure.averaging.coordinator import Coordinator
+from flower_secure.averaging.coordinator import AveragingCoordinator
+from flower_secure.averaging.mean import Mean
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
@@ -117,13 +119,13 @@ class StrategyCore(Generic[Wrapped]):
         settings = AveragingOptions(min_sites, bits, total_metrics, noise, keep, max_norm)
         risks, options = Risks(dropout, corrupt), protocol_options or {}
         summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
-        self._coordinator = Coordinator(summing, settings)
+        self._coordinator = AveragingCoordinator(summing, settings)
         if transcripts is not None:
             _check_transcripts(transcripts, summing, noise)
         signer = unlock_signer(_path(roster), _path(identity), _path(passphrase_file))
         self._auditing = Auditing(_path(audit_log), signer, _path(transcripts))
         self._timeout = checked_timeout(timeout)
-        self._driver: Driver | None = None
+        self._driver: Driver[Mean] | None = None
         self._failed_rounds = 0
         self._path = _path(checkpoint)
         self._as_built = numbers_of(self.strategy)
@@ -173,17 +175,21 @@ class StrategyCore(Generic[Wrapped]):
         _log.info("Resuming after round %d, from %s.", self._resumed.round, self._path)
         return self._resumed.model
 
-    def _begin(self, grid: Grid, assignment: Assignment) -> Driver:
+    def _begin(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
         if assignment.purpose == TRAIN and not assignment.model:
             raise MismatchError("a secure sum needs a global model: give the run initial arrays")
-        self._driver = Driver(self._coordinator, grid, assignment, self._timeout, self._auditing)
+        self._driver = self._averaging(grid, assignment)
         return self._driver
 
-    def _take_driver(self) -> Driver | None:
+    def _averaging(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
+        average = partial(self._coordinator.average, model=assignment.model)
+        return Driver(self._coordinator, average, grid, assignment, self._timeout, self._auditing)
+
+    def _take_driver(self) -> Driver[Mean] | None:
         driver, self._driver = self._driver, None
         return driver
 
-    def _count_failure(self, driver: Driver) -> None:
+    def _count_failure(self, driver: Driver[Mean]) -> None:
         """Stop a run whose training gets nowhere."""
         if driver.assignment.purpose != TRAIN:
             return
@@ -192,7 +198,7 @@ class StrategyCore(Generic[Wrapped]):
             detail = f"{self._failed_rounds} rounds in a row failed, the last with {driver.error}"
             raise RoundError(driver.error.code, detail)
 
-    def _conclude(self, driver: Driver, updated: Model) -> Model:
+    def _conclude(self, driver: Driver[Mean], updated: Model) -> Model:
         """Give the wrapped strategy's result the global model's types, and store it."""
         start = driver.assignment.model
         model = {

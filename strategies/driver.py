@@ -6,21 +6,29 @@ Flower itself sends the exchange in which the sites work, between a strategy's `
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Generic
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
 
-from flower_secure.averaging.coordinator import Coordinator
-from flower_secure.averaging.mean import Mean
 from flower_secure.encoding.model import Model
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Keys, Reply
 from flower_secure.flower.error_codes import ErrorCode
-from flower_secure.protocol.link import NO_MOD, NO_REPLY, UNAPPROVED, Exchange, Replies, Steps
+from flower_secure.protocol.link import (
+    NO_MOD,
+    NO_REPLY,
+    UNAPPROVED,
+    Exchange,
+    Outcome,
+    Replies,
+    Steps,
+)
 from flower_secure.strategies.auditing import Auditing
+from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.report import RoundReport
 from flower_secure.trust.audit.chain import Head
@@ -62,8 +70,8 @@ class Assignment:
         return digests.pop()
 
 
-class Driver:
-    """One round's training or evaluation.
+class Driver(Generic[Outcome]):
+    """One round's training, evaluation or query. `steps` starts it in the engine.
 
     A round that trained is logged by `close`, since the wrapped strategy has yet to make its model.
     """
@@ -71,6 +79,7 @@ class Driver:
     def __init__(
         self,
         coordinator: Coordinator,
+        steps: Callable[[Call], Steps[Outcome]],
         grid: Grid,
         assignment: Assignment,
         timeout: float,
@@ -85,17 +94,17 @@ class Driver:
         self._audit = (auditing or Auditing()).log(grid.run.run_id, coordinator.consortium)
         self._site_heads: dict[int, Head] = {}
         self._outcome_is_due = False
-        self._mean: Mean | None = None
-        self._steps: Steps[Mean] = coordinator.average(
+        self._result: Outcome | None = None
+        call = Call(
             grid.run.run_id,
             assignment.round,
             assignment.purpose,
             list(assignment.tasks),
-            assignment.model,
             set(grid.get_node_ids()),
             assignment.instructions() if coordinator.pinned else b"",
             assignment.everyone,
         )
+        self._steps = steps(call)
 
     @property
     def report(self) -> RoundReport:
@@ -109,20 +118,22 @@ class Driver:
             exchange = self._advance(self._send(exchange))
         return {} if exchange is None else exchange.frames
 
-    def finish(self, answers: Answers) -> Mean | None:
-        """Take the answers to `begin`'s frames, and return the mean, or None if it failed."""
+    def finish(self, answers: Answers) -> Outcome | None:
+        """Take the answers to `begin`'s frames, and return the result, or None if it failed."""
         exchange = None if self.error else self._advance(self._frames(answers))
         while exchange is not None:
             exchange = self._advance(self._send(exchange))
-        mean, self._mean = self._mean, None
-        return mean
+        result, self._result = self._result, None
+        return result
 
-    def run(self) -> Mean | None:
-        """Do the whole round, with no help from Flower's loop."""
+    def run(self) -> Outcome:
+        """Do the whole round, with no help from Flower's loop, or raise RoundError."""
         frames = self.begin()
-        mean = self.finish(self._answers(frames, with_task=True) if frames else ())
+        result = self.finish(self._answers(frames, with_task=True) if frames else ())
         self.close()
-        return mean
+        if result is None:
+            raise self.error or RoundError("no-result", "the sum was not opened")
+        return result
 
     def close(self, new_model: Model | None = None, failure: str | None = None) -> None:
         """Log the round's outcome, unless that is done."""
@@ -151,7 +162,7 @@ class Driver:
         try:
             exchange = next(self._steps) if replies is None else self._steps.send(replies)
         except StopIteration as done:
-            self._mean = done.value
+            self._result = done.value
             if work.purpose != TRAIN:
                 self.close()
         except RoundError as error:

@@ -166,7 +166,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         ]
 
     def _open(
-        self, driver: Driver, results: Iterable[tuple[ClientProxy, FitRes | EvaluateRes]]
+        self, driver: Driver[Mean], results: Iterable[tuple[ClientProxy, FitRes | EvaluateRes]]
     ) -> Mean | None:
         mean = driver.finish(
             (proxy.node_id, envelope.read_legacy_reply(result) or NO_MOD)
@@ -175,10 +175,10 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         self._count_failure(driver)
         return mean
 
-    def _speaker(self, driver: Driver) -> ClientProxy:
+    def _speaker(self, driver: Driver[Mean]) -> ClientProxy:
         return self._proxies[driver.report.counted[0]]
 
-    def _failures(self, driver: Driver, kind: str) -> list[Any]:
+    def _failures(self, driver: Driver[Mean], kind: str) -> list[Any]:
         report = driver.report
         # FaultTolerantFedAvg would count the mean as one site against all the failures.
         needed = getattr(list(layers(self.strategy))[-1], f"completion_rate_{kind}", None)

@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,12 +10,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, Re
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
+from flower_secure.averaging.mean import Mean
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.arrays import to_array, to_model, to_record
 from flower_secure.flower.envelope import Keys
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.strategy_calls import with_hooks
+from flower_secure.protocol.link import Steps
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
@@ -25,6 +27,9 @@ from flower_secure.strategies.core import (
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
 from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
+from flower_secure.sums.bounded import coordinator as bounded
+from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Sum
+from flower_secure.sums.coordinator import Call
 from flower_secure.sums.messages import QUERY, TRAIN
 
 _log = logging.getLogger("flwr.secure")
@@ -135,13 +140,30 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         Sites without a ledger answer only if `everyone` connected must be in the sum.
         Raises RoundError if it cannot be opened.
         """
+        mean = self._averaging(grid, self._query(grid, config, everyone)).run()
+        return MetricRecord({**mean.metrics, Keys.weight: mean.weight})
+
+    def add_up(
+        self,
+        grid: Grid,
+        config: ConfigRecord,
+        inquiry: Inquiry,
+        execution: int,
+        asks: Sequence[Ask],
+    ) -> list[Sum]:
+        """Open one bounded sum of all connected sites. It serves this package's analyses."""
+        coordinator, assignment = self._coordinator, self._query(grid, config, everyone=True)
+
+        def steps(call: Call) -> Steps[list[Sum]]:
+            least = coordinator.options.min_sites
+            return bounded.add_up(coordinator, call, inquiry, execution, asks, least)
+
+        return Driver(coordinator, steps, grid, assignment, self._timeout, self._auditing).run()
+
+    def _query(self, grid: Grid, config: ConfigRecord, everyone: bool) -> Assignment:
         tasks = dict.fromkeys(grid.get_node_ids(), RecordDict({Keys.config: config}))
         number = 1 + sum(report.purpose == QUERY for report in self.reports)
-        assignment = Assignment(number, QUERY, {}, tasks, Keys(), everyone)
-        driver = Driver(self._coordinator, grid, assignment, self._timeout, self._auditing)
-        if (mean := driver.run()) is None:
-            raise driver.error or RoundError("no-result", "the sum was not opened")
-        return MetricRecord({**mean.metrics, Keys.weight: mean.weight})
+        return Assignment(number, QUERY, {}, tasks, Keys(), everyone)
 
     def _configure(
         self,
@@ -180,7 +202,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         driver = self._begin(grid, assignment)
         return driver.messages(driver.begin(), with_task=True)
 
-    def _open(self, driver: Driver, replies: Iterable[Message]) -> list[Message]:
+    def _open(self, driver: Driver[Mean], replies: Iterable[Message]) -> list[Message]:
         """Return the mean as one reply, and an error for each site that was left out."""
         mean = driver.finish(read_replies(replies))
         self._count_failure(driver)

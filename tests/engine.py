@@ -6,14 +6,17 @@ from fractions import Fraction
 import numpy as np
 
 from flower_secure.averaging.options import AveragingOptions
-from flower_secure.averaging.site import read_request
-from flower_secure.averaging.update import Result
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined
 from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.launch.in_memory import InMemory
+from flower_secure.sums import handoff
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.rules import SiteRules
+from flower_secure.sums.site import read_request
+from flower_secure.sums.task import Result, Task
 from tests.stored_keys import SHORT_KEY_BITS
 
 PROTOCOLS = ["secret-share", "packed"]
@@ -100,3 +103,9 @@ def assert_mean(mean, results, earlier=(), tolerance=1e-6):
         rounding = np.spacing(np.abs(tensor)) / 2 if tensor.dtype.kind == "f" else 0.5
         error = np.abs(tensor.astype(np.longdouble) - exact_mean(results, name))
         assert np.all(error <= tolerance * scale + np.asarray(rounding, float)), name
+
+
+def offering(terms, rules=None):
+    """Stand in for the mod around a call of DPClient."""
+    task = Task("train", {}, lambda: Result(1))
+    return handoff.offering(handoff.Handoff(Gate(rules or SiteRules(), 1), task, terms))

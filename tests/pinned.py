@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from flower_secure.averaging.site import Site
 from flower_secure.crypto import threshold
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.errors import RoundError
@@ -13,7 +12,6 @@ from flower_secure.protocol.messages import Declined, Opening
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.pinning import CeremonyKey, Consortium, Pin
 from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordinator
-from flower_secure.simulations.launch.in_memory import RUN
 from flower_secure.sums.rules import SiteRules
 from tests.engine import Federation, read_request
 from tests.stored_keys import SHORT_KEY_BITS
@@ -37,7 +35,7 @@ class Pinned(Federation):
             light={str(site) for site in relays},
             key=CeremonyKey(1, key, tuple("12345"), Verifiers.of(key, shares)),
         )
-        self.rules, self.run = {}, RUN
+        rules = {}
         for site, signer in signers.items():
             share, relay = shares[site - 1] if site <= 5 else None, str(relays.get(site, ""))
             pin = Pin(
@@ -50,14 +48,12 @@ class Pinned(Federation):
                 relay,
             )
             served = [str(light) for light in relays if relays[light] == site]
-            self.rules[site] = SiteRules(pin=replace(pin, relays_for=served))
+            rules[site] = SiteRules(pin=replace(pin, relays_for=served))
         if scheme == "secret-share":
             super().__init__(PinnedSecretShareCoordinator(self.consortium), **settings)
         else:
             super().__init__(PinnedPaillierCoordinator(self.consortium, scheme), **settings)
-
-    def site(self, site):
-        return Site(self.run, site, self.memories[site], self.rules[site])
+        self.rules = rules
 
     def repin(self, site, **changes):
         self.rules[site] = replace(self.rules[site], pin=replace(self.rules[site].pin, **changes))

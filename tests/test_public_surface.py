@@ -23,6 +23,7 @@ from flower_secure.errors import Refusal
 from flower_secure.simulations.app.own_site import load_own
 from flower_secure.simulations.app.settings import Settings, default_run_config
 from flower_secure.trust.policy_file import DPTable, PolicyFile
+from tests.engine import offering
 
 ROOT = Path(__file__).parents[1]
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -114,9 +115,9 @@ def node_config_keys():
     config = Watched({"dp-ledger": absent, "dp-dataset": "ward", "dp-epsilon-cap": 1.0})
     config.update(data=absent, schema=absent)
     context = Context(1, 1, config, RecordDict(), {})
-    read_rules(context, (), 2)
+    rules = read_rules(context, (), 2)
     PersonalHead({"body": np.zeros(1), "head": np.zeros(1)}, ["head"], context)
-    with suppress(Refusal):
+    with suppress(Refusal), offering(None, rules.site):
         load_own(config, Settings(scenario="tables", schema=absent), None)
     return sorted(asked)
 

@@ -10,7 +10,8 @@ from flower_secure.clients.dp.budget_settings import BudgetSettings, Spending
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import Batch
 from flower_secure.errors import Refusal
-from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.ledger import Ledger, Receipt
 from flower_secure.privacy.ledger_file import damaged
 
 # A run's records by name, "plan" and "spending". Empty before its first round.
@@ -20,7 +21,12 @@ _Progress = dict[str, dict[str, Any]]
 class Budget:
     """One run's budget under local noise."""
 
-    def __init__(self, plan: BudgetSettings, context: Context, ledger: Ledger | None) -> None:
+    def __init__(
+        self, plan: BudgetSettings, context: Context, ledger: Ledger | None, has_ids: bool
+    ) -> None:
+        self.receipt: Receipt | None = None
+        """That of the latest round's charge."""
+        self._has_ids = has_ids
         self._plan, self._ledger = plan, ledger
         self._state, self._run_id = context.state, context.run_id
         # Flower carries the state over to the next run of a series.
@@ -43,6 +49,13 @@ class Budget:
             self._state[self._keys[name]] = ConfigRecord(record)
         return spending, table
 
+    def rounds_ahead(self) -> list[GaussianEvent]:
+        """List what the run's training has yet to spend, as far as the state remembers."""
+        if not (progress := self._recall()):
+            return []
+        spending = Spending(**progress["spending"])
+        return self._plan.events(spending, spending.rounds, self._plan.rounds)
+
     def _charge_ledger(
         self, ledger: Ledger, remembered: _Progress, table: Batch, limit: RoundLimit | None
     ) -> tuple[Spending, Batch]:
@@ -54,12 +67,13 @@ class Budget:
                 raise damaged(ledger.path, "it lacks rounds that this run has trained")
             pool = table if limit is None else limit.admit(account, table)
             spending = self._advance(kept, len(pool))
-            account.charge(
+            self.receipt = account.charge(
                 self._run_id,
                 plan.events(spending, spending.rounds - 1, spending.rounds),
                 unit="patient",
                 mode="local",
                 ahead=plan.events(spending, spending.rounds, plan.rounds),
+                has_ids=self._has_ids,
             )
             account.keep_progress(self._run_id, json.dumps(self._progress(spending)))
         return spending, pool

@@ -1,6 +1,5 @@
 """`DPClient`: a Flower client that trains a torch model with DP-SGD."""
 
-import copy
 import secrets
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -17,21 +16,23 @@ from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.check import choose_clipper
 from flower_secure.clients.dp.clipping import Clipper, trainable
+from flower_secure.clients.dp.evaluation import Scorer, charge_evaluation
 from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import Batch, read_table
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
 from flower_secure.clients.dp.step import noised_step, sampled_gradient_sum
-from flower_secure.clients.head import PersonalHead
+from flower_secure.clients.head import PersonalHead, shared_part
 from flower_secure.encoding.model import Tensor as Array
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy import handoff
-from flower_secure.privacy.ledger import MODES, Ledger
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.terms import MODES
 from flower_secure.setting_checks import require_choice, require_positive
+from flower_secure.sums import handoff
+from flower_secure.sums.gate import Noised
+from flower_secure.sums.task import Result
 from flower_secure.trust.audit.dataset import note_dataset
-
-_EVALUATION_ROWS = 1024
 
 
 class DPClient(NumPyClient):
@@ -81,12 +82,16 @@ class DPClient(NumPyClient):
         may know. It is the site's weight and sets the divisor. By default the true number is
         noised once, which is charged to ε.
     held_out
-        Features and labels for `evaluate`. They are not covered by ε.
+        Features and labels for `evaluate`, and with `patients` their ids. They are not covered by
+        ε, unless the site's `dp-evaluate` is "noised".
     personal
         Names of layers that stay at this site, as `PersonalHead` describes. They are clipped and
         noised in the same step as the rest. It needs local noise.
     device
         Where to train. By default a CUDA GPU if there is one.
+    evaluation_epsilon, loss_bound
+        Where the site's `dp-evaluate` is "noised": the budget of one evaluation a round, beside
+        `epsilon` and by default half of it, and the most that a patient's loss counts for.
 
     Raises
     ------
@@ -116,9 +121,11 @@ class DPClient(NumPyClient):
         patients: ArrayLike | Tensor | None = None,
         max_rounds_per_patient: int | None = None,
         public_size: int | None = None,
-        held_out: tuple[ArrayLike | Tensor, ArrayLike | Tensor] | None = None,
+        held_out: tuple[ArrayLike | Tensor, ...] | None = None,
         personal: Collection[str] = (),
         device: str | torch.device | None = None,
+        evaluation_epsilon: float | None = None,
+        loss_bound: float = 4.0,
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
@@ -128,18 +135,22 @@ class DPClient(NumPyClient):
         require_choice("noise", noise, MODES)
         require_positive("clipping_norm", clipping_norm)
         require_positive("learning_rate", learning_rate)
+        self._evaluation_epsilon = epsilon / 2 if evaluation_epsilon is None else evaluation_epsilon
+        require_positive("evaluation_epsilon", self._evaluation_epsilon)
+        require_positive("loss_bound", loss_bound)
+        self._loss_bound = float(loss_bound)
         if not isinstance(context, Context):
             raise SettingError("context", type(context).__name__, "the node's flwr Context")
         check_layers(model)
         self._model = model
-        self._noise = noise
+        self._noise, self._personal = noise, personal
         if personal and noise != "local":
             raise SettingError("noise", noise, "'local' with personal layers")
         self._head = (
             PersonalHead(self._state(), personal, context, private=True) if personal else None
         )
-        ledger = Ledger.from_node_config(context.node_config)
-        self._budget = Budget(self._plan, context, ledger)
+        ledger = (offer and offer.gate.rules.ledger) or Ledger.from_node_config(context.node_config)
+        self._budget = Budget(self._plan, context, ledger, has_ids=patients is not None)
         self._has_ledger = ledger is not None
         self._clipping_norm = float(clipping_norm)
         self._learning_rate = float(learning_rate)
@@ -153,11 +164,11 @@ class DPClient(NumPyClient):
             else RoundLimit(max_rounds_per_patient, ledger, patients, len(self._table.features))
         )
         self._held_out = None if held_out is None else read_table(model, *held_out)
+        self._held_out_by_patient = held_out is not None and len(held_out) > 2
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         """Give copies of the model's shared arrays, in `state_dict` order."""
-        state = self._state()
-        return list(state.values()) if self._head is None else self._head.select(state)
+        return list(self._shared_state().values())
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -179,26 +190,53 @@ class DPClient(NumPyClient):
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        """Give the exact mean loss on the held-out rows and their number, or weight 0 if none."""
-        rows = self._held_out
+        """Give the mean loss on the held-out rows and their number, or weight 0 if there are none.
+
+        Both are exact, unless the site's `dp-evaluate` is "noised".
+        """
+        rows, offer = self._held_out, handoff.current()
+        if offer is not None and offer.gate.rules.evaluate == "noised":
+            return self._evaluate_with_noise(parameters, offer)
         if rows is None or not len(rows):
             return 0.0, 0, {}
         _note(rows)
         self._load(parameters)
-        # A copy, so that no layer can carry these rows into the next update.
-        model = copy.deepcopy(self._model).to(self._device).eval()
-        total = 0.0
-        with _withheld_errors("evaluation-failed"), torch.no_grad():
-            for start in range(0, len(rows), _EVALUATION_ROWS):
-                piece = slice(start, start + _EVALUATION_ROWS)
-                outputs = model(rows.features[piece].to(self._device, copy=True))
-                total += float(self._loss(outputs, rows.labels[piece].to(self._device)).sum())
-        return total / len(rows), len(rows), {}
+        with _withheld_errors("evaluation-failed"):
+            loss = Scorer(self._model, self._loss, self._device).mean_loss(rows)
+        return loss, len(rows.features), {}
+
+    def _evaluate_with_noise(
+        self, parameters: NDArrays, offer: handoff.Handoff
+    ) -> tuple[float, int, dict[str, Scalar]]:
+        rows, plan, ledger = self._held_out, self._plan, offer.gate.rules.ledger
+        if rows is None or ledger is None:
+            raise Refusal("no-handler", "DPClient was given no held_out rows")
+        if self._by_patient and not self._held_out_by_patient:
+            raise Refusal("ledger-unit", "give held_out as (features, labels, patients)")
+        _note(rows)
+        # The check refuses a model in which one row could move another's loss.
+        self._checked_clipper(parameters, offer)
+        multiplier, receipt = charge_evaluation(
+            ledger,
+            offer.gate.run,
+            self._evaluation_epsilon,
+            plan.delta,
+            int(plan.rounds),
+            self._held_out_by_patient,
+            reserve=[*offer.reserved, *self._budget.rounds_ahead()],
+        )
+        scorer = Scorer(self._model, self._loss, self._device)
+        with _fresh_torch_seed(self._device):
+            loss, size = scorer.noised_loss(rows, self._loss_bound, multiplier)
+        offer.noised = Noised(Result(size, metrics={offer.task.loss_name: loss}), receipt)
+        return loss, size, {}
 
     def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
         plan, offer = self._plan, handoff.current()
         require_no_terms(offer)
-        clipper = self._checked_clipper(parameters)
+        if offer is not None:
+            offer.gate.require_noise("local", "patient")
+        clipper = self._checked_clipper(parameters, offer)
         spending, pool = self._budget.charge_round(self._table, self._limit)
         with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
             for _ in range(plan.steps_per_round):
@@ -213,26 +251,36 @@ class DPClient(NumPyClient):
         with torch.no_grad():
             for name, parameter in trainable(self._model).items():
                 parameter.copy_(clipper.parameters[name])
-        if offer is not None:
-            offer.noised_locally = True
         arrays = self.get_parameters({}) if self._head is None else self._head.keep(self._state())
-        return arrays, spending.size, dict(plan.public_metrics(spending))
+        metrics = plan.public_metrics(spending)
+        if offer is not None and offer.gate.rules.ledger is not None:
+            # The gate's own copy, which the app cannot change.
+            result = Result(spending.size, self._shared_state(), {**metrics})
+            offer.noised = Noised(result, self._budget.receipt)
+        return arrays, spending.size, {**metrics}
 
     def _hand_over_sum(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
-        clipper = self._checked_clipper(parameters)
+        offer.charge(self._by_patient)
+        clipper = self._checked_clipper(parameters, offer)
         pool = self._table if self._limit is None else self._limit.admit_now(self._table)
         with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
             total = sampled_gradient_sum(clipper, pool, float(self._plan.sample_rate))
         offer.clipped_sum = as_descent(self._model, total)
 
-    def _checked_clipper(self, parameters: NDArrays) -> Clipper:
+    def _checked_clipper(self, parameters: NDArrays, offer: handoff.Handoff | None) -> Clipper:
         self._load(parameters)
+        if offer is not None and offer.gate.rules.ledger is not None:
+            offer.note_start(self._shared_state())
         method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
         clipper = method(self._model, self._loss, self._clipping_norm, self._device)
         # The weights could be chosen so that one patient's presence decides whether it raises.
         clipper.drops_failures = self._has_ledger
         return clipper
+
+    def _shared_state(self) -> dict[str, Array]:
+        state = self._state()
+        return state if self._head is None else shared_part(state, self._personal)
 
     def _state(self) -> dict[str, Array]:
         return {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.clipping import trainable
 from flower_secure.errors import Refusal
-from flower_secure.privacy.handoff import Handoff
+from flower_secure.sums.handoff import Handoff
 
 
 def require_no_terms(handoff: Handoff | None) -> None:

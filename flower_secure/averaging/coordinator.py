@@ -1,208 +1,44 @@
-"""The coordinator: from a cohort and a global model to their weighted mean."""
+"""From a cohort and a global model to their weighted mean."""
 
-import logging
-import secrets
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from flower_secure.averaging.attempts import Averaging
 from flower_secure.averaging.mean import EarlierRounds, Mean
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.encoding.model import Model, is_real
-from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
+from flower_secure.errors import SettingError
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.link import (
-    KEY_LOST,
-    NO_MOD,
-    UNAPPROVED,
-    WRONG_ROSTER,
-    Link,
-    Opened,
-    Steps,
-)
-from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
-from flower_secure.protocol.summing import require_sites
+from flower_secure.protocol.link import Steps
+from flower_secure.sums.coordinator import Call, Coordinator, Needs
 from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.report import RoundReport
-
-_log = logging.getLogger("flwr.secure")
-
-_FIXES = {
-    NO_MOD: "does not run secure_mod for {purpose} messages: build its app as "
-    "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log",
-    WRONG_ROSTER: "and the coordinator do not have the same roster: give the strategy, and every "
-    "site's policy, the consortium's current one",
-    UNAPPROVED: "has not approved this app bundle: its policy's approved-bundles must list the "
-    "hash that `flower-secure bundle` prints",
-}
+from flower_secure.sums.round import Round
 
 
-@dataclass
-class _Run:
-    """What the coordinator learns in one sequence of rounds."""
+class AveragingCoordinator(Coordinator):
+    """A coordinator that plans each mean from what the earlier ones opened."""
 
-    run: int
-    series: str = field(default_factory=lambda: secrets.token_hex(8))
-    last_round: dict[str, int] = field(default_factory=dict)
-    directory: dict[int, Identity] = field(default_factory=dict)
-    greeted: set[tuple[int, str]] = field(default_factory=set)
-    earlier: EarlierRounds = field(default_factory=EarlierRounds)
+    def __init__(self, protocol: CoordinatorProtocol[Any], options: AveragingOptions) -> None:
+        super().__init__(protocol)
+        self.options = options
+        self._earlier: dict[str, EarlierRounds] = {}
 
-
-class Coordinator:
-    """Runs rounds, one at a time, and keeps a report of each."""
-
-    def __init__(self, protocol: CoordinatorProtocol[Any], settings: AveragingOptions) -> None:
-        self.reports: list[RoundReport] = []
-        self._protocol, self._settings = protocol, settings
-        self.consortium = protocol.consortium
-        self.pinned = protocol.consortium is not None
-        self.opened: list[Opened] = []
-        """The sums of the latest round."""
-        self._run: _Run | None = None
-        self._warned_of_pairs = False
-
-    def average(
-        self,
-        run: int,
-        round_number: int,
-        purpose: str,
-        cohort: Sequence[int],
-        model: Model,
-        online: Collection[int],
-        instructions: bytes = b"",
-        everyone: bool = False,
-    ) -> Steps[Mean]:
-        """Yield the exchanges of one round, and return its mean or raise RoundError.
-
-        At the pinned level, `instructions` is a hash of all that is sent with the model.
-        With `everyone`, the sum is opened only if the whole cohort is in it.
-        """
-        state = self._run
-        if state is None or state.run != run or state.last_round.get(purpose, -1) >= round_number:
-            state = self._run = _Run(run)
-        first = purpose not in state.last_round
-        state.last_round[purpose] = round_number
-        self.opened = []
-        self._check(cohort, model, purpose, first)
-        size = 4 * sum(tensor.size for tensor in model.values())
-        report = RoundReport(round_number, purpose, tuple(cohort), model_bytes=size)
-        self.reports.append(report)
-        link = Link({*online, *cohort}, task_bytes=sum(part.nbytes for part in model.values()))
-        sum_id = SumId(run=run, series=state.series, round=round_number, purpose=purpose)
-        try:
-            with link.timing("total"):
-                with link.timing("setup"):
-                    present = yield from self._greet(state, link, cohort, purpose, first)
-                    light = [site for site in present if self._is_light(state.directory[site])]
-                    present = [site for site in present if site not in light]
-                    full = len(cohort) - len(light)
-                    min_sites = max(2, full) if everyone else self._settings.least_of(full)
-                    require_sites(link, len(present), min_sites)
-                    yield from self._protocol.prepare(link, state.directory, present)
-                averaging = Averaging(
-                    self._protocol,
-                    self._settings,
-                    state.earlier,
-                    link,
-                    state.directory,
-                    report,
-                    sum_id,
-                    min_sites,
-                    model,
-                    instructions,
-                )
-                mean = yield from averaging.run(present, light)
-        except RoundError as error:
-            report.error = str(error)
-            raise
-        finally:
-            self._close(state, link, report)
-        self._warn_of_pairs(report)
-        return mean
-
-    def _check(self, cohort: Sequence[int], model: Model, purpose: str, first: bool) -> None:
+    def average(self, call: Call, model: Model) -> Steps[Mean]:
+        """Yield the exchanges of one round, and return its mean or raise RoundError."""
         for name, tensor in model.items():
             if not is_real(tensor):
                 allowed = "a floating-point, integer or boolean type"
                 raise SettingError(f"the type of tensor {name!r}", str(tensor.dtype), allowed)
-        if len(set(cohort)) < len(cohort) or len(cohort) > MAX_SITES:
-            raise SettingError("the cohort's size", len(cohort), f"at most {MAX_SITES}, each once")
-        if first:
-            if len(cohort) < 2:
-                raise SettingError("the cohort's size", len(cohort), "2 or more")
-            if (self._settings.min_sites or 0) > len(cohort):
-                allowed = f"from 2 to the {len(cohort)} sites"
-                raise SettingError("min_sites", self._settings.min_sites, allowed)
-            values = sum(tensor.size for tensor in model.values()) if purpose == TRAIN else 0
-            self._protocol.review(len(cohort), round(values * self._settings.keep))
+        options, values = self.options, sum(tensor.size for tensor in model.values())
+        needs = Needs(
+            values=round(values * options.keep) if call.purpose == TRAIN else 0,
+            min_sites=options.min_sites,
+            colluders=0 if options.noise is None else options.noise.colluders,
+            model_values=values,
+            model_bytes=sum(tensor.nbytes for tensor in model.values()),
+        )
 
-    def _greet(
-        self, state: _Run, link: Link, cohort: Sequence[int], purpose: str, first: bool
-    ) -> Steps[list[int]]:
-        """Meet the sites that are new. No model goes along, so one without the mod cannot train."""
-        consortium = self._protocol.consortium
-        # A consortium's key holders are needed whether or not they were sampled.
-        wanted = cohort if consortium is None else link.online
-        if new := [site for site in wanted if (site, purpose) not in state.greeted]:
-            hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
-            identities = yield from link.ask(dict.fromkeys(new, hello), Identity)
-            for site, identity in identities.items():
-                if identity.site == site and self._enrol(state, link, identity):
-                    state.greeted.add((site, purpose))
-                else:
-                    link.failures[site] = "wrong-identity"
-        problems = [
-            f"site {site} {_FIXES[link.failures[site]].format(purpose=purpose)}"
-            for site in new
-            if link.failures.get(site) in _FIXES
-        ]
-        problems += [str(link.version_error)] if link.version_error else []
-        if problems and first:
-            raise MismatchError(problems[0])
-        for problem in problems:
-            _log.error("Left out of this round: %s.", problem)
-        return [site for site in cohort if (site, purpose) in state.greeted]
+        def sums(current: Round) -> Steps[Mean]:
+            earlier = self._earlier.setdefault(current.sum_id.series, EarlierRounds())
+            return Averaging(current, options, earlier, model, call.instructions).run()
 
-    def _enrol(self, state: _Run, link: Link, identity: Identity) -> bool:
-        """Note an identity, unless it is forged or its member is online as another node."""
-        if (consortium := self._protocol.consortium) is not None:
-            try:
-                name = consortium.credentials(identity, state.run).name
-            except WireError:
-                return False
-            others = (known for site, known in state.directory.items() if site != identity.site)
-            if any(known.name == name and known.site in link.online for known in others):
-                return False
-        state.directory[identity.site] = identity
-        return True
-
-    def _is_light(self, identity: Identity) -> bool:
-        consortium = self._protocol.consortium
-        return consortium is not None and identity.name in consortium.light
-
-    def _close(self, state: _Run, link: Link, report: RoundReport) -> None:
-        self.opened, report.faults = link.opened, dict(link.failures)
-        report.names = {site: known.name for site, known in state.directory.items() if known.name}
-        lost = {site for site, code in link.failures.items() if code == KEY_LOST}
-        state.greeted = {pair for pair in state.greeted if pair[0] not in lost}
-        for site in lost:
-            state.directory.pop(site, None)
-        counted = set(report.counted)
-        report.left_out = {
-            site: link.failures.get(site, "unopened")
-            for site in report.cohort
-            if site not in counted
-        }
-        report.exchanges, report.seconds = link.exchanges, dict(link.seconds)
-        report.bytes_up, report.bytes_down = dict(link.bytes_up), dict(link.bytes_down)
-        report.traffic = {phase: dict(sizes) for phase, sizes in link.traffic.items()}
-
-    def _warn_of_pairs(self, report: RoundReport) -> None:
-        if len(report.counted) == 2 and not self._warned_of_pairs:
-            self._warned_of_pairs = True
-            _log.warning(
-                "A sum of only two sites was opened: each can subtract its own update and see "
-                "the other's. Use three or more sites, with min_sites of 3 or more."
-            )
+        return (yield from self.conduct(call, needs, sums))

@@ -4,7 +4,7 @@ import math
 
 from flower_secure.encoding.ranges import Scaling, fitting_bits
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy.handoff import NoiseTerms
+from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.protocol.messages import Plan, site_limit
 
 # From 16 steps on, a sum of rounded Gaussians depends on the inputs only through their sum.

@@ -3,10 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from flower_secure.averaging.layout import LEAST_KEEP
 from flower_secure.errors import SettingError
 from flower_secure.privacy.sum_noise import SumNoise
-from flower_secure.protocol.sizing import majority
-from flower_secure.sums.messages import LEAST_KEEP
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,6 @@ class AveragingOptions:
             raise SettingError("max_norm", norm, "a number above 0")
         if self.noise is not None:
             self._check_noise(self.noise)
-
-    def least_of(self, cohort: int) -> int:
-        """Return `min_sites`: by default a majority, and more than the noise's colluders."""
-        colluders = 0 if self.noise is None else self.noise.colluders
-        return self.min_sites or max(majority(cohort), colluders + 1)
 
     def _check_noise(self, noise: SumNoise) -> None:
         if not isinstance(noise, SumNoise):

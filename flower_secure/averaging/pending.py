@@ -6,6 +6,7 @@ import numpy as np
 from flower_secure.averaging.update import Update
 from flower_secure.encoding.model import Model, raw_bytes
 from flower_secure.protocol.base import Memory
+from flower_secure.sums.work import pending_names
 
 _SIZE_BYTES = 8
 
@@ -14,7 +15,7 @@ class PendingUpdate:
     """Holds the latest update of one purpose, under a label that says what it was made for."""
 
     def __init__(self, memory: Memory, purpose: str) -> None:
-        self._memory, self._label, self._update = memory, f"work/{purpose}/for", f"work/{purpose}"
+        self._memory, (self._update, self._label) = memory, pending_names(purpose)
 
     def put(self, label: bytes, update: Update) -> None:
         """Keep this update in place of any other."""
@@ -25,11 +26,6 @@ class PendingUpdate:
         if self._memory.get(self._label) != label:
             return None
         return unpack(self._memory[self._update], model)
-
-    def clear(self) -> None:
-        """Forget the update."""
-        self._memory.pop(self._label, None)
-        self._memory.pop(self._update, None)
 
 
 def pack(update: Update) -> bytes:

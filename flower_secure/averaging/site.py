@@ -1,118 +1,56 @@
-"""A site: a request's frame in, a reply's frame out."""
+"""A site's part in a weighted mean."""
 
-import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-from flower_secure.averaging import noising, relay
+from flower_secure.averaging import relaying
+from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.noise_grid import check_grid
-from flower_secure.averaging.pending import PendingUpdate
-from flower_secure.averaging.update import Result, Task, Update
+from flower_secure.averaging.pending import PendingUpdate, pack
+from flower_secure.averaging.releasing import released_update
+from flower_secure.averaging.update import Update
 from flower_secure.averaging.vector import Vector, dp_settings, summable_metrics
 from flower_secure.encoding.model import model_digest
 from flower_secure.encoding.ranges import band_top
-from flower_secure.errors import FileError, MismatchError, Refusal, WireError
-from flower_secure.protocol import wire
-from flower_secure.protocol.base import Memory
-from flower_secure.protocol.link import WRONG_VERSION
-from flower_secure.protocol.member import Member
-from flower_secure.protocol.messages import Declined, Hello, Opening, Plan, SumId
-from flower_secure.protocol.registry import site_protocols
-from flower_secure.protocol.wire import Frame, Message
+from flower_secure.errors import Refusal, WireError
+from flower_secure.protocol.messages import Plan, SumId
+from flower_secure.sums import relay
+from flower_secure.sums.bounded.site import BoundedWork
 from flower_secure.sums.messages import (
-    DP_SETTINGS,
     QUERY,
-    RANGES,
     TRAIN,
     Contribute,
     Contribution,
     HandedOver,
     HandOver,
-    Layout,
 )
-from flower_secure.sums.rules import SiteRules
-
-_log = logging.getLogger("flwr.secure")
-
-
-def read_request(frame: Frame) -> Message:
-    """Decode any request that a site takes."""
-    of_protocols = [request for half in site_protocols() for request in half.requests]
-    return wire.decode(frame, Hello, Contribute, HandOver, *of_protocols)
+from flower_secure.sums.task import Result
+from flower_secure.sums.work import Work
 
 
-@dataclass(frozen=True, repr=False)
-class Response:
-    """An answer and its frame. `request` is None if it could not be read."""
+class AveragingWork(Work[Layout]):
+    """Adds an update, an evaluation or a query's metrics, each times its weight."""
 
-    request: Message | None
-    answer: Message
-    frame: bytes
+    layout_type = Layout
+    _train_seconds = 0.0
 
-    @classmethod
-    def to(cls, frame: Frame, request: Message | None, answer: Message) -> "Response":
-        """Answer the request that came in this frame."""
-        return cls(request, answer, wire.encode(answer, wire.digest_of(frame)))
-
-
-class Site:
-    """Answers one request. All its state is in `memory`, so it is made anew for each."""
-
-    def __init__(self, run: int, site: int, memory: Memory, rules: SiteRules) -> None:
-        self._member, self._rules = Member(run, site, memory, rules.min_sites, rules.pin), rules
-        self._train_seconds = 0.0
-
-    def handle(self, frame: Frame, task: Task) -> bytes:
-        """Reply to a request. Whatever goes wrong, only a code leaves the site."""
-        return self.respond(frame, task).frame
-
-    def respond(self, frame: Frame, task: Task) -> Response:
-        """Do as `handle`, and tell what was asked and answered."""
-        request = None
-        try:
-            request = read_request(frame)
-            return Response.to(frame, request, self._answer(request, task))
-        except Refusal as refusal:
-            code, detail = refusal.code, refusal.detail
-        except WireError as error:
-            code, detail = "damaged-request", str(error)
-        except MismatchError as error:
-            code, detail = WRONG_VERSION, str(error)
-        except FileError as error:
-            code, detail = "site-files", str(error)
-        except Exception:
-            _log.exception("The site's work raised an exception.")
-            code, detail = "site-error", "see the exception above"
-        _log.warning("This site declines (%s): %s.", code, detail)
-        return Response.to(frame, request, Declined(code=code))
-
-    def _answer(self, request: Message, task: Task) -> Message:
-        if isinstance(request, Hello):
-            return self._member.greet(request)
-        if isinstance(request, Contribute):
-            return self._contribute(request, task)
-        if isinstance(request, HandOver):
-            return self._hand_over(request, task)
-        answer = self._member.answer(request)
-        if isinstance(request, Opening):
-            # The work may now be in an opened sum, so it must never enter another.
-            PendingUpdate(self._member.memory, request.plan.sum_id.purpose).clear()
-        return answer
-
-    def _contribute(self, request: Contribute, task: Task) -> Contribution:
+    def contribute(self, request: Contribute) -> Contribution:
+        """Run the task once a round, and add its result to each attempt that it fits."""
         started = time.perf_counter()
-        plan, member = request.plan, self._member
-        layout = wire.decode(plan.layout, Layout)
-        work_id, label = self._check_task(plan.sum_id, layout, task)
+        plan, member, task, layout = request.plan, self.member, self.task, self.layout
+        work_id, label = self._check_task(plan.sum_id)
         vector = Vector(plan.sum_id, task.model, layout, plan.limit)
         _check_vector(plan, vector, bool(request.parcels))
         member.admit(plan)
+        self._check_query(plan)
 
         pending, relayed = PendingUpdate(member.memory, task.purpose), {}
         if (update := pending.get(label, task.model)) is None:
-            update = self._work(work_id, layout, task, plan.min_sites)
-            if relayed := relay.unwrap(member, request.parcels, label, task):
-                update = relay.merge(update, list(relayed.values()), layout.totals)
+            update = self._work(work_id, plan.min_sites)
+            read = partial(relaying.read_update, task)
+            if relayed := relay.unwrap(member, request.parcels, label, read):
+                update = relaying.merge(update, list(relayed.values()), layout.totals)
             if task.purpose == TRAIN:
                 update = update.thin(
                     vector.selection, member.memory, _held_back_for(work_id, layout)
@@ -121,12 +59,14 @@ class Site:
             if not layout.has_public_ranges:
                 pending.put(label, update)
 
-        self._check_query(task, update, plan)
         in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
         if in_range and set(layout.metrics) <= set(metrics):
             values = member.blank(plan)
             vector.write(update, values)
             share = member.protect(plan, request.brief, values)
+        seconds = (self._train_seconds, time.perf_counter() - started - self._train_seconds)
+        if self.gate.rules.ledger is not None:
+            seconds = (0.0, 0.0)
         # A finer time would follow the size of a sampled batch.
         digits = 1 if any(dp_settings(update)) else 6
         return Contribution(
@@ -135,70 +75,51 @@ class Site:
             metrics=metrics,
             dp_settings=dp_settings(update),
             relayed=tuple(relayed),
-            train_seconds=round(self._train_seconds, digits),
-            protect_seconds=round(time.perf_counter() - started - self._train_seconds, digits),
+            train_seconds=round(seconds[0], digits),
+            protect_seconds=round(seconds[1], digits),
         )
 
-    def _hand_over(self, request: HandOver, task: Task) -> HandedOver:
-        member = self._member
-        member.require_run(request.sum_id)
-        relay.check_relay(member, request.relay)
-        _refuse_relaying(request.layout)
-        work_id, label = self._check_task(request.sum_id, request.layout, task)
-        sender = member.identity
-        update = self._work(work_id, request.layout, task, self._rules.min_sites)
-        self._check_query(task, update, None)
-        parcel = relay.wrap(member, sender, request.relay, label, update)
+    def hand_over(self, request: HandOver) -> HandedOver:
+        """Run the task, and seal its result to the relay."""
+        _refuse_relaying(self.layout)
+        work_id, label = self._check_task(request.sum_id)
+        self._check_query(None)
+        update = self._work(work_id, self.gate.rules.min_sites)
+        parcel = relay.wrap(self.member, request.relay, label, pack(update))
         return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
 
-    def _check_query(self, task: Task, update: Update, plan: Plan | None) -> None:
-        """Exact answers enter only a sum of everyone: two cohorts' would differ by a site."""
-        if task.purpose != QUERY:
-            return
-        # Only a ledger's cap keeps the coordinator from asking for noise that hides nothing.
-        if self._rules.ledger is not None:
-            if "dp-epsilon" in update.metrics:
-                return
-            raise Refusal("noise-required", "this site has a ledger, and the answer has no noise")
-        pin = self._rules.pin
-        if plan is None or plan.min_sites < (
-            len(plan.cohort) if pin is None else pin.consortium.full
-        ):
-            raise Refusal("too-few-sites", "without a ledger, an answer needs every full member's")
+    def _check_query(self, plan: Plan | None) -> None:
+        if self.task.purpose == QUERY:
+            self.gate.require_allowed("answer")
+            self.require_everyone(plan)
 
-    def _check_task(self, sum_id: SumId, layout: Layout, task: Task) -> tuple[SumId, bytes]:
+    def _check_task(self, sum_id: SumId) -> tuple[SumId, bytes]:
         """Return the id of the round's work, and a label of all that it depends on."""
-        pin = self._rules.pin
+        task, layout = self.task, self.layout
         if task.purpose != (TRAIN if sum_id.purpose == RANGES else sum_id.purpose):
             raise WireError(f"a sum for {sum_id.purpose!r} came in a message for {task.purpose!r}")
         if layout.model != model_digest(task.model):
             raise Refusal("wrong-model", "the model that came is not the one that the plan names")
-        if pin is not None and layout.instructions != task.instructions:
-            raise Refusal("wrong-config", "the config that came is not the one that the plan names")
         work_id = sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
-        view = b"" if pin is None else pin.view
-        return work_id, wire.encode(work_id) + wire.encode(layout.of_work()) + view
+        return work_id, self.label(work_id, layout.of_work(), layout.instructions)
 
-    def _work(self, work_id: SumId, layout: Layout, task: Task, min_sites: int) -> Update:
+    def _work(self, work_id: SumId, min_sites: int) -> Update:
         """Run the task, once a round."""
-        self._member.claims.once_a_round("work", work_id)
+        self.member.claims.once_a_round("work", work_id)
 
         def timed_run() -> Result:
             started = time.perf_counter()
             try:
-                return task.run()
+                return self.task.run()
             finally:
                 self._train_seconds = time.perf_counter() - started
 
-        if task.purpose == TRAIN:
-            timed, memory = replace(task, run=timed_run), self._member.memory
-            update = noising.train(timed, layout.noise, work_id, min_sites, self._rules, memory)
-        else:
-            update = Update.check(task, timed_run())
-        if self._rules.metrics is None:
-            return update
-        allowed = {*self._rules.metrics, *DP_SETTINGS}
-        return replace(update, metrics={k: v for k, v in update.metrics.items() if k in allowed})
+        task, terms = replace(self.task, run=timed_run), self.layout.noise
+        return released_update(self.gate, task, terms, work_id, min_sites, self.member.memory)
+
+
+SUM_KINDS = (AveragingWork, BoundedWork)
+"""Every kind of sum that a site takes part in."""
 
 
 def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:

@@ -1,8 +1,8 @@
 """A site's work for one round, checked on its way to the sum."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Self
@@ -10,31 +10,12 @@ from typing import Self
 import numpy as np
 
 from flower_secure.encoding import fixed_point, ranges
-from flower_secure.encoding.model import Model, Tensor, match_tensors, raw_bytes
+from flower_secure.encoding.model import Tensor, match_tensors, raw_bytes
 from flower_secure.encoding.sparse import Selection
 from flower_secure.errors import Refusal
 from flower_secure.protocol.base import Memory
 from flower_secure.sums.messages import TRAIN, Metrics
-
-
-@dataclass(frozen=True, repr=False)
-class Result:
-    """What the site's own code returns."""
-
-    weight: float
-    tensors: Model = field(default_factory=dict)
-    metrics: Metrics = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Task:
-    """The global model, and the site's own code to run on it."""
-
-    purpose: str
-    model: Model
-    run: Callable[[], Result]
-    instructions: bytes = b""
-    """A hash of all that came with the model."""
+from flower_secure.sums.task import Result, Task
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.update import Update
 from flower_secure.crypto.ring import Integers
 from flower_secure.crypto.stream import Stream
@@ -19,9 +20,7 @@ from flower_secure.sums.messages import (
     MAX_METRIC_LENGTH,
     MAX_METRICS,
     MAX_NAME_LENGTH,
-    RANGES,
     TRAIN,
-    Layout,
     Metrics,
     MetricShape,
 )

@@ -30,7 +30,8 @@ def stats(
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write a CSV file.")] = None,
 ) -> None:
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
-    from flower_secure.simulations.statistics import Question, on_one_machine
+    from flower_secure.analyses.statistics import Question
+    from flower_secure.simulations.launch import joint_statistics
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv
     from flower_secure.tables.schema_file import load_schema
@@ -48,8 +49,8 @@ def stats(
     sites = read_sites(files, agreed)
     for note in (note for site in sites for note in site.notes):
         echo(note, err=True)
-    figures = on_one_machine.statistics_of(sites, question, ledger, ledger_cap)
-    frame = on_one_machine.as_frame(figures)
-    echo("\n".join([frame.to_string(index=False), *on_one_machine.describe(sites, question)]))
+    figures = joint_statistics.statistics_of(sites, question, ledger, ledger_cap)
+    frame = joint_statistics.as_frame(figures)
+    echo("\n".join([frame.to_string(index=False), *joint_statistics.describe(sites, question)]))
     if out is not None:
         write_csv(out, frame)

@@ -21,6 +21,7 @@ from flower_secure.flower.arrays import to_model
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
+AGENDA, SCHEMA = "agenda", "schema"
 NO_HANDLER = "no-handler"
 LEGACY_ARRAYS = {"train": "fitins.parameters", "evaluate": "evaluateins.parameters"}
 LEGACY_CONFIG = {"train": "fitins.config", "evaluate": "evaluateins.config"}

@@ -10,11 +10,11 @@ from typing import cast
 from flower_secure.errors import SettingError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent
-from flower_secure.privacy.handoff import UNITS
-from flower_secure.privacy.ledger_account import EXACT_KINDS, MODES, Account, Receipt
+from flower_secure.privacy.ledger_account import EXACT_KINDS, Account, Receipt
+from flower_secure.privacy.terms import UNITS
 from flower_secure.setting_checks import require_choice, require_delta, require_positive
 
-__all__ = ["EXACT_KINDS", "MODES", "Account", "Ledger", "Receipt"]
+__all__ = ["EXACT_KINDS", "Account", "Ledger", "Receipt"]
 
 
 @dataclass(frozen=True)

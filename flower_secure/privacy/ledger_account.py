@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
-from flower_secure.privacy.handoff import UNITS
 from flower_secure.privacy.ledger_file import damaged
 from flower_secure.privacy.ledger_schema import now
+from flower_secure.privacy.terms import MODES, UNITS
 from flower_secure.setting_checks import require_choice, require_count
 
 if TYPE_CHECKING:
     from flower_secure.privacy.ledger import Ledger
 
-MODES = ("local", "distributed", "central")
 EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
 _TAG_BYTES = 16
 

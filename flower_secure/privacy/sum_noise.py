@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from flower_secure.privacy.handoff import NoiseTerms
+from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.setting_checks import require_choice, require_count, require_positive
 
 

@@ -56,8 +56,7 @@ class Member:
     @cached_property
     def state(self) -> SiteState:
         """What the protocols work with."""
-        if _KEY not in self.memory:
-            raise Refusal(KEY_LOST, "the site has no key for this run, as after a restart")
+        self.require_key()
         return SiteState(self.site, ChannelKey(self.memory[_KEY]), self.memory, self.pin)
 
     def admit(self, plan: Plan) -> None:
@@ -92,6 +91,11 @@ class Member:
             self._check(request.plan)
             self.claims.once_a_round(request.act, request.plan.sum_id)
         return protocol.answer(request)
+
+    def require_key(self) -> None:
+        """Refuse unless the site still has its key for this run."""
+        if _KEY not in self.memory:
+            raise Refusal(KEY_LOST, "the site has no key for this run, as after a restart")
 
     def require_run(self, sum_id: SumId) -> None:
         """Refuse a sum of another run."""

@@ -1,5 +1,6 @@
 """What all sites agree on about their tables. Everything in a schema is public."""
 
+import hashlib
 from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
@@ -96,6 +97,11 @@ class Schema(_Fields):
     decimal: Literal[".", ","] | None = None
     missing: tuple[str, ...] = MISSING_MARKS
     columns: Annotated[tuple[Column, ...], Field(min_length=1)]
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of all that it says."""
+        return hashlib.sha256(self.model_dump_json().encode()).digest()
 
     def column(self, name: str) -> Column:
         """Find a column by any spelling of its name."""

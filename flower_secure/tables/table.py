@@ -74,6 +74,12 @@ class Table:
         positive = set(map(value_key, self.schema.positive))
         return np.array([value_key(level) in positive for level in label.levels], np.int32)[codes]
 
+    def values(self) -> pd.DataFrame:
+        """All that was read of each row, but for its patient and its site."""
+        # Adding 0 turns -0 into 0, which is the same value with other bytes.
+        numbers = {name: values + 0.0 for name, values in self._numbers.items()}
+        return pd.DataFrame({**numbers, **self._codes})
+
     def take(self, rows: NDArray[np.intp]) -> "Table":
         return replace(
             self,
@@ -84,9 +90,13 @@ class Table:
             _codes={name: codes[rows] for name, codes in self._codes.items()},
         )
 
+    def is_first_row(self) -> NDArray[np.bool_]:
+        """Mark each patient's first row."""
+        return np.asarray(~pd.Series(self.patients).duplicated())
+
     def first_rows(self) -> "Table":
         """Keep each patient's first row, so that a patient adds one row to a statistic."""
-        return self.take(np.flatnonzero(~pd.Series(self.patients).duplicated()))
+        return self.take(np.flatnonzero(self.is_first_row()))
 
 
 def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:

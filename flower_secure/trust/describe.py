@@ -66,7 +66,7 @@ def describe_policy(policy: Policy) -> str:
         ("min-sites", policy.min_sites),
         ("metrics", ", ".join(policy.metrics)),
         ("allow", ", ".join(policy.allow)),
-        ("dp", " ".join(f"{k}={v!r}" for k, v in policy.node_config.items()) or "not required"),
+        ("dp", _describe_dp(policy)),
         ("audit-log", policy.audit_log),
         ("bundles", ", ".join(policy.approved_bundles)),
     ]
@@ -75,3 +75,9 @@ def describe_policy(policy: Policy) -> str:
 
 def _table(title: str, rows: list[tuple[str, object]]) -> str:
     return "\n".join([title, *(f"  {label:<12} {value}" for label, value in rows)])
+
+
+def _describe_dp(policy: Policy) -> str:
+    if policy.dp is None:
+        return "not required"
+    return " ".join(f"{key}={value!r}" for key, value in policy.dp.dp_keys().items())

@@ -7,6 +7,7 @@ from pathlib import Path
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError, SettingError
 from flower_secure.protocol.pinning import Pin
+from flower_secure.sums.rules import SiteRules
 from flower_secure.trust import journal
 from flower_secure.trust.ceremony import open_share
 from flower_secure.trust.documents import read
@@ -34,8 +35,8 @@ class Policy:
         The fewest sites in a sum that may be opened.
     metrics, allow
         The numeric metrics that may enter a sum, and the names that may leave in clear.
-    node_config
-        The required DP as `dp-` keys of a node config. It is empty if none is required.
+    dp
+        The required DP, or None if none is required.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
     """
@@ -67,7 +68,7 @@ class Policy:
         self._check_role()
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
-        self.node_config = self._required_dp()
+        self.dp = self._required_dp()
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
 
@@ -114,19 +115,22 @@ class Policy:
             allowed = f"at most {len(full)}, the number of full members"
             raise SettingError("min-sites", self.min_sites, allowed)
 
-    def _required_dp(self) -> dict[str, str | int | float | bool]:
+    def _required_dp(self) -> SiteRules | None:
         if (dp := self._written.dp) is None:
-            return {}
+            return None
+        # The accountant loads SciPy, which a site without a ledger does not need.
+        from flower_secure.privacy.ledger import Ledger
+
         colluders = self.consortium.colluders
-        return {
-            "dp-ledger": str(self._beside(dp.ledger)),
-            "dp-dataset": dp.dataset,
-            "dp-epsilon-cap": dp.epsilon_cap,
-            "dp-delta": dp.delta,
-            "dp-unit": dp.unit,
-            "dp-colluders": _at_least("dp.colluders", dp.colluders, colluders, "the policy's"),
-            "dp-trust-coordinator": dp.trust_coordinator,
-        }
+        return SiteRules(
+            ledger=Ledger(self._beside(dp.ledger), dp.dataset, dp.epsilon_cap, dp.delta, dp.unit),
+            colluders=_at_least("dp.colluders", dp.colluders, colluders, "the policy's"),
+            trusts_coordinator=dp.trust_coordinator,
+            evaluate=dp.evaluate,
+            noise=dp.noise,
+            changed_update=dp.changed_update,
+            exact=dp.exact,
+        )
 
     def _beside(self, name: str) -> Path:
         return self.path.parent / name

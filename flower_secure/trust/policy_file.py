@@ -9,7 +9,8 @@ from pydantic import ConfigDict, Field, StringConstraints, ValidationError
 
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
-from flower_secure.privacy.handoff import Unit
+from flower_secure.privacy.terms import Mode, Unit
+from flower_secure.sums.rules import ChangedUpdate, Evaluation
 from flower_secure.trust.documents import Fields, read_bytes
 
 FORMAT = 1
@@ -35,6 +36,10 @@ class DPTable(_Table):
     unit: Unit = "patient"
     colluders: int | None = None
     trust_coordinator: bool = False
+    evaluate: Evaluation | None = None
+    noise: Annotated[list[Mode], Field(min_length=1)] | None = None
+    changed_update: ChangedUpdate | None = None
+    exact: list[_Text] = Field(default_factory=list)
 
 
 class PolicyFile(_Table):

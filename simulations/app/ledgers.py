@@ -87,6 +87,9 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-delta": kept.delta,
         "dp-unit": kept.unit,
         "dp-trust-coordinator": settings.noise == "central",
+        "dp-noise": settings.noise,
+        "dp-evaluate": "refuse",
+        "dp-changed-update": "refuse",
     }
 
 

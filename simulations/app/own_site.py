@@ -7,8 +7,6 @@ from pathlib import Path
 from flwr.app import UserConfig
 
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.privacy import handoff
-from flower_secure.privacy.ledger import Ledger
 from flower_secure.simulations.app.settings import MODELS, TABLES, Settings
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
@@ -16,6 +14,7 @@ from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
 from flower_secure.simulations.scenarios.data_files import fingerprint
 from flower_secure.simulations.scenarios.table_schema import encoding_digest
+from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema import Schema
@@ -35,8 +34,8 @@ def load_own(
     # to train, and none of these refusals depends on the weights that were sent.
     if offer := handoff.current():
         offer.has_dp_client = True
-    # Otherwise the run config's ε would be the only limit. A policy's ledger arrives here too.
-    if Ledger.from_node_config(node_config) is None:
+    # Otherwise the run config's ε would be the only limit.
+    if offer is None or offer.gate.rules.ledger is None:
         raise Refusal("no-ledger", "a site with its own data needs dp-ledger, or a policy with DP")
     if settings.scenario != TABLES or settings.data is not None:
         raise Refusal("no-data", f"this site joins only scenario {TABLES}, with data left unset")

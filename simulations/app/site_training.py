@@ -8,10 +8,10 @@ from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordD
 from flower_secure.clients import DPClient
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.errors import Refusal
-from flower_secure.privacy import handoff
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.sums import handoff
 from flower_secure.tables.patients import Patients
 
 _ROWS_AT_ONCE = 512

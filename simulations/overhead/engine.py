@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.averaging.options import AveragingOptions
-from flower_secure.averaging.update import Result
 from flower_secure.crypto import channel
 from flower_secure.encoding.model import Model
 from flower_secure.errors import WireError
@@ -23,6 +22,7 @@ from flower_secure.protocol.wire import Frame
 from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.simulations.overhead.cost import SECRET_SHARE, Cost, Setup
 from flower_secure.simulations.overhead.keys import timing_key
+from flower_secure.sums.task import Result
 
 WEIGHT, LARGEST_CHANGE = 100, 0.03
 # Flower's node ids are this long, and every plan lists them.

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from flower_secure.averaging.update import Result
 from flower_secure.errors import RoundError
+from flower_secure.sums.task import Result
 from tests.engine import Federation, assert_mean, random_round
 
 FAULTS = ["drop", "delay", "repeat", "truncate", "corrupt"]

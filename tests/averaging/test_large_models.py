@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from flower_secure.averaging.update import Result
 from flower_secure.encoding import sparse
 from flower_secure.errors import RoundError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import SiteNoise
 from flower_secure.sums.messages import Contribute
+from flower_secure.sums.task import Result
 from tests.engine import (
     Federation,
     assert_mean,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
-from flower_secure.averaging.update import Task
+from flower_secure.averaging.layout import Layout
 from flower_secure.crypto import paillier, proofs, shamir, threshold
 from flower_secure.errors import MismatchError, RoundError, WireError
 from flower_secure.flower.envelope import Keys, instructions_digest
@@ -20,7 +20,8 @@ from flower_secure.protocol.paillier.pinned import DecryptSigned, ProvenPart
 from flower_secure.protocol.pinning import contribution_parts
 from flower_secure.protocol.secret_share import messages as sharing
 from flower_secure.protocol.secret_share.pinned import Endorse, Endorsement, UnmaskAgreed
-from flower_secure.sums.messages import Contribute, Contribution, Layout
+from flower_secure.sums.messages import Contribute, Contribution
+from flower_secure.sums.task import Task
 from tests.engine import Federation, assert_mean, random_round, refusal_code
 from tests.pinned import SCHEMES, Pinned, altered
 from tests.stored_keys import SHORT_KEY_BITS

@@ -5,18 +5,17 @@ import math
 import numpy as np
 import pytest
 
-from flower_secure.averaging.site import Site
-from flower_secure.averaging.update import Result
+from flower_secure.averaging.layout import Layout
 from flower_secure.errors import RoundError, SettingError
-from flower_secure.privacy import handoff
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
-from flower_secure.simulations.launch.in_memory import RUN
 from flower_secure.strategies import PatientNoise, SiteNoise
-from flower_secure.sums.messages import Contribute, Layout
+from flower_secure.sums import handoff
+from flower_secure.sums.messages import Contribute
 from flower_secure.sums.rules import SiteRules
+from flower_secure.sums.task import Result
 from tests.engine import Federation, refusal_code
 
 NORM = 2.0
@@ -157,20 +156,11 @@ def test_a_site_refuses_terms_that_would_void_its_epsilon(change):
 
 
 def with_ledgers(folder, noise, cap=3, **rules):
-    rules.setdefault("unit", getattr(noise, "unit", "patient"))
+    unit = rules.pop("unit", getattr(noise, "unit", "patient"))
     federation = Federation("secret-share", noise=noise)
-
-    def site(number):
-        config = {
-            "dp-ledger": str(folder / f"{number}.db"),
-            "dp-dataset": "a",
-            "dp-epsilon-cap": cap,
-            "dp-unit": rules["unit"],
-        }
-        own = SiteRules(ledger=Ledger.from_node_config(config), **rules)
-        return Site(RUN, number, federation.memories[number], own)
-
-    federation.site = site
+    for site in range(1, 6):
+        ledger = Ledger(folder / f"{site}.db", "a", cap, unit=unit)
+        federation.rules[site] = SiteRules(ledger=ledger, **rules)
     return federation
 
 

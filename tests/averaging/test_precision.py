@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from flower_secure.averaging.update import Result
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding import fixed_point
 from flower_secure.errors import RoundError
 from flower_secure.protocol.sizing import Risks
+from flower_secure.sums.task import Result
 from tests.engine import PROTOCOLS, Federation, assert_mean
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -78,7 +78,7 @@ def policy(folder):
     read = load_policy(folder / "policy.toml")
     assert (read.name, read.min_sites, read.metrics) == ("north", 3, ("loss",))
     assert read.schemes == ("secret-share", "packed", "lattice")
-    assert Ledger.from_node_config(read.node_config) == Ledger(folder / "ledger.db", "ward", 4.0)
+    assert read.dp.ledger == Ledger(folder / "ledger.db", "ward", 4.0)
 
 
 def claims(folder):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.sums.rules import SiteRules
 from flower_secure.trust.policy import load_policy
 from flower_secure.trust.policy_file import DPTable, PolicyFile, read_policy_file
 from flower_secure.trust.roster import load_consortium
@@ -19,7 +18,7 @@ DP = {"ledger": "ledger.db", "dataset": "ward", "epsilon-cap": 2}
 def test_the_defaults_let_nothing_out(files):
     policy = load_policy(files.policy("a"))
     assert (policy.metrics, policy.allow, policy.approved_bundles) == ((), (), ())
-    assert (policy.min_sites, policy.node_config) == (3, {})
+    assert (policy.min_sites, policy.dp) == (3, None)
     assert policy.audit_log == files.folder / "a" / "audit.jsonl"
 
 
@@ -39,7 +38,7 @@ def test_a_light_site_has_a_relay_and_no_share(files):
 def test_required_dp_becomes_a_ledger_beside_the_policy(files, monkeypatch):
     files.edit_policy("a", dp=DP)
     monkeypatch.chdir(files.folder)
-    rules = SiteRules.from_node_config(load_policy(Path("a/policy.toml")).node_config, 2)
+    rules = load_policy(Path("a/policy.toml")).dp
     assert (rules.ledger.path, rules.ledger.cap) == (files.folder / "a" / "ledger.db", 2)
     assert (rules.colluders, rules.trusts_coordinator) == (1, False)
 

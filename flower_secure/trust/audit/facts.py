@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from flower_secure.averaging.layout import Layout
 from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Hello, Opening, Plan, SumId
@@ -11,8 +12,9 @@ from flower_secure.protocol.paillier.pinned import DecryptSigned
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share.messages import Unmask
 from flower_secure.protocol.secret_share.pinned import Endorse, UnmaskAgreed
-from flower_secure.protocol.wire import Message
-from flower_secure.sums.messages import Contribute, HandOver, Layout
+from flower_secure.protocol.wire import Frame, Message
+from flower_secure.sums.bounded.layout import BoundedLayout
+from flower_secure.sums.messages import Contribute, HandOver
 from flower_secure.trust.audit.chain import Fields
 
 # Or the logs of a large open cohort would grow with the square of its size.
@@ -49,13 +51,12 @@ def of_request(request: Message) -> Fields:
     fields: Fields = {"step": _STEPS.get(type(request), type(request).__name__.lower())}
     if isinstance(request, HandOver):
         fields |= _of_sum(request.sum_id)
-        return fields | {"model": request.layout.model.hex(), "relay": request.relay.name}
+        return fields | _of_layout(request.layout) | {"relay": request.relay.name}
     if not isinstance(request, Contribute | Opening):
         return fields
     plan = request.plan
     fields |= _of_sum(plan.sum_id) | {"plan": plan.digest.hex(), "protocol": plan.protocol}
-    with suppress(WireError, MismatchError):
-        fields["model"] = wire.decode(plan.layout, Layout).model.hex()
+    fields |= _of_layout(plan.layout)
     fields["sites"] = len(plan.cohort)
     if plan.identities or len(plan.cohort) <= MOST_LISTED:
         fields["participants"] = named(plan.cohort, plan.names)
@@ -72,6 +73,16 @@ def name_of(site: int, names: Mapping[int, str]) -> str:
 def named(sites: Collection[int], names: Mapping[int, str]) -> list[str]:
     """List sites in an order that every party agrees on."""
     return sorted(name_of(site, names) for site in sites)
+
+
+def _of_layout(written: Frame) -> Fields:
+    with suppress(WireError, MismatchError):
+        layout = wire.decode(written, Layout, BoundedLayout)
+        if isinstance(layout, Layout):
+            return {"model": layout.model.hex()}
+        if isinstance(layout, BoundedLayout):
+            return {"inquiry": layout.inquiry.hex(), "asks": len(layout.asks)}
+    return {}
 
 
 def _of_sum(sum_id: SumId) -> Fields:

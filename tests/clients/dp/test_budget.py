@@ -6,9 +6,10 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from torch import nn
 
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy import handoff
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.terms import NoiseTerms
+from tests.engine import offering
 
 
 def model():
@@ -137,7 +138,7 @@ def test_a_round_counts_for_those_not_sampled_but_not_if_it_is_refused(pool_of, 
 
 
 def test_the_limit_holds_under_distributed_noise(pool_of):
-    terms = handoff.NoiseTerms(
+    terms = NoiseTerms(
         mode="distributed",
         unit="patient",
         epsilon=2.0,
@@ -148,7 +149,7 @@ def test_the_limit_holds_under_distributed_noise(pool_of):
         colluders=0,
     )
     for expected in ({10}, {10}, set()):
-        with handoff.offering(terms):
+        with offering(terms):
             assert pool_of([10], noise="distributed") == expected
 
 

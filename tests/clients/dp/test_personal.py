@@ -9,8 +9,8 @@ from torch import nn
 
 from flower_secure.clients import DPClient, PersonalHead, secure_mod, shared_part
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.privacy import handoff
 from flower_secure.strategies import SecretShareStrategy, SiteNoise
+from tests.engine import offering
 from tests.grid import LocalGrid, record
 
 FEATURES = np.random.default_rng(0).normal(size=(400, 3)).astype("f4")
@@ -71,7 +71,7 @@ def test_a_head_needs_local_noise(new_context):
     with pytest.raises(SettingError, match="noise = 'distributed'"):
         client(new_context(), noise="distributed")
     terms = SiteNoise(mode="distributed", epsilon=1, rounds=1, clipping_norm=1).terms(1)
-    with handoff.offering(terms), pytest.raises(Refusal, match="needs local noise"):
+    with offering(terms), pytest.raises(Refusal, match="needs local noise"):
         PersonalHead(network().state_dict(), ["head"], new_context()).keep(network().state_dict())
 
 

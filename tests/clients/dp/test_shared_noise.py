@@ -6,7 +6,10 @@ import torch
 from torch import nn
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy.handoff import NoiseTerms, offering
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.sums.rules import SiteRules
+from tests.engine import offering
 
 
 def terms(**change):
@@ -36,7 +39,7 @@ def test_the_clipped_sum_goes_to_the_mod_alone(make_client, new_context, site, m
 
     weight, *others = handoff.clipped_sum
     np.testing.assert_allclose(weight, [[1.8 + 1, 2.4]], rtol=1e-5)
-    assert (weight.dtype, others, handoff.noised_locally) == (np.float64, [None, None], False)
+    assert (weight.dtype, others, handoff.noised) == (np.float64, [None, None], None)
     np.testing.assert_equal(result, (sent, 1, {}))
     np.testing.assert_equal(client.get_parameters({}), sent)
     assert not context.state
@@ -82,7 +85,7 @@ def test_other_terms_are_refused_with_the_fix(fit, new_context, noise, offered, 
     context = new_context()
     with offering(offered) as handoff, pytest.raises(Refusal, match=f"noise-mismatch: .*{fix}"):
         fit(nn.Linear(4, 1), noise=noise, context=context)
-    assert (handoff.clipped_sum, handoff.noised_locally) == (None, False)
+    assert (handoff.clipped_sum, handoff.noised) == (None, None)
     assert not context.state
 
 
@@ -97,7 +100,8 @@ def test_the_self_check_runs_first(fit):
     assert handoff.clipped_sum is None
 
 
-def test_local_noise_tells_the_mod(fit):
-    with offering(None) as handoff:
+def test_local_noise_tells_the_mod(fit, tmp_path):
+    ledger = Ledger(tmp_path / "ledger.db", "ward", 100.0)
+    with offering(None, SiteRules(ledger=ledger)) as handoff:
         fit(nn.Linear(4, 1))
-    assert (handoff.clipped_sum, handoff.noised_locally) == (None, True)
+    assert (handoff.clipped_sum, handoff.noised.receipt.ledger) == (None, ledger)

@@ -1,22 +1,31 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 import pytest
 from flwr.clientapp import ClientApp
 from typer.testing import CliRunner
 
-from flower_secure.averaging.update import Result
+from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.programme import Agenda, Item, Programme, of_question
+from flower_secure.analyses.registry import KINDS
 from flower_secure.cli.main import app as cli
 from flower_secure.clients import secure_mod
+from flower_secure.clients.analyses import answer_agenda
 from flower_secure.errors import Refusal, RoundError, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.simulations.launch.joint_statistics import statistics_of
 from flower_secure.simulations.statistics import Question, answer_statistics, joint_statistics
-from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
-from flower_secure.simulations.statistics.on_one_machine import statistics_of
-from flower_secure.simulations.statistics.question import Tally
+from flower_secure.strategies import SecretShareStrategy
+from flower_secure.strategies.analyses import ask_agenda
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
+from flower_secure.sums.bounded.rows import Dense
+from flower_secure.sums.task import Result
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.sites import read_sites
+from tests.consortium_files import make_consortium
 from tests.grid import LocalGrid
 from tests.pinned import Pinned
 
@@ -100,15 +109,14 @@ def test_a_small_cell_cannot_be_had_by_subtraction(sites):
     assert {figure.value for figure in grouped if figure.group == "rare"} == {None}
 
 
-def test_the_noise_covers_what_one_patient_can_change(sites):
-    question = Question(by="sex", bins=4000, epsilon=1)
-    tally, table = Tally(question, SCHEMA), sites[0].first_rows()
+def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites):
+    programme, ask = of_question(Question(by="sex"), SCHEMA), Ask(analysis="statistics")
+    shape, rows = programme.shape(ask), programme.respondent(sites[0]).contribute(ask)
     moves = [
-        np.linalg.norm(tally.of_site(table.take(np.array([row])))) for row in range(len(table))
+        np.linalg.norm(rows.take(np.flatnonzero(sites[0].patients == one)).total(shape.length))
+        for one in np.unique(sites[0].patients)
     ]
-    assert 0.97 * tally.sensitivity < max(moves) <= tally.sensitivity
-    noise = site_answer(question, table, None, 1)["statistics"] - tally.of_site(table)
-    assert noise.std() == pytest.approx(noise_multiplier(question) * tally.sensitivity, rel=0.04)
+    assert 0.97 * shape.bound < max(moves) <= shape.bound
 
 
 def test_the_ledgers_are_charged_and_end_the_questions(sites, tmp_path):
@@ -178,3 +186,63 @@ def test_the_command_writes_names_as_text(files, tmp_path):
     result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
     assert "ε = 2, δ = 1e-05 per patient" in result.output
     assert set(pd.read_csv(tmp_path / "out.csv").column.dropna()) == {"ill", "age", "sex", "'=1+1"}
+
+
+@dataclass
+class OneColumn:
+    column: str
+
+
+class Variance(Analysis):
+    """A whole new analysis, in two sums."""
+
+    options_type = OneColumn
+
+    def coordinate(self):
+        (first,) = yield [Ask(0, parameters=np.zeros(1))]
+        (second,) = yield [Ask(1, parameters=first.values[1:2] / first.values[0])]
+        return 100**2 * second.values[2] / (second.values[0] - 1)
+
+    def shape(self, ask):
+        return Shape(3, 3**0.5, share=0.5)
+
+    def contribute(self, ask, table):
+        off = table.numbers(self.options.column) / 100 - ask.parameters[0]
+        counts = np.isfinite(off) & table.is_first_row()
+        return Dense(np.where(counts[:, None], off[:, None] ** np.arange(3), 0))
+
+
+def test_a_new_analysis_is_one_class_and_one_registration(sites, patients, monkeypatch, ledgers):
+    monkeypatch.setitem(KINDS, "variance", Variance)
+    app = ClientApp(mods=[secure_mod])
+
+    @app.query()
+    def query(message, context):
+        return answer_agenda(message, sites[context.node_config["partition-id"]], ["variance"])
+
+    def ask(grid, name="variance", **protection):
+        items = {"age": Item(kind="variance", options={"column": "age"})}
+        agenda = Agenda(name=name, protection=Protection(**protection), items=items)
+        return ask_agenda(SecretShareStrategy(), grid, Programme(agenda, SCHEMA))["age"]
+
+    assert ask(LocalGrid(app, 3)) == pytest.approx(patients.age.var())
+    ask(LocalGrid(app, 3, ledgers), epsilon=1.0, noise="distributed")
+    assert 0.99 < spent_epsilon(Ledger.from_node_config(ledgers(0)).events(), 1e-5) <= 1
+    for name in ("variance", "statistics"):
+        with pytest.raises(RoundError, match="3 × not-allowed"):
+            ask(grid_of(sites), name)
+
+
+def test_a_policy_must_list_the_statistics(sites, tmp_path):
+    files = make_consortium(tmp_path)
+
+    def ask(run):
+        config = [{"secure-policy": str(files.policy(name))} for name in files.sites]
+        grid = grid_of(sites, node_config=config.__getitem__, run_id=run)
+        return joint_statistics(grid, SCHEMA, Question(), roster=files.roster)
+
+    with pytest.raises(Refusal, match="must list the metric 'statistics'"):
+        ask(1)
+    for name in files.sites:
+        files.edit_policy(name, metrics=["statistics"])
+    assert ask(2) == statistics_of(sites, Question())

@@ -3,22 +3,23 @@
 import math
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
+from flower_secure.analyses.figures import Figure
+from flower_secure.analyses.programme import of_question
+from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.averaging.options import AveragingOptions
-from flower_secure.averaging.update import Result
 from flower_secure.errors import SettingError
+from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.app.ledgers import kept_ledger
 from flower_secure.simulations.launch.in_memory import InMemory
-from flower_secure.simulations.statistics.answering import noise_multiplier, site_answer
-from flower_secure.simulations.statistics.figures import Figure, read_figures
-from flower_secure.simulations.statistics.question import METRIC, Question, Tally
-from flower_secure.sums.messages import QUERY
+from flower_secure.sums.bounded.inquiry import Ask
+from flower_secure.sums.rules import SiteRules
 from flower_secure.tables.table import Table
 
 
@@ -37,16 +38,20 @@ def statistics_of(
         raise SettingError("epsilon", None, "given, since a ledger can be charged for nothing else")
     if cap is not None and ledgers is None:
         raise SettingError("ledger-cap", cap, "given together with a ledger")
-    tally, run_id = Tally(question, sites[0].schema), secrets.randbits(63)
-    results = []
-    for number, table in enumerate(sites):
-        ledger = None
-        if ledgers is not None and question.epsilon is not None:
+    programme = of_question(question, sites[0].schema)
+    federation = InMemory(SecretShareCoordinator(Risks()), AveragingOptions())
+    federation.run = secrets.randbits(63)
+    if ledgers is not None and question.epsilon is not None:
+        spend = [GaussianEvent(programme.protection.multiplier)]
+        for number in range(len(sites)):
             ledger = kept_ledger(ledgers, number, cap, question.epsilon, question.delta)
-        results.append(Result(1, metrics=site_answer(question, table, ledger, run_id)))
-    settings = AveragingOptions(min_sites=len(sites), total_metrics=[METRIC])
-    mean = InMemory(SecretShareCoordinator(Risks()), settings).average({}, results, QUERY)
-    return read_figures(tally, np.array(mean.metrics[METRIC]))
+            # Here, unlike in a sum, a refusal can give its detail, and comes before any spend.
+            ledger.charge(federation.run, [], unit="patient", mode="local", reserve=spend)
+            federation.rules[number + 1] = SiteRules.strict(ledger, "local")
+    respondents = [programme.respondent(table) for table in sites]
+    results = programme.run(partial(federation.add_up, respondents, programme, federation.run))
+    figures: list[Figure] = results[STATISTICS]
+    return figures
 
 
 def as_frame(figures: Sequence[Figure]) -> pd.DataFrame:
@@ -61,9 +66,9 @@ def describe(sites: Sequence[Table], question: Question) -> list[str]:
     lines = [f"{len(sites)} sites. Cells of under {question.min_cell} patients are suppressed."]
     if question.epsilon is None:
         return [*lines, "No noise: the figures are exact, and have no ε."]
-    deviation = (
-        noise_multiplier(question) * Tally(question, schema).sensitivity * math.sqrt(len(sites))
-    )
+    programme = of_question(question, schema)
+    shape = programme.shape(Ask(analysis=STATISTICS))
+    deviation = programme.protection.site_deviation(shape, len(sites)) * math.sqrt(len(sites))
     unit = "patient" if schema.patient_column else "row"
     lines.append(
         f"ε = {question.epsilon:g}, δ = {question.delta:g} per {unit}. "

@@ -1,0 +1,115 @@
+"""Several analyses under one budget, whose independent asks share their sums."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
+
+from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.registry import KINDS
+from flower_secure.analyses.statistics import STATISTICS, Question
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.setting_checks import require_choice
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Respondent, Shape, Sum
+from flower_secure.tables.lots import draw_lots
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table
+
+AddUp = Callable[[Sequence[Ask]], Sequence[Sum]]
+
+
+class Item(BaseModel):
+    """One analysis: its kind, that kind's options, and its weight in the budget."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: str
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+
+
+class Agenda(BaseModel):
+    """All that describes a programme, besides the schema. It is data, and can be sent."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    protection: Protection
+    items: dict[str, Item]
+
+
+class Programme:
+    """The inquiry that an agenda stands for."""
+
+    def __init__(self, agenda: Agenda, schema: Schema) -> None:
+        self.agenda, self.schema = agenda, schema
+        self.name, self.protection = agenda.name, agenda.protection
+        self.analyses = {name: self._build(item) for name, item in agenda.items.items()}
+
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of the agenda and the schema."""
+        return hashlib.sha256(self.schema.digest + self.agenda.model_dump_json().encode()).digest()
+
+    def shape(self, ask: Ask) -> Shape:
+        """Describe an ask's sum, with its share of the whole budget."""
+        if ask.analysis not in self.analyses:
+            raise Refusal("not-approved", "the ask is for an analysis that the plan does not have")
+        shape, items = self.analyses[ask.analysis].shape(ask), self.agenda.items
+        part = items[ask.analysis].weight / sum(item.weight for item in items.values())
+        return replace(shape, share=shape.share * part)
+
+    def respondent(self, table: Table) -> Respondent:
+        """Make a site's table ready to answer."""
+        return Respondent(
+            self,
+            lambda ask: self.analyses[ask.analysis].contribute(ask, table),
+            table.patients,
+            has_ids=table.schema.patient_column is not None,
+            lots=cache(lambda: draw_lots(table, "held out")),
+        )
+
+    def run(self, add_up: AddUp) -> dict[str, Any]:
+        """Take all the analyses a step at a time, one sum a step, and return their results."""
+        running = {name: analysis.coordinate() for name, analysis in self.analyses.items()}
+        totals: dict[str, Any] = dict.fromkeys(running)
+        results = {}
+        while totals:
+            asked = {}
+            for name, sums in totals.items():
+                try:
+                    asked[name] = [replace(ask, analysis=name) for ask in running[name].send(sums)]
+                except StopIteration as done:
+                    results[name] = done.value
+            opened = iter(add_up([ask for asks in asked.values() for ask in asks]) if asked else ())
+            totals = {name: [next(opened) for _ in asks] for name, asks in asked.items()}
+        return {name: results[name] for name in self.analyses}
+
+    def _build(self, item: Item) -> Analysis[Any, Any]:
+        require_choice("kind", item.kind, KINDS)
+        kind = KINDS[item.kind]
+        try:
+            options = TypeAdapter(kind.options_type).validate_python(item.options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            if isinstance(cause := first.get("ctx", {}).get("error"), SettingError):
+                raise cause from None
+            name = ".".join(map(str, first["loc"]))
+            raise SettingError(name, first["input"], f"valid ({first['msg']})") from None
+        return kind(options, self.schema, self.protection)
+
+
+def of_question(question: Question, schema: Schema) -> Programme:
+    """Return the programme of joint statistics: one analysis, with local noise."""
+    options: dict[str, JsonValue] = {
+        "columns": list(question.columns),
+        "by": question.by,
+        "bins": int(question.bins),
+        "min_cell": int(question.min_cell),
+    }
+    protection = Protection(epsilon=question.epsilon, delta=question.delta)
+    items = {STATISTICS: Item(kind=STATISTICS, options=options)}
+    return Programme(Agenda(name=STATISTICS, protection=protection, items=items), schema)

@@ -1,0 +1,39 @@
+"""What the integers of a model's sum stand for."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.protocol.messages import Bytes32
+from flower_secure.protocol.wire import Message
+from flower_secure.sums.messages import MetricShapes
+
+RANGES = "train-ranges"
+LEAST_KEEP = 0.001
+
+
+class Layout(Message):
+    """What a plan's integers stand for."""
+
+    model: Bytes32
+    instructions: bytes = b""
+    """At the pinned level, a hash of all that is sent with the model."""
+    ranges: tuple[Annotated[float, Field(gt=1e-100, lt=1e100)], ...] = ()
+    least_weight: float = 0.0
+    unbiased: bool = False
+    metrics: MetricShapes = ()
+    totals: tuple[str, ...] = ()
+    """The metrics that are added as they are, not weighted."""
+    keep: Annotated[float, Field(ge=LEAST_KEEP, le=1)] = 1.0
+    noise: NoiseTerms | None = None
+
+    @property
+    def has_public_ranges(self) -> bool:
+        """Whether a site's values lack the noise that would make their magnitudes safe to count."""
+        return self.noise is not None and self.noise.mode != "local"
+
+    def of_work(self) -> "Layout":
+        """Return the settings that a site's work depends on, which all attempts share."""
+        varying = ("ranges", "least_weight", "unbiased", "metrics")
+        return Layout(**{name: value for name, value in self if name not in varying})

@@ -1,0 +1,85 @@
+"""What one execution of an inquiry has spent, and the noised vectors that it has sent."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from flower_secure.errors import Refusal
+from flower_secure.protocol.base import Memory
+from flower_secure.sums.bounded.inquiry import Respondent, Shape
+from flower_secure.sums.gate import Gate, Noised
+
+if TYPE_CHECKING:
+    from flower_secure.privacy.accounting import GaussianEvent
+
+# The lowest lot, the highest lot and the share of each ask that was answered.
+_Spends = list[tuple[float, float, float]]
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class ExecutionAccount:
+    """Holds an execution to its budget: in the ledger, or without one in the run's memory."""
+
+    gate: Gate
+    memory: Memory
+    respondent: Respondent
+    execution: int
+
+    def pay(self, shapes: Sequence[Shape], noised: bytes, occasion: str | None) -> Noised[bytes]:
+        """Charge for a noised vector, and return it, or the one that this occasion had before.
+
+        A coordinator can fake a crash, so a repeat must get no fresh noise for free. `occasion`
+        names the asks and the whole cohort, and is None for a sum that may lack a site.
+        """
+        name = f"inquiry/{self.respondent.inquiry.digest.hex()}/{self.execution}"
+        if (ledger := self.gate.rules.ledger) is None:
+            self._spend(shapes, name, self.memory.get, self.memory.__setitem__)
+            return Noised(noised, None)
+        inquiry = self.respondent.inquiry
+        with ledger.transaction() as account:
+            if occasion is not None and (sent := account.recall(f"{name}/{occasion}")) is not None:
+                return Noised(sent, account.receipt())
+            before, after = self._spend(shapes, name, account.recall, account.keep)
+            receipt = account.charge(
+                self.gate.run,
+                self._events(after - before),
+                unit="patient",
+                mode=inquiry.protection.noise,
+                purpose=inquiry.name,
+                colluders=inquiry.protection.colluders,
+                has_ids=self.respondent.has_ids,
+                # No budget goes to an inquiry that could not finish.
+                reserve=self._events(1 - after),
+            )
+            if occasion is not None and shapes:
+                account.keep(f"{name}/{occasion}", noised)
+        return Noised(noised, receipt)
+
+    def _spend(
+        self,
+        shapes: Sequence[Shape],
+        name: str,
+        recall: Callable[[str], bytes | None],
+        keep: Callable[[str, bytes], None],
+    ) -> tuple[float, float]:
+        """Return the share of the budget that is used before these asks, and after."""
+        past: _Spends = json.loads(recall(name) or b"[]")
+        spends = past + [(*shape.among, shape.share) for shape in shapes]
+        if (after := _most_for_a_patient(spends)) > 1 + _ROUNDING:
+            raise Refusal("budget-spent", "the asks would pass the ε that was planned for them all")
+        keep(name, json.dumps(spends).encode())
+        return _most_for_a_patient(past), after
+
+    def _events(self, share: float) -> list["GaussianEvent"]:
+        from flower_secure.privacy.accounting import GaussianEvent
+
+        multiplier = self.respondent.inquiry.protection.multiplier
+        return [GaussianEvent(multiplier / share**0.5)] if share > _ROUNDING**1.5 else []
+
+
+def _most_for_a_patient(spends: _Spends) -> float:
+    lots = {low for low, _, _ in spends}
+    shares = (sum(share for low, high, share in spends if low <= lot < high) for lot in lots)
+    return max(shares, default=0.0)

@@ -1,0 +1,68 @@
+"""The coordinator's part in a bounded sum."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from flower_secure.errors import Refusal, RoundError, SettingError
+from flower_secure.protocol.link import Steps
+from flower_secure.protocol.summing import require_sites
+from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Sum
+from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk, choose_bits, step_size
+from flower_secure.sums.coordinator import Call, Coordinator, Needs
+from flower_secure.sums.round import Round
+
+
+def add_up(
+    coordinator: Coordinator,
+    call: Call,
+    inquiry: Inquiry,
+    execution: int,
+    asks: Sequence[Ask],
+    min_sites: int | None = None,
+) -> Steps[list[Sum]]:
+    """Yield the exchanges of one sum, and return each ask's total or raise RoundError.
+
+    With no asks, one exchange finds out whether every site admits the whole inquiry. The sum
+    needs everyone, unless it has local noise and `min_sites` is given.
+    """
+    protection, shapes = inquiry.protection, [inquiry.shape(ask) for ask in asks]
+    length = sum(shape.length for shape in shapes)
+
+    def sums(current: Round) -> Steps[list[Sum]]:
+        sites = len(current.cohort)
+        if protection.noise == "distributed" and protection.colluders >= sites:
+            raise SettingError("colluders", protection.colluders, f"under the {sites} sites")
+        layout = BoundedLayout(
+            inquiry=inquiry.digest,
+            execution=execution,
+            asks=tuple(map(WrittenAsk.of, asks)),
+            bits=choose_bits(shapes, protection, sites, current.protocol.bit_range(sites)),
+            sites=sites,
+            instructions=call.instructions,
+        )
+        deviations = [protection.site_deviation(shape, sites) for shape in shapes]
+        try:
+            steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
+        except Refusal as refusal:
+            detail = f"{refusal.detail}: use secret sharing or packed Paillier"
+            raise RoundError("imprecise", detail) from None
+        if asks:
+            yield from current.gather_parcels(layout)
+        plan = current.plan(current.sum_id, current.cohort, length, layout.bits, layout)
+        replies = yield from current.collect(plan)
+        if not asks:
+            require_sites(current.link, len(replies), plan.min_sites)
+            return []
+        total, summed = yield from current.open(plan, replies)
+        current.count(summed)
+        counted = len(current.report.counted)
+        parts = np.split(total, np.cumsum([shape.length for shape in shapes])[:-1])
+        return [
+            Sum(part.astype(np.float64) * step, deviation * counted**0.5, counted)
+            for part, step, deviation in zip(parts, steps, deviations, strict=True)
+        ]
+
+    call = replace(call, everyone=min_sites is None or not protection.is_local)
+    return coordinator.conduct(call, Needs(length, min_sites), sums)

@@ -1,0 +1,139 @@
+"""What the coordinator asks in a bounded sum, what both sides know of it, and what comes back."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from flower_secure.privacy.terms import Positive
+from flower_secure.protocol.messages import Count
+from flower_secure.protocol.wire import Message
+from flower_secure.sums.bounded.rows import Floats, Rows, unpack_symmetric
+
+
+@dataclass(frozen=True, eq=False)
+class Ask:
+    """One step of an analysis. Only its parameters, such as coefficients, are the coordinator's.
+
+    `part` tells apart the asks of one step, and `analysis` those of several analyses in one sum.
+    """
+
+    step: int = 0
+    part: str = ""
+    parameters: Floats = field(default_factory=lambda: np.zeros(0))
+    analysis: str = ""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What each side works out for an ask by itself.
+
+    Attributes
+    ----------
+    length
+        How many values the sum has.
+    bound
+        The most that one patient adds, in L2. An exact sum is not clipped to it: there it is a
+        patient's usual size, and sets the scale.
+    share
+        Its part of the budget. Shares add up, since they are parts of one Gaussian's precision.
+    among
+        Each patient has a lot from 0 to 1, and the ask reads those whose lot is in this range.
+        Asks that read different patients can each have the whole budget.
+    """
+
+    length: int
+    bound: float
+    share: float = 1.0
+    among: tuple[float, float] = (0.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sum:
+    """The total for one ask. `deviation` is that of the noise in each value, or 0 if exact."""
+
+    values: Floats
+    deviation: float
+    sites: int
+
+    def matrix(self) -> Floats:
+        """Read a sum of `Outer` rows. Off the diagonal the noise is smaller by √2."""
+        return unpack_symmetric(self.values)
+
+
+class Protection(Message):
+    """The budget of all the sums of an inquiry together. Without `epsilon` they are exact."""
+
+    epsilon: Positive | None = None
+    delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
+    noise: Literal["local", "distributed"] = "local"
+    colluders: Count = 0
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each site adds all the noise that it needs."""
+        return self.epsilon is not None and self.noise == "local"
+
+    @cached_property
+    def multiplier(self) -> float:
+        """The noise, in bounds, of a sum that has the whole budget."""
+        if self.epsilon is None:
+            return 0.0
+        # The accountant loads SciPy, which an exact sum does not need.
+        from flower_secure.privacy.accounting import calibrate_noise
+
+        return calibrate_noise(self.epsilon, self.delta, 1.0, 1)
+
+    def site_deviation(self, shape: Shape, sites: int) -> float:
+        """Return the noise that each of this many sites adds."""
+        if self.epsilon is None:
+            return 0.0
+        honest = sites - self.colluders if self.noise == "distributed" else 1
+        return self.multiplier * shape.bound / math.sqrt(shape.share * honest)
+
+
+class Inquiry(Protocol):
+    """A series of bounded sums under one budget, as both sides know it beforehand."""
+
+    @property
+    def name(self) -> str:
+        """What a site's rules and its ledger call it."""
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of all its settings, the protection among them."""
+
+    @property
+    def protection(self) -> Protection:
+        """Its budget."""
+
+    def shape(self, ask: Ask) -> Shape:
+        """Describe an ask's sum, or raise Refusal if it is no part of this inquiry."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Respondent:
+    """A site's rows, ready to answer an inquiry.
+
+    Attributes
+    ----------
+    contribute
+        Gives each row's part in an ask's sum.
+    patients
+        For each row, a number that is the same for all rows of a patient.
+    has_ids
+        Whether those come from patient ids, and not from taking each row for a patient.
+    lots
+        For each row, its patient's lot, which depends on that patient alone. See `Shape`.
+    """
+
+    inquiry: Inquiry
+    contribute: Callable[[Ask], Rows]
+    patients: NDArray[np.integer]
+    has_ids: bool
+    lots: Callable[[], Floats]

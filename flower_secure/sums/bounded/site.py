@@ -1,0 +1,172 @@
+"""A site's part in a bounded sum: group by patient, clip, sum, charge, add noise."""
+
+import hashlib
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.errors import Refusal, WireError
+from flower_secure.privacy import noise
+from flower_secure.protocol import wire
+from flower_secure.protocol.messages import Plan, SumId, site_limit
+from flower_secure.sums import relay
+from flower_secure.sums.bounded.account import ExecutionAccount
+from flower_secure.sums.bounded.inquiry import Ask, Respondent, Shape
+from flower_secure.sums.bounded.layout import BoundedLayout, step_size
+from flower_secure.sums.bounded.rows import Floats
+from flower_secure.sums.gate import Exact
+from flower_secure.sums.handoff import Handoff
+from flower_secure.sums.messages import (
+    NO_DP_SETTINGS,
+    QUERY,
+    Contribute,
+    Contribution,
+    HandedOver,
+    HandOver,
+)
+from flower_secure.sums.work import Work
+
+Words = NDArray[np.int64]
+
+
+class BoundedWork(Work[BoundedLayout]):
+    """Answers the asks of an inquiry that the site's own code has chosen to take part in."""
+
+    layout_type = BoundedLayout
+
+    def contribute(self, request: Contribute) -> Contribution:
+        """Add the site's totals, and those of its light sites."""
+        plan, member, layout = request.plan, self.member, self.layout
+        if (layout.bits, layout.sites) != (plan.bits, len(plan.cohort)):
+            raise WireError("the layout is not that of its plan")
+        label = self._check_task(plan.sum_id)
+        member.admit(plan)
+        respondent = self._respondent(plan.sum_id, plan)
+        if request.parcels and not respondent.inquiry.protection.is_local:
+            raise Refusal("unsafe-noise", "a relay works under local noise only")
+        words, settings = self._answer(respondent, plan), _settings(respondent)
+        if not layout.asks:
+            return Contribution(share=None, dp_settings=settings)
+        read = partial(_read_words, plan.length, plan.limit)
+        relayed = relay.unwrap(member, request.parcels, label, read)
+        for others in relayed.values():
+            words = _fitted(words + others, plan.limit)
+        values = member.blank(plan)
+        values[: plan.length] = words
+        share = member.protect(plan, request.brief, values)
+        return Contribution(share=share, dp_settings=settings, relayed=tuple(relayed))
+
+    def hand_over(self, request: HandOver) -> HandedOver:
+        """Seal the site's noised totals to its relay."""
+        if not 2 <= self.layout.sites < 1 << max(0, min(self.layout.bits, 61) - 1):
+            raise WireError("the layout's bits do not fit its sites")
+        label = self._check_task(request.sum_id)
+        respondent = self._respondent(request.sum_id, None)
+        words = self._answer(respondent, None)
+        parcel = relay.wrap(self.member, request.relay, label, words.tobytes())
+        return HandedOver(parcel=parcel, dp_settings=_settings(respondent))
+
+    def _check_task(self, sum_id: SumId) -> bytes:
+        if {sum_id.purpose, self.task.purpose} != {QUERY}:
+            raise WireError("a bounded sum must come as a query")
+        return self.label(sum_id, self.layout, self.layout.instructions)
+
+    def _respondent(self, sum_id: SumId, plan: Plan | None) -> Respondent:
+        """Call the site's code for its rows, and hold its inquiry to the site's rules."""
+        self.member.claims.once_a_round("work", sum_id)
+        gate, offer = self.gate, Handoff(self.gate, self.task)
+        try:
+            offer.run()
+        except Exception as error:
+            raise gate.failure(error) from None
+        if (respondent := offer.respondent) is None:
+            raise Refusal("no-handler", "the app's query function answers no analysis")
+        inquiry, protection = respondent.inquiry, respondent.inquiry.protection
+        if inquiry.digest != self.layout.inquiry:
+            raise Refusal("wrong-inquiry", "the sum is for other settings than this site has")
+        if gate.rules.metrics is not None and inquiry.name not in gate.rules.metrics:
+            raise Refusal("not-allowed", f"the policy's metrics do not list {inquiry.name!r}")
+        if protection.epsilon is None:
+            gate.require_allowed("analysis", [inquiry.name])
+        else:
+            gate.require_noise(protection.noise, "patient", protection.colluders)
+            if protection.noise == "distributed" and protection.colluders >= self.layout.sites:
+                raise Refusal("unsafe-noise", "the plan leaves no honest site to add noise")
+        # Only a ledger's cap keeps the coordinator from asking for noise that hides nothing.
+        if not protection.is_local or gate.rules.ledger is None:
+            self.require_everyone(plan)
+        return respondent
+
+    def _answer(self, respondent: Respondent, plan: Plan | None) -> Words:
+        inquiry, layout, gate = respondent.inquiry, self.layout, self.gate
+        asks = [written.read() for written in layout.asks]
+        shapes = [inquiry.shape(ask) for ask in asks]
+        if plan is not None and plan.length != sum(shape.length for shape in shapes):
+            raise WireError("the plan's length is not that of its asks")
+        deviations = [inquiry.protection.site_deviation(shape, layout.sites) for shape in shapes]
+        steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
+        try:
+            parts = [np.zeros(0)]
+            for ask, shape, deviation, step in zip(asks, shapes, deviations, steps, strict=True):
+                total = _total(respondent, ask, shape)
+                if deviation:
+                    total = total + deviation * noise.gaussian(shape.length)
+                # The sum's grid must be the only one that a share of noise is rounded to.
+                parts.append(np.rint(total / step))
+            words = _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites))
+        except Exception as error:
+            raise gate.failure(error) from None
+        if inquiry.protection.epsilon is None:
+            return gate.release(Exact(words, "analysis", [inquiry.name])) if asks else words
+        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution)
+        paid = account.pay(shapes, words.tobytes(), self._occasion(plan))
+        return np.frombuffer(gate.release(paid), np.int64)
+
+    def _occasion(self, plan: Plan | None) -> str | None:
+        """Name the asks and the whole cohort, in a way that outlasts the run."""
+        if plan is None or not self.has_everyone(plan):
+            return None
+        cohort = sorted(plan.names.values() or map(str, plan.cohort))
+        asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
+        return hashlib.sha256(asked + repr(cohort).encode()).hexdigest()
+
+
+def _total(respondent: Respondent, ask: Ask, shape: Shape) -> Floats:
+    # A warning would come only for some rows, and a strict app turns warnings into errors.
+    with np.errstate(all="ignore"):
+        rows, patients = respondent.contribute(ask), respondent.patients
+        if not rows.fits(len(patients), shape.length):
+            raise Refusal("wrong-shape", "the analysis's rows do not have the shape of its ask")
+        if shape.among != (0, 1):
+            lots = respondent.lots()
+            among = np.flatnonzero((lots >= shape.among[0]) & (lots < shape.among[1]))
+            rows, patients = rows.take(among), patients[among]
+        if respondent.inquiry.protection.epsilon is None:
+            return rows.total(shape.length)
+        owners = np.unique(patients, return_inverse=True)[1]
+        return rows.clipped_total(shape.length, owners, shape.bound)
+
+
+def _fitted(steps: Floats | Words, limit: int) -> Words:
+    if not np.isfinite(steps).all():
+        raise Refusal("not-finite", "a total is NaN or infinite")
+    # The margin is for a limit that float64 cannot hold exactly.
+    if not (np.abs(steps) <= limit * (1 - 2.0**-40)).all():
+        raise Refusal("too-large", "a total is beyond the sum's public scale")
+    return steps.astype(np.int64)
+
+
+def _read_words(length: int, limit: int, content: bytes) -> Words:
+    if len(content) != 8 * length:
+        raise WireError("it does not have the plan's length")
+    words = np.frombuffer(content, np.int64)
+    _fitted(words.astype(np.float64), limit)
+    return words
+
+
+def _settings(respondent: Respondent) -> tuple[float | None, ...]:
+    protection = respondent.inquiry.protection
+    if protection.epsilon is None:
+        return NO_DP_SETTINGS
+    return protection.epsilon, protection.delta, protection.multiplier, None, None

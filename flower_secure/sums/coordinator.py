@@ -1,0 +1,232 @@
+"""The coordinator: it meets the sites, numbers the rounds and keeps a report of each."""
+
+import logging
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
+from flower_secure.protocol.base import CoordinatorProtocol
+from flower_secure.protocol.link import (
+    KEY_LOST,
+    NO_MOD,
+    UNAPPROVED,
+    WRONG_ROSTER,
+    Link,
+    Opened,
+    Outcome,
+    Steps,
+)
+from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
+from flower_secure.protocol.sizing import majority
+from flower_secure.protocol.summing import require_sites
+from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import Round
+
+_log = logging.getLogger("flwr.secure")
+
+_FIXES = {
+    NO_MOD: "does not run secure_mod for {purpose} messages: build its app as "
+    "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log",
+    WRONG_ROSTER: "and the coordinator do not have the same roster: give the strategy, and every "
+    "site's policy, the consortium's current one",
+    UNAPPROVED: "has not approved this app bundle: its policy's approved-bundles must list the "
+    "hash that `flower-secure bundle` prints",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """Whom a round asks, and for what purpose.
+
+    Attributes
+    ----------
+    instructions
+        At the pinned level, a hash of all that is sent along besides the model.
+    everyone
+        Whether a sum is opened only if the whole cohort is in it.
+    """
+
+    run: int
+    round: int
+    purpose: str
+    cohort: Sequence[int]
+    online: Collection[int]
+    instructions: bytes = b""
+    everyone: bool = False
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a round's sums need, as far as setting up must know.
+
+    Attributes
+    ----------
+    values
+        About how many values a site adds.
+    min_sites, colluders
+        By default a sum needs a majority of the cohort, and more sites than its noise's colluders.
+    model_values, model_bytes
+        The size of the model that is sent along.
+    """
+
+    values: int
+    min_sites: int | None = None
+    colluders: int = 0
+    model_values: int = 0
+    model_bytes: int = 0
+
+    def least_of(self, cohort: int) -> int:
+        """Return the fewest sites of this many whose sum may be opened."""
+        return self.min_sites or max(majority(cohort), self.colluders + 1)
+
+
+@dataclass
+class _Series:
+    """What the coordinator learns of the sites in one sequence of rounds."""
+
+    run: int
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
+    last_round: dict[str, int] = field(default_factory=dict)
+    directory: dict[int, Identity] = field(default_factory=dict)
+    greeted: set[tuple[int, str]] = field(default_factory=set)
+
+
+class Coordinator:
+    """Runs rounds, one at a time, and keeps a report of each."""
+
+    def __init__(self, protocol: CoordinatorProtocol[Any]) -> None:
+        self.reports: list[RoundReport] = []
+        self._protocol = protocol
+        self.consortium = protocol.consortium
+        self.pinned = protocol.consortium is not None
+        self.opened: list[Opened] = []
+        """The sums of the latest round."""
+        self._series: _Series | None = None
+        self._warned_of_pairs = False
+
+    def conduct(
+        self, call: Call, needs: Needs, sums: Callable[[Round], Steps[Outcome]]
+    ) -> Steps[Outcome]:
+        """Set a round up, and yield its exchanges. Return what `sums` does, or raise RoundError."""
+        state, cohort, purpose = self._series, call.cohort, call.purpose
+        if not state or state.run != call.run or state.last_round.get(purpose, -1) >= call.round:
+            state = self._series = _Series(call.run)
+        first = purpose not in state.last_round
+        state.last_round[purpose] = call.round
+        self.opened = []
+        self._check(cohort, needs, first)
+        report = RoundReport(call.round, purpose, tuple(cohort), model_bytes=4 * needs.model_values)
+        self.reports.append(report)
+        link = Link({*call.online, *cohort}, task_bytes=needs.model_bytes)
+        sum_id = SumId(run=call.run, series=state.name, round=call.round, purpose=purpose)
+        try:
+            with link.timing("total"):
+                with link.timing("setup"):
+                    present = yield from self._greet(state, link, cohort, purpose, first)
+                    light = [site for site in present if self._is_light(state.directory[site])]
+                    present = [site for site in present if site not in light]
+                    full = len(cohort) - len(light)
+                    min_sites = max(2, full) if call.everyone else needs.least_of(full)
+                    require_sites(link, len(present), min_sites)
+                    yield from self._protocol.prepare(link, state.directory, present)
+                outcome = yield from sums(
+                    Round(
+                        self._protocol,
+                        link,
+                        state.directory,
+                        report,
+                        sum_id,
+                        min_sites,
+                        present,
+                        light,
+                    )
+                )
+        except RoundError as error:
+            report.error = str(error)
+            raise
+        finally:
+            self._close(state, link, report)
+        self._warn_of_pairs(report)
+        return outcome
+
+    def _check(self, cohort: Sequence[int], needs: Needs, first: bool) -> None:
+        if len(set(cohort)) < len(cohort) or len(cohort) > MAX_SITES:
+            raise SettingError("the cohort's size", len(cohort), f"at most {MAX_SITES}, each once")
+        if first:
+            if len(cohort) < 2:
+                raise SettingError("the cohort's size", len(cohort), "2 or more")
+            if (needs.min_sites or 0) > len(cohort):
+                allowed = f"from 2 to the {len(cohort)} sites"
+                raise SettingError("min_sites", needs.min_sites, allowed)
+            self._protocol.review(len(cohort), needs.values)
+
+    def _greet(
+        self, state: _Series, link: Link, cohort: Sequence[int], purpose: str, first: bool
+    ) -> Steps[list[int]]:
+        """Meet the sites that are new. No model goes along, so one without the mod cannot train."""
+        consortium = self._protocol.consortium
+        # A consortium's key holders are needed whether or not they were sampled.
+        wanted = cohort if consortium is None else link.online
+        if new := [site for site in wanted if (site, purpose) not in state.greeted]:
+            hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
+            identities = yield from link.ask(dict.fromkeys(new, hello), Identity)
+            for site, identity in identities.items():
+                if identity.site == site and self._enrol(state, link, identity):
+                    state.greeted.add((site, purpose))
+                else:
+                    link.failures[site] = "wrong-identity"
+        problems = [
+            f"site {site} {_FIXES[link.failures[site]].format(purpose=purpose)}"
+            for site in new
+            if link.failures.get(site) in _FIXES
+        ]
+        problems += [str(link.version_error)] if link.version_error else []
+        if problems and first:
+            raise MismatchError(problems[0])
+        for problem in problems:
+            _log.error("Left out of this round: %s.", problem)
+        return [site for site in cohort if (site, purpose) in state.greeted]
+
+    def _enrol(self, state: _Series, link: Link, identity: Identity) -> bool:
+        """Note an identity, unless it is forged or its member is online as another node."""
+        if (consortium := self._protocol.consortium) is not None:
+            try:
+                name = consortium.credentials(identity, state.run).name
+            except WireError:
+                return False
+            others = (known for site, known in state.directory.items() if site != identity.site)
+            if any(known.name == name and known.site in link.online for known in others):
+                return False
+        state.directory[identity.site] = identity
+        return True
+
+    def _is_light(self, identity: Identity) -> bool:
+        consortium = self._protocol.consortium
+        return consortium is not None and identity.name in consortium.light
+
+    def _close(self, state: _Series, link: Link, report: RoundReport) -> None:
+        self.opened, report.faults = link.opened, dict(link.failures)
+        report.names = {site: known.name for site, known in state.directory.items() if known.name}
+        lost = {site for site, code in link.failures.items() if code == KEY_LOST}
+        state.greeted = {pair for pair in state.greeted if pair[0] not in lost}
+        for site in lost:
+            state.directory.pop(site, None)
+        counted = set(report.counted)
+        report.left_out = {
+            site: link.failures.get(site, "unopened")
+            for site in report.cohort
+            if site not in counted
+        }
+        report.exchanges, report.seconds = link.exchanges, dict(link.seconds)
+        report.bytes_up, report.bytes_down = dict(link.bytes_up), dict(link.bytes_down)
+        report.traffic = {phase: dict(sizes) for phase, sizes in link.traffic.items()}
+
+    def _warn_of_pairs(self, report: RoundReport) -> None:
+        if len(report.counted) == 2 and not self._warned_of_pairs:
+            self._warned_of_pairs = True
+            _log.warning(
+                "A sum of only two sites was opened: each can subtract its own update and see "
+                "the other's. Use three or more sites, with min_sites of 3 or more."
+            )

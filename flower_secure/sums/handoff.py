@@ -1,0 +1,117 @@
+"""What `secure_mod` and the code inside it tell each other, past Flower's records.
+
+Clipped sums and rows that have no noise yet go this way only. Without the mod they have nowhere
+to go.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flower_secure.encoding.model import Model, Tensor
+from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.sums.gate import Gate, Noised
+from flower_secure.sums.task import Result, Task
+
+if TYPE_CHECKING:
+    from flower_secure.privacy.accounting import GaussianEvent
+    from flower_secure.sums.bounded.inquiry import Respondent
+
+_log = logging.getLogger("flwr.secure")
+
+
+@dataclass(repr=False)
+class Handoff:
+    """One call of a site's own code.
+
+    Attributes
+    ----------
+    gate, task
+        The site's rules, and what it was asked.
+    terms, charge
+        Set when the mod will add the noise and keep the account. `DPClient` calls `charge` before
+        it reads a row, and says whether it has patient ids.
+    reserved
+        What the run's training has yet to spend under such terms.
+    has_dp_client
+        Set when a `DPClient` is built, whose refusals may reach the coordinator.
+    clipped_sum
+        Set by `DPClient` under terms: minus the sum of the sampled, clipped gradients, in
+        `state_dict` order, with None for a tensor that is not trained.
+    noised
+        Set by `DPClient` once it has charged and noised its own training or evaluation.
+    changed_start
+        Whether `DPClient` began from other weights than those that were sent.
+    respondent
+        Set by the code that answers an analysis.
+    """
+
+    gate: Gate
+    task: Task
+    terms: NoiseTerms | None = None
+    charge: Callable[[bool | None], object] = lambda has_ids: None
+    reserved: Sequence["GaussianEvent"] = ()
+    has_dp_client: bool = False
+    clipped_sum: Sequence[Tensor | None] | None = None
+    noised: Noised[Result] | None = None
+    changed_start: bool = False
+    respondent: "Respondent | None" = None
+
+    def run(self) -> Result | None:
+        """Call the site's code. Give None if it failed after it had handed its work over.
+
+        Only a site with a ledger overlooks such a failure, which its rows may have caused.
+        """
+        try:
+            with offering(self):
+                return self.task.run()
+        except Exception:
+            handed = (self.clipped_sum, self.noised, self.respondent)
+            if self.gate.rules.ledger is None or all(work is None for work in handed):
+                raise
+            _log.exception("The app failed after its work was done, which is sent all the same.")
+            return None
+
+    def note_start(self, weights: Model) -> None:
+        """Note the weights that `DPClient` starts from: the global model, or its own last."""
+        trained = self.noised and self.noised.value.tensors
+        self.changed_start |= not same_tensors(trained or self.task.model, weights)
+
+
+def lined_up(tensors: Model, names: Sequence[str]) -> dict[str, Tensor] | None:
+    """Give tensors these names, in order if their own differ. None if their number does."""
+    if tensors.keys() == set(names):
+        return {name: tensors[name] for name in names}
+    return dict(zip(names, tensors.values(), strict=True)) if len(tensors) == len(names) else None
+
+
+def same_tensors(given: Model, own: Model) -> bool:
+    """Tell whether the given tensors, in the types of our own, are those."""
+    paired = lined_up(given, list(own))
+    return paired is not None and all(
+        np.array_equal(paired[name].astype(tensor.dtype, copy=False), tensor, equal_nan=True)
+        for name, tensor in own.items()
+    )
+
+
+_current: ContextVar[Handoff | None] = ContextVar("handoff", default=None)
+
+
+def current() -> Handoff | None:
+    """Return the handoff of the call in progress, or None outside `secure_mod`."""
+    return _current.get()
+
+
+@contextmanager
+def offering(handoff: Handoff) -> Iterator[Handoff]:
+    """Open a handoff to the code that runs in the block."""
+    token = _current.set(handoff)
+    try:
+        yield handoff
+    finally:
+        _current.reset(token)
