@@ -1,0 +1,26 @@
+"""Rules for every file that the package stores."""
+
+from flower_secure.files.atomic import (
+    clear_drafts,
+    create_atomically,
+    make_folder,
+    sync_folder,
+    write_atomically,
+)
+from flower_secure.files.checks import require_distinct, require_writable
+from flower_secure.files.outputs import record_output, require_replaceable, write_output
+from flower_secure.files.versions import check_format
+
+__all__ = [
+    "check_format",
+    "clear_drafts",
+    "create_atomically",
+    "make_folder",
+    "record_output",
+    "require_distinct",
+    "require_replaceable",
+    "require_writable",
+    "sync_folder",
+    "write_atomically",
+    "write_output",
+]
