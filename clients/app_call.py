@@ -35,6 +35,7 @@ class AppCall:
         self.shared: dict[str, Any] = {}
         self.purpose = message.metadata.message_type.partition(".")[0]
         self._message, self._request, self._app, self._allowed = message, request, app, allowed
+        self._metadata = message.metadata
         self._arrays = envelope.find_model(request.task, request.keys, self.purpose)
 
     def task(self, pinned: bool) -> Task:
@@ -44,6 +45,7 @@ class AppCall:
         keys, digest = self._request.keys, b""
         if pinned:
             digest = envelope.instructions_digest(records, keys, sent.message_type, sent.group_id)
+            self._metadata = envelope.bare_metadata(sent)
         return Task(self.purpose, model, self._run, digest, self._loss_name)
 
     @property
@@ -57,7 +59,7 @@ class AppCall:
             LEGACY_CONFIG.get(self.purpose, ""): self._request.keys.config,
         }
         content = _EitherApi(self._request.task, aliases)
-        reply = self._app(Message(metadata=self._message.metadata, content=content))  # type: ignore[call-overload]
+        reply = self._app(Message(metadata=self._metadata, content=content))  # type: ignore[call-overload]
         if reply.has_error():
             raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
         if "fitres.status" in reply.content or "evaluateres.status" in reply.content:

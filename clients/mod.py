@@ -112,11 +112,12 @@ def _take_part(
     if memory.get("run") != (run := context.run_id.to_bytes(8)):
         memory = {"run": run}
     site = Site(context.run_id, context.node_id, memory, rules.site, SUM_KINDS)
+    task = call.task(pinned=rules.policy is not None)
     with dataset.watching() as data:
-        response = site.respond(request.frame, call.task(pinned=rules.policy is not None))
+        response = site.respond(request.frame, task)
     context.state[envelope.NAME] = ConfigRecord({**memory})
     seen = Head.from_bytes(request.head)
-    head = rules.audit.answered(response.request, response.answer, seen, data)
+    head = rules.audit.answered(response.request, response.answer, seen, data, task.model)
     reply = Reply(response.frame, head=head.to_bytes())
     # Beside a noised figure, the names and extras of the app's reply would show how it fared.
     is_exact = call.purpose == EVALUATE and rules.site.evaluate != "noised"

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,12 +20,16 @@ from flower_secure.trust.audit.site_log import SiteLog
 if TYPE_CHECKING:
     from flower_secure.trust.policy import Policy
 
+RUNNING_BUNDLE = ContextVar("bundle", default=b"")
+"""The hash of the app's bundle, where the site's own worker loaded it. Flower's does not tell."""
+
 _POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
 _KEYS = (
     _POLICY,
     _AUDIT_LOG,
     "secure-allow",
     "secure-min-sites",
+    "secure-compression",
     "dp-ledger",
     "dp-dataset",
     "dp-epsilon-cap",
@@ -55,9 +60,16 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     _check_spelling(config, _KEYS)
     require_count("secure-min-sites", floor := config.get("secure-min-sites", 2), least=2)
     min_sites = max(min_sites, int(floor))
+    if type(compression := config.get("secure-compression", True)) is not bool:
+        raise SettingError("secure-compression", compression, "true or false")
     if _POLICY not in config:
         names = {*allow, *listed(config.get("secure-allow", ""))}
-        site = replace(SiteRules.from_node_config(config), min_sites=min_sites, allow=names)
+        site = replace(
+            SiteRules.from_node_config(config),
+            min_sites=min_sites,
+            allow=names,
+            compression=compression,
+        )
         _check_gate_spelling(config, site)
         return ModRules(site, unsigned_log(context))
     # A deployed site is a new process for each message, so the open level skips this import.
@@ -67,7 +79,8 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     site = replace(
         SiteRules.from_node_config(config) if policy.dp is None else policy.dp.beside(config),
         min_sites=max(min_sites, policy.min_sites),
-        pin=policy.pin(envelope.config_digest(dict(context.run_config))),
+        compression=compression and policy.compression,
+        pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
         allow=policy.allow,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flwr.app import Context, Error, Message
 
-from flower_secure.clients.mod_rules import read_rules
+from flower_secure.clients.mod_rules import RUNNING_BUNDLE, read_rules
 from flower_secure.clients.node.bundle import Bundle
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope, node_task
@@ -29,7 +29,9 @@ def _answer(task: NodeTask, policy: Path, folder: Path) -> Message:
             raise Refusal(UNAPPROVED, f"it runs ClientApps only, and was sent a {task.kind} task")
         # Read for each message, so that a withdrawn approval holds at once.
         approved = load_policy(policy).approved_bundles
-        app = Bundle(task.bundle).load(approved, folder / "app")
+        bundle = Bundle(task.bundle)
+        app = bundle.load(approved, folder / "app")
+        RUNNING_BUNDLE.set(bytes.fromhex(bundle.digest))
         # The SuperNode keeps one config for a series of runs, and may have it from another bundle.
         context.run_config = task.run_config()
     except Refusal as refusal:

@@ -42,13 +42,14 @@ class Averaging:
         self._round, self._options, self._earlier, self._model = current, options, earlier, model
         noise = options.noise if current.sum_id.purpose == TRAIN else None
         self._noise = None if noise is None else noise.terms(current.sum_id.round)
-        self._layout = Layout(
+        layout = Layout(
             model=model_digest(model),
             instructions=instructions,
             totals=tuple(options.total_metrics),
             keep=options.keep,
             noise=self._noise,
         )
+        self._layout = earlier.holders.plan(current.sum_id, current.cohort, layout)
 
     def run(self) -> Steps[Mean]:
         """Collect the work of the cohort and of its light sites, and open the sum."""
@@ -147,4 +148,7 @@ class Averaging:
                 current.protocol.tolerance,
             )
         current.count(counted)
+        self._earlier.holders.note_mean(
+            current.sum_id, self._layout, counted, current.link.failures
+        )
         return mean

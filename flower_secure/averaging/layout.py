@@ -26,6 +26,8 @@ class Layout(Message):
     totals: tuple[str, ...] = ()
     """The metrics that are added as they are, not weighted."""
     keep: Annotated[float, Field(ge=LEAST_KEEP, le=1)] = 1.0
+    carries: bytes = b""
+    """Names the round whose held-back values every site adds, if any."""
     noise: NoiseTerms | None = None
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from flower_secure.averaging.held_back import Holders
 from flower_secure.averaging.noise_grid import central_deviation
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.averaging.vector import Vector
@@ -36,6 +37,7 @@ class EarlierRounds:
     """For each tensor, max(1, the largest magnitude in the last mean)."""
     metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
     left_behind: set[str] = field(default_factory=set)
+    holders: Holders = field(default_factory=Holders)
 
 
 def read_mean(

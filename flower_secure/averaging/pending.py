@@ -21,6 +21,11 @@ class PendingUpdate:
         """Keep this update in place of any other."""
         self._memory.update({self._label: label, self._update: pack(update)})
 
+    def drop(self) -> None:
+        """Forget the update."""
+        for name in (self._label, self._update):
+            self._memory.pop(name, None)
+
     def get(self, label: bytes, model: Model) -> Update | None:
         """Return the update that was kept under this label."""
         if self._memory.get(self._label) != label:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from flower_secure.averaging import relaying
+from flower_secure.averaging.held_back import NO_COMPRESSION, HeldBack
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.noise_grid import check_grid
 from flower_secure.averaging.pending import PendingUpdate, pack
@@ -45,19 +46,27 @@ class AveragingWork(Work[Layout]):
         member.admit(plan)
         self._check_query(plan)
 
-        pending, relayed = PendingUpdate(member.memory, task.purpose), {}
-        if (update := pending.get(label, task.model)) is None:
+        pending, relayed = PendingUpdate(member.memory, task.purpose), dict[int, Update]()
+        held_back, owed = HeldBack(member, work_id, layout), relay.Owed(member, task.purpose)
+        own_label = label + (b"" if member.pin is None else member.pin.bundle)
+        update = pending.get(own_label, task.model)
+        if update is not None or layout.carries:
+            owed.require(plan)
+        if update is None:
+            held_back.require()
             update = self._work(work_id, plan.min_sites)
             read = partial(relaying.read_update, task)
-            if relayed := relay.unwrap(member, request.parcels, label, read):
+            relayed, demands = relay.unwrap(member, request, label, read)
+            if relayed:
                 update = relaying.merge(update, list(relayed.values()), layout.totals)
+            # Earlier work must not outlast the demands on it.
+            pending.drop()
+            owed.note(demands, besides_earlier=bool(layout.carries))
             if task.purpose == TRAIN:
-                update = update.thin(
-                    vector.selection, member.memory, _held_back_for(work_id, layout)
-                )
+                update = held_back.thin(update, vector.selection)
             # A share of noise is sized for its own plan, so it gets no second attempt.
             if not layout.has_public_ranges:
-                pending.put(label, update)
+                pending.put(own_label, update)
 
         in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
         if in_range and set(layout.metrics) <= set(metrics):
@@ -85,7 +94,7 @@ class AveragingWork(Work[Layout]):
         work_id, label = self._check_task(request.sum_id)
         self._check_query(None)
         update = self._work(work_id, self.gate.rules.min_sites)
-        parcel = relay.wrap(self.member, request.relay, label, pack(update))
+        parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, pack(update))
         return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
 
     def _check_query(self, plan: Plan | None) -> None:
@@ -100,6 +109,10 @@ class AveragingWork(Work[Layout]):
             raise WireError(f"a sum for {sum_id.purpose!r} came in a message for {task.purpose!r}")
         if layout.model != model_digest(task.model):
             raise Refusal("wrong-model", "the model that came is not the one that the plan names")
+        if task.purpose == TRAIN and layout.keep < 1 and not self.gate.rules.compression:
+            raise Refusal(
+                NO_COMPRESSION, "the site sends whole updates only, and `keep` is under 1"
+            )
         work_id = sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
         return work_id, self.label(work_id, layout.of_work(), layout.instructions)
 
@@ -133,14 +146,9 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
     if relaying:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:
-        if plan.sum_id.purpose != TRAIN or layout.keep < 1:
+        if plan.sum_id.purpose != TRAIN or layout.keep < 1 or layout.carries:
             raise Refusal("unsafe-noise", "this noise covers one whole update, and nothing else")
         check_grid(layout.noise, plan, layout.ranges)
-
-
-def _held_back_for(work_id: SumId, layout: Layout) -> bytes:
-    """Name the sequence of rounds, and the kind of noise, that held-back values belong to."""
-    return f"{work_id.series}/{layout.noise is not None}".encode()
 
 
 def _refuse_relaying(layout: Layout) -> None:

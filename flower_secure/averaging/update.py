@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from typing import Self
@@ -10,10 +10,8 @@ from typing import Self
 import numpy as np
 
 from flower_secure.encoding import fixed_point, ranges
-from flower_secure.encoding.model import Tensor, match_tensors, raw_bytes
-from flower_secure.encoding.sparse import Selection
+from flower_secure.encoding.model import Tensor, match_tensors
 from flower_secure.errors import Refusal
-from flower_secure.protocol.base import Memory
 from flower_secure.sums.messages import TRAIN, Metrics
 from flower_secure.sums.task import Result, Task
 
@@ -67,24 +65,3 @@ class Update:
         """Yield each tensor's change, flat and in float64."""
         for tensor, start in self.pairs:
             yield np.subtract(tensor, 0 if start is None else start, dtype=np.float64).ravel()
-
-    def thin(self, selection: Selection, memory: Memory, sequence: bytes) -> Self:
-        """Keep the selected values. The others stay in `memory`, and join later updates."""
-        if all(indices is None for indices in selection):
-            return self
-        if memory.get("unsent") != sequence:
-            for name in [name for name in memory if name.startswith("unsent/")]:
-                del memory[name]
-            memory["unsent"] = sequence
-        sent = []
-        for place, (change, indices) in enumerate(zip(self.changes(), selection, strict=True)):
-            if indices is None:
-                sent.append(change)
-                continue
-            name = f"unsent/{place}/{change.size}"
-            if name in memory:
-                change += np.frombuffer(memory[name], np.float32)
-            sent.append(change[indices])
-            change[indices] = 0
-            memory[name] = bytes(raw_bytes(change.astype(np.float32)))
-        return replace(self, tensors=sent, starts=None)

@@ -1,5 +1,6 @@
 """Flower's arrays as the engine's models, and back."""
 
+import hashlib
 import io
 import math
 
@@ -16,7 +17,19 @@ _LONGEST_HEADER = 10_000
 
 def to_model(record: ArrayRecord) -> dict[str, Tensor]:
     """View a record's arrays, read-only and without a copy."""
-    return {name: _view(array) for name, array in record.items() if name != compat.EMPTY_TENSOR_KEY}
+    # The legacy API writes an empty list as one array with this name and no bytes.
+    if list(record) == [compat.EMPTY_TENSOR_KEY] and not record[compat.EMPTY_TENSOR_KEY].data:
+        return {}
+    return {name: _view(array) for name, array in record.items()}
+
+
+def describe(array: Array, *, values: bool) -> list[object]:
+    """Return all that an app can read of an array. Its values may be hashed elsewhere."""
+    data = array.data
+    if not values and (found := _find_values(array)) is not None:
+        start, tensor = found
+        data = data[:start] + data[start + tensor.nbytes :]
+    return [array.dtype, [*map(int, array.shape)], array.stype, hashlib.sha256(data).digest()]
 
 
 def to_record(model: Model) -> ArrayRecord:
@@ -44,9 +57,15 @@ def to_array(tensor: Tensor) -> Array:
 
 
 def _view(array: Array) -> Tensor:
+    found = _find_values(array)
+    return array.numpy() if found is None else found[1]
+
+
+def _find_values(array: Array) -> tuple[int, Tensor] | None:
+    """Return where the values begin, and a view of them, if the array has the usual format."""
     header = io.BytesIO(array.data[:_LONGEST_HEADER])
     if array.stype != SType.NUMPY or np.lib.format.read_magic(header) != (1, 0):
-        return array.numpy()
+        return None
     shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(header)
     flat = np.frombuffer(array.data, dtype, math.prod(shape), header.tell())
-    return flat.reshape(shape, order="F" if fortran_order else "C")
+    return header.tell(), flat.reshape(shape, order="F" if fortran_order else "C")

@@ -8,16 +8,17 @@ Beside each frame goes the head of its sender's audit log.
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import DEFAULT_TTL, Array, ArrayRecord, ConfigRecord, Metadata, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Scalar, Status
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.compat.common import recorddict_compat as compat
 
-from flower_secure.encoding.model import model_digest
-from flower_secure.flower.arrays import to_model
+from flower_secure.flower.arrays import describe
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
@@ -166,17 +167,33 @@ def find_model(task: RecordDict, keys: Keys, purpose: str) -> str | None:
 
 
 def instructions_digest(task: RecordDict, keys: Keys, message_type: str, group: str) -> bytes:
-    """Hash all that an app is sent besides the model, so that sites can tell it is the same."""
+    """Hash, in order, all that an app is sent besides the model's values, which a plan names."""
     model = find_model(task, keys, message_type.partition(".")[0])
-    records = {
+
+    def entry(name: str, value: object) -> object:
+        return describe(value, values=name != model) if isinstance(value, Array) else value
+
+    records = [
         # The type counts: an app that looks for a ConfigRecord does not find a MetricRecord.
-        name: model_digest(to_model(record))
-        if isinstance(record, ArrayRecord)
-        else [type(record).__name__, dict(record)]
+        [name, type(record).__name__, [[key, entry(name, record[key])] for key in record]]
         for name, record in task.items()
-        if name != model
-    }
+    ]
     return config_digest([message_type, group, asdict(keys), model, records])
+
+
+def bare_metadata(sent: Metadata) -> Metadata:
+    """Replace the ids and times that no hash can cover, since they differ for each message."""
+    return Metadata(
+        run_id=sent.run_id,
+        message_id=NAME,
+        src_node_id=SUPERLINK_NODE_ID,
+        dst_node_id=sent.dst_node_id,
+        reply_to_message_id="",
+        group_id=sent.group_id,
+        created_at=time.time(),
+        ttl=DEFAULT_TTL,
+        message_type=sent.message_type,
+    )
 
 
 def config_digest(content: object) -> bytes:

@@ -68,6 +68,10 @@ class Member:
             raise Refusal(KEY_LOST, "the plan has another key or run config for this site")
         self.claims.once_an_attempt("contribute", plan.sum_id)
 
+    def check_for(self, plan: Plan, min_sites: int, pin: Pin) -> None:
+        """Refuse a plan that this site would refuse if these were its rules."""
+        Member(self.run, self.site, self.memory, min_sites, pin)._check(plan)
+
     def blank(self, plan: Plan) -> Integers:
         """Allocate the vector to fill for `protect`, with room for the check value."""
         return ring.zeros(plan.width, plan.bits)

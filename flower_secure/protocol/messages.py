@@ -55,6 +55,8 @@ class Credentials(Message):
     """A hash of the run config that the site was given."""
     relay: Name
     signature: bytes
+    bundle: bytes = b""
+    """The hash of the app bundle that the site runs, if its node can tell."""
 
 
 class Identity(Message):

@@ -83,7 +83,7 @@ class Consortium:
         """Return an identity's credentials, or raise WireError unless they hold for this run."""
         if (claimed := identity.credentials) is None:
             raise WireError("an identity is not signed")
-        parts = _identity_parts(identity, run, claimed.view, claimed.relay)
+        parts = _identity_parts(identity, run, claimed.view, claimed.relay, claimed.bundle)
         self.verify(claimed.name, claimed.signature, "identity", *parts)
         return claimed
 
@@ -97,6 +97,7 @@ class Consortium:
             raise WireError("the cohort has a member twice, or one that may only use a relay")
         if len({credentials.view for credentials in signed}) > 1:
             raise WireError("the cohort's sites were given different run configs")
+        require_one_bundle(plan)
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,8 @@ class Pin:
         For a light member, the member that it trusts with its update.
     view
         A hash of the run config that this site was given.
+    bundle
+        The hash of the app bundle that this site runs, or empty if its node cannot tell.
     relays_for
         The light members whose updates this site takes into its own.
     """
@@ -132,6 +135,7 @@ class Pin:
     relay: str = ""
     view: bytes = b""
     relays_for: Collection[str] = ()
+    bundle: bytes = b""
 
     def signature(self, purpose: str, *parts: bytes) -> bytes:
         """Sign for `Consortium.verify`."""
@@ -140,15 +144,28 @@ class Pin:
     def vouch(self, identity: Identity, run: int) -> Identity:
         """Sign the site's key for this run."""
         signature = self.signature(
-            "identity", *_identity_parts(identity, run, self.view, self.relay)
+            "identity", *_identity_parts(identity, run, self.view, self.relay, self.bundle)
         )
-        signed = Credentials(name=self.name, view=self.view, relay=self.relay, signature=signature)
+        signed = Credentials(
+            name=self.name,
+            view=self.view,
+            relay=self.relay,
+            signature=signature,
+            bundle=self.bundle,
+        )
         return Identity(site=identity.site, key=identity.key, credentials=signed)
 
     def require_scheme(self, scheme: str) -> None:
         """Refuse a scheme that the policy does not list."""
         if scheme not in self.schemes:
             raise Refusal("scheme-not-allowed", f"the policy does not allow {scheme!r}")
+
+
+def require_one_bundle(plan: Plan, *others: bytes) -> None:
+    """Raise WireError if those who can tell, of the plan's sites and these, run different apps."""
+    signed = (identity.credentials for identity in plan.identities)
+    if len({*others, *(each.bundle for each in signed if each is not None)} - {b""}) > 1:
+        raise WireError("the sum's sites run different app bundles")
 
 
 def contribution_parts(plan: Plan, site: int, vector_digest: bytes, share: Share) -> list[bytes]:
@@ -161,5 +178,7 @@ def vector_digest(share: Share) -> bytes:
     return hashlib.sha256(share.vector).digest()
 
 
-def _identity_parts(identity: Identity, run: int, view: bytes, relay: str) -> list[bytes]:
-    return [run.to_bytes(8), identity.site.to_bytes(8), identity.key, view, relay.encode()]
+def _identity_parts(
+    identity: Identity, run: int, view: bytes, relay: str, bundle: bytes
+) -> list[bytes]:
+    return [run.to_bytes(8), identity.site.to_bytes(8), identity.key, view, relay.encode(), bundle]

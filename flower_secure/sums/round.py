@@ -99,6 +99,9 @@ class Round:
             self.report.relays |= {
                 light: site for light in reply.relayed if self._routes.get(light) == site
             }
+        for light, relay in self._routes.items():
+            if relay in replies and light not in self.report.relays:
+                self.link.failures[light] = "not-relayed"
         return replies
 
     def open(

@@ -33,6 +33,8 @@ class SiteRules:
         The `dp-` keys of these names, or None where the site has not said.
     exact
         The analyses that may be answered without noise.
+    compression
+        Whether the site may send part of an update, and hold back the rest.
     """
 
     min_sites: int = 2
@@ -46,6 +48,7 @@ class SiteRules:
     noise: Collection[str] | None = None
     changed_update: ChangedUpdate | None = None
     exact: Collection[str] = ()
+    compression: bool = True
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:

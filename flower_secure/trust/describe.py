@@ -64,6 +64,7 @@ def describe_policy(policy: Policy) -> str:
         ("relays for", ", ".join(policy.relays_for)),
         ("colluders", str(policy.consortium.colluders)),
         ("min-sites", policy.min_sites),
+        ("compression", "allowed" if policy.compression else "refused"),
         ("metrics", ", ".join(policy.metrics)),
         ("allow", ", ".join(policy.allow)),
         ("dp", _describe_dp(policy)),

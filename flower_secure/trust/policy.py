@@ -33,6 +33,8 @@ class Policy:
         See `Pin`.
     min_sites
         The fewest sites in a sum that may be opened.
+    compression
+        Whether the site joins a sum with `keep` under 1.
     metrics, allow
         The numeric metrics that may enter a sum, and the names that may leave in clear.
     dp
@@ -65,6 +67,7 @@ class Policy:
         self.consortium = replace(consortium_of(self.roster, self.key), colluders=colluders)
         least = self.consortium.least_sites
         self.min_sites = _at_least("min-sites", written.min_sites, least, "colluders + 2")
+        self.compression = written.compression
         self._check_role()
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
@@ -85,8 +88,8 @@ class Policy:
         self.keyring.require_current(self.key)
         return open_share(self.keyring.share, self.key, self.identity)
 
-    def pin(self, view: bytes) -> Pin:
-        """Return what the protocols need, for a run config with this hash."""
+    def pin(self, view: bytes, bundle: bytes = b"") -> Pin:
+        """Return what the protocols need, for a run config and a bundle with these hashes."""
         return Pin(
             consortium=self.consortium,
             name=self.name,
@@ -97,6 +100,7 @@ class Policy:
             relay=self.relay,
             relays_for=self.relays_for,
             view=view,
+            bundle=bundle,
         )
 
     def _check_role(self) -> None:

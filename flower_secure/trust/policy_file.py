@@ -56,6 +56,7 @@ class PolicyFile(_Table):
     relays_for: list[str] = Field(default_factory=list)
     colluders: int | None = None
     min_sites: int | None = None
+    compression: bool = True
     metrics: list[_Text] = Field(default_factory=list)
     allow: list[_Text] = Field(default_factory=list)
     audit_log: _Text = "audit.jsonl"

@@ -25,12 +25,15 @@ Path({marker!r}).touch()
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from flower_secure.clients.mod_rules import RUNNING_BUNDLE
+
 app = ClientApp()
 
 
 @app.query()
 def query(message, context):
     context.state["seen"] = ConfigRecord(dict(context.run_config))
+    context.state["bundle"] = ConfigRecord(dict(hash=RUNNING_BUNDLE.get().hex()))
     return Message(RecordDict(), reply_to=message)
 """
 

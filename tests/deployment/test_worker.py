@@ -109,6 +109,8 @@ def test_an_approved_bundle_runs_with_its_own_config_and_the_runs_overrides(node
     assert approved.ran
     seen = node.state.get_run_series_context(SERIES).state["seen"]
     assert dict(seen) == {"word": "own", "overridden": "yes"}
+    signed = node.state.get_run_series_context(SERIES).state["bundle"]["hash"]
+    assert signed == Bundle.build(approved.folder).digest
 
 
 def test_an_unapproved_bundle_is_not_even_unpacked(node, approved, other):

@@ -49,7 +49,7 @@ class BoundedWork(Work[BoundedLayout]):
         if not layout.asks:
             return Contribution(share=None, dp_settings=settings)
         read = partial(_read_words, plan.length, plan.limit)
-        relayed = relay.unwrap(member, request.parcels, label, read)
+        relayed, _ = relay.unwrap(member, request, label, read)
         for others in relayed.values():
             words = _fitted(words + others, plan.limit)
         values = member.blank(plan)
@@ -64,7 +64,7 @@ class BoundedWork(Work[BoundedLayout]):
         label = self._check_task(request.sum_id)
         respondent = self._respondent(request.sum_id, None)
         words = self._answer(respondent, None)
-        parcel = relay.wrap(self.member, request.relay, label, words.tobytes())
+        parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, words.tobytes())
         return HandedOver(parcel=parcel, dp_settings=_settings(respondent))
 
     def _check_task(self, sum_id: SumId) -> bytes:

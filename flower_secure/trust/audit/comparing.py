@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations
 
 from flower_secure.errors import AuditError
-from flower_secure.sums.messages import TRAIN
+from flower_secure.trust.audit.differences import differing_sums
 from flower_secure.trust.audit.reading import Line, Log
 
 
@@ -15,7 +14,7 @@ def compare(logs: Sequence[Log]) -> list[str]:
     notes += _check_endings(logs)
     _check_one_story(logs)
     _check_plans(logs)
-    return [*notes, *_repeated_models(logs)]
+    return [*notes, *differing_sums(logs)]
 
 
 def _lines(logs: Sequence[Log], *events: str) -> Iterator[tuple[Log, Line]]:
@@ -101,20 +100,3 @@ def _check_plans(logs: Sequence[Log]) -> None:
                 if opened.plan not in contributed.get((line.run, site), {opened.plan}):
                     detail = f"has {site!a} in a sum, and that site's log has no such contribution"
                     raise AuditError(log.at(line), detail)
-
-
-def _repeated_models(logs: Sequence[Log]) -> Iterator[str]:
-    """Find sums whose difference would be the updates of a few sites."""
-    by_model: defaultdict[str | None, dict[frozenset[str], str]] = defaultdict(dict)
-    for log, line in _lines(logs, "answer", "round", "failed-round"):
-        summed = line.opened[-1].summed if line.opened else line.summed
-        if summed and line.purpose == TRAIN:
-            by_model[line.model].setdefault(frozenset(summed), log.at(line))
-    for sums in by_model.values():
-        for one, other in combinations(sums, 2):
-            if one & other:
-                yield (
-                    f"One model was trained on by overlapping sets of sites ({sums[one]} and "
-                    f"{sums[other]}). Only noise hides the updates by which the sums differ."
-                )
-                break

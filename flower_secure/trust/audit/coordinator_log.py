@@ -13,6 +13,7 @@ from flower_secure.protocol.pinning import Consortium
 from flower_secure.sums.report import RoundReport
 from flower_secure.trust.audit import facts
 from flower_secure.trust.audit.chain import Chain, Fields, Head
+from flower_secure.trust.audit.outline import outline
 
 if TYPE_CHECKING:
     from flower_secure.trust.identity import UnlockedIdentity
@@ -61,6 +62,7 @@ class CoordinatorLog:
         fields = {
             "code": error,
             "model": model_digest(sent).hex(),
+            "outline": outline(sent),
             "new_model": None if result is None else model_digest(result).hex(),
             "participants": facts.named(report.cohort, report.names),
             "counted": facts.named(report.counted, report.names),

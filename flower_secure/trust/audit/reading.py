@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, StringConstraints
 from flower_secure.errors import AuditError, FileError
 from flower_secure.files import check_format
 from flower_secure.trust.audit import chain
+from flower_secure.trust.audit.outline import SIZE
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.documents import Hex, Hex32
 from flower_secure.trust.roster import Name
@@ -49,6 +50,10 @@ class Line(BaseModel):
     attempt: int | None = None
     plan: Hex32 | None = None
     model: Hex32 | None = None
+    outline: Annotated[tuple[float, ...], Field(min_length=SIZE, max_length=SIZE)] | None = None
+    inquiry: Hex32 | None = None
+    relayed: tuple[str, ...] = ()
+    relays: dict[str, str] = {}
     contributed: bool = False
     summed: tuple[str, ...] | None = None
     opened: tuple[OpenedSum, ...] = ()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from flower_secure.encoding.model import Model
 from flower_secure.protocol.messages import Declined
 from flower_secure.protocol.paillier.messages import Part
 from flower_secure.protocol.paillier.pinned import ProvenPart
@@ -13,6 +14,7 @@ from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import Contribute, Contribution, HandedOver
 from flower_secure.trust.audit import dataset, facts
 from flower_secure.trust.audit.chain import Chain, Fields, Head
+from flower_secure.trust.audit.outline import outline
 
 _LONGEST_TYPE = 64
 
@@ -29,7 +31,12 @@ class SiteLog:
     pin: Pin | None = None
 
     def answered(
-        self, request: Message | None, answer: Message, seen: Head | None, data: Sequence[bytes]
+        self,
+        request: Message | None,
+        answer: Message,
+        seen: Head | None,
+        data: Sequence[bytes],
+        model: Model,
     ) -> Head:
         """Log a request, None if it was unreadable, with the coordinator's head that came along."""
         fields = {} if request is None else facts.of_request(request)
@@ -40,6 +47,8 @@ class SiteLog:
                 fields["relayed"] = facts.named(answer.relayed, senders)
         if isinstance(answer, Contribution | HandedOver):
             fields["epsilon"], fields["delta"], *_ = answer.dp_settings
+            if self.pin is not None:
+                fields["outline"] = outline(model)
         if isinstance(answer, Part | ProvenPart | Seeds):
             fields["share_used"] = "seeds" if isinstance(answer, Seeds) else "key"
         if data:

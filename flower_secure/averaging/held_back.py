@@ -1,0 +1,115 @@
+"""What `keep` leaves unsent, and when it may join a later sum.
+
+Values that only some sites of a sum carried over could be read from it, by a round in which
+nobody's model moves. So a plan names the round whose values it carries, and every site in the sum
+must hold just those. That name covers the earlier round's own plan, and so the whole history.
+"""
+
+import hashlib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from flower_secure.averaging.layout import Layout
+from flower_secure.averaging.update import Update
+from flower_secure.encoding.model import raw_bytes
+from flower_secure.encoding.sparse import Selection
+from flower_secure.errors import Refusal
+from flower_secure.protocol import wire
+from flower_secure.protocol.member import Member
+from flower_secure.protocol.messages import SumId
+from flower_secure.sums.messages import TRAIN
+
+_log = logging.getLogger("flwr.secure")
+
+NO_COMPRESSION, NOT_HELD = "no-compression", "not-held-back"
+_NAME, _VALUES = "unsent", "unsent/"
+
+
+def _name_of(work_id: SumId, layout: Layout) -> bytes:
+    return hashlib.sha256(wire.encode(work_id) + wire.encode(layout.of_work())).digest()
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    """A site's unsent values, as the round with this id and layout finds them."""
+
+    member: Member
+    work_id: SumId
+    layout: Layout
+
+    def require(self) -> None:
+        """Refuse a round that carries values which this site does not hold."""
+        carries = self.layout.carries
+        if carries and self.member.memory.get(_NAME) != carries + self._setting:
+            raise Refusal(NOT_HELD, "the sum carries values over from a round that the site missed")
+
+    def thin(self, update: Update, selection: Selection) -> Update:
+        """Add what the plan carries, keep the selected values, and hold back the others."""
+        memory = self.member.memory
+        stored = {name: memory.pop(name) for name in list(memory) if name.startswith(_VALUES)}
+        carried = stored if self.layout.carries else {}
+        memory[_NAME] = _name_of(self.work_id, self.layout) + self._setting
+        if not carried and all(indices is None for indices in selection):
+            return update
+        sent = []
+        for place, (change, indices) in enumerate(zip(update.changes(), selection, strict=True)):
+            name = f"{_VALUES}{place}/{change.size}"
+            if name in carried:
+                change += np.frombuffer(carried.pop(name), np.float32)
+            sent.append(change if indices is None else change[indices])
+            if indices is not None:
+                change[indices] = 0
+                memory[name] = bytes(raw_bytes(change.astype(np.float32)))
+        return replace(update, tensors=sent, starts=None)
+
+    @property
+    def _setting(self) -> bytes:
+        """What must not have changed since the values were held back."""
+        pin = self.member.pin
+        code = None if pin is None else (pin.view, pin.bundle)
+        return repr((self.work_id.series, self.layout.noise is not None, code)).encode()
+
+
+@dataclass
+class Holders:
+    """The coordinator's record of who holds the unsent values of the last round."""
+
+    _name: bytes = b""
+    _sites: set[int] | None = None
+    _missed: set[int] = field(default_factory=set)
+    _staying_out: set[int] = field(default_factory=set)
+    _warned: bool = False
+
+    def plan(self, sum_id: SumId, cohort: Collection[int], layout: Layout) -> Layout:
+        """Carry the values over if all who are expected hold them."""
+        if sum_id.purpose != TRAIN:
+            return layout
+        # Unless this round is opened, it leaves nothing to carry.
+        carries, self._name = self._name, b""
+        if self._sites is None or {*cohort} <= self._sites | self._staying_out:
+            return layout.model_copy(update={"carries": carries})
+        if layout.keep < 1 and not self._warned:
+            self._warned = True
+            _log.warning(
+                "A round with a site that was not in the last sum is sent whole, and what `keep` "
+                "held back is dropped. It saves upload only while the same sites take part."
+            )
+        # Or a cohort that changes in every round would lose most of every update.
+        return layout.model_copy(update={"keep": 1.0})
+
+    def note_mean(
+        self, sum_id: SumId, layout: Layout, summed: Collection[int], failures: Mapping[int, str]
+    ) -> None:
+        """Note a sum whose mean is used."""
+        if sum_id.purpose != TRAIN:
+            return
+        if layout.keep < 1:
+            self._name = _name_of(sum_id, layout)
+        # A site that is always asked and never adds anything must not undo the others' savings.
+        missed = {site for site in failures if site not in summed and failures[site] != NOT_HELD}
+        refusing = {site for site in missed if failures[site] == NO_COMPRESSION}
+        self._staying_out = (missed & self._missed) | refusing
+        self._sites, self._missed = {*summed}, missed
