@@ -12,6 +12,7 @@ from flwr.common import MessageTypeLegacy
 
 from flower_secure.averaging.site import SUM_KINDS
 from flower_secure.clients.app_call import AppCall
+from flower_secure.clients.clock import EXPIRED, Padding, dated_as, require_unexpired
 from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope
@@ -20,7 +21,7 @@ from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.gate import Exact, Gate
-from flower_secure.sums.messages import EVALUATE
+from flower_secure.sums.messages import EVALUATE, Contribute, HandOver
 from flower_secure.sums.site import Response, Site
 from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Head
@@ -62,17 +63,22 @@ class SecureMod:
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""
+        return dated_as(message.metadata, self._answer(message, context, call_next))
+
+    def _answer(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         message_type, request, rules = message.metadata.message_type, None, None
+        padding = Padding()
         try:
             request = envelope.read_request(message.content)
             rules = read_rules(context, self._allow, self._min_sites)
             if request is not None:
-                return _take_part(message, context, request, call_next, rules)
+                return _take_part(message, context, request, call_next, rules, padding)
             _check_plain(message_type, context, rules)
             # Recorded first, since even a failure can say something of the rows.
             Gate(rules.site, context.run_id).release(Exact(None, "clear", [message_type]))
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
+            padding.wait(rules.site.reply_seconds)
             rules.audit.plain(message_type, refusal=None)
             return reply
         except Refusal as refusal:
@@ -85,8 +91,11 @@ class SecureMod:
             # Flower would send the exception's text, which may quote a patient's data.
             _log.exception("The site raised an exception.")
             code = "site-error"
+        # An expired request has read no row, and to wait would only make the next one late.
+        if rules is not None and code != EXPIRED:
+            padding.wait(rules.site.reply_seconds)
         _log_refusal(message_type, code, context, rules)
-        if request is not None and code == _FILES:
+        if request is not None and code in (_FILES, EXPIRED):
             # Unlike an error's reason, a frame reaches a legacy strategy too.
             declined = Response.to(request.frame, None, Declined(code=code))
             return _send(Reply(declined.frame), request, message)
@@ -101,6 +110,7 @@ def _take_part(
     request: Request,
     call_next: ClientAppCallable,
     rules: ModRules,
+    padding: Padding,
 ) -> Message:
     def app(task: Message) -> Message:
         rules.check_weight_key(request.keys.weight)
@@ -111,21 +121,25 @@ def _take_part(
     # Flower carries the state over to the next run of a series. Keys must not follow.
     if memory.get("run") != (run := context.run_id.to_bytes(8)):
         memory = {"run": run}
+    require_unexpired(message.metadata, memory)
     site = Site(context.run_id, context.node_id, memory, rules.site, SUM_KINDS)
     task = call.task(pinned=rules.policy is not None)
     with dataset.watching() as data:
         response = site.respond(request.frame, task)
     context.state[envelope.NAME] = ConfigRecord({**memory})
-    seen = Head.from_bytes(request.head)
-    head = rules.audit.answered(response.request, response.answer, seen, data, task.model)
-    reply = Reply(response.frame, head=head.to_bytes())
+    reply = Reply(response.frame)
     # Beside a noised figure, the names and extras of the app's reply would show how it fared.
     is_exact = call.purpose == EVALUATE and rules.site.evaluate != "noised"
     if (rules.site.ledger is None or is_exact) and not isinstance(response.answer, Declined):
         extras = Exact(call.shared, "clear", sorted(call.shared))
         shared = Gate(rules.site, context.run_id).release(extras) if call.shared else {}
         reply = replace(reply, keys=call.keys, shared=shared)
-    return _send(reply, request, message)
+    # Before the line is written: it holds the time, and the coordinator gets its hash.
+    if isinstance(response.request, Contribute | HandOver):
+        padding.wait(rules.site.reply_seconds)
+    seen = Head.from_bytes(request.head)
+    head = rules.audit.answered(response.request, response.answer, seen, data, task.model)
+    return _send(replace(reply, head=head.to_bytes()), request, message)
 
 
 def _send(reply: Reply, request: Request, message: Message) -> Message:

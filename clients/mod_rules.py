@@ -13,7 +13,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.home import audit_folder, run_folder
 from flower_secure.setting_checks import require_count
-from flower_secure.sums.rules import GATE_KEYS, SiteRules, listed
+from flower_secure.sums.rules import GATE_KEYS, MOST_REPLY_SECONDS, SiteRules, listed
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
 
@@ -24,7 +24,10 @@ RUNNING_BUNDLE = ContextVar("bundle", default=b"")
 """The hash of the app's bundle, where the site's own worker loaded it. Flower's does not tell."""
 
 _POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
+_REPLY_SECONDS, _WITNESS = "secure-reply-seconds", "dp-witness"
 _KEYS = (
+    _REPLY_SECONDS,
+    _WITNESS,
     _POLICY,
     _AUDIT_LOG,
     "secure-allow",
@@ -62,6 +65,7 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     min_sites = max(min_sites, int(floor))
     if type(compression := config.get("secure-compression", True)) is not bool:
         raise SettingError("secure-compression", compression, "true or false")
+    seconds = _reply_seconds(config)
     if _POLICY not in config:
         names = {*allow, *listed(config.get("secure-allow", ""))}
         site = replace(
@@ -69,9 +73,11 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
             min_sites=min_sites,
             allow=names,
             compression=compression,
+            reply_seconds=seconds,
         )
         _check_gate_spelling(config, site)
-        return ModRules(site, unsigned_log(context))
+        audit = unsigned_log(context)
+        return ModRules(_witnessed(site, config, audit.fingerprint_key.parent), audit)
     # A deployed site is a new process for each message, so the open level skips this import.
     from flower_secure.trust.policy import load_policy
 
@@ -83,11 +89,29 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
         pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
         allow=policy.allow,
+        reply_seconds=max(seconds, policy.reply_seconds),
     )
     _check_gate_spelling(config, site)
     key = policy.keyring.folder / KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
-    return ModRules(site, audit, policy)
+    return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)
+
+
+def _reply_seconds(config: UserConfig) -> float:
+    seconds = config.get(_REPLY_SECONDS, 0)
+    if isinstance(seconds, bool | str) or not 0 <= seconds <= MOST_REPLY_SECONDS:
+        raise SettingError(_REPLY_SECONDS, seconds, f"a number from 0 to {MOST_REPLY_SECONDS}")
+    return float(seconds)
+
+
+def _witnessed(site: SiteRules, config: UserConfig, audit_records: Path) -> SiteRules:
+    """The witness is a file of its own, since a log may end with its run, or be moved aside."""
+    if site.ledger is None:
+        return site
+    folder = Path(str(config.get(_WITNESS, audit_records.absolute())))
+    if not folder.is_absolute():
+        raise SettingError(_WITNESS, str(folder), "an absolute path")
+    return replace(site, ledger=replace(site.ledger, witness=folder))
 
 
 def _check_gate_spelling(config: UserConfig, site: SiteRules) -> None:

@@ -12,6 +12,7 @@ import safetensors.numpy
 from flower_secure.encoding.model import Model, model_digest
 from flower_secure.errors import FileError
 from flower_secure.files import check_format, write_atomically
+from flower_secure.privacy.resumption import Resumption
 from flower_secure.strategies.strategy_state import StrategyState, classes_of
 
 FORMAT = 1
@@ -20,11 +21,25 @@ _HEADER = "flower-secure"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A round whose training has finished."""
+    """A round whose training has finished.
+
+    Attributes
+    ----------
+    first_run, runs
+        The Flower run that began the training, and how many have added to it. Release 0.1.0 stored
+        neither.
+    """
 
     round: int
     model: Model
     state: StrategyState
+    first_run: int | None = None
+    runs: int = 1
+
+    def resumption(self, run: int) -> Resumption:
+        """Return what the sites are told in a Flower run that goes on from here."""
+        first = run if self.first_run is None else self.first_run
+        return Resumption(first_run=first, runs=self.runs, rounds=self.round)
 
     def require_strategy(self, strategy: object, path: Path) -> None:
         """Refuse to resume with a strategy to which the stored state means something else."""
@@ -51,6 +66,9 @@ class Checkpoint:
             "strategy": self.state.classes,
             "numbers": self.state.numbers,
             "arrays": layout,
+            # As text, since JSON readers round large numbers.
+            "first_run": None if self.first_run is None else str(self.first_run),
+            "runs": self.runs,
         }
         header["digest"] = _digest(header, tensors)
         write_atomically(path, safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}))
@@ -72,7 +90,8 @@ class Checkpoint:
             for name, held in header["arrays"].items()
         }
         state = StrategyState(header["strategy"], header["numbers"], arrays)
-        return cls(header["round"], {name: tensors[name] for name in header["model"]}, state)
+        model, first = {name: tensors[name] for name in header["model"]}, header.get("first_run")
+        return cls(header["round"], model, state, first and int(first), header.get("runs", 1))
 
 
 def _state_name(attribute: str, key: str) -> str:

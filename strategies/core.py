@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
@@ -182,6 +183,9 @@ class StrategyCore(Generic[Wrapped]):
         return self._driver
 
     def _averaging(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
+        if self._resumed is not None:
+            resumes = self._resumed.resumption(grid.run.run_id)
+            self._coordinator.options = replace(self._coordinator.options, resumes=resumes)
         average = partial(self._coordinator.average, model=assignment.model)
         return Driver(self._coordinator, average, grid, assignment, self._timeout, self._auditing)
 
@@ -208,7 +212,9 @@ class StrategyCore(Generic[Wrapped]):
         driver.close(model)
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
-            Checkpoint(driver.assignment.round, model, state).save(self._path)
+            past = self._coordinator.options.resumes
+            runs = (driver.run_id, 1) if past is None else (past.first_run, past.runs + 1)
+            Checkpoint(driver.assignment.round, model, state, *runs).save(self._path)
         return model
 
 

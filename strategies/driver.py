@@ -85,7 +85,7 @@ class Driver(Generic[Outcome]):
         timeout: float,
         auditing: Auditing | None = None,
     ) -> None:
-        self.assignment = assignment
+        self.assignment, self.run_id = assignment, grid.run.run_id
         self.site_keys = assignment.keys
         self.error: RoundError | None = None
         self._coordinator, self._grid, self._timeout = coordinator, grid, timeout
@@ -152,6 +152,7 @@ class Driver(Generic[Outcome]):
                 ),
                 dst_node_id=site,
                 message_type=work.message_type,
+                ttl=self._timeout,
                 group_id=str(work.round),
             )
             for site, frame in frames.items()

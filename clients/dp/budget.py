@@ -10,11 +10,14 @@ from flower_secure.clients.dp.budget_settings import BudgetSettings, Spending
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.rows import Batch
 from flower_secure.errors import Refusal
-from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger, Receipt
 from flower_secure.privacy.ledger_file import damaged
+from flower_secure.privacy.resumption import Resumption
+from flower_secure.sums.messages import TRAIN
 
-# A run's records by name, "plan" and "spending". Empty before its first round.
+# A run's records by name, "plan" and "spending". Empty before its first round. In the ledger,
+# "part" names the Flower run that charged last.
 _Progress = dict[str, dict[str, Any]]
 
 
@@ -26,6 +29,7 @@ class Budget:
     ) -> None:
         self.receipt: Receipt | None = None
         """That of the latest round's charge."""
+        self._cost: list[GaussianEvent] = []
         self._has_ids = has_ids
         self._plan, self._ledger = plan, ledger
         self._state, self._run_id = context.state, context.run_id
@@ -38,16 +42,25 @@ class Budget:
             for name, value in asdict(plan).items()
         }
 
-    def charge_round(self, table: Batch, limit: RoundLimit | None) -> tuple[Spending, Batch]:
+    def charge_round(
+        self, table: Batch, limit: RoundLimit | None, resumes: Resumption | None = None
+    ) -> tuple[Spending, Batch]:
         """Record one more round, before it is trained, or refuse it. Give the round's pool too."""
         remembered = self._recall()
         if self._ledger is None:
-            spending = self._advance(remembered, len(table))
+            spending = self._advance(remembered, len(table), resumes)
+            self._cost = self._plan.events(spending, 0, spending.rounds)
+            self._cost += self._at_worst(resumes, spending)
         else:
-            spending, table = self._charge_ledger(self._ledger, remembered, table, limit)
+            spending, table = self._charge_ledger(self._ledger, remembered, table, limit, resumes)
         for name, record in self._progress(spending).items():
             self._state[self._keys[name]] = ConfigRecord(record)
         return spending, table
+
+    def public_metrics(self, spending: Spending) -> dict[str, float | int]:
+        """Describe what the model has cost up to the round just charged, in all parts of a run."""
+        epsilon = spent_epsilon(self._cost, self._plan.delta)
+        return self._plan.public_metrics(spending) | {"dp-epsilon": epsilon}
 
     def rounds_ahead(self) -> list[GaussianEvent]:
         """List what the run's training has yet to spend, as far as the state remembers."""
@@ -57,30 +70,63 @@ class Budget:
         return self._plan.events(spending, spending.rounds, self._plan.rounds)
 
     def _charge_ledger(
-        self, ledger: Ledger, remembered: _Progress, table: Batch, limit: RoundLimit | None
+        self,
+        ledger: Ledger,
+        remembered: _Progress,
+        table: Batch,
+        limit: RoundLimit | None,
+        resumes: Resumption | None,
     ) -> tuple[Spending, Batch]:
-        plan = self._plan
+        plan, part = self._plan, {"run": self._run_id}
+        run = self._run_id if resumes is None else resumes.first_run
         with ledger.transaction(create=not remembered) as account:
             # The ledger decides, since a restart empties the state. The state is a witness.
-            kept: _Progress = json.loads(account.progress(self._run_id) or "{}")
+            kept: _Progress = json.loads(account.progress(run, _as_one) or "{}")
             if _rounds(kept) < _rounds(remembered):
                 raise damaged(ledger.path, "it lacks rounds that this run has trained")
+            is_new_part = resumes is not None and kept.get("part") != part
+            if is_new_part and kept.get("plan") != self._settings:
+                kept = {}
+            unseen = resumes and resumes.unseen(account)
             pool = table if limit is None else limit.admit(account, table)
-            spending = self._advance(kept, len(pool))
+            spending = self._advance(kept, len(pool), unseen)
             self.receipt = account.charge(
-                self._run_id,
+                run,
                 plan.events(spending, spending.rounds - 1, spending.rounds),
                 unit="patient",
                 mode="local",
-                ahead=plan.events(spending, spending.rounds, plan.rounds),
                 has_ids=self._has_ids,
+                # No budget goes to a plan that could not finish.
+                reserve=[] if kept else plan.events(spending, 1, self._still_due(unseen)),
             )
-            account.keep_progress(self._run_id, json.dumps(self._progress(spending)))
+            account.keep_progress(run, json.dumps({**self._progress(spending), "part": part}))
+            self._cost = account.events(run, TRAIN) + self._at_worst(unseen, spending)
         return spending, pool
 
-    def _advance(self, progress: _Progress, units: int) -> Spending:
+    def _still_due(self, unseen: Resumption | None) -> int:
+        """Count the plan's rounds that lie after a part which this site has no record of."""
+        rounds = int(self._plan.rounds)
+        return rounds if unseen is None else rounds - unseen.rounds % rounds
+
+    def _begin(self, units: int, unseen: Resumption | None) -> Spending:
+        """Take up the schedule where the earlier part left it. Its start moves to the end."""
+        spending, due = self._plan.begin(units), self._still_due(unseen)
+        noise = spending.noise_multipliers
+        return replace(spending, noise_multipliers=noise[-due:] + noise[:-due])
+
+    def _at_worst(self, unseen: Resumption | None, spending: Spending) -> list[GaussianEvent]:
+        """List what that part cost if it had these settings, and the site was in all of it."""
+        if unseen is None:
+            return []
+        rounds, due = int(self._plan.rounds), self._still_due(unseen)
+        count = self._plan.events(spending, 0, 0)
+        training = self._plan.events(spending, 0, rounds)[len(count) :]
+        earlier = unseen.at_worst(lambda done: training[(due + done) % rounds], rounds)
+        return count * unseen.runs + earlier
+
+    def _advance(self, progress: _Progress, units: int, unseen: Resumption | None) -> Spending:
         plan = self._plan
-        before = self._resume(progress) if progress else plan.begin(units)
+        before = self._resume(progress) if progress else self._begin(units, unseen)
         if before.rounds >= plan.rounds:
             raise Refusal(
                 "budget-spent",
@@ -113,3 +159,10 @@ class Budget:
 
 def _rounds(progress: _Progress) -> int:
     return int(progress["spending"]["rounds"]) if progress else 0
+
+
+def _as_one(stored: list[str]) -> str:
+    """Add up the rounds of a run that went on under another spelling of the data set's name."""
+    parts: list[_Progress] = [json.loads(progress) for progress in stored]
+    parts[0]["spending"]["rounds"] = sum(map(_rounds, parts))
+    return json.dumps(parts[0])

@@ -237,7 +237,8 @@ class DPClient(NumPyClient):
         if offer is not None:
             offer.gate.require_noise("local", "patient")
         clipper = self._checked_clipper(parameters, offer)
-        spending, pool = self._budget.charge_round(self._table, self._limit)
+        resumes = None if offer is None else offer.task.resumes
+        spending, pool = self._budget.charge_round(self._table, self._limit, resumes)
         with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
             for _ in range(plan.steps_per_round):
                 noised_step(
@@ -252,7 +253,7 @@ class DPClient(NumPyClient):
             for name, parameter in trainable(self._model).items():
                 parameter.copy_(clipper.parameters[name])
         arrays = self.get_parameters({}) if self._head is None else self._head.keep(self._state())
-        metrics = plan.public_metrics(spending)
+        metrics = self._budget.public_metrics(spending)
         if offer is not None and offer.gate.rules.ledger is not None:
             # The gate's own copy, which the app cannot change.
             result = Result(spending.size, self._shared_state(), {**metrics})

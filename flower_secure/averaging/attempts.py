@@ -48,6 +48,7 @@ class Averaging:
             totals=tuple(options.total_metrics),
             keep=options.keep,
             noise=self._noise,
+            resumes=options.resumes,
         )
         self._layout = earlier.holders.plan(current.sum_id, current.cohort, layout)
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.protocol.messages import Bytes32
 from flower_secure.protocol.wire import Message
@@ -29,6 +30,7 @@ class Layout(Message):
     carries: bytes = b""
     """Names the round whose held-back values every site adds, if any."""
     noise: NoiseTerms | None = None
+    resumes: Resumption | None = None
 
     @property
     def has_public_ranges(self) -> bool:

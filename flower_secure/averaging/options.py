@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flower_secure.averaging.layout import LEAST_KEEP
 from flower_secure.errors import SettingError
+from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.sum_noise import SumNoise
 
 
@@ -18,6 +19,7 @@ class AveragingOptions:
     noise: SumNoise | None = None
     keep: float = 1.0
     max_norm: float | None = None
+    resumes: Resumption | None = None
 
     def __post_init__(self) -> None:
         if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):

@@ -31,7 +31,7 @@ def released_update(
     """Return the site's update, evaluation or answer, or raise Refusal."""
     rules = gate.rules
     if task.purpose == TRAIN and terms is not None:
-        account = RunAccount(terms, sum_id, rules.ledger, memory)
+        account = RunAccount(terms, sum_id, rules.ledger, memory, task.resumes)
         return gate.release(noised_update(gate, task, account, min_sites))
     if task.purpose == TRAIN and rules.ledger is not None:
         return _trained_by_dp_client(Handoff(gate, task))

@@ -74,7 +74,7 @@ class AveragingWork(Work[Layout]):
             vector.write(update, values)
             share = member.protect(plan, request.brief, values)
         seconds = (self._train_seconds, time.perf_counter() - started - self._train_seconds)
-        if self.gate.rules.ledger is not None:
+        if self.gate.rules.hides_time:
             seconds = (0.0, 0.0)
         # A finer time would follow the size of a sampled batch.
         digits = 1 if any(dp_settings(update)) else 6
@@ -127,8 +127,11 @@ class AveragingWork(Work[Layout]):
             finally:
                 self._train_seconds = time.perf_counter() - started
 
-        task, terms = replace(self.task, run=timed_run), self.layout.noise
-        return released_update(self.gate, task, terms, work_id, min_sites, self.member.memory)
+        terms, resumes = self.layout.noise, self.layout.resumes
+        task = replace(self.task, run=timed_run, resumes=resumes)
+        # All parts of a resumed run are booked as one, so that they share its budget.
+        gate = self.gate if resumes is None else replace(self.gate, run=resumes.first_run)
+        return released_update(gate, task, terms, work_id, min_sites, self.member.memory)
 
 
 SUM_KINDS = (AveragingWork, BoundedWork)

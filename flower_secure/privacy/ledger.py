@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
@@ -11,6 +11,7 @@ from flower_secure.errors import SettingError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger_account import EXACT_KINDS, Account, Receipt
+from flower_secure.privacy.ledger_witness import Position, witnessing
 from flower_secure.privacy.terms import UNITS
 from flower_secure.setting_checks import require_choice, require_delta, require_positive
 
@@ -26,11 +27,15 @@ class Ledger:
     path
         The SQLite file.
     dataset
-        The site's name for the data. Spends add up under it, whichever rows it has.
+        The site's name for the data. Spends add up under it, whichever rows it has, and under
+        any name that differs from it only in case or in what does not show.
     cap, delta
         The ε that all runs together may reach, and the δ at which it is computed.
     unit
         What the cap protects: a "patient", or the whole "site". Noise for the other is refused.
+    witness
+        A folder in which each write notes how far the file has come. A file that is behind that
+        note is refused.
     """
 
     path: Path
@@ -38,6 +43,7 @@ class Ledger:
     cap: float
     delta: float = 1e-5
     unit: str = "patient"
+    witness: Path | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         # A relative path would mean a fresh budget in each working folder.
@@ -114,5 +120,14 @@ class Ledger:
         create
             False if the caller knows of earlier spends, so that a missing file is damage.
         """
-        with ledger_file.writing(self.path, create=create) as database:
-            yield Account(self, database)
+        if self.witness is None:
+            with ledger_file.writing(self.path, create=create) as database:
+                yield Account(self, database)
+            return
+        with witnessing(self.witness, self.path) as witness:
+            witness.require_file()
+            with ledger_file.writing(self.path, create=create) as database:
+                witness.require_reached(database)
+                yield Account(self, database)
+                position = Position.of(database)
+            witness.note(position)

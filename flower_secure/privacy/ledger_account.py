@@ -1,16 +1,18 @@
 """What can be read and written for one data set, while its ledger is locked."""
 
 import hashlib
-import hmac
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import damaged
+from flower_secure.privacy.ledger_names import among, spellings
+from flower_secure.privacy.ledger_patients import count_round
 from flower_secure.privacy.ledger_schema import now
 from flower_secure.privacy.terms import MODES, UNITS
 from flower_secure.setting_checks import require_choice, require_count
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
     from flower_secure.privacy.ledger import Ledger
 
 EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
-_TAG_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,17 @@ class Account:
     """A data set's entries, while the file is locked."""
 
     def __init__(self, ledger: "Ledger", database: sqlite3.Connection) -> None:
-        self._ledger, self._name, self._database = ledger, ledger.dataset, database
+        self._ledger, self._database = ledger, database
+        # Format 1 kept a data set's spellings apart. All are read, and the first is written.
+        self._names = spellings(database, ledger.dataset)
+        self._name, self._among = self._names[0], among(self._names)
 
     def events(self, run_id: int | None = None, purpose: str | None = None) -> list[GaussianEvent]:
         """List what has been charged, oldest first: all of it, or for one run or purpose."""
         rows = self._database.execute(
-            "SELECT noise_multiplier, sample_rate, steps FROM events WHERE dataset = ? "
+            f"SELECT noise_multiplier, sample_rate, steps FROM events WHERE dataset {self._among} "
             "AND run = coalesce(?, run) AND purpose = coalesce(?, purpose) ORDER BY id",
-            (self._name, None if run_id is None else _run_key(run_id), purpose),
+            (*self._names, None if run_id is None else _run_key(run_id), purpose),
         )
         return [GaussianEvent(*row) for row in rows]
 
@@ -148,38 +152,29 @@ class Account:
             "REPLACE INTO kept_values VALUES (?, ?, ?)", (self._name, key, value)
         )
 
-    def progress(self, run_id: int) -> str | None:
-        """Give what `keep_progress` last stored for a run."""
-        row = self._database.execute(
-            "SELECT progress FROM runs WHERE dataset = ? AND run = ?",
-            (self._name, _run_key(run_id)),
-        ).fetchone()
-        return None if row is None else str(row[0])
+    def progress(
+        self, run_id: int, combine: Callable[[list[str]], str] = itemgetter(0)
+    ) -> str | None:
+        """Give what `keep_progress` last stored for a run, under all spellings together."""
+        rows = self._database.execute(
+            f"SELECT progress FROM runs WHERE dataset {self._among} AND run = ? ORDER BY dataset",
+            (*self._names, _run_key(run_id)),
+        )
+        found = [str(progress) for (progress,) in rows]
+        return combine(found) if found else None
 
     def keep_progress(self, run_id: int, progress: str) -> None:
         """Store how far a run has come, so that a restart does not begin its budget again."""
+        run = _run_key(run_id)
         self._database.execute(
-            "REPLACE INTO runs VALUES (?, ?, ?)", (self._name, _run_key(run_id), progress)
+            f"DELETE FROM runs WHERE dataset {self._among} AND run = ?", (*self._names, run)
         )
+        self._database.execute("INSERT INTO runs VALUES (?, ?, ?)", (self._name, run, progress))
 
     def admit(self, patients: Sequence[str], limit: int) -> list[int]:
         """Count a round for each patient who has had fewer than `limit`, and give their indices."""
         require_count("max_rounds_per_patient", limit)
-        (key,) = self._database.execute("SELECT key FROM tag_key").fetchone()
-        # A key for each data set, so that the file does not link a patient across them.
-        key = hmac.digest(key, self._name.encode(), "sha256")
-        tags = [hmac.digest(key, patient.encode(), "sha256")[:_TAG_BYTES] for patient in patients]
-        rounds = dict(
-            self._database.execute(
-                "SELECT tag, rounds FROM patients WHERE dataset = ?", [self._name]
-            )
-        )
-        pool = [index for index, tag in enumerate(tags) if rounds.get(tag, 0) < limit]
-        self._database.executemany(
-            "REPLACE INTO patients VALUES (?, ?, ?)",
-            [(self._name, tag, rounds.get(tag, 0) + 1) for tag in sorted(tags[i] for i in pool)],
-        )
-        return pool
+        return count_round(self._database, self._names, patients, limit)
 
     def _terms(self) -> tuple[str, str, float, float]:
         return self._name, self._ledger.unit, float(self._ledger.cap), float(self._ledger.delta)
@@ -191,12 +186,13 @@ class Account:
                 f"the noise is per {unit}, but the site's dp-unit is {self._ledger.unit!r}",
             )
         kept = self._database.execute(
-            "SELECT unit FROM datasets WHERE name = ?", [self._name]
+            f"SELECT unit, name FROM datasets WHERE name {self._among} AND unit != ?",
+            (*self._names, unit),
         ).fetchone()
-        if kept not in (None, (unit,)):
+        if kept is not None:
             raise Refusal(
                 "ledger-unit",
-                f"the ledger counts ε per {kept[0]} for {self._name!r}, and this run per {unit}: "
+                f"the ledger counts ε per {kept[0]} for {kept[1]!r}, and this run per {unit}: "
                 "the two do not add up, so keep to one unit",
             )
 
@@ -207,8 +203,9 @@ class Account:
         if not total <= cap:
             raise Refusal(
                 "budget-spent",
-                f"this run would take {self._name!r} from ε = {spent_epsilon(past, delta):.4g} to "
-                f"{total:.4g} per {unit} (δ = {delta:g}), past its dp-epsilon-cap of {cap:g}",
+                f"this run would take {self._ledger.dataset!r} from "
+                f"ε = {spent_epsilon(past, delta):.4g} to {total:.4g} per {unit} (δ = {delta:g}), "
+                f"past its dp-epsilon-cap of {cap:g}",
             )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from flower_secure.errors import FileError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.ledger_names import among, folded
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,8 @@ class Statement:
         Every exact figure that left since `exact_since`, oldest first.
     exact_since
         When the file began to record them. None for format 1, which does not.
+    other_spellings
+        The other names under which the file holds this data set.
     """
 
     dataset: str
@@ -64,6 +67,7 @@ class Statement:
     runs: tuple[Run, ...]
     exact: tuple[ExactFigure, ...]
     exact_since: str | None
+    other_spellings: tuple[str, ...] = ()
 
     @property
     def epsilon(self) -> float:
@@ -81,29 +85,40 @@ def read_statements(path: Path) -> list[Statement]:
     if not os.path.isfile(path):
         raise FileError(f"there is no ledger at {path}: give the file that dp-ledger names")
     with ledger_file.reading(path) as database:
-        datasets = database.execute("SELECT * FROM datasets ORDER BY name").fetchall()
-        (since,) = database.execute("SELECT time FROM exact_since").fetchone()
-        return [
-            Statement(name, unit, cap, delta, _runs(database, name), _exact(database, name), since)
-            for name, unit, cap, delta in datasets
-        ]
+        alike: dict[tuple[str, str], list[str]] = {}
+        # The spelling that was charged last comes first, since its cap is the one to show.
+        for name, unit in database.execute(
+            "SELECT name, unit FROM datasets "
+            "ORDER BY (SELECT max(id) FROM events WHERE dataset = name) DESC, name"
+        ):
+            alike.setdefault((folded(name), unit), []).append(name)
+        return [_statement(database, names) for names in sorted(alike.values())]
 
 
-def _runs(database: sqlite3.Connection, dataset: str) -> tuple[Run, ...]:
+def _statement(database: sqlite3.Connection, names: list[str]) -> Statement:
+    query = "SELECT * FROM datasets WHERE name = ?"
+    name, unit, cap, delta = database.execute(query, names[:1]).fetchone()
+    (since,) = database.execute("SELECT time FROM exact_since").fetchone()
+    runs, exact = _runs(database, names), _exact(database, names)
+    return Statement(name, unit, cap, delta, runs, exact, since, tuple(names[1:]))
+
+
+def _runs(database: sqlite3.Connection, names: list[str]) -> tuple[Run, ...]:
     runs = database.execute(
-        "SELECT run, min(time) FROM events WHERE dataset = ? GROUP BY run ORDER BY min(id)",
-        [dataset],
+        f"SELECT run, min(time) FROM events WHERE dataset {among(names)} "
+        "GROUP BY run ORDER BY min(id)",
+        names,
     ).fetchall()
-    return tuple(_run(database, dataset, run, started) for run, started in runs)
+    return tuple(_run(database, names, run, started) for run, started in runs)
 
 
-def _run(database: sqlite3.Connection, dataset: str, run: str, started: str) -> Run:
+def _run(database: sqlite3.Connection, names: list[str], run: str, started: str) -> Run:
     events = []
     alike: dict[tuple[str, str, int | None, bool | None], list[GaussianEvent]] = {}
     for purpose, mode, colluders, has_ids, *release in database.execute(
         "SELECT purpose, mode, colluders, has_ids, noise_multiplier, sample_rate, steps "
-        "FROM events WHERE dataset = ? AND run = ? ORDER BY id",
-        (dataset, run),
+        f"FROM events WHERE dataset {among(names)} AND run = ? ORDER BY id",
+        (*names, run),
     ):
         events.append(event := GaussianEvent(*release))
         terms = (purpose, mode, colluders, None if has_ids is None else bool(has_ids))
@@ -113,11 +128,11 @@ def _run(database: sqlite3.Connection, dataset: str, run: str, started: str) -> 
     return Run(int(run), started, modes, tuple(events), spends)
 
 
-def _exact(database: sqlite3.Connection, dataset: str) -> tuple[ExactFigure, ...]:
+def _exact(database: sqlite3.Connection, spellings: list[str]) -> tuple[ExactFigure, ...]:
     rows = database.execute(
         "SELECT run, kind, names, times, first_time, last_time FROM exact "
-        "WHERE dataset = ? ORDER BY id",
-        [dataset],
+        f"WHERE dataset {among(spellings)} ORDER BY id",
+        spellings,
     )
     return tuple(
         ExactFigure(int(run), kind, tuple(json.loads(names)), times, first, last)

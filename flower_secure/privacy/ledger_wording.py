@@ -25,6 +25,8 @@ def describe(statement: Statement) -> Iterator[str]:
     """Give the lines that `flower-secure ledger` prints for one data set."""
     spent = statement.epsilon
     yield f"Data set {statement.dataset!r}"
+    if statement.other_spellings:
+        yield f"  Also spelt {', '.join(map(ascii, statement.other_spellings))}"
     yield f"  Unit   {_UNITS[statement.unit]}"
     yield f"  Cap    {_budget(statement.cap, statement)}"
     yield f"  Spent  {_budget(spent, statement)}"

@@ -17,6 +17,7 @@ ChangedUpdate = Literal["refuse", "allow"]
 
 # The keys that only a site with a ledger reads. Elsewhere they may be an app's own.
 GATE_KEYS = ("dp-evaluate", "dp-noise", "dp-changed-update", "dp-exact")
+MOST_REPLY_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class SiteRules:
         The analyses that may be answered without noise.
     compression
         Whether the site may send part of an update, and hold back the rest.
+    reply_seconds
+        How long a reply takes if it may have needed the rows, or 0 for as long as the work.
     """
 
     min_sites: int = 2
@@ -49,6 +52,12 @@ class SiteRules:
     changed_update: ChangedUpdate | None = None
     exact: Collection[str] = ()
     compression: bool = True
+    reply_seconds: float = 0.0
+
+    @property
+    def hides_time(self) -> bool:
+        """Whether the site keeps to itself how long it worked, which follows its rows."""
+        return self.ledger is not None or self.reply_seconds > 0
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:

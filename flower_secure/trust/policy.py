@@ -39,6 +39,8 @@ class Policy:
         The numeric metrics that may enter a sum, and the names that may leave in clear.
     dp
         The required DP, or None if none is required.
+    reply_seconds
+        See `SiteRules`.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
     """
@@ -72,6 +74,7 @@ class Policy:
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
         self.dp = self._required_dp()
+        self.reply_seconds = written.reply_seconds
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, StringConstraints, ValidationError
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.privacy.terms import Mode, Unit
-from flower_secure.sums.rules import ChangedUpdate, Evaluation
+from flower_secure.sums.rules import MOST_REPLY_SECONDS, ChangedUpdate, Evaluation
 from flower_secure.trust.documents import Fields, read_bytes
 
 FORMAT = 1
@@ -59,6 +59,7 @@ class PolicyFile(_Table):
     compression: bool = True
     metrics: list[_Text] = Field(default_factory=list)
     allow: list[_Text] = Field(default_factory=list)
+    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] = 0.0
     audit_log: _Text = "audit.jsonl"
     approved_bundles: list[_Digest] = Field(default_factory=list)
     dp: DPTable | None

@@ -82,6 +82,8 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         )
     return {
         "dp-ledger": str(path),
+        # So that it ends with the folder, which may be made again.
+        "dp-witness": str(path.parent),
         "dp-dataset": DATASET,
         "dp-epsilon-cap": kept.cap,
         "dp-delta": kept.delta,

@@ -1,0 +1,63 @@
+"""A site's sense of time: whether a request is still wanted, and when its reply may leave."""
+
+import logging
+import math
+import struct
+import time
+
+from flwr.app import Message, Metadata
+
+from flower_secure.errors import Refusal
+from flower_secure.protocol.base import Memory
+
+_log = logging.getLogger("flwr.secure")
+
+EXPIRED = "expired"
+_LEAD = "clock-lead"
+_SECONDS = struct.Struct(">d")
+
+
+def require_unexpired(request: Metadata, memory: Memory) -> None:
+    """Refuse a request for whose reply the coordinator no longer waits.
+
+    The least age of any request in this run is taken as how far the site's clock is ahead. So the
+    first request is never refused, and that one is a greeting, which costs nothing.
+    """
+    age = time.time() - request.created_at
+    lead = min(age, *_SECONDS.unpack(memory[_LEAD])) if _LEAD in memory else age
+    memory[_LEAD] = _SECONDS.pack(lead)
+    # A clock that is behind may be put right at any moment.
+    if (late := age - max(lead, 0) - request.ttl) > 0:
+        raise Refusal(EXPIRED, f"the coordinator stopped waiting for this reply {late:.0f} s ago")
+
+
+def dated_as(request: Metadata, reply: Message) -> Message:
+    """Give a reply its request's times, so that it shows nothing of the site's clock.
+
+    By its own times, the SuperLink would drop the reply of a site whose clock is ahead.
+    """
+    reply.metadata.created_at, reply.metadata.ttl = request.created_at, request.ttl
+    return reply
+
+
+class Padding:
+    """Holds one reply back, counting from when it was made."""
+
+    def __init__(self) -> None:
+        self._started, self._has_waited = time.monotonic(), False
+
+    def wait(self, seconds: float) -> None:
+        """Wait, once, until a whole multiple of `seconds` has passed."""
+        if not seconds or self._has_waited:
+            return
+        self._has_waited = True
+        worked = time.monotonic() - self._started
+        padded = seconds * max(1, math.ceil(worked / seconds))
+        if padded > seconds:
+            _log.warning(
+                "The work overran the site's reply-seconds of %g, so the reply leaves after %g s, "
+                "which the coordinator can see. Raise the setting.",
+                seconds,
+                padded,
+            )
+        time.sleep(max(0, self._started + padded - time.monotonic()))
