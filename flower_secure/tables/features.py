@@ -45,10 +45,9 @@ def encode_features(table: Table) -> NDArray[np.float32]:
 
 
 def encode(table: Table) -> Patients:
-    """Return features and classes, with ids that only tell this table's patients apart."""
-    ids = None
-    if table.schema.patient_column:
-        ids = pd.factorize(table.patients)[0].astype(f"U{len(str(len(table)))}")
+    """Return features and classes, with a hash of each patient's id, which stays at the site."""
+    # Numbering the patients would give one patient's removal a hold on all the others' ids.
+    ids = table.patients.astype(np.str_) if table.schema.patient_column else None
     return Patients(encode_features(table), table.labels().astype(np.float32), ids)
 
 

@@ -1,4 +1,8 @@
-"""A number from 0 to 1 for each patient, which no other patient's presence can change."""
+"""A number from 0 to 1 for each patient, which no other patient's presence can change.
+
+ε bounds what one patient changes, so whatever chooses among patients before the noise must go by
+these lots. A shuffle or a quota would let one patient move thousands. Lots are no secret.
+"""
 
 import hashlib
 
@@ -10,19 +14,41 @@ from flower_secure.tables.table import Table
 
 
 def draw_lots(table: Table, key: str) -> NDArray[np.float64]:
-    """Give each row its patient's lot: a keyed hash of the id, or else of the row's values.
-
-    Rows that are alike are numbered first, or they would all draw the same lot. Removing any one
-    of them then removes one lot, and leaves the others to rows that are no different.
-    """
+    """Give each row its patient's lot: a keyed hash of the id, or else of the row's values."""
     if table.schema.patient_column:
-        return _uniform(table.patients, key)
-    contents = pd.util.hash_pandas_object(table.values(), index=False)
-    turns = contents.groupby(contents.to_numpy()).cumcount().to_numpy(np.uint64)
-    return _uniform(contents.to_numpy() + turns, key)
+        return lots_of(table.patients, key)
+    return lots_of(name_rows(table.values().reindex(range(len(table)))), key)
 
 
-def _uniform(names: NDArray[np.uint64], key: str) -> NDArray[np.float64]:
-    salt = np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8")[0]
-    mixed: NDArray[np.uint64] = pd.util.hash_array(pd.util.hash_array(names ^ salt) + salt)
-    return (mixed >> np.uint64(11)) * 2.0**-53
+def name_rows(values: pd.DataFrame) -> NDArray[np.uint64]:
+    """Make up ids for rows of numbers that have none.
+
+    Rows that are alike are numbered, or they would all draw the same lot. Removing any one of
+    them then removes one lot, and leaves the others to rows that are no different.
+    """
+    names = np.zeros(len(values), np.uint64)
+    for _, column in values.items():
+        # NaN has many spellings in bytes.
+        names = _mix(names, _scramble(column.fillna(np.inf).to_numpy()))
+    turns = np.arange(len(values))
+    if len(values.columns):
+        # The values decide what is alike, because rows can be made to share a hash.
+        suspects = values[pd.Series(names).duplicated(keep=False).to_numpy()]
+        alike = suspects.groupby(list(values.columns), dropna=False, sort=False)
+        turns = alike.cumcount().reindex(values.index, fill_value=0).to_numpy()
+    return _mix(names, turns.astype(np.uint64))
+
+
+def lots_of(ids: NDArray[np.uint64], key: str) -> NDArray[np.float64]:
+    """Lots under different keys are unrelated."""
+    first, second = np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8")[:2]
+    return (_mix(_mix(ids, first), second) >> np.uint64(11)) * 2.0**-53
+
+
+def _mix(state: NDArray[np.uint64], more: NDArray[np.uint64] | np.uint64) -> NDArray[np.uint64]:
+    return _scramble(state + more + np.uint64(1))
+
+
+def _scramble(numbers: NDArray[np.generic]) -> NDArray[np.uint64]:
+    scrambled: NDArray[np.uint64] = pd.util.hash_array(numbers)
+    return scrambled

@@ -37,10 +37,22 @@ def pool(parts: Sequence[Patients]) -> Patients:
     return Patients(features, np.concatenate([part.labels for part in parts]))
 
 
+def count_classes(parts: Sequence[Patients]) -> int:
+    return len(np.unique(np.concatenate([part.labels for part in parts])))
+
+
+def hold_out_by_lot(patients: Patients, lots: NDArray[np.float64]) -> tuple[Patients, Patients]:
+    """Return training rows and test rows, each in the order of their lots."""
+    order = np.argsort(lots, kind="stable")
+    held = lots[order] < TEST_SHARE
+    return patients.take(order[~held]), patients.take(order[held])
+
+
 def hold_out(patients: Patients, seed: int) -> tuple[Patients, Patients]:
     """Return shuffled training rows and test rows, with the same prevalence in both.
 
-    A patient's rows stay together, and count as the class of the first.
+    A patient's rows stay together, and count as the class of the first. Only for public or
+    generated data: one patient's removal moves many others, which no ε allows.
     """
     ids = np.arange(len(patients)) if patients.ids is None else patients.ids
     _, first_rows, owners = np.unique(ids, return_index=True, return_inverse=True)

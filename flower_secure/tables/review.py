@@ -4,7 +4,6 @@ import numpy as np
 
 from flower_secure.tables.features import digest, feature_names
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.sites import FEWEST_PATIENTS
 from flower_secure.tables.table import Table
 
 
@@ -21,10 +20,7 @@ def describe_draft(schema: Schema) -> str:
 
 
 def describe_site(site: Table) -> str:
-    patients = site.count_patients()
-    parts = [f"{len(site):,} rows", f"{patients:,} patients"]
-    if patients < FEWEST_PATIENTS:
-        parts[-1] += f" (training needs {FEWEST_PATIENTS})"
+    parts = [f"{len(site):,} rows", f"{site.count_patients():,} patients"]
     if site.schema.label:
         counts = np.bincount(site.labels(), minlength=len(site.schema.classes))
         parts.append("classes " + " / ".join(f"{count:,}" for count in counts))

@@ -1,4 +1,8 @@
-"""Divide tables among sites, and each site's patients into training and test rows."""
+"""Divide tables among sites, and each site's patients into training and test rows.
+
+A patient's site and side depend on that patient alone. So no size or share is exact, and a site may
+have no rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +13,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.setting_checks import require_count
 from flower_secure.tables.features import encode
-from flower_secure.tables.patients import Patients, hold_out
+from flower_secure.tables.lots import draw_lots
+from flower_secure.tables.patients import Patients, hold_out_by_lot
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table, read_table
 
-FEWEST_PATIENTS = 10
+# Up to so many sites, or patients at two sites, are too few to point to a wrong schema.
+_FEW = 10
+_IF_LOCAL = 'if each site numbers its own patients, put patient_ids = "local" in the schema'
 
 
 def read_sites(files: Sequence[Path], schema: Schema) -> list[Table]:
@@ -36,34 +44,26 @@ def divide(table: Table, sites: int, seed: int, skew: float | None = None) -> li
     """Deal one table's patients to virtual sites, evenly or with a skew in their labels.
 
     `skew` is the α of a Dirichlet distribution, from which each class draws its sites' shares:
-    0.1 is strong and 10 is slight. Every site gets at least `FEWEST_PATIENTS`.
+    0.1 is strong and 10 is slight. A patient counts as the class of their first row.
     """
-    _require_patients(table)
-    owners, _ = pd.factorize(table.patients)
-    count = int(owners.max()) + 1
-    if not 1 <= sites <= count // FEWEST_PATIENTS:
-        allowed = f"1 to {count // FEWEST_PATIENTS}, to give each site {FEWEST_PATIENTS} patients"
-        raise SettingError("sites", sites, allowed)
+    require_count("sites", sites)
     if skew is not None and not 0 < skew < np.inf:
         raise SettingError("skew", skew, "a number above 0")
-    generator = np.random.default_rng(seed)
-    shuffled = generator.permutation(count)
-    homes = np.empty(count, dtype=np.intp)
-    homes[shuffled] = np.arange(count) % sites
+    lots = draw_lots(table, f"site {seed}")
+    homes = (lots * sites).astype(np.intp)
     if skew is not None:
-        classes = table.first_rows().labels()
-        rest = shuffled[FEWEST_PATIENTS * sites :]
-        for label in np.unique(classes):
-            members = rest[classes[rest] == label]
-            shares = generator.dirichlet(np.full(sites, skew))
-            homes[members] = generator.choice(sites, len(members), p=shares)
-    return _part(table, homes[owners], [f"site {number + 1}" for number in range(sites)])
+        classes = table.first_rows().labels()[pd.factorize(table.patients)[0]]
+        generator = np.random.default_rng(seed)
+        # The schema's classes, since one patient may be all that the rows have of a class.
+        for label in range(len(table.schema.classes)):
+            bounds = generator.dirichlet(np.full(sites, skew)).cumsum()[:-1]
+            homes[classes == label] = np.searchsorted(bounds, lots[classes == label], "right")
+    return _part(table, homes, [f"site {number + 1}" for number in range(sites)])
 
 
 def split(site: Table, seed: int) -> tuple[Patients, Patients]:
     """Return a site's encoded training and test rows, with each patient on one side."""
-    _require_patients(site)
-    return hold_out(encode(site), seed)
+    return hold_out_by_lot(encode(site), draw_lots(site, f"side {seed}"))
 
 
 def require_classes(sites: Sequence[Table]) -> None:
@@ -73,14 +73,6 @@ def require_classes(sites: Sequence[Table]) -> None:
         raise FileError(
             f"{files}, column {sites[0].schema.label!r}: every row has the same class, "
             "so there is nothing to learn"
-        )
-
-
-def _require_patients(site: Table) -> None:
-    if (count := site.count_patients()) < FEWEST_PATIENTS:
-        raise FileError(
-            f"{_place(site)}: this site has {count} patient{'s' * (count != 1)}, and training "
-            f"needs {FEWEST_PATIENTS}: leave it out, or join it with another"
         )
 
 
@@ -94,7 +86,7 @@ def _by_site_column(table: Table) -> list[Table]:
         return [table]
     sites = table.sites.remove_unused_categories()
     count = len(sites.categories)
-    if count > max(len(table) // 2, FEWEST_PATIENTS):
+    if count > max(len(table) // 2, _FEW):
         raise FileError(f"{_place(table)}: it has {count:,} values, too many to be the sites")
     return _part(table, sites.codes, sites.categories.tolist())
 
@@ -122,12 +114,14 @@ def _keep_at_first_site(sites: list[Table]) -> list[Table]:
                 f"{site.path}, row {site.rows[again.argmax()]}, "
                 f"column {site.schema.patient_column!r}"
             )
-            if again.mean() > 0.5:
+            twice = len(pd.unique(site.patients[again]))
+            if twice > max(site.count_patients() / 2, _FEW):
                 raise FileError(
-                    f"{place}: most of this site's patients are at another site too: if each site "
-                    'numbers its own patients, put patient_ids = "local" in the schema'
+                    f"{place}: most of this site's patients are at another site too: {_IF_LOCAL}"
                 )
             note = f"{place}: the patient is at another site, so left out ({again.sum():,} rows)"
+            if twice > site.count_patients() / 2:
+                note += f": {_IF_LOCAL}"
             site = replace(site.take(np.flatnonzero(~again)), notes=(*site.notes, note))
         kept.append(site)
     return kept

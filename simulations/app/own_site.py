@@ -19,7 +19,6 @@ from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema
-from flower_secure.tables.sites import FEWEST_PATIENTS
 from flower_secure.tables.table import read_table
 
 
@@ -63,10 +62,8 @@ def _path(node_config: UserConfig, key: str) -> Path:
 
 @lru_cache(maxsize=1)
 def _read(path: Path, schema: Schema, _fingerprint: str) -> Patients:
-    """Take every row. A held-out part would depend on the other rows, which ε does not allow."""
+    """Take every row, however few: a refusal would tell the coordinator how many there are."""
     table = read_table(path, schema)
     for note in table.notes:
         logging.getLogger("flwr").warning("%s", note)
-    if table.count_patients() < FEWEST_PATIENTS:
-        raise FileError(f"{path} has fewer than the {FEWEST_PATIENTS} patients that training needs")
     return encode(table)

@@ -21,6 +21,8 @@ MODEL_FORMAT = 1
 MODEL_FORMAT_KEY = "flower-secure-format"
 # The metadata of a model for tables. Sites are sent the last, to compare with their own schemas.
 SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
+# A note for every problem on the user's files.
+NOT_COVERED = "ε covers the model. It does not cover the scores, the report or the logs."
 
 
 class Classifier(Protocol):
@@ -46,6 +48,7 @@ class Source:
     sites: int
     seed: int
     files: tuple[Path, ...] = ()
+    public_size: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -52,10 +52,10 @@ def train_baselines(problem: Problem, settings: Settings, parameters: int) -> Ba
 
 
 def _train_alone(baselines: Baselines, problem: Problem, seed: int) -> None:
-    able = [place for place, site in enumerate(problem.sites) if np.ptp(site.labels) > 0]
+    able = [place for place, site in enumerate(problem.sites) if len(np.unique(site.labels)) > 1]
     if unable := len(problem.sites) - len(able):
         baselines.left_out.append(
-            f"Sites whose rows are all of one class cannot train alone: {unable} of "
+            f"Sites with no rows, or rows of one class, cannot train alone: {unable} of "
             f"{len(problem.sites)}."
         )
     if len(able) > MOST_SITES_ALONE:

@@ -1,28 +1,54 @@
 """A hospital's images from an .npz file. Errors name the file and the array, never a value."""
 
+import hashlib
 import zipfile
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
-from flower_secure.tables.patients import Patients
+from flower_secure.tables.lots import lots_of, name_rows
+from flower_secure.tables.patients import Patients, hold_out_by_lot
 
 MOST_CLASSES = 100
 _IMAGES_AT_ONCE = 64
+_ARRAYS = ("images", "labels", "patients", "classes")
 
 
-def read_images(path: Path, side: int) -> Patients:
-    """Return images of shape (rows, channels, side, side), with values from −1 to 1."""
+@dataclass(frozen=True, eq=False, repr=False)
+class ImageFile:
+    """`names` has a hash of each image's patient, and `classes` is the number the file states."""
+
+    rows: Patients
+    names: NDArray[np.uint64]
+    classes: int | None
+
+    def split(self, seed: int) -> tuple[Patients, Patients]:
+        """Return training and test rows. A patient's side depends on that patient alone."""
+        return hold_out_by_lot(self.rows, lots_of(self.names, f"side {seed}"))
+
+
+def read_images(path: Path, side: int) -> ImageFile:
+    """The images get the shape (rows, channels, side, side), and values from −1 to 1."""
     arrays = _read_arrays(path)
     images = _checked_images(path, arrays["images"])
-    labels = _checked_labels(path, arrays["labels"], len(images))
+    classes = _checked_classes(path, arrays["classes"]) if "classes" in arrays else None
+    labels = _checked_labels(path, arrays["labels"], len(images), classes or MOST_CLASSES)
     ids = _checked_ids(path, arrays["patients"], len(images)) if "patients" in arrays else None
-    return Patients(_resized(images, side), labels, ids)
+    names = _name_images(images, labels) if ids is None else pd.util.hash_array(ids.astype(object))
+    return ImageFile(Patients(_resized(images, side), labels, ids), names, classes)
+
+
+def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[np.uint64]:
+    digests = b"".join(hashlib.sha256(image.tobytes()).digest() for image in images)
+    words = np.frombuffer(digests, "<u8").reshape(len(images), -1)
+    return name_rows(pd.DataFrame(words).assign(label=labels))
 
 
 def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
@@ -31,7 +57,7 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
             for name in ("images", "labels"):
                 if name not in archive:
                     raise FileError(f"{path} has no array named {name!r}")
-            present = (name for name in ("images", "labels", "patients") if name in archive)
+            present = (name for name in _ARRAYS if name in archive)
             return {name: _read_array(path, archive, name) for name in present}
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
@@ -62,10 +88,18 @@ def _checked_images(path: Path, images: NDArray[Any]) -> NDArray[Any]:
     return images
 
 
-def _checked_labels(path: Path, labels: NDArray[Any], rows: int) -> NDArray[np.float32]:
+def _checked_classes(path: Path, count: NDArray[Any]) -> int:
+    if count.size != 1 or count.dtype.kind not in "iu" or not 2 <= count.item() <= MOST_CLASSES:
+        raise FileError(f"{path}: 'classes' must be one whole number from 2 to {MOST_CLASSES}")
+    return int(count.item())
+
+
+def _checked_labels(
+    path: Path, labels: NDArray[Any], rows: int, classes: int
+) -> NDArray[np.float32]:
     labels = _one_for_each_image(path, "labels", labels, rows)
-    if labels.dtype.kind not in "biuf" or not np.isin(labels, np.arange(MOST_CLASSES)).all():
-        raise FileError(f"{path}: 'labels' must be whole numbers from 0 to {MOST_CLASSES - 1}")
+    if labels.dtype.kind not in "biuf" or not np.isin(labels, np.arange(classes)).all():
+        raise FileError(f"{path}: 'labels' must be whole numbers from 0 to {classes - 1}")
     return labels.astype(np.float32)
 
 

@@ -1,7 +1,7 @@
 """A CNN of five million parameters, on generated images or on the user's."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,18 +11,18 @@ from torch import nn
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.models.network import TorchClassifier
-from flower_secure.simulations.models.problem import Problem, Source
+from flower_secure.simulations.models.problem import NOT_COVERED, Problem, Source
 from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.dealing import split_among_sites
-from flower_secure.simulations.scenarios.image_files import read_images
-from flower_secure.tables.patients import Patients, hold_out, pool
+from flower_secure.simulations.scenarios.image_files import ImageFile, read_images
+from flower_secure.tables.patients import Patients, count_classes, hold_out, pool
 
 SIDE = 64
 GENERATED_IMAGES = 8000
-LEAST_PATIENTS = 4
-NOT_COVERED = (
-    "ε does not cover the scores, the choice of the held-out quarter, the number of classes, or "
-    "the number of patients to one digit."
+COUNTED_CLASSES = (
+    "The number of classes was taken from the labels, and ε does not cover it: state it in an "
+    "array named 'classes'."
 )
 
 RECIPE = Recipe(
@@ -44,7 +44,7 @@ def build_cnn(channels: int = 1, outputs: int = 1) -> nn.Module:
 
 def load(source: Source) -> Problem:
     if source.files:
-        return _from_files(source.files, source.seed)
+        return _from_files(source)
     training, test = hold_out(generate_scans(GENERATED_IMAGES, source.seed), source.seed)
     return Problem(
         title="Bright spots in made-up scans",
@@ -74,25 +74,27 @@ def generate_scans(count: int, seed: int) -> Patients:
     return Patients((2 * brightness - 1)[:, None], labels)
 
 
-def _from_files(files: Sequence[Path], seed: int) -> Problem:
+def _from_files(source: Source) -> Problem:
+    files = source.files
     hospitals = {path: read_images(path, SIDE) for path in files}
-    channels = hospitals[files[0]].features.shape[1]
-    for path, rows in hospitals.items():
-        if rows.features.shape[1] != channels:
+    channels = hospitals[files[0]].rows.features.shape[1]
+    for path, file in hospitals.items():
+        if file.rows.features.shape[1] != channels:
             raise FileError(f"{path} and {files[0]} must both be grey, or both in colour")
-        if rows.count_patients() < LEAST_PATIENTS:
-            raise FileError(f"{path} must have {LEAST_PATIENTS} patients or more")
-    sites, tests = zip(*(hold_out(rows, seed) for rows in hospitals.values()), strict=True)
-    if len(np.unique(np.concatenate([test.labels for test in tests]))) < 2:
-        raise FileError("'labels' must have two classes, each with enough images to hold some out")
-    classes = 1 + int(max(rows.labels.max() for rows in hospitals.values()))
+    sites, tests = zip(*(file.split(source.seed) for file in hospitals.values()), strict=True)
+    if min(count_classes(sites), count_classes(tests)) < 2:
+        raise FileError("'labels' must have two classes, with enough patients to hold some out")
     notes = [
         f"{path.name} has no 'patients' array, so ε takes each of its images for one patient."
-        for path, rows in hospitals.items()
-        if rows.ids is None
+        for path, file in hospitals.items()
+        if file.rows.ids is None
     ]
-    # Only the order of magnitude, which distributed and central noise need for their divisor.
-    size = int(float(f"{sum(site.count_patients() for site in sites):.0e}"))
+    if (classes := _stated_classes(hospitals)) is None:
+        classes = 1 + int(max(file.rows.labels.max() for file in hospitals.values()))
+        notes.append(COUNTED_CLASSES)
+    if source.public_size is None:
+        notes.append(public_size.NOT_COVERED)
+    size, warnings = public_size.choose(source.public_size, sites)
     return Problem(
         title="Your images",
         generated=False,
@@ -103,8 +105,17 @@ def _from_files(files: Sequence[Path], seed: int) -> Problem:
         names=[path.stem for path in files],
         site_tests=tests,
         notes=[*notes, NOT_COVERED],
+        file_notes=warnings,
         metadata=_describe_input(channels),
     )
+
+
+def _stated_classes(hospitals: Mapping[Path, ImageFile]) -> int | None:
+    first, *others = hospitals
+    for path in others:
+        if hospitals[path].classes != hospitals[first].classes:
+            raise FileError(f"{path} and {first} must have the same 'classes', or both have none")
+    return hospitals[first].classes
 
 
 def _describe_input(channels: int) -> dict[str, str]:

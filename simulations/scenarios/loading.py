@@ -12,7 +12,7 @@ def load_problem(settings: Settings) -> Problem:
     """Raises FileError for a file of the user's that cannot be used."""
     if settings.scenario == TABLES:
         return _load(settings.preset.module, settings, fingerprint(settings.shared_files))
-    source = Source(settings.num_sites, settings.seed, settings.files)
+    source = Source(settings.num_sites, settings.seed, settings.files, settings.public_size)
     return _load(settings.preset.module, source, fingerprint(settings.files))
 
 

@@ -7,13 +7,20 @@ import numpy as np
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.models.problem import ENCODING_KEY, MODEL_KEY, SCHEMA_KEY, Problem
+from flower_secure.simulations.models.problem import (
+    ENCODING_KEY,
+    MODEL_KEY,
+    NOT_COVERED,
+    SCHEMA_KEY,
+    Problem,
+)
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import limits
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.patients import Patients, pool
+from flower_secure.tables.patients import Patients, count_classes, pool
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.sites import divide, read_sites, require_classes, split
@@ -28,6 +35,7 @@ BY_PATIENT = (
     "Under noise a patient's rows count as one, and the scores count rows: the mean risk is too "
     "low if patients with many rows are at more risk."
 )
+NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."
 
 
 def load(settings: Settings) -> Problem:
@@ -36,27 +44,25 @@ def load(settings: Settings) -> Problem:
         return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
     sites = _read_sites(settings, schema)
     training, tests = zip(*(split(site, settings.seed) for site in sites), strict=True)
-    test = pool(tests)
-    if len(np.unique(test.labels)) < 2:
+    if min(count_classes(training), count_classes(tests)) < 2:
         raise FileError(
             f"{', '.join(map(str, settings.files))}, column {schema.label!r}: too few patients "
-            "are outside the largest class to hold some out for the test"
+            "are outside the largest class to have some in both training and test, with this seed"
         )
-    patients = sum(rows.count_patients() for rows in training)
-    size = settings.public_size or int(float(f"{patients:.0e}"))
+    size, warnings = public_size.choose(settings.public_size, training)
     problem = _without_rows(replace(settings, sites=len(sites)), schema, size)
     return replace(
         problem,
         sites=training,
-        test=test,
+        test=pool(tests),
         names=[site.name for site in sites],
         site_tests=tests,
-        notes=[*problem.notes, _not_covered(settings)],
-        file_notes=[note for site in sites for note in site.notes],
+        notes=[*problem.notes, *_not_covered(settings, schema)],
+        file_notes=[*(note for site in sites for note in site.notes), *warnings],
     )
 
 
-def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Problem:
+def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
     width = len(feature_names(schema))
     if not width:
         raise FileError("the schema leaves no number or category to learn from")
@@ -66,7 +72,7 @@ def _without_rows(settings: Settings, schema: Schema, public_size: int) -> Probl
         sites=[],
         test=Patients(np.empty((0, width), np.float32), np.empty(0, np.float32)),
         model=table_model(settings.model, schema),
-        recipe=table_recipe(settings, public_size),
+        recipe=table_recipe(settings, size),
         classes=schema.classes,
         unit_name=None if schema.patient_column else "row at one site",
         notes=list(_notes(schema)),
@@ -107,6 +113,9 @@ def _notes(schema: Schema) -> Iterator[str]:
         yield f"The risk is that of {schema.label!r} being {schema.classes[1]!r}."
 
 
-def _not_covered(settings: Settings) -> str:
-    size = "" if settings.public_size else ", the number of patients to one digit"
-    return f"ε does not cover the scores{size} or the choice of the held-out quarter."
+def _not_covered(settings: Settings, schema: Schema) -> Iterator[str]:
+    if settings.public_size is None:
+        yield public_size.NOT_COVERED
+    if schema.site_column is not None:
+        yield NAMED_SITES
+    yield NOT_COVERED

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -17,13 +19,12 @@ def test_dividing_is_seeded_and_keeps_patients_whole(frame, schema, write, skew)
     sites = divide(table, 4, 0, skew)
     assert_disjoint(sites)
     assert sorted(np.concatenate([site.rows for site in sites])) == table.rows.tolist()
-    assert min(site.count_patients() for site in sites) >= 10
     assert sites[0].rows.tolist() == divide(table, 4, 0, skew)[0].rows.tolist()
     assert sites[0].rows.tolist() != divide(table, 4, 1, skew)[0].rows.tolist()
-    prevalences = [site.first_rows().labels().mean() for site in sites]
+    prevalences = [site.first_rows().labels().mean() for site in sites if len(site)]
     assert (np.ptp(prevalences) > 0.4) == (skew is not None)
     with pytest.raises(SettingError, match="sites"):
-        divide(table, 100, 0, skew)
+        divide(table, 0, 0, skew)
 
 
 def test_a_patient_is_on_one_side(frame, schema, write):
@@ -51,9 +52,50 @@ def test_sites_that_number_their_own_patients_must_say_so(frame, schema, write):
     assert [(site.name, len(site)) for site in sites] == [("north", 400), ("south", 400)]
 
 
-def test_a_site_with_three_rows_cannot_train(frame, schema, write):
-    with pytest.raises(FileError, match=r"site\.csv: this site has 3 patients"):
-        split(read_table(write(frame.head(3)), schema), seed=0)
+@pytest.mark.parametrize("skew", [None, 0.01])
+@pytest.mark.parametrize("patient_column", ["patient_id", None])
+def test_there_may_be_more_sites_than_patients(frame, draft, write, skew, patient_column):
+    table = read_table(write(frame.head(3)), draft(frame, patient_column=patient_column))
+    sites = divide(table, 500, 0, skew)
+    assert len(sites) == 500
+    assert sum(len(side) for site in sites for side in split(site, 0)) == 3
+
+
+def test_a_tiny_site_may_share_its_patients_with_another(frame, schema, write):
+    _, tiny = read_sites([write(frame, "north.csv"), write(frame.head(3), "south.csv")], schema)
+    assert len(tiny) == 0
+    assert 'patient_ids = "local"' in tiny.notes[-1]
+
+
+def placed(table, skew):
+    """Count each kind of row, with its id, at each site and on each side."""
+    return Counter(
+        (site.name, side, row.tobytes(), label, None if part.ids is None else part.ids[at])
+        for site in divide(table, 3, 0, skew)
+        for side, part in enumerate(split(site, 0))
+        for at, (row, label) in enumerate(zip(part.features, part.labels, strict=True))
+    )
+
+
+@pytest.mark.parametrize("skew", [None, 0.5])
+@pytest.mark.parametrize(
+    "roles",
+    [
+        {},
+        {"patient_column": None},
+        {"patient_column": None, "drop": ["patient_id", "age", "cost"]},  # Most rows are alike.
+    ],
+)
+def test_removing_a_patient_moves_nobody_else(frame, draft, write, roles, skew):
+    schema = draft(frame, **({"label": "stage"} | roles))
+    # The first patient is all that there is of a class.
+    frame["stage"] = np.where(frame.patient_id == frame.patient_id[0], 1, frame.stage.clip(2))
+    owners = frame.patient_id if schema.patient_column else frame.index
+    everyone = placed(read_table(write(frame), schema), skew)
+    for gone in owners[:6]:
+        others = placed(read_table(write(frame[owners != gone], "other.csv"), schema), skew)
+        assert not others - everyone
+        assert (everyone - others).total() == (owners == gone).sum()
 
 
 def test_one_class_is_refused_only_if_all_sites_share_it(frame, schema, write):

@@ -103,6 +103,7 @@ def _refuse_ignored_settings(settings: Declared) -> None:
     of_tables = [field.name for field in fields(settings) if declaration_of(field).of_tables]
     for ignored, when, names in (
         (settings.scenario != TABLES, f"in scenario {settings.scenario}", of_tables),
+        (settings.scenario != TABLES and not settings.data, "with built-in data", ("public_size",)),
         (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap")),
         (settings.aggregation != "paillier", aggregation, ("threshold", "key_bits", "scheme")),
         (settings.aggregation == "plain", aggregation, ("min_sites", "bits", "keep")),

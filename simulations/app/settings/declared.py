@@ -81,7 +81,7 @@ class Declared:
         metavar="ALPHA",
     )
     model: str = _of_tables("logistic", _MODEL, f"{_MODEL.allowed}.", metavar="NAME")
-    public_size: int | None = _of_tables(
+    public_size: int | None = setting(
         None, whole(1, 10**9), "A public, round figure for the patients of all sites.", metavar="N"
     )
     aggregation: str = _by_scenario(

@@ -21,12 +21,14 @@ from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.simulations.app.output import write_results
 from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
-from flower_secure.simulations.scenarios import own_tables
+from flower_secure.simulations.report.completion import complete_report
+from flower_secure.simulations.scenarios import own_tables, public_size
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
+from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema_file import load_schema, schema_text
 from tests.simulation_grid import grid_for
 
@@ -159,7 +161,9 @@ def test_a_patient_is_at_one_site_and_on_one_side(one_file, split):
     ages = [set(part.features[:, 0]) for part in parts]
     assert sum(map(len, ages)) == len(set().union(*ages)) == 300
     assert [2 * part.count_patients() for part in parts] == list(map(len, parts))
-    assert (np.ptp([site.labels.mean() for site in problem.sites]) > 0.3) == ("skew" in split)
+    assert (np.ptp([site.labels.mean() for site in problem.sites if len(site)]) > 0.3) == (
+        "skew" in split
+    )
     assert ("=1+1" in problem.names) == ("site_column" in split)
 
 
@@ -181,7 +185,6 @@ def test_the_tables_are_read_once_for_all_messages(one_file, monkeypatch):
     ("damage", "line"),
     [
         (lambda rows: rows.drop(columns="age"), r"south\.csv, column 'age': there is no such"),
-        (lambda rows: rows[:3], r"south\.csv: this site has 2 patients"),
         (lambda rows: rows.assign(ward="east"), r"south\.csv, row 2 and \d+ more, column 'ward'"),
     ],
 )
@@ -315,16 +318,59 @@ def test_a_site_with_another_schema_declines(deployment, tmp_path):
         run(settings, grid_for(settings, sites))
 
 
-@pytest.mark.parametrize(
-    ("rows", "line"),
-    [(visits(60).assign(ward="east"), "column 'ward'"), (visits(60)[:3], "fewer than the 10")],
-)
-def test_a_file_s_error_stays_at_the_site(deployment, caplog, rows, line):
+@pytest.mark.parametrize("noise", ["local", "distributed"])
+def test_a_deployed_site_with_one_patient_trains(deployment, noise):
     settings, sites = deployment
-    write(sites[0]["data"], rows)
+    write(sites[0]["data"], visits(1))
+    settings = replace(settings, noise=noise, public_size=200, rounds=1)
+    assert run(settings, grid_for(settings, sites))["history"][0]["sites_counted"] == 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"noise": "distributed", "model": "mlp"},
+        {"noise": "off"},
+        {"noise": "off", "aggregation": "plain"},
+    ],
+)
+def test_sites_with_three_patients_or_none_stop_nothing(deployment, tmp_path, change):
+    settings, sites = deployment
+    tiny = write(tmp_path / "tiny.csv", visits(3, first=7000))
+    # Its patient stays at the first site.
+    emptied = write(tmp_path / "emptied.csv", visits(1))
+    data = join_files([sites[0]["data"], tiny, emptied])
+    settings = replace(settings, data=data, rounds=1, min_sites=None, **change)
+    problem = load_problem(settings)
+    assert len(problem.sites[2]) == 0
+    assert run(settings)["history"][0]["sites_counted"] == 3
+    report = complete_report(Path(settings.out), problem, settings, leakage_audit=False)
+    assert "Sites with no rows" in report.read_text()
+
+
+def test_a_size_from_the_rows_is_said_to_be_outside_epsilon(one_file):
+    assert public_size.NOT_COVERED in load_problem(one_file).notes
+    stated = load_problem(replace(one_file, public_size=123))
+    assert public_size.NOT_COVERED not in stated.notes
+    assert stated.recipe.public_size == 123
+
+
+@pytest.mark.parametrize(
+    ("patients", "size", "warned"),
+    [(148, 100, False), (149, 100, True), (150, 200, True), (151, 200, False)],
+)
+def test_a_size_that_one_patient_decides_is_warned_of(patients, size, warned):
+    site = Patients(np.zeros((patients, 1)), np.zeros(patients))
+    assert public_size.choose(None, [site]) == (size, [public_size.ON_THE_EDGE] * warned)
+
+
+def test_a_file_s_error_stays_at_the_site(deployment, caplog):
+    settings, sites = deployment
+    write(sites[0]["data"], visits(60).assign(ward="east"))
     with pytest.raises(RoundError, match="1 × no-data") as failure:
         run(settings, grid := grid_for(settings, sites))
-    assert line in caplog.text
+    assert "column 'ward'" in caplog.text
     assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
 
 

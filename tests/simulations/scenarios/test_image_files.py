@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from flower_secure.simulations.app.settings import Settings, join_files
 from flower_secure.simulations.scenarios.image_files import read_images
 from flower_secure.simulations.scenarios.loading import load_problem
 
-ROWS = 8
+ROWS = 24
 
 
 def write(path, seed=0, **changes):
@@ -16,15 +18,17 @@ def write(path, seed=0, **changes):
     return path
 
 
-def task_of(*paths):
-    return load_problem(Settings(scenario="imaging", data=join_files(list(map(str, paths)))))
+def task_of(*paths, **settings):
+    data = join_files(list(map(str, paths)))
+    return load_problem(Settings(scenario="imaging", data=data, **settings))
 
 
 @pytest.mark.parametrize("white", [np.uint8(255), np.float16(1), np.float64(1)])
 def test_images_are_scaled_by_constants_and_keep_their_channels(tmp_path, white):
     images = np.zeros((ROWS, 100, 30, 3), type(white))
     images[:, :50, :, 0] = white
-    rows = read_images(write(tmp_path / "a.npz", images=images, labels=np.ones((ROWS, 1))), side=4)
+    path = write(tmp_path / "a.npz", images=images, labels=np.ones((ROWS, 1)))
+    rows = read_images(path, side=4).rows
     assert (rows.features.shape, rows.labels.shape) == ((ROWS, 3, 4, 4), (ROWS,))
     assert rows.features[0, :, :, 0] == pytest.approx(np.array([[1, 1, -1, -1], *[[-1] * 4] * 2]))
 
@@ -45,7 +49,9 @@ def test_images_are_scaled_by_constants_and_keep_their_channels(tmp_path, white)
         ({"labels": np.full(ROWS, -1)}, "whole numbers"),
         ({"labels": np.array(["Ann"] * ROWS)}, "whole numbers"),
         ({"patients": np.full(ROWS, np.nan)}, "integers or text"),
-        ({"patients": np.array(["Ann"] * ROWS)}, "4 patients or more"),
+        ({"classes": np.array(["Ann"])}, "one whole number"),
+        ({"classes": 2, "labels": np.full(ROWS, 2)}, "from 0 to 1"),
+        ({"classes": 2}, "the same 'classes'"),
         ({"images": np.zeros((ROWS, 10, 6, 3), np.uint8)}, "both be grey"),
     ],
 )
@@ -78,6 +84,33 @@ def test_the_same_patients_at_two_sites_are_refused(tmp_path):
     (tmp_path / "copy.npz").write_bytes(first.read_bytes())
     with pytest.raises(FileError, match="has a copy"):
         task_of(first, tmp_path / "copy.npz")
+
+
+@pytest.mark.parametrize("with_ids", [True, False])
+def test_removing_a_patient_moves_no_other_image(tmp_path, with_ids):
+    rows = np.arange(3 * ROWS)
+    images = np.random.default_rng(0).integers(256, size=(ROWS, 4, 4), dtype=np.uint8)[rows % ROWS]
+    owners = rows // 2 if with_ids else rows
+
+    def placed(kept):
+        ids = owners[kept] if with_ids else None
+        path = write(tmp_path / "a.npz", images=images[kept], labels=rows[kept] % 2, patients=ids)
+        sides = read_images(path, side=4).split(seed=0)
+        assert all(sides)
+        return Counter((at, row.tobytes()) for at in (0, 1) for row in sides[at].features)
+
+    everyone = placed(rows)
+    for gone in range(5):
+        assert not placed(owners != gone) - everyone
+
+
+def test_stated_classes_and_size_do_not_follow_the_rows(tmp_path):
+    one = {"images": np.zeros((1, 4, 4), np.uint8), "labels": [1]}
+    paths = write(tmp_path / "a.npz", classes=5), write(tmp_path / "b.npz", classes=5, **one)
+    problem = task_of(*paths, public_size=123)
+    assert problem.model.initial_weights(0)["9.bias"].shape == (5,)
+    assert problem.recipe.public_size == 123
+    assert not any("does not cover it" in note or "digit" in note for note in problem.notes)
 
 
 def test_one_class_is_refused(tmp_path):
