@@ -29,14 +29,14 @@ def name_rows(values: pd.DataFrame) -> NDArray[np.uint64]:
     names = np.zeros(len(values), np.uint64)
     for _, column in values.items():
         # NaN has many spellings in bytes.
-        names = _mix(names, _scramble(column.fillna(np.inf).to_numpy()))
-    turns = np.arange(len(values))
-    if len(values.columns):
+        names = _mix(names, _scramble(np.nan_to_num(column.to_numpy(), nan=np.inf)))
+    turns = np.zeros(len(values), np.uint64)
+    if (shared := pd.Series(names).duplicated(keep=False).to_numpy()).any():
         # The values decide what is alike, because rows can be made to share a hash.
-        suspects = values[pd.Series(names).duplicated(keep=False).to_numpy()]
-        alike = suspects.groupby(list(values.columns), dropna=False, sort=False)
-        turns = alike.cumcount().reindex(values.index, fill_value=0).to_numpy()
-    return _mix(names, turns.astype(np.uint64))
+        suspects = values[shared]
+        keys = [names[shared], *(column for _, column in suspects.items())]
+        turns[shared] = suspects.groupby(keys, dropna=False, sort=False).cumcount()
+    return _mix(names, turns)
 
 
 def lots_of(ids: NDArray[np.uint64], key: str) -> NDArray[np.float64]:

@@ -92,4 +92,5 @@ def _train_plainly(
             losses = loss(module(features[rows]), labels[rows])
             torch.autograd.backward(losses.sum() / len(patients))
         optimizer.step()
-    return ArrayRecord(module.state_dict()), MetricRecord({"num-examples": len(patients)})
+    # A weight of 0 would decline, and so many empty sites would leave too few for the sum.
+    return ArrayRecord(module.state_dict()), MetricRecord({"num-examples": len(patients) or 1})
