@@ -1,6 +1,7 @@
 """The errors that this package raises. Their texts hold public inputs only."""
 
 __all__ = [
+    "AnalysisError",
     "AuditError",
     "FileError",
     "FlowerSecureError",
@@ -73,3 +74,7 @@ class AuditError(FlowerSecureError):
 
 class FileError(FlowerSecureError):
     """A user's file is missing, damaged, of a newer format or cannot be used as it is."""
+
+
+class AnalysisError(FlowerSecureError):
+    """The opened sums show that an analysis can have no result, such as for want of events."""

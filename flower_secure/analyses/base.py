@@ -9,6 +9,9 @@ from flower_secure.sums.bounded.rows import Rows
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
+HELD_OUT = "held out"
+"""The key of the lots that `Shape.among` goes by."""
+
 Options = TypeVar("Options")
 Result = TypeVar("Result")
 Coordination = Generator[Sequence[Ask], Sequence[Sum], Result]

@@ -1,19 +1,19 @@
 """Several analyses under one budget, whose independent asks share their sums."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
-from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.base import HELD_OUT, Analysis
 from flower_secure.analyses.registry import KINDS
 from flower_secure.analyses.statistics import STATISTICS, Question
-from flower_secure.errors import Refusal, SettingError
+from flower_secure.errors import AnalysisError, Refusal, SettingError
 from flower_secure.setting_checks import require_choice
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Respondent, Shape, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape, Sum
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
@@ -22,13 +22,13 @@ AddUp = Callable[[Sequence[Ask]], Sequence[Sum]]
 
 
 class Item(BaseModel):
-    """One analysis: its kind, that kind's options, and its weight in the budget."""
+    """One analysis: its kind, that kind's options, and its share of the budget."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: str
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 class Agenda(BaseModel):
@@ -47,7 +47,9 @@ class Programme:
     def __init__(self, agenda: Agenda, schema: Schema) -> None:
         self.agenda, self.schema = agenda, schema
         self.name, self.protection = agenda.name, agenda.protection
-        self.analyses = {name: self._build(item) for name, item in agenda.items.items()}
+        self.analyses: Mapping[str, Analysis[Any, Any]] = {
+            name: self._build(name, item) for name, item in agenda.items.items()
+        }
 
     @cached_property
     def digest(self) -> bytes:
@@ -58,22 +60,23 @@ class Programme:
         """Describe an ask's sum, with its share of the whole budget."""
         if ask.analysis not in self.analyses:
             raise Refusal("not-approved", "the ask is for an analysis that the plan does not have")
-        shape, items = self.analyses[ask.analysis].shape(ask), self.agenda.items
-        part = items[ask.analysis].weight / sum(item.weight for item in items.values())
-        return replace(shape, share=shape.share * part)
+        shape = self.analyses[ask.analysis].shape(ask)
+        return replace(shape, share=shape.share * self.agenda.items[ask.analysis].share)
 
     def respondent(self, table: Table) -> Respondent:
         """Make a site's table ready to answer."""
-        return Respondent(
-            self,
-            lambda ask: self.analyses[ask.analysis].contribute(ask, table),
-            table.patients,
-            has_ids=table.schema.patient_column is not None,
-            lots=cache(lambda: draw_lots(table, "held out")),
-        )
+        lots = cache(lambda: draw_lots(table, HELD_OUT))
+
+        def part(ask: Ask) -> Part:
+            return Part(self.analyses[ask.analysis].contribute(ask, table), table.patients, lots)
+
+        return Respondent(self, part, has_ids=table.schema.patient_column is not None)
 
     def run(self, add_up: AddUp) -> dict[str, Any]:
-        """Take all the analyses a step at a time, one sum a step, and return their results."""
+        """Take all the analyses a step at a time, one sum a step, and return their results.
+
+        The result of one that raised `AnalysisError` is that error.
+        """
         running = {name: analysis.coordinate() for name, analysis in self.analyses.items()}
         totals: dict[str, Any] = dict.fromkeys(running)
         results = {}
@@ -84,11 +87,13 @@ class Programme:
                     asked[name] = [replace(ask, analysis=name) for ask in running[name].send(sums)]
                 except StopIteration as done:
                     results[name] = done.value
+                except AnalysisError as error:
+                    results[name] = error
             opened = iter(add_up([ask for asks in asked.values() for ask in asks]) if asked else ())
             totals = {name: [next(opened) for _ in asks] for name, asks in asked.items()}
         return {name: results[name] for name in self.analyses}
 
-    def _build(self, item: Item) -> Analysis[Any, Any]:
+    def _build(self, name: str, item: Item) -> Analysis[Any, Any]:
         require_choice("kind", item.kind, KINDS)
         kind = KINDS[item.kind]
         try:
@@ -97,8 +102,8 @@ class Programme:
             first = error.errors()[0]
             if isinstance(cause := first.get("ctx", {}).get("error"), SettingError):
                 raise cause from None
-            name = ".".join(map(str, first["loc"]))
-            raise SettingError(name, first["input"], f"valid ({first['msg']})") from None
+            key = ".".join(map(str, first["loc"]))
+            raise SettingError(key, first["input"], f"valid ({first['msg']})") from None
         return kind(options, self.schema, self.protection)
 
 

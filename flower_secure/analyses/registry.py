@@ -3,6 +3,19 @@
 from typing import Any
 
 from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.statistics import Statistics
+from flower_secure.analyses.study_analysis import StudyAnalysis
 
-KINDS: dict[str, type[Analysis[Any, Any]]] = {"statistics": Statistics}
+COHORT = "(cohort)"
+
+KINDS: dict[str, type[Analysis[Any, Any]]] = {
+    COHORT: Cohort,
+    "statistics": Statistics,
+}
+
+
+def study_kinds() -> dict[str, type[StudyAnalysis[Any]]]:
+    """List the kinds that a study's plan may name."""
+    kinds = {name: kind for name, kind in KINDS.items() if issubclass(kind, StudyAnalysis)}
+    return {name: kind for name, kind in kinds.items() if name != COHORT}

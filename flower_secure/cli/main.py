@@ -16,12 +16,14 @@ from flower_secure.cli.schema import schema
 from flower_secure.cli.score import score
 from flower_secure.cli.simulate import ListCommand, simulate
 from flower_secure.cli.stats import stats
+from flower_secure.cli.study import study
 from flower_secure.cli.supernode import supernode
 from flower_secure.errors import FlowerSecureError, SettingError
 
 # Typer's own tracebacks can show local variables, which may hold keys or patient data.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=ListCommand)(simulate)
+app.command(cls=ListCommand)(study)
 app.command()(schema)
 app.command()(score)
 app.command()(stats)

@@ -96,7 +96,7 @@ class Gate:
         rules = self.rules
         if rules.ledger is None:
             return
-        if kind in ("update", "answer") or (kind == "analysis" and not {*names} <= {*rules.exact}):
+        if kind in ("update", "answer") or (kind == "analysis" and names[0] not in rules.exact):
             what = "update" if kind == "update" else "answer"
             raise Refusal("noise-required", f"this site has a ledger, and the {what} has no noise")
         if kind == "evaluation" and rules.evaluate not in (None, "exact"):

@@ -76,11 +76,6 @@ class SiteRules:
 
         return replace(rules, ledger=Ledger.from_node_config(config), **_read_gate(config))
 
-    @classmethod
-    def strict(cls, ledger: "Ledger", noise: str) -> Self:
-        """Return the rules under which nothing leaves but with this kind of noise."""
-        return cls(ledger=ledger, evaluate="noised", noise=[noise], changed_update="refuse")
-
     def beside(self, config: Mapping[str, Any]) -> Self:
         """Complete a policy's rules from the node config, which may not contradict them."""
         stated = self.dp_keys()

@@ -16,6 +16,8 @@ from flower_secure.tables.cells import is_number, value_key
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
 MOST_CATEGORIES = 30
+# Among numbers these mean missing. Among words they may be categories, as `None` often is.
+MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--", ".")
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _YES = ("1", "yes", "y", "true", "positive")
@@ -27,13 +29,17 @@ def unused(reason: str) -> Keys:
     return {"type": "unused", "note": reason}
 
 
-def describe_number(values: NDArray[np.float64]) -> Keys:
+def describe_number(values: NDArray[np.float64], is_wanted: bool = False) -> Keys:
+    """A column that a study names stays a number, however few its values or their differences."""
     present = np.sort(values[~np.isnan(values)])
-    if len(present) < COMMON:
+    if len(present) < (1 if is_wanted else COMMON):
         return unused("Too few values.")
     # The extremes are single patients' values, so the range starts further in.
     tail = min(COMMON - 1, (len(present) - 1) // 4)
     inner = present.clip(present[tail], present[-1 - tail])
+    if is_wanted and inner[0] == inner[-1]:
+        inner = present if present[0] < present[-1] else np.append(present, 2 * present[0] + 1)
+        inner = np.sort(inner)
     if not 1e-100 < inner[-1] - inner[0] < 1e100:
         return unused("Nearly always the same.")
     spread = float(f"{inner.std():.1g}")
@@ -69,6 +75,16 @@ def describe_category(tally: pd.DataFrame) -> Keys:
     if len(common) > MOST_CATEGORIES:
         keys["note"] = f"Only the {MOST_CATEGORIES} most frequent values are listed."
     return keys
+
+
+def describe_wanted_category(tally: pd.DataFrame, is_numeric: bool) -> Keys:
+    """List every value of a column that a study names, unless they are too many."""
+    marks = tally.index.intersection(MISSING_NUMBERS).tolist() if is_numeric else []
+    if len(listed := _in_order(tally.drop(marks))) > MOST_CATEGORIES:
+        return describe_category(listed) | {"missing": marks}
+    shares = [_round_share(rows / listed["rows"].sum()) for rows in listed["rows"]]
+    categories = listed["text"].tolist()
+    return {"type": "category", "categories": categories, "shares": shares, "missing": marks}
 
 
 def describe_label(tally: pd.DataFrame, positive: Sequence[str]) -> tuple[Keys, list[str]]:

@@ -1,6 +1,6 @@
 """Draft a schema from the data, for a person to review."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +13,13 @@ from flower_secure.tables import identifiers
 from flower_secure.tables.cells import is_number, name_key, value_key
 from flower_secure.tables.draft_columns import (
     COMMON,
+    MISSING_NUMBERS,
     MOST_CATEGORIES,
     Keys,
     describe_category,
     describe_label,
     describe_number,
+    describe_wanted_category,
     unused,
 )
 from flower_secure.tables.numbers import NumberReader, parse
@@ -26,8 +28,6 @@ from flower_secure.tables.schema_file import build_schema
 from flower_secure.tables.sheet import Sheet, read_sheet
 from flower_secure.tables.table import read_patients
 
-# Among numbers these mean missing. Among words they may be categories, as `None` often is.
-_MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--", ".")
 _MISSING_KEYS = [value_key(mark) for mark in MISSING_MARKS]
 _WITH_UNIT = r"[$€£] ?[\d.,]+|[\d.,]+( ?[%$€£]| [^\d ]\S{0,7})"
 # Up to so many distinct whole numbers are taken for codes, in no order.
@@ -44,19 +44,22 @@ def draft_schema(
     drop: Sequence[str] = (),
     names: Sequence[str] = (),
     decimal: str | None = None,
+    wanted: Mapping[str, str] | None = None,
 ) -> Schema:
     """Draft one schema for all the files, with the first one's columns.
 
     `names` names the columns of files without a header, which are otherwise `column_1` and so on.
     A `positive` value that the label does not have may be a comparison, such as `>0`.
+    `wanted` has the columns that a study names, each as "number", "category" or "any". They are
+    not taken for identifiers, and keep their rare values.
     """
     if decimal not in (None, ".", ","):
         raise SettingError("decimal", decimal, "'.' or ','")
     roles = {"label": label, "patient_column": patient_column, "site_column": site_column}
-    given = [name for name in (*roles.values(), *drop) if name is not None]
+    given = [name for name in (*roles.values(), *drop, *(wanted or ())) if name is not None]
     sheets = _read_sheets(files, given, names)
-    for wanted in given:
-        sheets[0].column(wanted)
+    for each in given:
+        sheets[0].column(each)
     spelled = {name_key(name): name for name in sheets[0].names}
     roles = {role: name and spelled[name_key(name)] for role, name in roles.items()}
     settled = {spelled[name_key(name)]: unused("Dropped on request.") for name in drop}
@@ -70,7 +73,8 @@ def draft_schema(
         tally = _tally(sheets, name, patients)
         _check_label(sheets, name, tally, bool(positive))
         settled[name], positive = describe_label(tally, positive)
-    columns = _describe_columns(sheets, settled, patients, decimal)
+    types = {spelled[name_key(name)]: kind for name, kind in (wanted or {}).items()}
+    columns = _describe_columns(sheets, settled, patients, decimal, types)
     header = all(sheet.has_header for sheet in sheets)
     fields = {"drafted": True, "positive": positive, "header": header, "decimal": decimal}
     return build_schema(fields | roles | {"columns": columns}, files[0])
@@ -99,6 +103,7 @@ def _describe_columns(
     settled: dict[str, Keys],
     patients: NDArray[np.uint64] | None,
     decimal: str | None,
+    wanted: Mapping[str, str],
 ) -> list[Keys]:
     described = dict(settled)
     numbers: dict[str, list[str]] = {}
@@ -111,11 +116,18 @@ def _describe_columns(
             continue
         texts = counts.index.to_series()
         values = np.fmax(parse(texts, "."), parse(texts, ","))
-        marks = texts.str.lower().isin(_MISSING_NUMBERS).to_numpy(bool)
+        marks = texts.str.lower().isin(MISSING_NUMBERS).to_numpy(bool)
         strays = np.isnan(values) & ~marks
         numeric = counts[strays].sum() < counts[~np.isnan(values)].sum() / 4
         if 2 * counts[texts.str.fullmatch(_WITH_UNIT)].sum() > counts.sum() and len(counts) > 20:
             described[name] = unused("Numbers with a unit: export them without it.")
+        elif name in wanted:
+            is_number_like = numeric and not _are_codes(name, values, texts[strays])
+            if wanted[name] == "number" or (wanted[name] == "any" and is_number_like):
+                numbers[name] = sorted(set(texts[marks].str.lower()))
+            else:
+                tally = _tally(sheets, name, patients)
+                described[name] = describe_wanted_category(tally, numeric)
         elif flagged := identifiers.flag(name, counts, numeric):
             described[name] = flagged
         elif numeric and not _are_codes(name, values, texts[strays]):
@@ -125,7 +137,9 @@ def _describe_columns(
     readers = [(sheet, NumberReader(sheet, numbers, decimal)) for sheet in sheets]
     for name, own_marks in numbers.items():
         parts = [reader.read(name)[sheet.column(name).codes] for sheet, reader in readers]
-        described[name] = describe_number(np.concatenate(parts)) | {"missing": own_marks}
+        described[name] = describe_number(np.concatenate(parts), name in wanted) | {
+            "missing": own_marks
+        }
     return [{"name": name} | described[name] for name in sheets[0].names]
 
 

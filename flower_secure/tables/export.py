@@ -16,6 +16,11 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
+def csv_bytes(texts: pd.DataFrame) -> bytes:
+    """Lay a table of texts out as CSV."""
+    return str(texts.map(as_text).rename(columns=as_text).to_csv(index=False)).encode()
+
+
 def write_csv(path: Path, texts: pd.DataFrame) -> None:
     """Write a table of texts."""
-    write_atomically(path, texts.map(as_text).to_csv(index=False).encode())
+    write_atomically(path, csv_bytes(texts))

@@ -27,7 +27,11 @@ _IF_LOCAL = 'if each site numbers its own patients, put patient_ids = "local" in
 
 def read_sites(files: Sequence[Path], schema: Schema) -> list[Table]:
     """Make a site of each file, or of each value in the site column. No patient is at two."""
-    tables = [read_table(path, schema) for path in files]
+    return as_sites([read_table(path, schema) for path in files], schema)
+
+
+def as_sites(tables: Sequence[Table], schema: Schema) -> list[Table]:
+    """Do as `read_sites` does, with files that are read already."""
     sites = [site for table in tables for site in _by_site_column(table)]
     names = [site.name.casefold() for site in sites]
     for number, site in enumerate(sites):

@@ -1,6 +1,6 @@
 """A site's rows, checked against a schema."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.dates import read_days
 from flower_secure.tables.numbers import NumberReader
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet, read_sheet
@@ -17,6 +18,18 @@ from flower_secure.tables.sheet import Sheet, read_sheet
 MISSING = -1
 # So many values outside a range, if they are also the majority, point to another unit.
 _MANY_OUTSIDE = 10
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a study reads: only these columns, with numbers as they are, not clipped.
+
+    `dates` are those of them that hold dates, laid out as `read_days` says.
+    """
+
+    columns: Collection[str]
+    dates: Collection[str] = ()
+    date_layout: str | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +67,10 @@ class Table:
         return len(pd.unique(self.patients))
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """A number column, clipped to its range, with NaN where it is missing."""
+        """A number column, with NaN where it is missing. Outside a study it is within its range.
+
+        A study's dates are numbers too: of days.
+        """
         if (values := self._numbers.get(self.schema.column(name).name)) is None:
             raise SettingError("column", name, "a number in the schema, and no identifier")
         return values
@@ -90,6 +106,15 @@ class Table:
             _codes={name: codes[rows] for name, codes in self._codes.items()},
         )
 
+    def within_ranges(self) -> "Table":
+        """Clip each number to its range."""
+        ranges = {c.name: c.bounds for c in self.schema.columns if c.is_read and c.type == "number"}
+        clipped = {
+            name: values.clip(*ranges[name]) if name in ranges else values
+            for name, values in self._numbers.items()
+        }
+        return replace(self, _numbers=clipped)
+
     def is_first_row(self) -> NDArray[np.bool_]:
         """Mark each patient's first row."""
         return np.asarray(~pd.Series(self.patients).duplicated())
@@ -104,16 +129,25 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
 
     With `labelled=False`, for scoring, only the features' columns are needed and every row is kept.
     """
+    return read_columns(path, schema, None, labelled)
+
+
+def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
+    """`read_table`, or with `study` as that asks."""
     sheet = _name_columns(read_sheet(path, [c.name for c in schema.columns]), schema, labelled)
-    columns = list(schema.feature_columns)
+    dates = [] if study is None else [schema.column(name) for name in study.dates]
+    columns = [c for c in schema.feature_columns if study is None or c.name in study.columns]
+    columns = [column for column in columns if column not in dates]
     if labelled and schema.label:
         columns.append(schema.label_column)
     reader = NumberReader(sheet, [c.name for c in columns if c.type == "number"], schema.decimal)
     numbers, codes = {}, {}
-    for column in columns:
+    for column in [*columns, *dates]:
         marks = {value_key(mark) for mark in ("", *schema.missing, *column.missing)}
-        if column.type == "number":
-            numbers[column.name] = _read_numbers(sheet, column, marks, reader)
+        if study is not None and column in dates:
+            numbers[column.name] = read_days(sheet, column.name, marks, study.date_layout)
+        elif column.type == "number":
+            numbers[column.name] = _read_numbers(sheet, column, marks, reader, clip=study is None)
         else:
             codes[column.name] = _read_codes(sheet, column, marks)
     patients, sites = np.arange(len(sheet.rows), dtype=np.uint64), None
@@ -162,7 +196,7 @@ def _name_columns(sheet: Sheet, schema: Schema, labelled: bool) -> Sheet:
 
 
 def _read_numbers(
-    sheet: Sheet, column: Column, marks: set[str], reader: NumberReader
+    sheet: Sheet, column: Column, marks: set[str], reader: NumberReader, clip: bool
 ) -> NDArray[np.float64]:
     cells = sheet.column(column.name)
     values = reader.read(column.name)
@@ -177,9 +211,9 @@ def _read_numbers(
     fault = f"outside the range {low:g} to {high:g}"
     if outside.sum() > max(_MANY_OUTSIDE, np.isfinite(values).sum() / 2):
         sheet.refuse(column.name, outside, f"{fault}: check the unit and the missing-value marks")
-    _note(sheet, column.name, outside, f"{fault}, so clipped to it")
+    _note(sheet, column.name, outside & clip, f"{fault}, so clipped to it")
     _note_if_empty(sheet, column, np.isnan(values))
-    return np.clip(values, low, high)
+    return np.clip(values, low, high) if clip else values
 
 
 def _read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int32]:

@@ -21,7 +21,7 @@ from flower_secure.simulations.app.output import (
 )
 from flower_secure.simulations.app.participation import DroppingGrid
 from flower_secure.simulations.app.progress import announce, telling_failure, telling_warnings
-from flower_secure.simulations.app.settings import SITES_KEY, TABLES, Settings
+from flower_secure.simulations.app.settings import SITES_KEY, TABLES, Settings, names_study
 from flower_secure.simulations.app.summary import summarise
 from flower_secure.simulations.models.problem import ENCODING_KEY, SCHEMA_KEY, Problem, Weights
 from flower_secure.simulations.models.scoring import Score, score
@@ -41,6 +41,11 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     with telling_failure():
+        if names_study(context.run_config):
+            from flower_secure.simulations.app.study import StudyRun, coordinate_study
+
+            run = StudyRun.from_run_config(context.run_config)
+            return coordinate_study(grid, run, _count_sites(grid, None, len(run.load()[1])))
         settings = Settings.from_run_config(context.run_config)
         coordinate(grid, replace(settings, sites=_count_sites(grid, settings.sites)))
 
@@ -102,12 +107,12 @@ def _train_config(settings: Settings, problem: Problem) -> ConfigRecord:
     return ConfigRecord({FINGERPRINT_KEY: fingerprint(files)} if files else {})
 
 
-def _count_sites(grid: Grid, expected: int | None) -> int:
+def _count_sites(grid: Grid, expected: int | None, awaited: int = 2) -> int:
     count, last_arrival = 0, time.monotonic()
     while True:
         if (present := len(list(grid.get_node_ids()))) != count:
             count, last_arrival = present, time.monotonic()
-        wait = QUIET_SECONDS if count >= (expected or 2) else PATIENCE_SECONDS
+        wait = QUIET_SECONDS if count >= (expected or awaited) else PATIENCE_SECONDS
         if time.monotonic() - last_arrival >= wait:
             break
         time.sleep(0.05)

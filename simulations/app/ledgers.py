@@ -10,13 +10,11 @@ from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_statement import Statement, read_statements
+from flower_secure.privacy.ledger_folder import DATASET, kept_statement, ledger_file
 from flower_secure.privacy.schedule import noise_schedule
 from flower_secure.simulations.app.output import prepare_folder
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.recipe import Recipe
-
-DATASET = "simulation"
 
 
 @contextmanager
@@ -34,7 +32,7 @@ def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int)
     try:
         cap = settings.ledger_cap or settings.epsilon
         for site in range(sites):
-            if _statement(path := _file(folder, site)) is None:
+            if kept_statement(path := ledger_file(folder, site)) is None:
                 # A charge of nothing stores the cap, which later runs then cannot change.
                 ledger = Ledger(path, DATASET, cap, settings.delta, settings.preset.unit)
                 ledger.charge(run_id, [], unit=settings.preset.unit, mode=settings.noise)
@@ -53,7 +51,7 @@ def require_room(settings: Settings, recipe: Recipe) -> None:
     if settings.ledger is None or not settings.uses_ledgers:
         return
     for path in sorted(_kept_folder(settings.ledger).glob("site-*.sqlite")):
-        if (kept := _statement(path)) is None:
+        if (kept := kept_statement(path)) is None:
             continue
         if settings.ledger_cap not in (None, kept.cap):
             allowed = f"left unset, or the cap of {kept.cap:g} that {path} was made with"
@@ -75,8 +73,8 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
     """Give the node config keys that a site's operator would set. The cap is the ledger's own."""
     if not settings.uses_ledgers:
         return {}
-    path = _file(_folder(settings, run_id), site)
-    if (kept := _statement(path)) is None:
+    path = ledger_file(_folder(settings, run_id), site)
+    if (kept := kept_statement(path)) is None:
         raise Refusal(
             "no-ledger", f"the simulation made no ledger at {path}: set dp-ledger for a real site"
         )
@@ -93,16 +91,6 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-evaluate": "refuse",
         "dp-changed-update": "refuse",
     }
-
-
-def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delta: float) -> Ledger:
-    """Open a virtual site's kept ledger. A new one's cap is `cap`, or else this spend's ε."""
-    path = _file(prepare_folder(str(folder.absolute()), "ledger"), site)
-    if (kept := _statement(path)) is None:
-        return Ledger(path, DATASET, cap or epsilon, delta)
-    if cap not in (None, kept.cap):
-        raise SettingError("ledger-cap", cap, f"left unset, or the cap of {path}, {kept.cap:g}")
-    return Ledger(path, DATASET, kept.cap, kept.delta, kept.unit)
 
 
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
@@ -128,13 +116,3 @@ def _kept_folder(ledger: str) -> Path:
     if not Path(ledger).is_absolute():
         raise SettingError("ledger", ledger, "an absolute path in a run config")
     return Path(ledger)
-
-
-def _file(folder: Path, site: int) -> Path:
-    return folder / f"site-{site}.sqlite"
-
-
-def _statement(path: Path) -> Statement | None:
-    if not path.exists():
-        return None
-    return next((each for each in read_statements(path) if each.dataset == DATASET), None)

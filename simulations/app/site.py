@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 
 from flower_secure.errors import Refusal
 from flower_secure.simulations.app import virtual_site
-from flower_secure.simulations.app.settings import SITES_KEY, Settings
+from flower_secure.simulations.app.settings import SITES_KEY, Settings, names_study
 from flower_secure.simulations.models.problem import ENCODING_KEY
 
 app = ClientApp(mods=[virtual_site.site_mod])
@@ -34,3 +34,12 @@ def train(message: Message, context: Context) -> Message:
     settings = replace(settings, sites=int(context.node_config["num-partitions"]))
     patients, problem = virtual_site.load_part(message, context, settings)
     return train_round(message, context, patients, problem.model, problem.recipe, settings)
+
+
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    from flower_secure.simulations.app.study import answer_study
+
+    if not (names_study(context.run_config) and virtual_site.was_virtual(context)):
+        raise Refusal("not-approved", "only a virtual site answers a plan that a run config names")
+    return answer_study(message, context)

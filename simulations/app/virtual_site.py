@@ -13,7 +13,7 @@ from flower_secure.flower import envelope
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.simulations.app.baseline import TRAIN_SECONDS
 from flower_secure.simulations.app.ledgers import ledger_keys
-from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.app.settings import Settings, names_study
 from flower_secure.simulations.models.problem import Problem
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
@@ -38,9 +38,16 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
     """`secure_mod`, except that a virtual site gets a ledger and may join the plain baseline."""
     if not is_virtual(context):
         return secure_mod(message, context, call_next)
+    site, is_plain = int(context.node_config["partition-id"]), False
     try:
-        settings = Settings.from_run_config(context.run_config)
-        keys = ledger_keys(settings, context.run_id, int(context.node_config["partition-id"]))
+        if names_study(context.run_config):
+            from flower_secure.simulations.app.study import StudyRun
+
+            keys = StudyRun.from_run_config(context.run_config).ledger_keys(site)
+        else:
+            settings = Settings.from_run_config(context.run_config)
+            keys = ledger_keys(settings, context.run_id, site)
+            is_plain = settings.aggregation == "plain"
     except FlowerSecureError as error:
         logging.getLogger("flwr").warning("This site declines: %s.", error)
         reason = f"{envelope.NAME}: site-error"
@@ -48,7 +55,7 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
     # Flower keeps the context for the next message, in which the site must still be virtual.
     equipped = copy.copy(context)
     equipped.node_config = {**context.node_config, **keys, VIRTUAL_KEY: True}
-    if settings.aggregation == "plain":
+    if is_plain:
         return _answer_in_clear(message, equipped, call_next)
     return secure_mod(message, equipped, call_next)
 

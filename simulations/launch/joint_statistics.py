@@ -1,7 +1,6 @@
 """Joint statistics of files at hand, each a virtual site, through the real secure sum."""
 
 import math
-import secrets
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,16 +9,11 @@ import pandas as pd
 
 from flower_secure.analyses.figures import Figure
 from flower_secure.analyses.programme import of_question
+from flower_secure.analyses.rehearsing import virtual_federation
 from flower_secure.analyses.statistics import STATISTICS, Question
-from flower_secure.averaging.options import AveragingOptions
 from flower_secure.errors import SettingError
 from flower_secure.privacy.accounting import GaussianEvent
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
-from flower_secure.protocol.sizing import Risks
-from flower_secure.simulations.app.ledgers import kept_ledger
-from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.sums.bounded.inquiry import Ask
-from flower_secure.sums.rules import SiteRules
 from flower_secure.tables.table import Table
 
 
@@ -30,24 +24,14 @@ def statistics_of(
     cap: float | None = None,
 ) -> list[Figure]:
     """Sum all the sites' answers. `ledgers` is a folder that `simulate --ledger` can share."""
-    if len(sites) < 2:
-        raise SettingError(
-            "the number of sites", len(sites), "2 or more, as files or by a site column"
-        )
     if ledgers is not None and question.epsilon is None:
         raise SettingError("epsilon", None, "given, since a ledger can be charged for nothing else")
-    if cap is not None and ledgers is None:
-        raise SettingError("ledger-cap", cap, "given together with a ledger")
     programme = of_question(question, sites[0].schema)
-    federation = InMemory(SecretShareCoordinator(Risks()), AveragingOptions())
-    federation.run = secrets.randbits(63)
-    if ledgers is not None and question.epsilon is not None:
+    federation = virtual_federation(programme, len(sites), ledgers=ledgers, cap=cap)
+    for ledger in (rules.ledger for rules in federation.rules.values() if rules.ledger):
+        # Here, unlike in a sum, a refusal can give its detail, and comes before any spend.
         spend = [GaussianEvent(programme.protection.multiplier)]
-        for number in range(len(sites)):
-            ledger = kept_ledger(ledgers, number, cap, question.epsilon, question.delta)
-            # Here, unlike in a sum, a refusal can give its detail, and comes before any spend.
-            ledger.charge(federation.run, [], unit="patient", mode="local", reserve=spend)
-            federation.rules[number + 1] = SiteRules.strict(ledger, "local")
+        ledger.charge(federation.run, [], unit="patient", mode="local", reserve=spend)
     respondents = [programme.respondent(table) for table in sites]
     results = programme.run(partial(federation.add_up, respondents, programme, federation.run))
     figures: list[Figure] = results[STATISTICS]

@@ -111,7 +111,7 @@ def test_a_small_cell_cannot_be_had_by_subtraction(sites):
 
 def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites):
     programme, ask = of_question(Question(by="sex"), SCHEMA), Ask(analysis="statistics")
-    shape, rows = programme.shape(ask), programme.respondent(sites[0]).contribute(ask)
+    shape, rows = programme.shape(ask), programme.respondent(sites[0]).part(ask).rows
     moves = [
         np.linalg.norm(rows.take(np.flatnonzero(sites[0].patients == one)).total(shape.length))
         for one in np.unique(sites[0].patients)

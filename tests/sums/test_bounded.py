@@ -13,7 +13,7 @@ from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.protocol import wire
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Respondent, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape
 from flower_secure.sums.bounded.layout import BoundedLayout
 from flower_secure.sums.bounded.rows import Bins, Dense, Outer, unpack_symmetric
 from flower_secure.sums.messages import Contribute
@@ -43,7 +43,7 @@ class Fixed:
 
 
 def respondent(inquiry, rows, patients=PATIENTS):
-    return Respondent(inquiry, lambda ask: rows, patients, True, lambda: patients / 8)
+    return Respondent(inquiry, lambda ask: Part(rows, patients, lambda: patients / 8), True)
 
 
 def ones(inquiry, sites=5):
@@ -210,6 +210,17 @@ def test_an_exact_sum_needs_the_sites_consent_and_is_recorded(tmp_path):
     add(with_ledgers(Federation("secret-share"), tmp_path, exact=["fixed"]), Fixed(EXACT))
     ((exact,),) = (statement.exact for statement in read_statements(tmp_path / "1.db"))
     assert (exact.kind, exact.names) == ("analysis", ("fixed",))
+
+
+@pytest.mark.parametrize("has_ledger", [False, True])
+def test_a_step_of_an_exact_inquiry_is_answered_once_or_alike(tmp_path, has_ledger):
+    federation = Federation("secret-share")
+    with_ledgers(federation, tmp_path, sites=5 * has_ledger, exact=["fixed"])
+    for _ in range(2):
+        add(federation, Fixed(EXACT))
+    for changes in ({"asks": [Ask(parameters=np.ones(1))]}, {"sites": 4}):
+        with pytest.raises(RoundError, match="× not-approved"):
+            add(federation, Fixed(EXACT), **changes)
 
 
 @pytest.mark.parametrize("rules", [{"noise": ["local"]}, {"colluders": 2}])

@@ -1,5 +1,6 @@
 """What one execution of an inquiry has spent, and the noised vectors that it has sent."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from flower_secure.errors import Refusal
 from flower_secure.protocol.base import Memory
-from flower_secure.sums.bounded.inquiry import Respondent, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Respondent, Shape
 from flower_secure.sums.gate import Gate, Noised
 
 if TYPE_CHECKING:
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 # The lowest lot, the highest lot and the share of each ask that was answered.
 _Spends = list[tuple[float, float, float]]
+_Recall = Callable[[str], bytes | None]
+_Keep = Callable[[str, bytes], None]
 _ROUNDING = 1e-9
 
 
@@ -33,7 +36,7 @@ class ExecutionAccount:
         A coordinator can fake a crash, so a repeat must get no fresh noise for free. `occasion`
         names the asks and the whole cohort, and is None for a sum that may lack a site.
         """
-        name = f"inquiry/{self.respondent.inquiry.digest.hex()}/{self.execution}"
+        name = self._name
         if (ledger := self.gate.rules.ledger) is None:
             self._spend(shapes, name, self.memory.get, self.memory.__setitem__)
             return Noised(noised, None)
@@ -57,12 +60,32 @@ class ExecutionAccount:
                 account.keep(f"{name}/{occasion}", noised)
         return Noised(noised, receipt)
 
+    def note_exact(self, asks: Sequence[Ask], cohort: bytes) -> None:
+        """Refuse to answer a step of an exact inquiry twice, unless it is the very same sum."""
+        if (ledger := self.gate.rules.ledger) is None:
+            return self._note(asks, cohort, self.memory.get, self.memory.__setitem__)
+        with ledger.transaction() as account:
+            self._note(asks, cohort, account.recall, account.keep)
+
+    @property
+    def _name(self) -> str:
+        return f"inquiry/{self.respondent.inquiry.digest.hex()}/{self.execution}"
+
+    def _note(self, asks: Sequence[Ask], cohort: bytes, recall: _Recall, keep: _Keep) -> None:
+        answered = json.loads(recall(self._name) or b"{}")
+        for ask in asks:
+            asked = hashlib.sha256(cohort + ask.parameters.tobytes()).hexdigest()
+            if answered.setdefault(repr((ask.analysis, ask.step, ask.part)), asked) != asked:
+                detail = "this step was answered before, with other parameters or other sites"
+                raise Refusal("not-approved", detail)
+        keep(self._name, json.dumps(answered).encode())
+
     def _spend(
         self,
         shapes: Sequence[Shape],
         name: str,
-        recall: Callable[[str], bytes | None],
-        keep: Callable[[str, bytes], None],
+        recall: _Recall,
+        keep: _Keep,
     ) -> tuple[float, float]:
         """Return the share of the budget that is used before these asks, and after."""
         past: _Spends = json.loads(recall(name) or b"[]")

@@ -1,7 +1,7 @@
 """What the coordinator asks in a bounded sum, what both sides know of it, and what comes back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Literal, Protocol
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from flower_secure.errors import Refusal
 from flower_secure.privacy.terms import Positive
 from flower_secure.protocol.messages import Count
 from flower_secure.protocol.wire import Message
@@ -117,23 +118,55 @@ class Inquiry(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Respondent:
-    """A site's rows, ready to answer an inquiry.
+class Part:
+    """A site's rows for one ask.
 
     Attributes
     ----------
-    contribute
-        Gives each row's part in an ask's sum.
     patients
         For each row, a number that is the same for all rows of a patient.
-    has_ids
-        Whether those come from patient ids, and not from taking each row for a patient.
     lots
         For each row, its patient's lot, which depends on that patient alone. See `Shape`.
     """
 
-    inquiry: Inquiry
-    contribute: Callable[[Ask], Rows]
+    rows: Rows
     patients: NDArray[np.integer]
-    has_ids: bool
     lots: Callable[[], Floats]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Respondent:
+    """A site's table, ready to answer an inquiry.
+
+    Attributes
+    ----------
+    has_ids
+        Whether it tells patients apart by their ids, and does not take each row for one.
+    about
+        Names that the ledger records with an exact answer.
+    execution
+        The only execution that the site takes part in, if it has approved just one.
+    """
+
+    inquiry: Inquiry
+    part: Callable[[Ask], Part]
+    has_ids: bool
+    about: Sequence[str] = ()
+    execution: int | None = None
+
+    def total(self, ask: Ask, shape: Shape) -> Floats:
+        """Sum the rows for an ask: under DP with each patient clipped. It has no noise yet."""
+        # A warning would come only for some rows, and a strict app turns warnings into errors.
+        with np.errstate(all="ignore"):
+            part = self.part(ask)
+            rows, patients = part.rows, part.patients
+            if not rows.fits(len(patients), shape.length):
+                raise Refusal("wrong-shape", "the analysis's rows do not have the shape of its ask")
+            if shape.among != (0, 1):
+                lots = part.lots()
+                among = np.flatnonzero((lots >= shape.among[0]) & (lots < shape.among[1]))
+                rows, patients = rows.take(among), patients[among]
+            if self.inquiry.protection.epsilon is None:
+                return rows.total(shape.length)
+            owners = np.unique(patients, return_inverse=True)[1]
+            return rows.clipped_total(shape.length, owners, shape.bound)

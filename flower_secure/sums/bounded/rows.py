@@ -1,4 +1,4 @@
-"""Each row's part in a sum, in three forms, and the sum with every patient clipped.
+"""Each row's part in a sum, in several forms, and the sum with every patient clipped.
 
 No form is ever expanded into a matrix of patients by the sum's length.
 """
@@ -120,7 +120,7 @@ class Outer(Rows):
 
     def total(self, length: int) -> Floats:
         vectors = np.asarray(self.vectors, np.float64)
-        return _pack_symmetric((vectors.T * self.weights) @ vectors)
+        return pack_symmetric((vectors.T * self.weights) @ vectors)
 
     def clipped_total(self, length: int, owners: Indices, bound: float) -> Floats:
         """A patient's norm is taken as the sum of their rows' norms, which is never less."""
@@ -132,6 +132,25 @@ class Outer(Rows):
         kept = np.flatnonzero((factors > 0) & (squares > 1e-290))
         directions = vectors[kept] / np.sqrt(squares[kept, None])
         return Outer(directions, (sizes * factors)[kept]).total(length)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Total(Rows):
+    """A site's own total, in which rows may depend on each other. It is for exact sums only."""
+
+    values: Floats
+
+    def fits(self, rows: int, length: int) -> bool:
+        return self.values.shape == (length,)
+
+    def take(self, rows: Indices) -> Self:
+        raise TypeError("a site's total cannot be divided among its patients")
+
+    def total(self, length: int) -> Floats:
+        return self.values
+
+    def clipped_total(self, length: int, owners: Indices, bound: float) -> Floats:
+        raise TypeError("a site's total cannot be clipped for each patient")
 
 
 def symmetric_length(size: int) -> int:
@@ -148,7 +167,8 @@ def unpack_symmetric(values: Floats) -> Floats:
     return matrix
 
 
-def _pack_symmetric(matrix: Floats) -> Floats:
+def pack_symmetric(matrix: Floats) -> Floats:
+    """Lay a symmetric matrix out as a sum of `Outer` rows is."""
     rows, columns = np.triu_indices(len(matrix))
     return np.asarray(matrix[rows, columns] * np.where(rows == columns, 1, 2**0.5))
 

@@ -12,7 +12,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Plan, SumId, site_limit
 from flower_secure.sums import relay
 from flower_secure.sums.bounded.account import ExecutionAccount
-from flower_secure.sums.bounded.inquiry import Ask, Respondent, Shape
+from flower_secure.sums.bounded.inquiry import Respondent
 from flower_secure.sums.bounded.layout import BoundedLayout, step_size
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.sums.gate import Exact
@@ -85,6 +85,8 @@ class BoundedWork(Work[BoundedLayout]):
         inquiry, protection = respondent.inquiry, respondent.inquiry.protection
         if inquiry.digest != self.layout.inquiry:
             raise Refusal("wrong-inquiry", "the sum is for other settings than this site has")
+        if respondent.execution not in (None, self.layout.execution):
+            raise Refusal("not-approved", "the site has approved another execution of this plan")
         if gate.rules.metrics is not None and inquiry.name not in gate.rules.metrics:
             raise Refusal("not-allowed", f"the policy's metrics do not list {inquiry.name!r}")
         if protection.epsilon is None:
@@ -109,7 +111,7 @@ class BoundedWork(Work[BoundedLayout]):
         try:
             parts = [np.zeros(0)]
             for ask, shape, deviation, step in zip(asks, shapes, deviations, steps, strict=True):
-                total = _total(respondent, ask, shape)
+                total = respondent.total(ask, shape)
                 if deviation:
                     total = total + deviation * noise.gaussian(shape.length)
                 # The sum's grid must be the only one that a share of noise is rounded to.
@@ -117,9 +119,11 @@ class BoundedWork(Work[BoundedLayout]):
             words = _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites))
         except Exception as error:
             raise gate.failure(error) from None
-        if inquiry.protection.epsilon is None:
-            return gate.release(Exact(words, "analysis", [inquiry.name])) if asks else words
         account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution)
+        if inquiry.protection.epsilon is None:
+            account.note_exact(asks, _cohort_of(plan))
+            exact = Exact(words, "analysis", [inquiry.name, *respondent.about])
+            return gate.release(exact) if asks else words
         paid = account.pay(shapes, words.tobytes(), self._occasion(plan))
         return np.frombuffer(gate.release(paid), np.int64)
 
@@ -127,25 +131,13 @@ class BoundedWork(Work[BoundedLayout]):
         """Name the asks and the whole cohort, in a way that outlasts the run."""
         if plan is None or not self.has_everyone(plan):
             return None
-        cohort = sorted(plan.names.values() or map(str, plan.cohort))
         asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
-        return hashlib.sha256(asked + repr(cohort).encode()).hexdigest()
+        return hashlib.sha256(asked + _cohort_of(plan)).hexdigest()
 
 
-def _total(respondent: Respondent, ask: Ask, shape: Shape) -> Floats:
-    # A warning would come only for some rows, and a strict app turns warnings into errors.
-    with np.errstate(all="ignore"):
-        rows, patients = respondent.contribute(ask), respondent.patients
-        if not rows.fits(len(patients), shape.length):
-            raise Refusal("wrong-shape", "the analysis's rows do not have the shape of its ask")
-        if shape.among != (0, 1):
-            lots = respondent.lots()
-            among = np.flatnonzero((lots >= shape.among[0]) & (lots < shape.among[1]))
-            rows, patients = rows.take(among), patients[among]
-        if respondent.inquiry.protection.epsilon is None:
-            return rows.total(shape.length)
-        owners = np.unique(patients, return_inverse=True)[1]
-        return rows.clipped_total(shape.length, owners, shape.bound)
+def _cohort_of(plan: Plan | None) -> bytes:
+    sites = () if plan is None else plan.names.values() or map(str, plan.cohort)
+    return repr(sorted(sites)).encode()
 
 
 def _fitted(steps: Floats | Words, limit: int) -> Words:

@@ -1,5 +1,6 @@
 """What a request says in public, as the fields of a line. Both sides describe it alike."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -13,12 +14,13 @@ from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share.messages import Unmask
 from flower_secure.protocol.secret_share.pinned import Endorse, UnmaskAgreed
 from flower_secure.protocol.wire import Frame, Message
-from flower_secure.sums.bounded.layout import BoundedLayout
+from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk
 from flower_secure.sums.messages import Contribute, HandOver
 from flower_secure.trust.audit.chain import Fields
 
 # Or the logs of a large open cohort would grow with the square of its size.
 MOST_LISTED = 100
+_MOST_PARAMETERS = 1000
 
 _STEPS: Mapping[type[Message], str] = {
     Hello: "greet",
@@ -81,8 +83,16 @@ def _of_layout(written: Frame) -> Fields:
         if isinstance(layout, Layout):
             return {"model": layout.model.hex()}
         if isinstance(layout, BoundedLayout):
-            return {"inquiry": layout.inquiry.hex(), "asks": len(layout.asks)}
+            return {"inquiry": layout.inquiry.hex(), "asks": list(map(_of_ask, layout.asks))}
     return {}
+
+
+def _of_ask(written: WrittenAsk) -> Fields:
+    """Coefficients that were chosen to single out a patient would show here."""
+    fields: Fields = {"analysis": written.analysis, "step": written.step, "part": written.part}
+    if len(parameters := written.read().parameters) <= _MOST_PARAMETERS:
+        return fields | {"parameters": parameters.tolist()}
+    return fields | {"parameters": hashlib.sha256(written.parameters).hexdigest()}
 
 
 def _of_sum(sum_id: SumId) -> Fields:

@@ -1,6 +1,11 @@
 """The app's settings, for the command line and for the run config. `declared` lists them."""
 
-from flower_secure.simulations.app.settings.checked import RunConfig, Settings, default_run_config
+from flower_secure.simulations.app.settings.checked import (
+    RunConfig,
+    Settings,
+    default_run_config,
+    names_study,
+)
 from flower_secure.simulations.app.settings.choices import (
     COLUMN_SETTINGS,
     MODELS,
@@ -8,6 +13,7 @@ from flower_secure.simulations.app.settings.choices import (
     SCHEDULES,
     SCHEMES,
     SITES_KEY,
+    STUDY_KEY,
     SUM_NOISES,
     TABLES,
 )
@@ -20,6 +26,7 @@ __all__ = [
     "SCHEDULES",
     "SCHEMES",
     "SITES_KEY",
+    "STUDY_KEY",
     "SUM_NOISES",
     "TABLES",
     "RunConfig",
@@ -27,5 +34,6 @@ __all__ = [
     "default_run_config",
     "join_files",
     "join_values",
+    "names_study",
     "split_values",
 ]

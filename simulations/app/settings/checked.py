@@ -9,6 +9,7 @@ from flower_secure.simulations.app.settings.choices import (
     AUTO,
     COLUMN_SETTINGS,
     NO_LEDGER,
+    STUDY_KEY,
     SUM_NOISES,
     TABLES,
 )
@@ -80,6 +81,8 @@ class Settings(Declared):
         known = {key_of(field.name): field for field in fields(cls)}
         values = {}
         for key, value in run_config.items():
+            if (key, value) == (STUDY_KEY, AUTO):
+                continue
             require_choice("setting", key, tuple(known))
             if value != AUTO or known[key].default is not None:
                 values[known[key].name] = value
@@ -91,7 +94,13 @@ class Settings(Declared):
 
 def default_run_config() -> RunConfig:
     """The run config that leaves to the scenario all that it can."""
-    return _as_run_config({field.name: field.default for field in fields(Settings)})
+    defaults = {field.name: field.default for field in fields(Settings)}
+    return _as_run_config({**defaults, STUDY_KEY: None})
+
+
+def names_study(run_config: RunConfig) -> bool:
+    """Tell whether the run is of a study's plan, and trains no model."""
+    return run_config.get(STUDY_KEY, AUTO) != AUTO
 
 
 def _as_run_config(values: Mapping[str, Any]) -> RunConfig:

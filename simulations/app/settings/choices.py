@@ -16,5 +16,6 @@ LEAST_SAMPLE = 3
 # A run config cannot hold None.
 AUTO = "auto"
 NO_LEDGER = "none"
+STUDY_KEY = "study"
 # Tells deployed sites how many they are, which a run config may leave open.
 SITES_KEY = "sites"

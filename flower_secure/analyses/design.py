@@ -1,0 +1,82 @@
+"""From covariates to the columns of a model."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from flower_secure.errors import SettingError
+from flower_secure.sums.bounded.rows import Floats
+from flower_secure.tables.cells import name_key, value_key
+from flower_secure.tables.schema import Column
+from flower_secure.tables.table import Table
+
+
+class Design:
+    """A term for each number, and for each level of a category but its reference.
+
+    Attributes
+    ----------
+    terms, sources
+        Each term's name, as in "age" or "arm: B", and its column.
+    references
+        Each category's reference level, by column name. By default it is the first.
+    centres, spreads
+        Each term's usual value and size, from the public schema.
+    """
+
+    def __init__(self, columns: Sequence[Column], reference: Mapping[str, str]) -> None:
+        self.columns = list(dict.fromkeys(columns))
+        chosen = {name_key(name): level for name, level in reference.items()}
+        categories = {name_key(c.name) for c in self.columns if c.type == "category"}
+        if odd := [name for name in reference if name_key(name) not in categories]:
+            raise SettingError("reference", odd[0], "a category among the covariates")
+        self.references: dict[str, str] = {}
+        self._terms: list[tuple[Column, int | None]] = []
+        for column in self.columns:
+            if column.type == "number":
+                self._terms.append((column, None))
+                continue
+            base = _place(column, chosen.get(name_key(column.name), column.levels[0]))
+            self.references[column.name] = column.levels[base]
+            self._terms += [(column, at) for at in range(len(column.levels)) if at != base]
+        self.sources = [column for column, _ in self._terms]
+        self.terms = [
+            c.name if at is None else f"{c.name}: {c.levels[at]}" for c, at in self._terms
+        ]
+        scales = np.array([_scale(*term) for term in self._terms]).reshape(-1, 2)
+        self.centres, self.spreads = scales.T
+
+    def matrix(self, table: Table) -> Floats:
+        """Give each row's terms in their own units, with NaN where a value is missing."""
+        matrix = np.empty((len(table), len(self._terms)), order="F")
+        for place, (column, level) in enumerate(self._terms):
+            if level is None:
+                matrix[:, place] = table.numbers(column.name)
+            else:
+                codes = table.codes(column.name)
+                matrix[:, place] = np.where(codes < 0, np.nan, codes == level)
+        return matrix
+
+
+def number_scale(column: Column) -> tuple[float, float]:
+    """Return a number's public centre and spread."""
+    low, high = column.bounds
+    centre = (low + high) / 2 if column.centre is None else column.centre
+    return centre, column.spread or (high - low) / 4
+
+
+def _scale(column: Column, level: int | None) -> tuple[float, float]:
+    if level is None:
+        return number_scale(column)
+    share = column.shares[level] if column.shares else 1 / len(column.levels)
+    # A share is a round figure, and may be 0.
+    share = min(max(share, 0.025), 0.975)
+    return share, (share * (1 - share)) ** 0.5
+
+
+def _place(column: Column, level: str) -> int:
+    keys = [value_key(each) for each in column.levels]
+    if value_key(level) not in keys:
+        levels = ", ".join(map(repr, column.levels))
+        raise SettingError("reference", level, f"a value of {column.name!r}: {levels}")
+    return keys.index(value_key(level))

@@ -1,0 +1,1 @@
+"""A study: a plan that each hospital approves once, run as a series of bounded sums."""

@@ -1,0 +1,124 @@
+"""A study in one process: each file is a virtual hospital, and the protocol is the real one."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flower_secure.analyses.findings import Findings
+from flower_secure.analyses.programme import AddUp
+from flower_secure.analyses.rehearsing import execution_of, virtual_federation
+from flower_secure.analyses.study.conducting import conduct
+from flower_secure.analyses.study.forecast import forecast
+from flower_secure.analyses.study.plan import read_plan
+from flower_secure.analyses.study.results import Outside, StudyResult, check_folder, write_results
+from flower_secure.analyses.study.study import Study, draft_for
+from flower_secure.errors import SettingError
+from flower_secure.files import require_distinct
+from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.sites import as_sites, divide
+from flower_secure.tables.table import Table, read_columns
+
+FilePath = str | os.PathLike[str]
+
+
+def rehearse_study(
+    plan: FilePath,
+    data: Sequence[FilePath],
+    *,
+    out: FilePath | None = None,
+    ledger: FilePath | None = None,
+    ledger_cap: float | None = None,
+    show: Callable[[str], object] = lambda line: None,
+) -> StudyResult:
+    """Run a plan on files at hand.
+
+    Parameters
+    ----------
+    plan, data
+        The plan's file, and one table for each hospital, or one that the plan divides.
+    out
+        A folder for the report and the other files. Without it, nothing is written.
+    ledger, ledger_cap
+        A folder that keeps the virtual hospitals' ledgers, and the cap of new ones. With it, the
+        same plan on the same rows resumes, and pays and draws noise only once.
+    show
+        Is given each line of progress.
+    """
+    if isinstance(data, str | os.PathLike):
+        raise SettingError("data", str(data), "a list of files")
+    files = [Path(file) for file in data]
+    study, sites = load_rehearsal(Path(plan), files)
+    if out is not None:
+        schema_file = study.plan.schema_file and Path(plan).parent / study.plan.schema_file
+        check_folder(Path(out), study, [Path(plan), schema_file or None, *files])
+    ledgers = None if ledger is None else Path(ledger)
+    federation = virtual_federation(study, len(sites), study.plan.aggregation, ledgers, ledger_cap)
+    own: defaultdict[str, dict[str, Mapping[str, Any]]] = defaultdict(dict)
+    respondents = [study.respondent(site, own[site.name].__setitem__) for site in sites]
+    add_up = partial(federation.add_up, respondents, study, execution_of(study, sites))
+    result = rehearse_with(study, sites, add_up, show, own)
+    if out is not None:
+        write_results(Path(out), result)
+    return result
+
+
+def rehearse_with(
+    study: Study,
+    sites: Sequence[Table],
+    add_up: AddUp,
+    show: Callable[[str], object],
+    own: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None,
+) -> StudyResult:
+    """Forecast, run and compare. `own` is where the sites put the figures that they keep."""
+    for note in (note for site in sites for note in site.notes):
+        show(note)
+    lines, pooled = ([], {}) if study.protection.epsilon is None else forecast(study, sites)
+    if lines:
+        show(f"What ε = {study.protection.epsilon:g} will do, from trials that spend nothing:")
+        for line in lines:
+            show(f"  {line}")
+    findings, sums = conduct(study, add_up, show)
+    kept = {site: figures for site, figures in (own or {}).items() if figures}
+    outside = Outside(lines, _comparisons(study, sites, findings, pooled), kept)
+    return StudyResult(study, findings, sums, len(sites), outside)
+
+
+def load_rehearsal(path: Path, files: Sequence[Path]) -> tuple[Study, list[Table]]:
+    """Read a plan, its schema or else a draft, and the virtual hospitals' tables."""
+    plan = read_plan(path)
+    if not files:
+        raise SettingError("data", [], "one file or more")
+    require_distinct(files)
+    if plan.schema_file is None:
+        study = Study(plan, draft_for(plan, files))
+    else:
+        study = Study(plan, load_schema(path.parent / plan.schema_file))
+    sites = as_sites([read_columns(f, study.schema, study.reading) for f in files], study.schema)
+    if len(sites) == 1 and plan.sites is not None:
+        return study, divide(sites[0], plan.sites, seed=0)
+    if len(sites) == 1:
+        allowed = (
+            "one file for each hospital, or one file that the plan's site-column or sites divides"
+        )
+        raise SettingError("data", str(files[0]), allowed)
+    if plan.sites not in (None, len(sites)):
+        raise SettingError("sites", plan.sites, f"left out, since the files make {len(sites)}")
+    return study, sites
+
+
+def _comparisons(
+    study: Study,
+    sites: Sequence[Table],
+    findings: Mapping[str, Findings],
+    pooled: Mapping[str, Findings],
+) -> dict[str, list[Findings]]:
+    """Set beside each result the pooled one, if that is another, and the analysis's own."""
+    included, compared = [study.included(site) for site in sites], {}
+    for name, analysis in study.analyses.items():
+        own = None if findings[name].error else analysis.compare(findings[name], included)
+        if found := [each for each in (pooled.get(name), own) if each is not None]:
+            compared[name] = found
+    return compared

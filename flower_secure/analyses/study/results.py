@@ -1,0 +1,146 @@
+"""A study's results, and the files that hold them."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from flower_secure.analyses.findings import Findings
+from flower_secure.analyses.registry import COHORT
+from flower_secure.analyses.study.study import KeepAtSite, Study
+from flower_secure.errors import FileError
+from flower_secure.files import require_replaceable, write_atomically, write_output
+from flower_secure.tables.export import csv_bytes
+from flower_secure.tables.schema_file import schema_text
+
+_log = logging.getLogger("flwr.secure")
+
+FORMAT = 1
+REPORT_FILE, RESULTS_FILE, SCHEMA_FILE = "report.html", "results.json", "schema.toml"
+OUTSIDE_PAGE, OUTSIDE_FILE = "outside-epsilon.html", "outside-epsilon.json"
+
+
+@dataclass(frozen=True)
+class Outside:
+    """What only a rehearsal knows, since it holds all the rows. No ε covers it.
+
+    Attributes
+    ----------
+    forecast
+        What ε was expected to do to each analysis, a sentence a line.
+    comparisons
+        By analysis: the pooled result, and any others that it compares with.
+    own
+        By site and analysis, the figures that a real site would keep on its own disk.
+    """
+
+    forecast: Sequence[str] = ()
+    comparisons: Mapping[str, Sequence[Findings]] = field(default_factory=dict)
+    own: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StudyResult:
+    """What a study found. `analyses` has each one's entry in results.json, by name."""
+
+    study: Study
+    findings: Mapping[str, Findings]
+    sums: int
+    sites: int
+    outside: Outside | None = None
+    """Set by a rehearsal."""
+    day: date = field(default_factory=lambda: datetime.now(UTC).date())
+
+    @property
+    def analyses(self) -> dict[str, Mapping[str, Any]]:
+        """Each analysis's figures, or its `error`."""
+        return {name: found.data for name, found in self.findings.items() if name != COHORT}
+
+    @property
+    def errors(self) -> dict[str, str]:
+        """Why some analyses have no result."""
+        return {name: found.error for name, found in self.findings.items() if found.error}
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the content of results.json."""
+        plan, protection = self.study.plan, self.study.protection
+        noised = {
+            "epsilon": protection.epsilon,
+            "delta": protection.delta,
+            "noise": protection.noise,
+            "colluders": protection.colluders,
+            "unit": "patient" if self.study.schema.patient_column else "row",
+        }
+        return {
+            "format": FORMAT,
+            "title": plan.title,
+            "plan": plan.digest.hex(),
+            "date": self.day.isoformat(),
+            **(dict.fromkeys(noised) if protection.epsilon is None else noised),
+            "drafted_schema": self.study.schema.drafted,
+            "sites": self.sites,
+            "sums": self.sums,
+            "columns": self.study.columns,
+            "cohort": dict(self.findings[COHORT].data) if COHORT in self.findings else None,
+            "analyses": self.analyses,
+        }
+
+
+def check_folder(folder: Path, study: Study, inputs: Iterable[Path | None]) -> None:
+    """Refuse, before anything is spent, a folder in which results would be lost or do harm."""
+    inputs = list(inputs)
+    names = [REPORT_FILE, RESULTS_FILE, OUTSIDE_PAGE, OUTSIDE_FILE]
+    names += [SCHEMA_FILE] * (study.plan.schema_file is None)
+    own = tuple(f"{planned.name}." for planned in study.plan.analysis)
+    endings = (".csv", ".safetensors")
+    names += [p.name for p in folder.glob("*") if p.name.startswith(own) and p.suffix in endings]
+    for name in names:
+        require_replaceable(folder / name, inputs)
+
+
+def write_results(folder: Path, result: StudyResult) -> None:
+    """Save the figures first, so that a fault in drawing them loses nothing that was paid for."""
+    for name, content in _files(result):
+        write_output(folder / name, content)
+
+
+def keeping_in(folder: Path) -> KeepAtSite:
+    """Return what writes a site's own figures into a folder of its own, as ANALYSIS.json."""
+
+    def keep(name: str, figures: Mapping[str, Any]) -> None:
+        try:
+            content = _json({"format": FORMAT, "covered_by_epsilon": False, **figures})
+            write_atomically(folder / f"{name}.json", content, mode=0o600)
+        except (FileError, ValueError) as error:
+            # Whether there is anything to write depends on the rows, so this must stop nothing.
+            _log.error("The site's own figures are not saved: %s", error)
+
+    return keep
+
+
+def _files(result: StudyResult) -> Iterator[tuple[str, bytes]]:
+    from flower_secure.analyses.study.report import outside_page, report_page
+
+    yield RESULTS_FILE, _json(result.as_json())
+    if result.study.plan.schema_file is None:
+        yield SCHEMA_FILE, schema_text(result.study.given_schema).encode()
+    for name, found in result.findings.items():
+        for listing in found.listings:
+            frame = pd.DataFrame(listing.rows, columns=list(listing.header), dtype=object)
+            yield ".".join(filter(None, (name, listing.name, "csv"))), csv_bytes(frame)
+        yield from ((name + ending, content) for ending, content in found.files.items())
+    yield REPORT_FILE, report_page(result).encode()
+    if (outside := result.outside) is not None:
+        compared = {name: [f.data for f in found] for name, found in outside.comparisons.items()}
+        figures = {"forecast": outside.forecast, "analyses": compared, "sites": outside.own}
+        yield OUTSIDE_FILE, _json({"format": FORMAT, "covered_by_epsilon": False, **figures})
+        yield OUTSIDE_PAGE, outside_page(result).encode()
+
+
+def _json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()

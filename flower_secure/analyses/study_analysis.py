@@ -1,0 +1,123 @@
+"""What an analysis adds in order to be part of a study: its keys in the plan, and its findings."""
+
+import difflib
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.findings import Findings
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.sums.bounded.inquiry import Ask, Protection
+from flower_secure.tables.cells import name_key
+from flower_secure.tables.schema import Column, Schema
+from flower_secure.tables.table import Table
+
+Role = Literal["number", "category", "date", "any"]
+
+
+class StudyOptions(BaseModel):
+    """The keys of an `[[analysis]]` table, in kebab case.
+
+    Attributes
+    ----------
+    min_cell
+        The plan's: no exact figure may rest on fewer patients.
+    outcomes
+        Set by the study: columns that tell what happened later, and are no default predictors.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        alias_generator=lambda name: name.replace("_", "-"),
+    )
+
+    min_cell: int = 10
+    outcomes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def roles(self) -> Mapping[str, Role]:
+        """Say what each named column must be, so that a drafted schema makes it that."""
+
+    def follow_up(self) -> Sequence[str]:
+        """Name the columns that are known only afterwards, such as a survival time."""
+        return ()
+
+
+Options = TypeVar("Options", bound=StudyOptions)
+
+
+class StudyAnalysis(Analysis[Options, Findings]):
+    """Its table has the included rows, with numbers as they are, not clipped to their ranges.
+
+    `coordinate` raises `AnalysisError` where there can be no result.
+    """
+
+    most_steps: int
+    """The most sums that it takes. A site refuses any later step."""
+    releases: ClassVar[str]
+    """What its sums hold, in a plain phrase for the site that approves it."""
+
+    def __init__(self, options: Options, schema: Schema, protection: Protection) -> None:
+        super().__init__(options, schema, protection)
+        self.is_exact = protection.epsilon is None
+        self.columns: list[Column] = []
+        """All that it reads. `use` adds to them."""
+
+    def use(self, key: str, name: str, role: Role = "any") -> Column:
+        """Find the column that a key names, and note it as read, or raise SettingError."""
+        column = find_column(self.schema, key, name, role)
+        if column not in self.columns:
+            self.columns.append(column)
+        return column
+
+    def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:
+        """Give figures of the site's own, which it writes to its own disk and sends nowhere."""
+        return None
+
+    def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
+        """Say what ε will do, from the pooled result and from trials with the real noise."""
+        return []
+
+    def compare(self, findings: Findings, sites: Sequence[Table]) -> Findings | None:
+        """In a rehearsal, give what only one who holds all the rows can know. It is outside ε."""
+        return None
+
+
+def find_column(schema: Schema, key: str, name: str, role: Role = "any") -> Column:
+    """Find a column that a study may read in this role, or raise SettingError."""
+    known = {name_key(column.name): column for column in schema.columns}
+    if (column := known.get(name_key(name))) is None:
+        close = difflib.get_close_matches(name_key(name), known, 1)
+        hint = f", such as {known[close[0]].name!r}" if close else ""
+        raise SettingError(key, name, f"one of the schema's columns{hint}")
+    if name_key(name) == name_key(schema.site_column or ""):
+        raise SettingError(key, name, "another column than the site's, which would undo the sum")
+    if name_key(name) == name_key(schema.patient_column or ""):
+        raise SettingError(key, name, "another column than the patient's id")
+    if role != "date" and not column.is_read:
+        why = f" ({column.note.rstrip('.')})" if column.note else ""
+        raise SettingError(
+            key, name, f"a number or a category in the schema, and no identifier{why}"
+        )
+    if role in ("number", "category") and column.type != role:
+        raise SettingError(key, name, f"a {role}, and the schema has it as a {column.type}")
+    return column
+
+
+def require_ask(is_planned: bool) -> None:
+    """Refuse an ask that the analysis does not have, or whose parameters are out of bounds."""
+    if not is_planned:
+        raise Refusal("not-approved", "the ask is no step of the approved plan")
+
+
+def row_weights(table: Table) -> np.typing.NDArray[np.float64]:
+    """Weigh each row by one over its patient's rows, so that no patient adds more than one."""
+    _, owners, sizes = np.unique(table.patients, return_inverse=True, return_counts=True)
+    return np.asarray(1 / sizes[owners])

@@ -1,0 +1,63 @@
+"""A model's coefficients, with their intervals, as a paper prints them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri, stdtr, stdtrit
+
+from flower_secure.analyses.findings import Forest, Listing
+
+INTERCEPT = "(intercept)"
+
+
+@dataclass(frozen=True)
+class Term:
+    """An estimate per unit of its column, on the log scale for a ratio, with its 95% interval."""
+
+    term: str
+    estimate: float
+    se: float
+    low: float
+    high: float
+    p: float
+
+    @classmethod
+    def wald(cls, term: str, estimate: float, se: float, freedom: float | None = None) -> "Term":
+        """Use the normal distribution, or Student's with these degrees of freedom."""
+        score = -abs(estimate / se)
+        half = se * (ndtri(0.975) if freedom is None else stdtrit(freedom, 0.975))
+        p = 2 * (ndtr(score) if freedom is None else stdtr(freedom, score))
+        return cls(term, *map(float, (estimate, se, estimate - half, estimate + half, p)))
+
+
+def show_p(p: float) -> str:
+    """Write a p-value."""
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def show_terms(
+    terms: Sequence[Term], measure: str, is_ratio: bool, name: str = "", note: str = ""
+) -> tuple[Listing, Forest]:
+    """Lay out the terms but the intercept. `measure` is a name such as "Odds ratio"."""
+    shown = [term for term in terms if term.term != INTERCEPT]
+    figures = np.array([(term.estimate, term.low, term.high) for term in shown]).reshape(-1, 3)
+    figures = np.exp(figures.clip(-700, 700)) if is_ratio else figures
+    rows: list[Any] = [
+        (term.term, *values) for term, values in zip(shown, figures.tolist(), strict=True)
+    ]
+    texts = [
+        (label, *(_show(value, is_ratio) for value in values), show_p(term.p))
+        for term, (label, *values) in zip(shown, rows, strict=True)
+    ]
+    header = ("Term", measure, "95% interval from", "to", "p")
+    title = f"{measure}s"
+    return Listing(name, title, header, texts, note), Forest(title, measure, rows, is_ratio)
+
+
+def _show(value: float, is_ratio: bool) -> str:
+    """A ratio per unit of a wide column differs from 1 only in its later digits."""
+    if is_ratio and 0 < abs(value - 1) < 0.1:
+        return f"{value:.{min(8, 1 - int(np.floor(np.log10(abs(value - 1)))))}f}"
+    return f"{value:#.3g}".rstrip(".") if abs(value) < 1000 else f"{value:.3g}"

@@ -1,0 +1,38 @@
+"""`flower-secure study`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, echo
+
+
+def study(
+    plan: Annotated[Path, Argument(help="The study's plan, a TOML file.")],
+    data: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE...", help="Rehearse on these: one table, or one for each hospital."),
+    ] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="Folder for the results.")] = Path("out"),
+    ledger: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Folder that keeps the rehearsal's ledgers, as for simulate."),
+    ] = None,
+    ledger_cap: Annotated[
+        float | None, Option(help="The cap of new ledgers.", show_default="the plan's ε")
+    ] = None,
+) -> None:
+    """Run a clinical study: Table 1, odds ratios, survival, and a validated risk model."""
+    from flower_secure.analyses import rehearse_study
+    from flower_secure.analyses.study.results import REPORT_FILE
+
+    result = rehearse_study(
+        plan, data or [], out=out, ledger=ledger, ledger_cap=ledger_cap, show=echo
+    )
+    for name, found in result.findings.items():
+        for warning in found.warnings:
+            echo(f"{name}: {warning}")
+    echo(f"The report is {(out / REPORT_FILE).absolute()}")
+    for name, error in result.errors.items():
+        echo(f"flower-secure: {name}: {error}", err=True)
+    if result.errors:
+        raise Exit(1)
