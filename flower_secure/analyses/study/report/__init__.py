@@ -1,16 +1,5 @@
-"""A study's report, as one HTML page."""
+"""A study's report, as one HTML page that needs no other file."""
 
-from typing import TYPE_CHECKING
+from flower_secure.analyses.study.report.page import outside_page, report_page
 
-if TYPE_CHECKING:
-    from flower_secure.analyses.study.results import StudyResult
-
-
-def report_page(result: "StudyResult") -> str:
-    """Write the page that may be shared."""
-    return ""
-
-
-def outside_page(result: "StudyResult") -> str:
-    """Write the page of what only a rehearsal knows."""
-    return ""
+__all__ = ["outside_page", "report_page"]

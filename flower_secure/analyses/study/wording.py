@@ -1,0 +1,86 @@
+"""What protects a study's patients, in plain sentences."""
+
+import math
+
+from flower_secure import __version__
+from flower_secure.analyses.study.study import Study
+
+_AGGREGATIONS = {"secret-share": "secret sharing", "paillier": "threshold Paillier encryption"}
+# Above these, the formal guarantee says little.
+_LARGE_EPSILON, _LARGE_DELTA = 4, 1e-4
+
+
+def guarantee(study: Study) -> list[str]:
+    """Say what ε means here and against whom it holds, or what an exact study lacks."""
+    protection = study.protection
+    if protection.epsilon is None:
+        return [
+            "This study is exact: no noise was added, and it has no formal privacy guarantee.",
+            "The coordinator sees sums over all hospitals, never one hospital's. But a coordinator "
+            "that lies can choose coefficients that single out a patient, and two studies that "
+            "differ a little reveal the difference.",
+        ]
+    sure = min(0.999, 1 / (1 + math.exp(-protection.epsilon)))
+    belief = "all but sure" if sure == 0.999 else f"at most about {sure:.0%} sure"
+    return [
+        f"The whole study has ε = {protection.epsilon:g} and δ = {protection.delta:g} for each "
+        f"{_unit(study)} at a hospital.",
+        f"Someone who thinks it an even chance that a given {_unit(study)} is in the data can be "
+        f"{belief} after seeing every result, even knowing all the other rows.",
+        f"This holds against {_adversary(study)}.",
+    ]
+
+
+def cautions(study: Study) -> list[str]:
+    """List what weakens the guarantee."""
+    protection, lines = study.protection, []
+    if study.schema.drafted:
+        lines.append(
+            "The schema was drafted from the patients' rows. Its ranges and categories are outside "
+            "any ε, and they show in these results."
+        )
+    if protection.epsilon is None:
+        return lines
+    if study.schema.patient_column is None:
+        lines.append(
+            "No patient column is named, so ε protects a patient only if each has one row."
+        )
+    if protection.epsilon > _LARGE_EPSILON or protection.delta > _LARGE_DELTA:
+        lines.append("This ε or δ is so large that the guarantee says little.")
+    return lines
+
+
+def methods(study: Study, sites: int, sums: int) -> str:
+    """Describe how the sites' figures were joined, for a paper."""
+    protection = study.protection
+    joined = (
+        f"Data from {sites} hospitals were analysed with flower-secure {__version__}, without "
+        f"pooling any rows. The analysis used {sums} secure sum{'s' * (sums != 1)} by "
+        f"{_AGGREGATIONS[study.plan.aggregation]}, in which only totals over all hospitals were "
+        "revealed. "
+    )
+    if protection.epsilon is None:
+        least = study.plan.min_cell
+        return f"{joined}No noise was added. Counts of fewer than {least} patients are suppressed."
+    return (
+        f"{joined}Each {_unit(study)}'s part in a sum was bounded, and Gaussian noise was added, so "
+        f"that all results together are differentially private with ε = {protection.epsilon:g} and "
+        f"δ = {protection.delta:g} per {_unit(study)}, against {_adversary(study)}. Intervals and "
+        "tests allow for this noise."
+    )
+
+
+def _unit(study: Study) -> str:
+    return "row" if study.schema.patient_column is None else "patient"
+
+
+def _adversary(study: Study) -> str:
+    protection = study.protection
+    if protection.noise == "local":
+        return "everyone, the coordinator and the other hospitals included"
+    if protection.colluders == 0:
+        return "the coordinator and readers, but not a hospital that takes part"
+    others = (
+        "any one hospital" if protection.colluders == 1 else f"any {protection.colluders} hospitals"
+    )
+    return f"the coordinator together with {others}"
