@@ -63,7 +63,7 @@ def methods(study: Study, sites: int, sums: int) -> str:
         least = study.plan.min_cell
         return f"{joined}No noise was added. Counts of fewer than {least} patients are suppressed."
     return (
-        f"{joined}Each {_unit(study)}'s part in a sum was bounded, and Gaussian noise was added, so "
+        f"{joined}Each {_unit(study)}'s part in a sum was bounded and Gaussian noise was added, so "
         f"that all results together are differentially private with ε = {protection.epsilon:g} and "
         f"δ = {protection.delta:g} per {_unit(study)}, against {_adversary(study)}. Intervals and "
         "tests allow for this noise."
