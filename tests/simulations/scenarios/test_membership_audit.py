@@ -23,6 +23,7 @@ from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.tables import sites
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.table import read_table
 from tests.simulation_grid import grid_for
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,13 @@ def _quiet_and_single_threaded(caplog):
         yield
 
 
+def first_in_training(folder, frame, schema):
+    """A patient who is held out would leave nothing to find."""
+    frame[:20].to_csv(folder / "first.csv", index=False)
+    table = read_table(folder / "first.csv", schema)
+    return next(row for row in range(20) if len(sites.split(table.take([row]), seed=0)[0]))
+
+
 def write_neighbours(folder, with_ids):
     """Give the settings for the file with an early patient, and for the file without."""
     rng = np.random.default_rng(0)
@@ -61,7 +69,9 @@ def write_neighbours(folder, with_ids):
     )
     (folder / "agreed.toml").write_text(schema_text(schema))
     frame.to_csv(folder / "with.csv", index=False)
-    frame[frame.mrn != 3].to_csv(folder / "without.csv", index=False)
+    frame[frame.mrn != first_in_training(folder, frame, schema)].to_csv(
+        folder / "without.csv", index=False
+    )
     shared = Settings(
         data=str(folder / "with.csv"),
         schema=str(folder / "agreed.toml"),
