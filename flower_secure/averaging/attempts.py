@@ -76,7 +76,7 @@ class Averaging:
         """Open the counts of magnitudes, and return the sites to go on with."""
         attempt = yield from self._collect(sum_id.model_copy(update={"purpose": RANGES}), cohort)
         counts, counted = yield from self._round.open(attempt.plan, attempt.replies)
-        self._earlier.magnitudes = Magnitudes.read(counts)
+        self._earlier.magnitudes = Magnitudes.read(counts.words)
         # Waiting again for a site that has just gone silent would cost another timeout.
         answering = [site for site in counted if self._round.link.failures.get(site) != NO_REPLY]
         return answering if len(answering) >= attempt.plan.min_sites else counted
@@ -93,7 +93,7 @@ class Averaging:
         }
         layout = self._layout.model_copy(update=varying)
         vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
-        plan = self._round.plan(sum_id, cohort, vector.length, grid.bits, layout)
+        plan = self._round.plan(sum_id, cohort, vector.length, grid.bits, layout, vector.wide)
         replies = yield from self._round.collect(plan)
         self._note_metrics(TRAIN if purpose == RANGES else purpose, replies)
         require_sites(self._round.link, len(replies), self._round.min_sites)

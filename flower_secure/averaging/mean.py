@@ -16,6 +16,7 @@ from flower_secure.encoding.ranges import Magnitudes
 from flower_secure.errors import RoundError
 from flower_secure.privacy.noise import add_noise
 from flower_secure.privacy.sum_noise import SumNoise
+from flower_secure.protocol.values import Values
 from flower_secure.sums.messages import TRAIN, Metrics, MetricShape
 
 
@@ -42,14 +43,14 @@ class EarlierRounds:
 
 def read_mean(
     vector: Vector,
-    total: Integers,
+    opened: Values,
     sites: int,
     settings: AveragingOptions,
     earlier: EarlierRounds,
     tolerance: float,
 ) -> Mean:
     """Decode the sum of this many sites, and note its earlier."""
-    weight, metrics = vector.read_scalars(total)
+    total, (weight, metrics) = opened.words, vector.read_scalars(opened.wide)
     if vector.sum_id.purpose != TRAIN:
         return Mean({}, weight, metrics)
     if settings.noise is not None and vector.layout.has_public_ranges:

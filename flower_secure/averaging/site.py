@@ -72,7 +72,7 @@ class AveragingWork(Work[Layout]):
         if in_range and set(layout.metrics) <= set(metrics):
             values = member.blank(plan)
             vector.write(update, values)
-            share = member.protect(plan, request.brief, values)
+            share = member.protect(plan, request.brief, values, vector.scalars(update))
         seconds = (self._train_seconds, time.perf_counter() - started - self._train_seconds)
         if self.gate.rules.hides_time:
             seconds = (0.0, 0.0)
@@ -140,7 +140,11 @@ SUM_KINDS = (AveragingWork, BoundedWork)
 
 def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
     layout = vector.layout
-    if (vector.length, len(vector.tensors)) != (plan.length, len(layout.ranges)):
+    if (vector.length, vector.wide, len(vector.tensors)) != (
+        plan.length,
+        plan.wide,
+        len(layout.ranges),
+    ):
         raise WireError("the plan's length or ranges do not fit the model")
     if layout.least_weight and (
         plan.sum_id.purpose != TRAIN or layout.least_weight != band_top(layout.least_weight)

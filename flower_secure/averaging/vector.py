@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -54,25 +55,29 @@ class Vector:
         purpose, tensors = self.sum_id.purpose, len(self.model)
         sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
         counts = tensors if self.layout.has_public_ranges else ranges.BUCKETS * (tensors + 1)
-        numbers = 1 + sum(metric.size for metric in self.layout.metrics)
         sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
-        sizes.append(0 if purpose == RANGES else numbers * scalars.width(self.limit))
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     @property
     def tensors(self) -> list[slice]:
         """Where each tensor lies."""
-        return self._places[:-2]
+        return self._places[:-1]
 
     @property
     def counts(self) -> slice:
         """Where the counts lie."""
-        return self._places[-2]
+        return self._places[-1]
 
     @property
     def length(self) -> int:
-        """The length of the whole vector."""
+        """How many words the tensors and the counts take."""
         return int(self._places[-1].stop)
+
+    @property
+    def wide(self) -> int:
+        """How many wide numbers follow: the weight, then the metrics."""
+        metrics = sum(metric.size for metric in self.layout.metrics)
+        return 0 if self.sum_id.purpose == RANGES else 1 + metrics
 
     def in_range(self, update: Update) -> bool:
         """Tell whether an update can be written with no clipping and at full precision."""
@@ -81,7 +86,7 @@ class Vector:
         return fits and update.weight >= self.layout.least_weight
 
     def write(self, update: Update, out: Integers) -> None:
-        """Fill a zeroed vector with an update that is in range and has the layout's metrics."""
+        """Fill a zeroed vector with an update that is in range."""
         layout = self.layout
         dither = Stream() if layout.unbiased and not layout.has_public_ranges else None
         for place, span, pair in zip(self.tensors, layout.ranges, update.pairs, strict=False):
@@ -90,16 +95,20 @@ class Vector:
             out[self.counts] = update.trained
         elif self.sum_id.purpose in (TRAIN, RANGES):
             ranges.count_magnitudes([*update.magnitudes, update.weight], out[self.counts])
-        if self.sum_id.purpose != RANGES:
-            numbers = [weight := Fraction(update.weight)]
-            for shape in layout.metrics:
-                factor = 1 if shape.name in layout.totals else weight
-                numbers += [factor * Fraction(x) for x in _as_list(update.metrics[shape.name])]
-            out[self._places[-1]] = scalars.encode(numbers, self.limit)
 
-    def read_scalars(self, total: Integers) -> tuple[float, Metrics]:
+    def scalars(self, update: Update) -> list[int]:
+        """Return the wide numbers of an update that has the layout's metrics."""
+        if not self.wide:
+            return []
+        numbers = [weight := Fraction(update.weight)]
+        for shape in self.layout.metrics:
+            factor = 1 if shape.name in self.layout.totals else weight
+            numbers += [factor * Fraction(x) for x in _as_list(update.metrics[shape.name])]
+        return scalars.encode(numbers)
+
+    def read_scalars(self, totals: Sequence[int]) -> tuple[float, Metrics]:
         """Return the total weight and the metrics."""
-        weight, *numbers = scalars.decode(total[self._places[-1]], self.limit)
+        weight, *numbers = scalars.decode(totals)
         if weight <= 0:
             raise RoundError("failed-check", "the total weight is not positive")
         metrics: Metrics = {}

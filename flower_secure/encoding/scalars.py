@@ -3,26 +3,17 @@
 from collections.abc import Iterable
 from fractions import Fraction
 
-from flower_secure.crypto.ring import Integers
-from flower_secure.protocol import limbs
-from flower_secure.protocol.messages import limb_count
+from flower_secure.crypto import wide
 
-_ONE = 1 << 64
-_BITS = 192
-LARGEST = 2.0**127
+_FRACTION_BITS = 64
+LARGEST = 2.0 ** (wide.SITE_BITS - _FRACTION_BITS)
 
 
-def width(limit: int) -> int:
-    """Return how many values one scalar takes."""
-    return limb_count(_BITS, limit)
-
-
-def encode(scalars: Iterable[Fraction], limit: int) -> list[int]:
+def encode(scalars: Iterable[Fraction]) -> list[int]:
     """Write scalars under `LARGEST` in magnitude, to the nearest 2^-64."""
-    return [limb for scalar in scalars for limb in limbs.split(round(scalar * _ONE), _BITS, limit)]
+    return [round(scalar * (1 << _FRACTION_BITS)) for scalar in scalars]
 
 
-def decode(values: Integers, limit: int) -> list[Fraction]:
+def decode(numbers: Iterable[int]) -> list[Fraction]:
     """Read summed scalars."""
-    rows = values.reshape(-1, width(limit)).tolist()
-    return [Fraction(limbs.join(row, limit), _ONE) for row in rows]
+    return [Fraction(number, 1 << _FRACTION_BITS) for number in numbers]

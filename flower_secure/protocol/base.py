@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from flower_secure.crypto.channel import ChannelKey
-from flower_secure.crypto.ring import Integers
 from flower_secure.protocol.link import Link, Steps
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Identity, Plan, Share
 from flower_secure.protocol.pinning import Consortium, Pin, contribution_parts, vector_digest
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame, Message
 
 Directory = Mapping[int, Identity]
@@ -54,7 +54,7 @@ class SiteProtocol(ABC):
         """Refuse a plan whose terms the site will neither contribute to nor help open."""
 
     @abstractmethod
-    def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
+    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
         """Hide the values, which it may overwrite."""
 
     @abstractmethod
@@ -78,17 +78,25 @@ class CoordinatorProtocol(ABC, Generic[Total]):
         """Return the usual and the widest modulus, in bits, for a cohort of this size."""
         return 32, MAX_BITS
 
-    def least_sites(self, sites: int) -> int:
+    def review_plan(self, plan: Plan) -> None:
+        """Warn if a sum is less safe than the protocol usually is."""
+
+    def least_sites(self, sites: int, sampled: int) -> int:
         """Return the fewest contributions that the protocol itself may open."""
         return 2
 
-    def prepare(self, link: Link, directory: Directory, cohort: Sequence[int]) -> Steps[None]:
+    def prepare(
+        self, link: Link, directory: Directory, cohort: Sequence[int], sampled: int
+    ) -> Steps[None]:
         """Set up whatever keys the coming sums need and do not have."""
         yield from ()
 
     @abstractmethod
-    def terms(self, sites: int) -> Message:
-        """Return the protocol's settings for a cohort of this size."""
+    def terms(self, sites: int, sampled: int) -> Message:
+        """Return the protocol's settings for this many sites, left of those that were sampled.
+
+        Colluders need not drop out, so whatever guards against them is sized from `sampled`.
+        """
 
     def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
         """Return what each site needs beyond the plan."""
@@ -111,7 +119,7 @@ class CoordinatorProtocol(ABC, Generic[Total]):
     @abstractmethod
     def open(
         self, link: Link, plan: Plan, shares: Mapping[int, Share], total: Total
-    ) -> Steps[Integers]:
+    ) -> Steps[Values]:
         """Open the total, in one exchange."""
 
 

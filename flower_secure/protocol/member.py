@@ -1,28 +1,23 @@
 """A site's part in a secure sum, whatever the protocol."""
 
 import secrets
+from collections.abc import Sequence
 from functools import cached_property
 
-from flower_secure.crypto import channel, checksum, ring
+from flower_secure.crypto import ring
 from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, WireError
-from flower_secure.protocol import limbs
 from flower_secure.protocol.base import Memory, SiteProtocol, SiteState
 from flower_secure.protocol.claims import Claims
 from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
 from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
 from flower_secure.protocol.pinning import Pin, contribution_parts, vector_digest
 from flower_secure.protocol.registry import site_protocols
+from flower_secure.protocol.values import Values, with_check
 from flower_secure.protocol.wire import Frame, Message
 
 _KEY = "channel-key"
-
-
-def check_value(plan: Plan, vector: Integers) -> int:
-    """Evaluate the plan's linear form on a site's vector, or on the sum."""
-    seed = channel.derive(plan.digest, channel.label("check"))
-    return checksum.linear_form(vector[: plan.length], seed)
 
 
 class Member:
@@ -73,13 +68,15 @@ class Member:
         Member(self.run, self.site, self.memory, min_sites, pin)._check(plan)
 
     def blank(self, plan: Plan) -> Integers:
-        """Allocate the vector to fill for `protect`, with room for the check value."""
-        return ring.zeros(plan.width, plan.bits)
+        """Allocate the vector to fill for `protect`."""
+        return ring.zeros(plan.length, plan.bits)
 
-    def protect(self, plan: Plan, brief: Frame, vector: Integers) -> Share:
+    def protect(
+        self, plan: Plan, brief: Frame, vector: Integers, wide: Sequence[int] = ()
+    ) -> Share:
         """Append the check value, hide the vector, and sign it if the site has a pin."""
-        vector[plan.length :] = limbs.split(check_value(plan, vector), checksum.BITS, plan.limit)
-        share = self._protocol(plan.protocol).protect(plan, brief, vector)
+        values = with_check(plan, Values(vector, wide))
+        share = self._protocol(plan.protocol).protect(plan, brief, values)
         if self.pin is None:
             return share
         parts = contribution_parts(plan, self.site, vector_digest(share), share)
@@ -93,7 +90,8 @@ class Member:
             if request.plan.protocol != name:
                 raise WireError("the request is not of its plan's protocol")
             self._check(request.plan)
-            self.claims.once_a_round(request.act, request.plan.sum_id)
+            for act in request.acts:
+                self.claims.once_a_round(act, request.plan.sum_id)
         return protocol.answer(request)
 
     def require_key(self) -> None:

@@ -1,11 +1,10 @@
 """The messages that every protocol has in common."""
 
 from functools import cached_property
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from flower_secure.crypto import checksum
 from flower_secure.protocol import wire
 from flower_secure.protocol.wire import Blob, Message
 
@@ -13,7 +12,7 @@ MAX_SITES = 50_000
 MAX_VALUES = 1 << 29
 MAX_BITS = 60
 MAX_ATTEMPTS = 2
-# Wide numbers are summed digit by digit, and smaller digits would say more about each.
+# No setting gives a site fewer than 8 bits.
 _LEAST_LIMIT = 127
 # By default a mean is off by under half of this, times max(1, the tensor's magnitude).
 TOLERANCE = 1e-6
@@ -80,6 +79,8 @@ class Plan(Message):
     min_sites: Annotated[Count, Field(ge=2)]
     length: Annotated[int, Field(ge=0, le=MAX_VALUES)]
     bits: Annotated[int, Field(ge=2, le=MAX_BITS)]
+    wide: Annotated[int, Field(ge=0, le=MAX_VALUES)] = 0
+    """How many wide numbers, such as a weight, follow the `length` words of `bits` bits."""
     protocol: Word
     terms: Blob
     """The protocol's own settings."""
@@ -118,9 +119,9 @@ class Plan(Message):
         return site_limit(self.bits, len(self.cohort))
 
     @property
-    def width(self) -> int:
-        """The length with the check value, which the protocols sum too."""
-        return self.length + limb_count(checksum.BITS, self.limit)
+    def wide_with_check(self) -> int:
+        """The wide numbers that a protocol sums. The last is the check value."""
+        return self.wide + 1
 
 
 def site_limit(bits: int, sites: int) -> int:
@@ -128,22 +129,12 @@ def site_limit(bits: int, sites: int) -> int:
     return ((1 << (bits - 1)) - 1) // sites
 
 
-def limb_bits(limit: int) -> int:
-    """Return the bits of a wide number that go into one value."""
-    return (limit + 1).bit_length() - 1
-
-
-def limb_count(bits: int, limit: int) -> int:
-    """Return how many values a number of this many bits takes."""
-    return -(-bits // limb_bits(limit))
-
-
 class Share(Message):
     """One site's protected vector."""
 
     vector: Blob
     attachment: Blob
-    """What the protocol needs in order to open the sum: sealed seed shares, or ciphertexts."""
+    """Sealed seed shares and the masked wide numbers, or ciphertexts."""
     signature: bytes = b""
 
 
@@ -156,5 +147,9 @@ class Declined(Message):
 class Opening(Message):
     """Base of the requests to help open a sum. A site answers one for each round and purpose."""
 
-    act: ClassVar[str] = "open"
     plan: Plan
+
+    @property
+    def acts(self) -> tuple[str, ...]:
+        """What answering uses up, for the round and purpose."""
+        return ("open",)

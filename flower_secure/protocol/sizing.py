@@ -34,9 +34,12 @@ def majority(sites: int) -> int:
 
 
 @cache
-def graph_size(sites: int, risks: Risks) -> tuple[int, int]:
-    """Return the number of neighbours, and how many of them it takes to rebuild a seed."""
-    dropped, corrupt = risks.counts(sites)
+def graph_size(sites: int, risks: Risks, sampled: int | None = None) -> tuple[int, int]:
+    """Return the number of neighbours, and how many of them it takes to rebuild a seed.
+
+    `sampled` is the cohort's size before any site left, if some have.
+    """
+    dropped, corrupt = risks.counts(sites)[0], _most_colluders(sampled or sites, risks)
     for neighbours in range(2, sites - 1, 2) if sites > SMALL_COHORT else ():
         # The ring falls apart only if two runs of neighbours/2 sites are all gone or corrupt.
         cuts = sites * (sites - neighbours - 1) / 2
@@ -48,20 +51,27 @@ def graph_size(sites: int, risks: Risks) -> tuple[int, int]:
                 if stall <= _STALL_CHANCE / sites:
                     return neighbours, threshold
                 break
-    return sites - 1, majority(sites)
+    return sites - 1, max(majority(sites), corrupt + 1)
 
 
 @cache
-def committee_size(sites: int, threshold: int | None, risks: Risks) -> tuple[int, int]:
+def committee_size(
+    sites: int, threshold: int | None, risks: Risks, sampled: int | None = None
+) -> tuple[int, int]:
     """Return the number of key holders and the threshold, by default a majority of them."""
-    dropped, corrupt = risks.counts(sites)
+    dropped, corrupt = risks.counts(sites)[0], _most_colluders(sampled or sites, risks)
     for holders in range(threshold or 3, sites) if sites > SMALL_COHORT else ():
         needed = threshold or majority(holders)
         stalls = _at_least(holders - needed + 1, holders, dropped, sites) >= _STALL_CHANCE
         leaks = threshold is None and _at_least(needed, holders, corrupt, sites) > _LEAK_CHANCE
         if not (stalls or leaks):
             return holders, needed
-    return sites, threshold or majority(sites)
+    return sites, threshold or max(majority(sites), corrupt + 1)
+
+
+def _most_colluders(sampled: int, risks: Risks) -> int:
+    """Count them in the sampled cohort, since those who leave may all be honest."""
+    return majority(sampled) - 1 if sampled <= SMALL_COHORT else risks.counts(sampled)[1]
 
 
 def _at_least(least: int, drawn: int, marked: int, total: int) -> float:

@@ -130,7 +130,7 @@ class Coordinator:
                     full = len(cohort) - len(light)
                     min_sites = max(2, full) if call.everyone else needs.least_of(full)
                     require_sites(link, len(present), min_sites)
-                    yield from self._protocol.prepare(link, state.directory, present)
+                    yield from self._protocol.prepare(link, state.directory, present, full)
                 outcome = yield from sums(
                     Round(
                         self._protocol,
@@ -141,6 +141,7 @@ class Coordinator:
                         min_sites,
                         present,
                         light,
+                        full,
                     )
                 )
         except RoundError as error:

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flower_secure.crypto.ring import Integers
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
 from flower_secure.protocol.link import Link, Steps
 from flower_secure.protocol.messages import Plan, SumId
 from flower_secure.protocol.summing import open_sum, require_sites
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import (
     DP_SETTINGS,
@@ -25,7 +25,10 @@ from flower_secure.sums.report import RoundReport
 
 @dataclass
 class Round:
-    """One round, after its keys are set up. `cohort` has the full members that are present."""
+    """One round, after its keys are set up.
+
+    `cohort` has the full members that are present, of the `sampled` that were asked.
+    """
 
     protocol: CoordinatorProtocol[Any]
     link: Link
@@ -35,6 +38,7 @@ class Round:
     min_sites: int
     cohort: Sequence[int]
     light: Sequence[int]
+    sampled: int
 
     def __post_init__(self) -> None:
         self._parcels: defaultdict[int, list[Parcel]] = defaultdict(list)
@@ -60,26 +64,35 @@ class Round:
 
     def least_of(self, cohort: Sequence[int]) -> int:
         """Return the fewest of these sites whose sum may be opened, if there are so many."""
-        min_sites = max(self.min_sites, self.protocol.least_sites(len(cohort)))
+        min_sites = max(self.min_sites, self.protocol.least_sites(len(cohort), self.sampled))
         require_sites(self.link, len(cohort), min_sites)
         return min_sites
 
     def plan(
-        self, sum_id: SumId, cohort: Sequence[int], length: int, bits: int, layout: Message
+        self,
+        sum_id: SumId,
+        cohort: Sequence[int],
+        length: int,
+        bits: int,
+        layout: Message,
+        wide: int = 0,
     ) -> Plan:
         """Write down all that is public about a sum."""
         sites, pinned = tuple(sorted(cohort)), self.protocol.consortium is not None
-        return Plan(
+        plan = Plan(
             sum_id=sum_id,
             cohort=sites,
             min_sites=self.least_of(cohort),
             length=length,
             bits=bits,
+            wide=wide,
             protocol=self.protocol.name,
-            terms=wire.encode(self.protocol.terms(len(cohort))),
+            terms=wire.encode(self.protocol.terms(len(cohort), self.sampled)),
             layout=wire.encode(layout),
             identities=tuple(self.directory[site] for site in sites if pinned),
         )
+        self.protocol.review_plan(plan)
+        return plan
 
     def collect(self, plan: Plan) -> Steps[dict[int, Contribution]]:
         """Ask the plan's sites for their shares, and take in what the replies say in clear."""
@@ -106,7 +119,7 @@ class Round:
 
     def open(
         self, plan: Plan, replies: Mapping[int, Contribution]
-    ) -> Steps[tuple[Integers, tuple[int, ...]]]:
+    ) -> Steps[tuple[Values, tuple[int, ...]]]:
         """Return the checked sum, and the sites that are in it."""
         shares = {}
         for site, reply in replies.items():

@@ -5,16 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from flower_secure.crypto import channel, discrete_gaussian, lattice, ring
+from flower_secure.crypto import channel, discrete_gaussian, lattice, ring, wide
 from flower_secure.encoding import ranges
 from flower_secure.protocol.secret_share.messages import SEED_BYTES
 from flower_secure.protocol.sizing import committee_size, graph_size, majority
 from flower_secure.simulations.overhead.cost import LATTICE, PACKED, SECRET_SHARE, Cost, Setup
 from flower_secure.simulations.overhead.engine import LARGEST_CHANGE, WEIGHT, protocol_for
 
-# Rough sizes of what travels beside the update: counts of magnitudes with the weight and the
-# check value, a message's fields, a site's id in a plan, and a neighbour's public key.
-_EXTRA_VALUES = 2 * ranges.BUCKETS + 16
+# Rough sizes of what travels beside the update: counts of magnitudes, the weight and the check
+# value, a message's fields, a site's id in a plan, and a neighbour's public key.
+_EXTRA_VALUES, _WIDE_NUMBERS = 2 * ranges.BUCKETS, 2
 _FRAME_BYTES, _ID_BYTES, _IDENTITY_BYTES = 300, 9, 55
 
 
@@ -85,7 +85,8 @@ class Shape:
         if setup.method == LATTICE:
             most = discrete_gaussian.reach(lattice.KEY_DEVIATION) * setup.sites
             length, bits = lattice.DEGREE, 1 + most.bit_length()
-        return -(-length // ((setup.key_bits - 1) // bits))
+        # The wide numbers share one more.
+        return -(-length // ((setup.key_bits - 1) // bits)) + 1
 
     def cost(self, site_seconds: float, coordinator_seconds: float) -> Cost:
         """Add the bytes and exchanges to the times."""
@@ -96,7 +97,7 @@ class Shape:
             envelope = (neighbours + 1) * SEED_BYTES + channel.ENVELOPE_OVERHEAD
             left = neighbours - self.lost_neighbours
             task = setup.model_bytes + plan + neighbours * _IDENTITY_BYTES
-            share = _FRAME_BYTES + masked + neighbours * envelope
+            share = _FRAME_BYTES + masked + neighbours * envelope + _WIDE_NUMBERS * wide.BYTES
             request = plan + left * envelope
             answer = (left + 1) * (self.lost_neighbours + 1) * SEED_BYTES
             openers = setup.survivors
@@ -108,7 +109,7 @@ class Shape:
             request = plan + 3 * number + (2 * setup.survivors if self.pinned else 1) * answer
             openers = self.committee[0]
         total = setup.sites * task + setup.survivors * share + openers * (request + answer)
-        exchanges = 3 if self.pinned and setup.method == SECRET_SHARE else 2
+        exchanges = 3 if self.pinned and (setup.method == SECRET_SHARE or setup.dropped) else 2
         return Cost(
             site_seconds, coordinator_seconds, share + answer, task + request, total, exchanges
         )

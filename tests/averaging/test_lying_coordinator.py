@@ -15,6 +15,7 @@ from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Hello, Identity, Opening
 from flower_secure.protocol.paillier import signed
+from flower_secure.protocol.paillier.agreement import EndorseList
 from flower_secure.protocol.paillier.messages import Deal, Key, Terms
 from flower_secure.protocol.paillier.pinned import DecryptSigned, ProvenPart
 from flower_secure.protocol.pinning import contribution_parts
@@ -51,7 +52,7 @@ def test_an_honest_coordinator_gets_the_mean_despite_a_dropout(scheme):
     assert_mean(federation.average(model, results), results, tolerance=1e-5)
     federation.lose({3})
     assert_mean(federation.average(model, results), results[:2] + results[3:], tolerance=1e-5)
-    assert federation.report.exchanges == (3 if scheme == "secret-share" else 2)
+    assert federation.report.exchanges == 3
     assert federation.report.names == {site: str(site) for site in range(1, 6)}
 
 
@@ -227,7 +228,7 @@ def test_a_site_given_a_plan_of_its_own_is_left_out(scheme):
     federation.average(model, results)
 
     def carry(site, frame, deliver):
-        request = wire.decode(frame, Contribute, Endorse, UnmaskAgreed, DecryptSigned)
+        request = wire.decode(frame, Contribute, Endorse, UnmaskAgreed, EndorseList, DecryptSigned)
         if site != 1 or not isinstance(request, Contribute):
             return [deliver(frame)]
         layout = altered(wire.decode(request.plan.layout, Layout), totals=("other",))

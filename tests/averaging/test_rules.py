@@ -180,7 +180,7 @@ def test_a_masked_vector_looks_uniform():
     federation.average(model, [Result(1, model)] * 3)
     _, request, frame, reply = federation.requests(Contribute)[-1]
     vector = contribution(frame, reply).share.vector
-    assert len(vector) == ring.packed_bytes(request.plan.width, 32)
+    assert len(vector) == ring.packed_bytes(request.plan.length, 32)
     counts = np.bincount(np.frombuffer(vector, np.uint8))
     assert 0.6 < counts.min() / counts.mean() < counts.max() / counts.mean() < 1.4
 

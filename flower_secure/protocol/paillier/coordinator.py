@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gmpy2 import mpz
 
-from flower_secure.crypto import paillier, threshold
-from flower_secure.crypto.ring import Integers, Words
+from flower_secure.crypto import lattice, paillier, threshold
+from flower_secure.crypto.ring import Words
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
 from flower_secure.protocol.link import DAMAGED, Link, Steps
@@ -28,6 +28,7 @@ from flower_secure.protocol.paillier.messages import (
 )
 from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme
 from flower_secure.protocol.sizing import Risks, committee_size
+from flower_secure.protocol.values import Values
 
 _log = logging.getLogger("flwr.secure")
 
@@ -51,6 +52,7 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
             raise SettingError("scheme", scheme, " or ".join(map(repr, SCHEMES)))
         self.scheme_name, self.key_bits = scheme, key_bits
         self.tolerance = SCHEMES[scheme].tolerance
+        self._warned_of_modulus = False
 
     @property
     @abstractmethod
@@ -75,11 +77,25 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
                 seconds / 60,
             )
 
+    def review_plan(self, plan: Plan) -> None:
+        """Warn, once, of a lattice modulus that is wider than is advised."""
+        bits = plan.bits + lattice.error_bits(len(plan.cohort))
+        too_wide = self.scheme_name == "lattice" and bits > lattice.ADVISED_MODULUS_BITS
+        if too_wide and not self._warned_of_modulus:
+            self._warned_of_modulus = True
+            _log.warning(
+                "This sum's precision needs a lattice modulus of %d bits. Above %d, its estimated "
+                'security falls from 121 bits to as few as 102. With scheme="packed" or secret '
+                "sharing, precision costs no security.",
+                bits,
+                lattice.ADVISED_MODULUS_BITS,
+            )
+
     def bit_range(self, sites: int) -> tuple[int, int]:
         """Ask the scheme."""
         return SCHEMES[self.scheme_name].bit_range(sites)
 
-    def terms(self, sites: int) -> Terms:
+    def terms(self, sites: int, sampled: int) -> Terms:
         """Name the key and the scheme."""
         return Terms(key=self.key, scheme=self.scheme_name)
 
@@ -98,14 +114,14 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
 
     def open(
         self, link: Link, plan: Plan, shares: Mapping[int, Share], total: _Total
-    ) -> Steps[Integers]:
+    ) -> Steps[Values]:
         """Decrypt the sum."""
         scheme = self._scheme(plan)
         residues = [ciphertext % scheme.key.modulus for ciphertext in total.ciphertexts]
         roots = yield from self.roots(link, plan, shares, residues)
         plaintexts = threshold.decrypt(self.key.read(), total.ciphertexts, roots)
         secret_sum = scheme.from_plaintexts(plaintexts, len(shares))
-        return scheme.join(total.open_sum, secret_sum)
+        return Values(scheme.join(total.open_sum, secret_sum.words), secret_sum.wide)
 
     def combine(
         self, link: Link, parts: Mapping[int, Sequence[mpz]], asked: Iterable[int]
@@ -154,11 +170,13 @@ class PaillierCoordinator(PaillierOpener):
             raise SettingError("threshold", self._threshold, f"from 2 to the {sites} sites")
         super().review(sites, values)
 
-    def prepare(self, link: Link, directory: Directory, cohort: Sequence[int]) -> Steps[None]:
-        """Have a site deal a key, if there is none or a new one could lose more holders."""
-        size, needed = committee_size(len(cohort), self._threshold, self._risks)
+    def prepare(
+        self, link: Link, directory: Directory, cohort: Sequence[int], sampled: int
+    ) -> Steps[None]:
+        """Have a site deal a key, if none is strong enough or a new one could lose more holders."""
+        size, needed = committee_size(len(cohort), self._threshold, self._risks, sampled)
         spare = -1
-        if self._committee is not None:
+        if self._committee is not None and self._committee.key.threshold >= needed:
             present = [
                 holder
                 for holder in self._committee.holders

@@ -12,7 +12,8 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.base import Directory
 from flower_secure.protocol.link import Link, Steps
 from flower_secure.protocol.messages import Opening, Plan, Share
-from flower_secure.protocol.paillier import signed
+from flower_secure.protocol.paillier import agreement, signed
+from flower_secure.protocol.paillier.agreement import EndorseList, ListEndorsement
 from flower_secure.protocol.paillier.coordinator import PaillierOpener
 from flower_secure.protocol.paillier.messages import Key, Terms
 from flower_secure.protocol.paillier.signed import Signed, Transcript
@@ -30,6 +31,12 @@ class DecryptSigned(Opening):
     """Asks a holder for its part in opening the sum of these contributions."""
 
     contributions: tuple[Signed, ...]
+    endorsements: tuple[ListEndorsement, ...] = ()
+
+    @property
+    def acts(self) -> tuple[str, ...]:
+        """To answer for a list that nobody signed is to sign no other."""
+        return ("open",) if self.endorsements else ("open", "endorse")
 
 
 class ProvenPart(Message):
@@ -43,7 +50,7 @@ class PinnedPaillierSite(PaillierSite):
     """Encrypts under the consortium's key only, and never deals one."""
 
     name, pinned = NAME, True
-    requests = (DecryptSigned,)
+    requests = (EndorseList, DecryptSigned)
 
     def check(self, plan: Plan) -> None:
         """Insist on the pinned key, and on a threshold at which no two groups open two sums."""
@@ -60,15 +67,19 @@ class PinnedPaillierSite(PaillierSite):
         context = signed.proof_context(plan, self.state.site)
         return proofs.prove_plaintexts(key, ciphertexts, exponents, context)
 
-    def answer(self, request: Message) -> ProvenPart:
-        """Verify the contributions, add them and decrypt that sum in part."""
-        assert isinstance(request, DecryptSigned)
+    def answer(self, request: Message) -> Message:
+        """Sign a list. Or verify the contributions, add them and decrypt that sum in part."""
         pin = self.state.pinned
+        if isinstance(request, EndorseList):
+            return agreement.endorse(pin, request)
+        assert isinstance(request, DecryptSigned)
         pinned, scheme = signed.pinned_scheme(pin.consortium, request.plan)
         try:
             total = signed.verified_sum(pin.consortium, request.plan, request.contributions)
         except WireError as error:
             raise Refusal("forged-contribution", str(error)) from None
+        sites = [each.site for each in request.contributions]
+        agreement.require(pin.consortium, pinned, request.plan, sites, request.endorsements)
         if (share := pin.key_share()) is None:
             raise Refusal("no-key-share", "this site holds no share of the consortium's key")
         residues = [value % scheme.key.modulus for value in total]
@@ -95,11 +106,13 @@ class PinnedPaillierCoordinator(PaillierOpener):
         """The ceremony's key."""
         return Key.of(self._pinned.key)
 
-    def least_sites(self, sites: int) -> int:
+    def least_sites(self, sites: int, sampled: int) -> int:
         """A sum must hold two honest sites."""
         return self.consortium.least_sites
 
-    def prepare(self, link: Link, directory: Directory, cohort: Sequence[int]) -> Steps[None]:
+    def prepare(
+        self, link: Link, directory: Directory, cohort: Sequence[int], sampled: int
+    ) -> Steps[None]:
         """Find the holders' nodes."""
         self._holders = {
             site: self._pinned.holders.index(identity.name)
@@ -123,8 +136,13 @@ class PinnedPaillierCoordinator(PaillierOpener):
         """Combine the parts whose proofs hold."""
         key, size = self._pinned.key, self._pinned.key.public.size
         contributions = tuple(_forwarded(site, share) for site, share in shares.items())
-        request = DecryptSigned(plan=plan, contributions=contributions)
-        answers = yield from link.ask(dict.fromkeys(self._holders, request), ProvenPart)
+        agreed = yield from agreement.gather(
+            link, self.consortium, self._pinned, plan, list(shares), self._holders
+        )
+        request = DecryptSigned(
+            plan=plan, contributions=contributions, endorsements=tuple(agreed.values())
+        )
+        answers = yield from link.ask(dict.fromkeys(agreed or self._holders, request), ProvenPart)
         parts = {}
         for site, answer in answers.items():
             holder = self._holders[site]

@@ -5,16 +5,20 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring
+from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring, wide
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Integers, Words
 from flower_secure.errors import Refusal
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Plan, site_limit
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame
 
 
 class Scheme(ABC):
-    """Splits a vector into an open part and a secret part, which is packed and encrypted."""
+    """Splits a vector into an open part and a secret part, which is packed and encrypted.
+
+    The wide numbers are always secret. They follow in plaintexts of their own, a slot for each.
+    """
 
     tolerance = TOLERANCE
 
@@ -46,22 +50,33 @@ class Scheme(ABC):
     @property
     def ciphertexts(self) -> int:
         """How many ciphertexts the secret part takes."""
+        return self._word_plaintexts + -(-self.plan.wide_with_check // self.key.slots(wide.BITS))
+
+    @property
+    def _word_plaintexts(self) -> int:
         _, length, bits = self.sizes
         return -(-length // self.key.slots(bits))
 
-    def to_plaintexts(self, secret: Integers) -> list[int]:
+    def to_plaintexts(self, secret: Values) -> list[int]:
         """Shift the values up to be positive, so that none borrows from the next, and pack."""
         bits = self.sizes[2]
-        shifted = secret.astype(np.int64) + site_limit(bits, len(self.plan.cohort))
-        return paillier.pack_slots(shifted.tolist(), bits, self.key.slots(bits))
+        shifted = secret.words.astype(np.int64) + site_limit(bits, len(self.plan.cohort))
+        numbers = [number + (1 << wide.SITE_BITS) for number in secret.wide]
+        return [
+            *paillier.pack_slots(shifted.tolist(), bits, self.key.slots(bits)),
+            *paillier.pack_slots(numbers, wide.BITS, self.key.slots(wide.BITS)),
+        ]
 
-    def from_plaintexts(self, plaintexts: Sequence[int], contributors: int) -> Integers:
+    def from_plaintexts(self, plaintexts: Sequence[int], contributors: int) -> Values:
         """Read the sum of this many sites' secret parts."""
         _, length, bits = self.sizes
-        shifted = np.array(paillier.unpack_slots(plaintexts, bits, self.key.slots(bits)), np.int64)
+        of_words, of_wide = plaintexts[: self._word_plaintexts], plaintexts[self._word_plaintexts :]
+        shifted = np.array(paillier.unpack_slots(of_words, bits, self.key.slots(bits)), np.int64)
         secret = ring.zeros(length, bits)
         secret[:] = shifted[:length] - contributors * site_limit(bits, len(self.plan.cohort))
-        return secret
+        slots = paillier.unpack_slots(of_wide, wide.BITS, self.key.slots(wide.BITS))
+        shift = contributors << wide.SITE_BITS
+        return Values(secret, [slot - shift for slot in slots[: self.plan.wide_with_check]])
 
 
 class Packed(Scheme):
@@ -75,7 +90,7 @@ class Packed(Scheme):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """There is no open part."""
-        return 0, self.plan.width, self.plan.bits
+        return 0, self.plan.length, self.plan.bits
 
     def split(self, values: Integers) -> tuple[Frame, Integers]:
         """Keep all of it secret."""
@@ -112,7 +127,7 @@ class LatticeMasked(Scheme):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The masked vector is open, and the key is secret."""
-        masked = ring.packed_bytes(self.plan.width, self._lattice.modulus_bits)
+        masked = ring.packed_bytes(self.plan.length, self._lattice.modulus_bits)
         most = discrete_gaussian.reach(lattice.KEY_DEVIATION) * len(self.plan.cohort)
         return masked, lattice.DEGREE, 1 + most.bit_length()
 
@@ -124,7 +139,7 @@ class LatticeMasked(Scheme):
     def add(self, open_parts: Iterable[Frame]) -> Words:
         """Add the masked vectors."""
         bits = self._lattice.modulus_bits
-        total = ring.as_words(ring.zeros(self.plan.width, bits))
+        total = ring.as_words(ring.zeros(self.plan.length, bits))
         for part in open_parts:
             ring.add_packed(total, part, bits)
         return total

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from gmpy2 import mpz
 
 from flower_secure.crypto import channel, paillier, proofs, threshold
-from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Bytes32, Plan, Share, SiteId
 from flower_secure.protocol.paillier.messages import Terms
 from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme
 from flower_secure.protocol.pinning import CeremonyKey, Consortium, contribution_parts
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Blob, Message
 
 
@@ -70,7 +70,7 @@ def verified_sum(consortium: Consortium, plan: Plan, offered: Sequence[Signed]) 
     return paillier.add(pinned_scheme(consortium, plan)[1].key, vectors)
 
 
-def replay(consortium: Consortium, transcript: Transcript) -> Integers:
+def replay(consortium: Consortium, transcript: Transcript) -> Values:
     """Return the sum that a transcript proves, with its check value."""
     plan = transcript.plan
     consortium.check_cohort(plan)

@@ -7,7 +7,6 @@ from gmpy2 import mpz
 
 from flower_secure.crypto import channel, paillier, threshold
 from flower_secure.crypto.paillier import PublicKey
-from flower_secure.crypto.ring import Integers
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import wire
@@ -16,6 +15,7 @@ from flower_secure.protocol.link import KEY_LOST
 from flower_secure.protocol.messages import Plan, Share
 from flower_secure.protocol.paillier.messages import NAME, Deal, Dealt, Decrypt, Key, Part, Terms
 from flower_secure.protocol.paillier.schemes import SCHEMES
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame, Message
 
 
@@ -25,13 +25,13 @@ class PaillierSite(SiteProtocol):
     name = NAME
     requests: ClassVar[tuple[type[Message], ...]] = (Deal, Decrypt)
 
-    def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
+    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
         """Encrypt under the plan's key."""
         terms = wire.decode(plan.terms, Terms)
         key = terms.key.read().public
         scheme = SCHEMES[terms.scheme](plan, key)
-        open_part, secret = scheme.split(values)
-        plaintexts = scheme.to_plaintexts(secret)
+        open_part, secret = scheme.split(values.words)
+        plaintexts = scheme.to_plaintexts(Values(secret, values.wide))
         exponents = key.draw_exponents(len(plaintexts))
         ciphertexts = paillier.encrypt(key, plaintexts, exponents)
         proof = self.prove(plan, key, ciphertexts, exponents)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from flower_secure.crypto import ring, shamir
-from flower_secure.crypto.ring import Integers, Words
+from flower_secure.crypto import ring, shamir, wide
+from flower_secure.crypto.ring import Words
 from flower_secure.errors import RoundError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
@@ -22,9 +22,10 @@ from flower_secure.protocol.secret_share.messages import (
     Unmask,
 )
 from flower_secure.protocol.sizing import Risks, graph_size
+from flower_secure.protocol.values import Values
 
 
-class SecretShareCoordinator(CoordinatorProtocol[Words]):
+class SecretShareCoordinator(CoordinatorProtocol[tuple[Words, int]]):
     """Adds masked vectors, then takes off the masks that did not cancel."""
 
     name = NAME
@@ -32,14 +33,14 @@ class SecretShareCoordinator(CoordinatorProtocol[Words]):
     def __init__(self, risks: Risks) -> None:
         self._risks = risks
 
-    def least_sites(self, sites: int) -> int:
+    def least_sites(self, sites: int, sampled: int) -> int:
         """A sparse graph is safe only up to the dropout that it was sized for."""
-        neighbours, threshold = graph_size(sites, self._risks)
+        neighbours, threshold = graph_size(sites, self._risks, sampled)
         return threshold if neighbours == sites - 1 else sites - self._risks.counts(sites)[0]
 
-    def terms(self, sites: int) -> Terms:
+    def terms(self, sites: int, sampled: int) -> Terms:
         """Size the graph."""
-        neighbours, threshold = graph_size(sites, self._risks)
+        neighbours, threshold = graph_size(sites, self._risks, sampled)
         return Terms(neighbours=neighbours, threshold=threshold)
 
     def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
@@ -53,20 +54,22 @@ class SecretShareCoordinator(CoordinatorProtocol[Words]):
         }
 
     def share_bytes(self, plan: Plan) -> tuple[int, int]:
-        """Return the sizes of the masked vector and of the envelopes."""
+        """Return the sizes of the masked vector and of the envelopes and wide numbers."""
         graph = Graph(plan)
-        return ring.packed_bytes(plan.width, plan.bits), graph.degree * graph.envelope_bytes
+        attachment = graph.degree * graph.envelope_bytes + wide.BYTES * plan.wide_with_check
+        return ring.packed_bytes(plan.length, plan.bits), attachment
 
-    def add(self, plan: Plan, shares: Mapping[int, Share]) -> Words:
-        """Add modulo 2^bits."""
-        total = ring.as_words(ring.zeros(plan.width, plan.bits))
+    def add(self, plan: Plan, shares: Mapping[int, Share]) -> tuple[Words, int]:
+        """Add the words modulo 2^bits, and the wide numbers as one integer."""
+        total = ring.as_words(ring.zeros(plan.length, plan.bits))
         for share in shares.values():
             ring.add_packed(total, share.vector, plan.bits)
-        return total
+        size = wide.BYTES * plan.wide_with_check
+        return total, sum(int.from_bytes(share.attachment[-size:]) for share in shares.values())
 
     def open(
-        self, link: Link, plan: Plan, shares: Mapping[int, Share], total: Words
-    ) -> Steps[Integers]:
+        self, link: Link, plan: Plan, shares: Mapping[int, Share], total: tuple[Words, int]
+    ) -> Steps[Values]:
         """Collect the due seeds, from their owners or else from their owners' neighbours."""
         graph = Graph(plan)
         dropped = frozenset(plan.cohort) - shares.keys()
@@ -79,8 +82,10 @@ class SecretShareCoordinator(CoordinatorProtocol[Words]):
             neighbours = graph.neighbours(site)
             for row, seed in zip(rows, seeds[site], strict=True):
                 masks.append((shamir.stream_of(seed), row > 0 and site > neighbours[row - 1]))
-        ring.apply_masks(total, masks)
-        return ring.centre(total, plan.bits)
+        (words, joined), count = total, plan.wide_with_check
+        ring.apply_masks(words, masks)
+        joined += wide.total_mask(masks, count)
+        return Values(ring.centre(words, plan.bits), wide.split(joined, count))
 
     def unmask_requests(
         self, link: Link, plan: Plan, shares: Mapping[int, Share]

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, RoundError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Directory
@@ -14,6 +13,7 @@ from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinat
 from flower_secure.protocol.secret_share.messages import Graph, Neighbours, Terms, Unmask
 from flower_secure.protocol.secret_share.site import SecretShareSite
 from flower_secure.protocol.sizing import Risks
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame, Message
 
 NAME = "pinned-secret-share"
@@ -22,8 +22,12 @@ NAME = "pinned-secret-share"
 class Endorse(Opening):
     """Asks a site to sign the list of dropouts. It signs one for each round and purpose."""
 
-    act = "endorse"
     dropped: tuple[SiteId, ...]
+
+    @property
+    def acts(self) -> tuple[str, ...]:
+        """Signing opens nothing yet."""
+        return ("endorse",)
 
 
 class Endorsement(Message):
@@ -73,7 +77,7 @@ class PinnedSecretShareSite(SecretShareSite):
             detail = f"the graph must be complete, with a threshold of {pin.consortium.quorum}"
             raise Refusal("weak-threshold", detail)
 
-    def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
+    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
         """Take the neighbours' keys from the plan's signed identities."""
         known = {identity.site: identity for identity in plan.identities}
         neighbours = tuple(known[site] for site in Graph(plan).neighbours(self.state.site))
@@ -104,11 +108,11 @@ class PinnedSecretShareCoordinator(SecretShareCoordinator):
         super().__init__(Risks())
         self.consortium = consortium
 
-    def least_sites(self, sites: int) -> int:
+    def least_sites(self, sites: int, sampled: int) -> int:
         """The survivors must be a quorum."""
         return self.consortium.quorum
 
-    def terms(self, sites: int) -> Terms:
+    def terms(self, sites: int, sampled: int) -> Terms:
         """Use the complete graph."""
         return _terms(self.consortium, sites)
 

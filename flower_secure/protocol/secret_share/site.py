@@ -5,13 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from flower_secure.crypto import channel, ring, shamir
-from flower_secure.crypto.ring import Integers
+from flower_secure.crypto import channel, ring, shamir, wide
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import SiteProtocol
 from flower_secure.protocol.messages import Plan, Share
 from flower_secure.protocol.secret_share.messages import NAME, Graph, Neighbours, Seeds, Unmask
+from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Blob, Frame, Message
 
 _KEPT = "secret-share"
@@ -32,7 +32,7 @@ class SecretShareSite(SiteProtocol):
     name = NAME
     requests: ClassVar[tuple[type[Message], ...]] = (Unmask,)
 
-    def protect(self, plan: Plan, brief: Frame, values: Integers) -> Share:
+    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
         """Add the self-mask and one mask for each neighbour, and share the seeds."""
         graph, me = Graph(plan), self.state.site
         neighbours = graph.neighbours(me)
@@ -52,9 +52,12 @@ class SecretShareSite(SiteProtocol):
         materials += [material[_KEY_BYTES:] for material in agreed]
         seeds = shamir.seed_from(b"".join(materials)).reshape(-1, shamir.SEED_ELEMENTS)
 
-        words = ring.as_words(values)
+        words = ring.as_words(values.words)
         adds = [True, *(me < other for other in neighbours)]
-        ring.apply_masks(words, zip(map(shamir.stream_of, seeds), adds, strict=True))
+        masks = list(zip(map(shamir.stream_of, seeds), adds, strict=True))
+        ring.apply_masks(words, masks)
+        count = plan.wide_with_check
+        masked = wide.pack(wide.join(values.wide) + wide.total_mask(masks, count), count)
         shares = shamir.split(seeds, graph.threshold, len(neighbours))
         envelopes = [
             channel.close_envelope(key, share.tobytes(), _address(me, other))
@@ -62,7 +65,7 @@ class SecretShareSite(SiteProtocol):
         ]
         kept = _Kept(plan=plan.digest, seeds=seeds.tobytes(), envelope_keys=keys)
         self.state.memory[_KEPT] = wire.encode(kept)
-        return Share(vector=ring.pack(words, plan.bits), attachment=b"".join(envelopes))
+        return Share(vector=ring.pack(words, plan.bits), attachment=b"".join([*envelopes, masked]))
 
     def answer(self, request: Message) -> Message:
         """Reveal, for this site and each surviving neighbour, the seeds that are due."""

@@ -58,7 +58,7 @@ def add_up(
         total, summed = yield from current.open(plan, replies)
         current.count(summed)
         counted = len(current.report.counted)
-        parts = np.split(total, np.cumsum([shape.length for shape in shapes])[:-1])
+        parts = np.split(total.words, np.cumsum([shape.length for shape in shapes])[:-1])
         return [
             Sum(part.astype(np.float64) * step, deviation * counted**0.5, counted)
             for part, step, deviation in zip(parts, steps, deviations, strict=True)

@@ -38,7 +38,7 @@ class BoundedWork(Work[BoundedLayout]):
     def contribute(self, request: Contribute) -> Contribution:
         """Add the site's totals, and those of its light sites."""
         plan, member, layout = request.plan, self.member, self.layout
-        if (layout.bits, layout.sites) != (plan.bits, len(plan.cohort)):
+        if plan.wide or (layout.bits, layout.sites) != (plan.bits, len(plan.cohort)):
             raise WireError("the layout is not that of its plan")
         label = self._check_task(plan.sum_id)
         member.admit(plan)
@@ -53,7 +53,7 @@ class BoundedWork(Work[BoundedLayout]):
         for others in relayed.values():
             words = _fitted(words + others, plan.limit)
         values = member.blank(plan)
-        values[: plan.length] = words
+        values[:] = words
         share = member.protect(plan, request.brief, values)
         return Contribution(share=share, dp_settings=settings, relayed=tuple(relayed))
 

@@ -7,6 +7,7 @@ from flower_secure.averaging.layout import Layout
 from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Hello, Opening, Plan, SumId
+from flower_secure.protocol.paillier.agreement import EndorseList
 from flower_secure.protocol.paillier.messages import Deal, Decrypt
 from flower_secure.protocol.paillier.pinned import DecryptSigned
 from flower_secure.protocol.pinning import Consortium
@@ -26,6 +27,7 @@ _STEPS: Mapping[type[Message], str] = {
     HandOver: "hand-over",
     Contribute: "contribute",
     Endorse: "endorse",
+    EndorseList: "endorse",
     Unmask: "unmask",
     UnmaskAgreed: "unmask",
     Decrypt: "decrypt",
@@ -92,6 +94,8 @@ def _of_sum(sum_id: SumId) -> Fields:
 def _summed(request: Message, plan: Plan) -> Collection[int] | None:
     if isinstance(request, Endorse | Unmask):
         return set(plan.cohort) - set(request.dropped)
+    if isinstance(request, EndorseList):
+        return request.sites
     if isinstance(request, DecryptSigned):
         return [signed.site for signed in request.contributions]
     return None

@@ -8,7 +8,6 @@ from flower_secure.files import check_format
 from flower_secure.protocol import wire
 from flower_secure.protocol.paillier import signed
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.protocol.summing import sum_digest
 from flower_secure.trust.audit import facts, replay_1, wire_1
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import Log
@@ -61,4 +60,4 @@ def _proven_digest(
 ) -> bytes:
     if isinstance(transcript, wire_1.StoredTranscript):
         return replay_1.proven_digest(consortium, transcript)
-    return sum_digest(signed.replay(consortium, transcript))
+    return signed.replay(consortium, transcript).digest
