@@ -10,12 +10,13 @@ from flwr.app import Context
 
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.files import check_format, write_atomically
+from flower_secure.files import check_format, require_writable, write_atomically
 from flower_secure.flower.arrays import to_model, to_record
 from flower_secure.sums import handoff
 
 FORMAT = 1
 _STATE = "flower-secure.head"
+_OTHER_FILES = ("dp-ledger", "secure-audit-log")
 
 
 def shared_part(state: Model, personal: Collection[str]) -> dict[str, Tensor]:
@@ -80,6 +81,14 @@ class PersonalHead:
     def select(self, state: Model) -> list[Tensor]:
         """Return the shared arrays of a whole `state_dict`."""
         return [np.asarray(state[name]) for name in self._shared]
+
+    def require_room(self) -> None:
+        """Raise FileError if `keep` could not store the layers. Call it before a spend."""
+        if self._path is not None:
+            config = self._context.node_config
+            others = [Path(str(config[key])) for key in _OTHER_FILES if key in config]
+            size = sum(own.nbytes for name, own in self._first.items() if name not in self._shared)
+            require_writable(self._path, others, size)
 
     def keep(self, state: Model) -> list[Tensor]:
         """Store the personal layers of a trained `state_dict`, and return the shared arrays."""

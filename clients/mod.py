@@ -123,6 +123,7 @@ def _take_part(
         memory = {"run": run}
     require_unexpired(message.metadata, memory)
     site = Site(context.run_id, context.node_id, memory, rules.site, SUM_KINDS)
+    rules.audit.require_ready(with_key=rules.site.ledger is not None)
     task = call.task(pinned=rules.policy is not None)
     with dataset.watching() as data:
         response = site.respond(request.frame, task)

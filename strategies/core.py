@@ -16,6 +16,7 @@ from flower_secure.averaging.mean import Mean
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
+from flower_secure.files import require_no_input, require_writable
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
@@ -129,6 +130,9 @@ class StrategyCore(Generic[Wrapped]):
         self._driver: Driver[Mean] | None = None
         self._failed_rounds = 0
         self._path = _path(checkpoint)
+        inputs = [_path(each) for each in (roster, key, identity, passphrase_file)]
+        _check_outputs(self._path, self._auditing, inputs)
+        self._has_tried_room = False
         self._as_built = numbers_of(self.strategy)
         self._resumed: Checkpoint | None = None
         self._restored = False
@@ -179,6 +183,9 @@ class StrategyCore(Generic[Wrapped]):
     def _begin(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
         if assignment.purpose == TRAIN and not assignment.model:
             raise MismatchError("a secure sum needs a global model: give the run initial arrays")
+        if assignment.purpose == TRAIN and self._path is not None and not self._has_tried_room:
+            require_writable(self._path, size=sum(t.nbytes for t in assignment.model.values()))
+            self._has_tried_room = True
         self._driver = self._averaging(grid, assignment)
         return self._driver
 
@@ -220,6 +227,15 @@ class StrategyCore(Generic[Wrapped]):
 
 def _path(given: FilePath | None) -> Path | None:
     return None if given is None else Path(given)
+
+
+def _check_outputs(checkpoint: Path | None, auditing: Auditing, inputs: list[Path | None]) -> None:
+    if auditing.path is not None:  # Its first line is written before any site is asked.
+        require_no_input(auditing.path, [*inputs, auditing.transcripts])
+    if auditing.transcripts is not None:
+        require_writable(auditing.transcripts / "*.transcript")
+    if checkpoint is not None:
+        require_writable(checkpoint, [*inputs, auditing.path])
 
 
 def _check_transcripts(

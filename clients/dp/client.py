@@ -237,6 +237,8 @@ class DPClient(NumPyClient):
         if offer is not None:
             offer.gate.require_noise("local", "patient")
         clipper = self._checked_clipper(parameters, offer)
+        if self._head is not None:
+            self._head.require_room()
         resumes = None if offer is None else offer.task.resumes
         spending, pool = self._budget.charge_round(self._table, self._limit, resumes)
         with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):

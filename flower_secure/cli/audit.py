@@ -28,13 +28,16 @@ def verify(
     ] = None,
 ) -> None:
     """Check that logs are unchanged, and agree with each other. Each option can be repeated."""
+    from flower_secure.files import require_distinct
     from flower_secure.trust.audit.comparing import compare
     from flower_secure.trust.audit.public_files import PublicFiles
     from flower_secure.trust.audit.reading import read_log
     from flower_secure.trust.audit.transcripts import check_transcript
 
+    # A log that agrees with its own copy shows nothing. A repeated name is read once.
+    require_distinct(files := list(dict.fromkeys(files)))
     public = PublicFiles([*(roster or ()), *(key or ())])
-    logs = [read_log(path, public) for path in dict.fromkeys(files)]
+    logs = [read_log(path, public) for path in files]
     notes = compare(logs)
     saved = [file for path in transcript or () for file in _transcripts(path)]
     proven = [f"{path}: {check_transcript(path, logs, public)}" for path in saved]

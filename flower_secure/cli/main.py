@@ -10,6 +10,7 @@ from flower_secure.cli.advise import advise
 from flower_secure.cli.audit import audit
 from flower_secure.cli.bench import bench
 from flower_secure.cli.bundle import bundle
+from flower_secure.cli.failures import describe_failure
 from flower_secure.cli.keys import keys
 from flower_secure.cli.ledger import ledger
 from flower_secure.cli.schema import schema
@@ -46,6 +47,11 @@ def main() -> None:
     except FlowerSecureError as error:
         print(f"flower-secure: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SettingError) else 1)
+    except Exception as error:
+        if (cause := describe_failure(error, sys.argv[1:])) is None:
+            raise
+        print(f"flower-secure: {cause}", file=sys.stderr)
+        sys.exit(1)
 
 
 def _unwind(number: int, _frame: FrameType | None) -> None:

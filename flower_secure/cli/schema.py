@@ -36,7 +36,7 @@ def schema(
     ] = None,
 ) -> None:
     """Draft a schema for review from a site's tables, or check tables against a schema."""
-    from flower_secure.files import write_atomically
+    from flower_secure.files import require_writable, write_atomically
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.review import describe_draft, describe_site
     from flower_secure.tables.schema_file import load_schema, schema_text
@@ -55,8 +55,10 @@ def schema(
         for site in sites:
             echo(describe_site(site))
         return
-    if out is not None and out.exists():
-        raise FileError(f"{out} exists already, and is not overwritten")
+    if out is not None:
+        if out.exists():
+            raise FileError(f"{out} exists already, and is not overwritten")
+        require_writable(out)
     draft = draft_schema(
         files,
         label=label,

@@ -24,11 +24,13 @@ def score(
     ] = None,
 ) -> None:
     """Score new rows with a saved model and the schema in it."""
-    from flower_secure.files import write_atomically
+    from flower_secure.files import require_writable, write_atomically
     from flower_secure.simulations.models.prediction import score_file
 
-    if out is not None and out.exists():
-        raise FileError(f"{out} exists already, and is not overwritten")
+    if out is not None:
+        if out.exists():
+            raise FileError(f"{out} exists already, and is not overwritten")
+        require_writable(out)
     text, notes = score_file(saved, data, model, copy or ())
     for note in notes:
         echo(note, err=True)

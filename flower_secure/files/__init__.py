@@ -4,10 +4,11 @@ from flower_secure.files.atomic import (
     clear_drafts,
     create_atomically,
     make_folder,
+    naming_failure,
     sync_folder,
     write_atomically,
 )
-from flower_secure.files.checks import require_distinct, require_writable
+from flower_secure.files.checks import require_distinct, require_no_input, require_writable
 from flower_secure.files.outputs import record_output, require_replaceable, write_output
 from flower_secure.files.versions import check_format
 
@@ -16,8 +17,10 @@ __all__ = [
     "clear_drafts",
     "create_atomically",
     "make_folder",
+    "naming_failure",
     "record_output",
     "require_distinct",
+    "require_no_input",
     "require_replaceable",
     "require_writable",
     "sync_folder",

@@ -46,6 +46,8 @@ def naming_failure(path: Path) -> Iterator[None]:
 
 def make_folder(folder: Path) -> None:
     """Make a folder and its parents, so that they outlast a power cut."""
+    if folder.is_dir():
+        return
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     with suppress(FileExistsError):  # Of a file in the way, the write says "Not a directory".
         folder.mkdir(parents=True, exist_ok=True)

@@ -33,15 +33,20 @@ def require_distinct(files: Iterable[Path]) -> None:
                 raise FileError(f"{path} is a copy of {first}: give only one of them")
 
 
+def require_no_input(path: Path, inputs: Iterable[Path | None]) -> None:
+    """Refuse to write to one of `inputs`, under any name."""
+    for other in inputs:
+        if other is not None and _same_file(path, other):
+            spelled = "" if other == path else f" as {other}"
+            raise FileError(f"{path} is also an input{spelled}, and is not overwritten")
+
+
 def require_writable(path: Path, inputs: Iterable[Path | None] = (), size: int = 0) -> None:
     """Refuse a path that is one of `inputs`, or beside which `size` bytes cannot be written now.
 
     Its folder is made, and the file itself is left as it is.
     """
-    for other in inputs:
-        if other is not None and _same_file(path, other):
-            spelled = "" if other == path else f" as {other}"
-            raise FileError(f"{path} is also an input{spelled}, and is not overwritten")
+    require_no_input(path, inputs)
     with naming_failure(path):
         make_folder(path.parent)
         with suppress(FileNotFoundError):

@@ -1,10 +1,12 @@
 """Results that a later run may replace, but only while nobody has changed them.
 
-A hidden record in the folder has a line for each result written there: its SHA-256 and its name.
+A hidden record in the folder has a line for each result written there: the format's version, the
+SHA-256 and the name. A line that cannot be read vouches for nothing.
 """
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
@@ -14,6 +16,7 @@ from flower_secure.errors import FileError
 from flower_secure.files.atomic import drafted, make_folder, naming_failure, sync_folder
 from flower_secure.files.checks import digest, require_writable
 
+FORMAT = 1
 RECORD_FILE = ".flower-secure-outputs"
 
 _log = logging.getLogger("flwr.secure")
@@ -73,16 +76,18 @@ def _is_expendable(path: Path) -> bool:
 def _recorded(path: Path) -> set[str]:
     record = path.parent / RECORD_FILE
     lines = record.read_text("ascii", "replace").splitlines() if record.exists() else []
-    return {line.partition(" ")[0] for line in lines if line.endswith(f" {_name(path)}")}
+    own = re.compile(rf"{FORMAT} (\w+) {re.escape(_name(path))}")
+    return {found[1] for line in lines if (found := own.fullmatch(line))}
 
 
 def _record(path: Path, content: str) -> None:
     if content in _recorded(path):
         return
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-    with open(os.open(path.parent / RECORD_FILE, flags, 0o666), "wb", buffering=0) as record:
+    with open(os.open(path.parent / RECORD_FILE, flags, 0o666), "wb") as record:
         # The break comes first, since a full disk may have cut the last line short.
-        record.write(f"\n{content} {_name(path)}".encode())
+        record.write(f"\n{FORMAT} {content} {_name(path)}".encode())
+        record.flush()
         os.fsync(record.fileno())
 
 

@@ -2,13 +2,12 @@
 
 import os
 import sqlite3
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from flower_secure.errors import FileError, Refusal
-from flower_secure.files import check_format
+from flower_secure.files import check_format, clear_drafts, create_atomically
 from flower_secure.privacy import ledger_schema
 
 _LOCK_WAIT_SECONDS = 60
@@ -30,6 +29,7 @@ def writing(path: Path, *, create: bool) -> Iterator[sqlite3.Connection]:
             if not create:
                 raise damaged(path, "it is gone")
             _create(path)
+        clear_drafts(path.parent)
         # The system would let root write in spite of the file's mode.
         if not path.stat().st_mode & 0o222:
             raise _unusable(path, "it is read-only")
@@ -107,17 +107,10 @@ def _connect(path: Path) -> sqlite3.Connection:
 def _create(path: Path) -> None:
     """Link a finished file into place, so that an empty or partial one always means damage."""
     # The folder is not made: a volume that failed to mount must not yield a fresh budget.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, "draft")
-        draft.touch(0o600)
-        with closing(_connect(draft)) as database:
-            database.execute("BEGIN")
-            ledger_schema.create(database)
-            _seal(database)
-            database.execute("COMMIT")
-        # Unlike a rename, a link cannot replace the ledger that another run has just made.
-        with suppress(FileExistsError):
-            os.link(draft, path)
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
+        ledger_schema.create(database)
+        _seal(database)
+        create_atomically(path, database.serialize(), 0o600)
 
 
 def _verify(path: Path, database: sqlite3.Connection) -> int:

@@ -1,7 +1,6 @@
 """What a ledger holds, summed up for its owner."""
 
 import json
-import os
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,7 +81,11 @@ class Statement:
 
 def read_statements(path: Path) -> list[Statement]:
     """Give a statement for each data set in a ledger, by name."""
-    if not os.path.isfile(path):
+    try:
+        is_there = path.is_file()
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    if not is_there:
         raise FileError(f"there is no ledger at {path}: give the file that dp-ledger names")
     with ledger_file.reading(path) as database:
         alike: dict[tuple[str, str], list[str]] = {}

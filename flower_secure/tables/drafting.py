@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files import require_distinct
 from flower_secure.tables import identifiers
 from flower_secure.tables.cells import is_number, name_key, value_key
 from flower_secure.tables.draft_columns import (
@@ -54,6 +55,7 @@ def draft_schema(
         raise SettingError("decimal", decimal, "'.' or ','")
     roles = {"label": label, "patient_column": patient_column, "site_column": site_column}
     given = [name for name in (*roles.values(), *drop) if name is not None]
+    require_distinct(files)
     sheets = _read_sheets(files, given, names)
     for wanted in given:
         sheets[0].column(wanted)

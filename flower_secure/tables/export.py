@@ -1,11 +1,12 @@
 """Tables that people will open in a spreadsheet."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from flower_secure.files import write_atomically
+from flower_secure.files import write_output
 
 # What a spreadsheet would run as a formula. A plain negative number is safe.
 _FORMULA = re.compile(r"(?!-[\d.]+(e[+-]?\d+)?$)\s*[=+\-@]")
@@ -17,5 +18,12 @@ def as_text(cell: str) -> str:
 
 
 def write_csv(path: Path, texts: pd.DataFrame) -> None:
-    """Write a table of texts."""
-    write_atomically(path, texts.map(as_text).to_csv(index=False).encode())
+    """Write a table of texts, as a result that a later run may replace."""
+    write_output(path, texts.map(as_text).to_csv(index=False).encode())
+
+
+def has_header(path: Path, columns: Sequence[str]) -> bool:
+    """Tell whether a file begins as `write_csv` begins a table of these plain names."""
+    header = f"{','.join(columns)}\n".encode()
+    with path.open("rb") as file:
+        return file.read(len(header)) == header

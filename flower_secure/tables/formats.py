@@ -59,12 +59,23 @@ def read_grid(path: Path, wanted: Collection[str]) -> RawTable:
         if suffix in (".xlsx", ".xlsm"):
             return _read_workbook(path, wanted)
         return _read_parquet(path) if suffix in (".parquet", ".pq") else _read_text(path)
+    except MemoryError:
+        raise FileError(f"{path} cannot be read: there is not enough memory") from None
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror or 'it is damaged'}") from None
     # The libraries' own messages may quote a cell.
-    except (EOFError, LookupError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error):
+    except (
+        EOFError,
+        LookupError,
+        SyntaxError,
+        ValueError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if str(error).endswith("C error: out of memory"):  # As pandas says it.
+            raise FileError(f"{path} cannot be read: there is not enough memory") from None
         raise FileError(f"{path} is damaged, or not what its extension says") from None
 
 

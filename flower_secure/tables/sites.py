@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files import require_distinct
 from flower_secure.setting_checks import require_count
 from flower_secure.tables.features import encode
 from flower_secure.tables.lots import draw_lots
@@ -27,6 +28,7 @@ _IF_LOCAL = 'if each site numbers its own patients, put patient_ids = "local" in
 
 def read_sites(files: Sequence[Path], schema: Schema) -> list[Table]:
     """Make a site of each file, or of each value in the site column. No patient is at two."""
+    require_distinct(files)
     tables = [read_table(path, schema) for path in files]
     sites = [site for table in tables for site in _by_site_column(table)]
     names = [site.name.casefold() for site in sites]

@@ -8,6 +8,7 @@ from flower_secure.crypto import channel
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import KeyShare, deal
 from flower_secure.errors import FileError, SettingError, WireError
+from flower_secure.files import require_writable
 from flower_secure.protocol.paillier.messages import KEY_SIZES, MAX_HOLDERS
 from flower_secure.trust import documents
 from flower_secure.trust.documents import Document, Hex, Hex32
@@ -51,7 +52,9 @@ def hold_ceremony(
     if key_bits not in KEY_SIZES:
         raise SettingError("key-bits", key_bits, "2048, 3072 or 4096")
     # The search for primes can take minutes.
-    documents.require_absent(out / ROSTER_FILE, out / KEY_FILE)
+    delivered = [delivered_share(out, card.name) for card in holders]
+    documents.require_absent(out / ROSTER_FILE, out / KEY_FILE, *delivered)
+    require_writable(out / KEY_FILE)
     dealt, shares = deal(key_bits, len(holders), threshold)
     verifiers = Verifiers.of(dealt, shares)
     key = KeyFile(

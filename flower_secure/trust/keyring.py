@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flower_secure.errors import FileError
+from flower_secure.files import sync_folder
 from flower_secure.trust import documents
 from flower_secure.trust.ceremony import (
     KEY_FILE,
@@ -141,6 +142,7 @@ class Keyring:
             documents.replace({self._archived(old): old for old in outgoing} | incoming)
         for path in installed.keys() - incoming.keys():
             path.unlink()
+        sync_folder(self.folder)
 
     def _archived(self, document: Roster | KeyFile) -> Path:
         epoch = f"{document.epoch}-" if isinstance(document, KeyFile) else ""

@@ -15,7 +15,7 @@ from flower_secure.simulations.app.ledgers import virtual_ledgers
 from flower_secure.simulations.app.output import (
     AUDIT_FILE,
     keep_site_logs,
-    prepare_folder,
+    prepare_results,
     write_results,
     write_schema,
 )
@@ -48,7 +48,7 @@ def main(grid: Grid, context: Context) -> None:
 def coordinate(grid: Grid, settings: Settings) -> None:
     """Train across the sites, score each round's model, and write the results."""
     problem = load_problem(settings)
-    folder = prepare_folder(settings.out)
+    folder = prepare_results(settings.out, settings.shared_files)
     try:
         _train(grid, settings, problem, folder)
     finally:
@@ -59,7 +59,7 @@ def coordinate(grid: Grid, settings: Settings) -> None:
 def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> None:
     strategy = build_strategy(settings, problem.recipe, folder / AUDIT_FILE)
     if settings.scenario == TABLES and settings.schema is None:
-        write_schema(folder, problem.metadata[SCHEMA_KEY])
+        write_schema(folder, problem.metadata[SCHEMA_KEY], settings.shared_files)
     scores: list[Score | None] = []
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:

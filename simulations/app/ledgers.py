@@ -105,6 +105,11 @@ def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delt
     return Ledger(path, DATASET, kept.cap, kept.delta, kept.unit)
 
 
+def ledger_files(folder: Path, sites: int) -> list[Path]:
+    """Name the ledgers that a folder has, and those that a run of this many sites adds."""
+    return [*folder.glob("site-*.sqlite"), *(_file(folder, site) for site in range(sites))]
+
+
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
     epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
     rate, schedule = recipe.sample_rate, settings.schedule

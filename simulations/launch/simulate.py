@@ -4,7 +4,6 @@ import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,10 @@ from flower_secure.simulations.app.events import Progressed, Warned
 from flower_secure.simulations.app.ledgers import require_room
 from flower_secure.simulations.app.output import (
     LOG_FILE,
+    full_path,
+    open_log,
     prepare_folder,
+    prepare_results,
     read_summary,
     write_schema,
 )
@@ -58,9 +60,9 @@ def run_simulation(
     if settings.is_deployment:
         raise SettingError("data", None, "the tables to simulate with")
     if settings.schema is not None:
-        settings = replace(settings, schema=str(Path(settings.schema).expanduser().resolve()))
+        settings = replace(settings, schema=str(full_path(settings.schema)))
     if settings.data is not None:
-        files = [str(path.expanduser().resolve()) for path in settings.named_files]
+        files = [str(full_path(path)) for path in settings.named_files]
         settings = replace(settings, data=join_files(files))
     if ray_address is not None:
         require_ray_head(ray_address)
@@ -73,12 +75,12 @@ def run_simulation(
     if settings.uses_ledgers and settings.ledger is not None:
         settings = replace(settings, ledger=str(prepare_folder(settings.ledger, "ledger")))
         require_room(settings, recipe)
-    folder = prepare_folder(settings.out)
+    folder = prepare_results(settings.out, settings.shared_files)
     for note in problem.file_notes:
         show(note)
     if settings.scenario == TABLES and settings.schema is None:
         # With the draft, no other process has to make it again.
-        draft = write_schema(folder, problem.metadata[SCHEMA_KEY])
+        draft = write_schema(folder, problem.metadata[SCHEMA_KEY], settings.shared_files)
         show(f"The drafted schema is in {draft}: review it, and pass it as --schema")
         roles: dict[str, Any] = dict.fromkeys(COLUMN_SETTINGS)
         settings = replace(settings, schema=str(draft), **roles)
@@ -87,18 +89,17 @@ def run_simulation(
     show(f"Starting Flower {ray}")
     with (
         tempfile.TemporaryDirectory(prefix="flower-secure-") as app,
-        (folder / LOG_FILE).open("w", buffering=1, encoding="utf-8") as log,
+        open_log(folder, settings.shared_files) as on_line,
     ):
 
         def on_event(event: Progressed | Warned) -> None:
             show(f"Warning: {event.text}" if isinstance(event, Warned) else event.text)
 
-        on_line = partial(print, file=log)
         write_app(Path(app))
         try:
             launch(Path(app), run_config, settings.sites, on_line, on_event, ray_address)
         except RunError as error:
-            raise RunError(f"{error} (Flower's log is in {log.name})") from None
+            raise RunError(f"{error} (Flower's log is in {folder / LOG_FILE})") from None
     # Loading torch takes seconds, which a refused run should not wait for.
     from flower_secure.simulations.report.completion import complete_report
 

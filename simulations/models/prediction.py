@@ -32,6 +32,10 @@ from flower_secure.tables.table import read_table
 def load_model(path: Path, factory: str | None = None) -> tuple[Classifier, Weights, Schema]:
     """Read a saved model. Code is imported only by `factory`, never by a name in the file."""
     try:
+        path.open("rb").close()  # safetensors would call every fault a missing file.
+    except OSError as error:
+        raise FileError(f"{path} cannot be read as a safetensors file: {error.strerror}") from None
+    try:
         with safe_open(path, "numpy") as saved:
             metadata, names = saved.metadata() or {}, saved.keys()
             weights = {name: saved.get_tensor(name) for name in names}

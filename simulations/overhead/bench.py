@@ -1,36 +1,35 @@
 """Runs the study, writes its files and sums it up."""
 
 import json
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from flower_secure.errors import FileError
-from flower_secure.files import write_atomically
+from flower_secure.files import require_replaceable, write_output
 from flower_secure.simulations.overhead import plots
 from flower_secure.simulations.overhead.cost import TITLES, Network
 from flower_secure.simulations.overhead.study import run_study
 from flower_secure.simulations.overhead.units import duration, size, table
 
+STUDY_FILE = "overhead.json"
+
 
 def bench(out: Path, network: Network, seconds: float, say: Callable[[str], None]) -> None:
-    _require_writable(out)
+    for name in (STUDY_FILE, *plots.FILES):
+        require_replaceable(out / name, looks_own=lambda _path: _holds_a_study(out))
     study = run_study(network, seconds, say)
-    files = {"overhead.json": json.dumps(study, indent=2).encode() + b"\n"}
+    files = {STUDY_FILE: json.dumps(study, indent=2).encode() + b"\n"}
     files |= {name: plots.as_png(figure) for name, figure in plots.draw(study).items()}
     for name, content in files.items():
-        write_atomically(out / name, content)
+        write_output(out / name, content)
     say("\n".join(["", *_summary(study), "", f"Wrote {', '.join(files)} to {out}."]))
 
 
-def _require_writable(out: Path) -> None:
-    """Fail before the measuring, not after it."""
+def _holds_a_study(out: Path) -> bool:
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise FileError(f"{out} cannot be written: {error.strerror}") from None
+        return "key_setup" in json.loads((out / STUDY_FILE).read_bytes())
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def _summary(study: Mapping[str, Any]) -> list[str]:

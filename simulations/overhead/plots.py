@@ -12,6 +12,8 @@ from matplotlib.ticker import EngFormatter, NullLocator
 
 from flower_secure.simulations.overhead.cost import TITLES
 
+FILES = ("size.png", "expansion.png", "time.png", "computing-and-transfer.png")
+
 Point = Mapping[str, Any]
 Reading = Callable[[Point], float]
 

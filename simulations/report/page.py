@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from flower_secure import __version__
-from flower_secure.files import write_atomically
+from flower_secure.files import write_output
+from flower_secure.simulations.app.output import REPORT_FILE
 from flower_secure.simulations.overhead.units import duration, size
 from flower_secure.simulations.report.findings import HOLDS_AGAINST, Summary, caveats, findings
 from flower_secure.simulations.report.trust import parties
@@ -14,8 +15,6 @@ from flower_secure.simulations.report.trust import parties
 if TYPE_CHECKING:
     from flower_secure.simulations.report.comparison import Rival
     from flower_secure.simulations.report.evidence import Evidence
-
-REPORT_FILE = "report.html"
 
 
 def write_report(folder: Path, summary: Summary, evidence: "Evidence | None" = None) -> Path:
@@ -38,7 +37,7 @@ def write_report(folder: Path, summary: Summary, evidence: "Evidence | None" = N
         version=__version__,
         **({} if evidence is None else _measured(evidence)),
     )
-    write_atomically(folder / REPORT_FILE, page.encode(errors="replace"))
+    write_output(folder / REPORT_FILE, page.encode(errors="replace"))
     return folder / REPORT_FILE
 
 

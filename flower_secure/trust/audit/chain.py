@@ -1,12 +1,14 @@
 """A file of JSON lines, in which each line holds the hash of the one before it."""
 
+import errno
 import fcntl
 import hashlib
 import json
 import os
 import secrets
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple
 
 from flower_secure.crypto import channel
 from flower_secure.errors import FileError
-from flower_secure.files import check_format
+from flower_secure.files import check_format, make_folder, sync_folder
 
 FORMAT = 1
 
@@ -69,12 +71,26 @@ class Chain:
 
     def append(self, fields: Mapping[str, Any]) -> Head:
         """Add a line, or raise FileError and leave the log as it was."""
+        with self._locked() as file:
+            return self._append(file, fields)
+
+    def require_appendable(self) -> None:
+        """Raise FileError if a line could not be added now."""
+        with self._locked() as file:
+            if size := os.fstat(file).st_size:
+                self._head(_last_line(file, size))
+            disk = os.fstatvfs(file)
+            if disk.f_blocks and not (disk.f_bavail if os.geteuid() else disk.f_bfree):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    @contextmanager
+    def _locked(self) -> Iterator[int]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path.parent)
             file = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
             try:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                return self._append(file, fields)
+                yield file
             finally:
                 os.close(file)
         except OSError as error:
@@ -102,7 +118,7 @@ class Chain:
             if self.durable:
                 os.fsync(file)
                 if not size:
-                    _sync_folder(self.path.parent)
+                    sync_folder(self.path.parent)
         except OSError:
             os.ftruncate(file, size)
             raise
@@ -129,14 +145,6 @@ def _last_line(file: int, size: int) -> bytes:
         if (start := tail.rfind(b"\n", 0, -1) + 1) or length >= size:
             return tail[start:]
         length *= 8
-
-
-def _sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _without(fields: Mapping[str, Any], *names: str) -> Fields:

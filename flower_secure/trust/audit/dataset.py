@@ -4,9 +4,8 @@ import hashlib
 import hmac
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from numpy.typing import ArrayLike
 from flower_secure.crypto import channel
 from flower_secure.encoding.model import model_digest
 from flower_secure.errors import FileError
+from flower_secure.files import clear_drafts, create_atomically, make_folder
 
 KEY_FILE = "fingerprint.key"
 _KEY_BYTES = 32
@@ -48,23 +48,15 @@ def fingerprint(key_file: Path, digests: Sequence[bytes]) -> str:
     """Return HMAC-SHA256 of the digests, under a key that is made on first use."""
     try:
         if not key_file.exists():
-            _create_key(key_file)
+            make_folder(key_file.parent)
+            create_atomically(key_file, secrets.token_bytes(_KEY_BYTES), 0o600)
+        clear_drafts(key_file.parent)
         key = key_file.read_bytes()
     except OSError as error:
         raise FileError(f"the key {key_file} cannot be used: {error.strerror}") from None
     if len(key) != _KEY_BYTES:
         raise FileError(f"the key {key_file} is damaged: restore it, or remove it for a new one")
     return hmac.digest(key, channel.label("dataset", *digests), "sha256").hex()
-
-
-def _create_key(path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as draft:
-        draft.write(secrets.token_bytes(_KEY_BYTES))
-        os.fsync(draft.fileno())
-        # Unlike a rename, a link leaves in place the key of a process that came first.
-        with suppress(FileExistsError):
-            os.link(draft.name, path)
 
 
 def _digest(part: ArrayLike | os.PathLike[str]) -> bytes:

@@ -30,6 +30,12 @@ class SiteLog:
     node: int
     pin: Pin | None = None
 
+    def require_ready(self, with_key: bool) -> None:
+        """Raise FileError now, so that nothing is spent on an answer that cannot be logged."""
+        Chain(self.path, self.durable).require_appendable()
+        if with_key:
+            dataset.fingerprint(self.fingerprint_key, [])
+
     def answered(
         self,
         request: Message | None,

@@ -67,6 +67,19 @@ def test_dp_refuses_a_head_that_was_trained_without_it(new_context, tmp_path):
         client(context).fit(shared, {})
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("file/head", "Not a directory"), ("ledger.db", "is also an input")]
+)
+def test_nothing_is_spent_on_a_head_that_cannot_be_kept(new_context, tmp_path, name, cause):
+    (tmp_path / "file").touch()
+    ledger = tmp_path / "ledger.db"
+    config = {"dp-ledger": str(ledger), "dp-epsilon-cap": 100.0, "dp-dataset": "ward"}
+    site = client(new_context(config | {"personal-head": str(tmp_path / name)}))
+    with pytest.raises(FileError, match=cause):
+        site.fit(site.get_parameters({}), {})
+    assert not ledger.exists()
+
+
 def test_a_head_needs_local_noise(new_context):
     with pytest.raises(SettingError, match="noise = 'distributed'"):
         client(new_context(), noise="distributed")

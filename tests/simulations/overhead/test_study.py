@@ -57,6 +57,17 @@ def test_plots_draw_each_extrapolated_point_hollow(study):
         assert (len(markers), hollow) == (9, [10**13] * 3)
 
 
+def test_the_plots_are_those_that_are_checked_beforehand(study):
+    assert tuple(plots.draw(study)) == plots.FILES
+
+
+def test_another_file_of_a_plots_name_is_refused_before_the_measuring(tmp_path, monkeypatch):
+    monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_study", pytest.fail)
+    (tmp_path / "time.png").write_text("my own figure")
+    with pytest.raises(FileError, match=r"time\.png exists already"):
+        run("--out", tmp_path)
+
+
 def run(*arguments):
     return CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False).output
 
