@@ -45,7 +45,7 @@ def test_a_site_column_divides_and_a_patient_stays_at_the_first_site(frame, draf
 
 
 def test_sites_that_number_their_own_patients_must_say_so(frame, schema, write):
-    files = [write(frame, "north.csv"), write(frame, "south.csv")]
+    files = [write(frame, "north.csv"), write(frame.iloc[::-1], "south.csv")]
     with pytest.raises(FileError, match=r"south\.csv, row 2, column 'patient_id'.*local"):
         read_sites(files, schema)
     sites = read_sites(files, schema.model_copy(update={"patient_ids": "local"}))
