@@ -93,6 +93,11 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
     }
 
 
+def ledger_files(folder: Path, sites: int) -> list[Path]:
+    """Name the ledgers that a folder has, and those that a run of this many sites adds."""
+    return [*folder.glob("site-*.sqlite"), *(ledger_file(folder, site) for site in range(sites))]
+
+
 def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
     epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
     rate, schedule = recipe.sample_rate, settings.schedule
