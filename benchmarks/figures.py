@@ -21,6 +21,7 @@ BENCHMARKS = (
     "thousand_sites",
     "scaling",
     "compression",
+    "rehearsal",
 )
 _PACKAGES = ("flwr", "ray", "numpy", "gmpy2", "phe", "sf-heu", "tenseal")
 

@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = [
     "flower_secure",
+    "flower_secure.analyses",
     "flower_secure.clients",
     "flower_secure.errors",
     "flower_secure.simulations",
@@ -38,7 +39,7 @@ MODULES = [
     "flower_secure.strategies.legacy",
 ]
 # Users are handed these, and do not make them.
-RESULTS = {"Figure", "RoundReport", "Schema", "Table"}
+RESULTS = {"Figure", "RoundReport", "Schema", "StudyResult", "Table"}
 STRATEGY = ["reports", "start", "query"]
 MEMBERS = {
     "DPClient": ["get_parameters", "fit", "evaluate"],
@@ -46,6 +47,7 @@ MEMBERS = {
     "PersonalHead": ["join", "select", "keep"],
     "SecretShareStrategy": STRATEGY,
     "SecureStrategy": STRATEGY,
+    "StudyResult": ["analyses", "errors", "sums", "sites", "as_json"],
     "Table": ["name", "rows", "notes"],
 }
 
