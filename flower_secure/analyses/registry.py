@@ -4,6 +4,7 @@ from typing import Any
 
 from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.cohort import Cohort
+from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.statistics import Statistics
 from flower_secure.analyses.study_analysis import StudyAnalysis
 
@@ -11,6 +12,7 @@ COHORT = "(cohort)"
 
 KINDS: dict[str, type[Analysis[Any, Any]]] = {
     COHORT: Cohort,
+    "prediction": Prediction,
     "statistics": Statistics,
 }
 

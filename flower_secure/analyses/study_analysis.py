@@ -81,6 +81,10 @@ class StudyAnalysis(Analysis[Options, Findings]):
         """Give figures of the site's own, which it writes to its own disk and sends nowhere."""
         return None
 
+    def judge(self, findings: Findings, sites: Sequence[Table]) -> Findings:
+        """Add to a result what `forecast` needs and only the included rows can tell."""
+        return findings
+
     def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
         """Say what ε will do, from the pooled result and from trials with the real noise."""
         return []

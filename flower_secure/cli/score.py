@@ -9,7 +9,7 @@ from flower_secure.errors import FileError
 
 
 def score(
-    saved: Annotated[Path, Argument(help="The model.safetensors of a run on tables.")],
+    saved: Annotated[Path, Argument(help="The model of a run on tables, or of a study.")],
     data: Annotated[Path, Argument(help="A table with the model's columns. It needs no label.")],
     copy: Annotated[
         list[str] | None,

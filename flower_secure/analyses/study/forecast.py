@@ -21,14 +21,15 @@ def forecast(study: Study, sites: Sequence[Table]) -> tuple[list[str], dict[str,
     count = min(_MOST_TRIALS, _ROWS_IN_ALL_TRIALS // rows, _SITES_IN_ALL_TRIALS // len(sites))
     generator = np.random.default_rng()
     trials = [as_findings(run_pooled(study, sites, generator)) for _ in range(max(1, count))]
-    lines = []
+    lines, included = [], [study.included(site) for site in sites]
     for name, analysis in study.analyses.items():
         errors = [error for trial in trials if (error := trial[name].error)]
         noised = [trial[name] for trial in trials if not trial[name].error]
         if exact[name].error:
             lines.append(f"{name}: even without noise there is no result: {exact[name].error}")
         elif noised:
-            lines += [f"{name}: {line}" for line in analysis.forecast(exact[name], noised)]
+            best, *judged = (analysis.judge(found, included) for found in (exact[name], *noised))
+            lines += [f"{name}: {line}" for line in analysis.forecast(best, judged)]
         if errors:
             lines.append(f"{name}: {len(errors)} of {len(trials)} trials failed: {errors[0]}")
     return lines, exact
