@@ -72,7 +72,8 @@ sm.Logit(died, sm.add_constant(x)).fit(disp=0)
 multivariate_logrank_test(rows.days, rows.arm, died)
 CoxPHFitter().fit(x.assign(days=rows.days, died=died), "days", "died")
 x, held = (x - x.mean()) / x.std(), rows.mrn % 4 == 0
-roc_auc_score(died[held], LogisticRegression().fit(x[~held], died[~held]).decision_function(x[held]))
+model = LogisticRegression().fit(x[~held], died[~held])
+roc_auc_score(died[held], model.decision_function(x[held]))
 """
 
 

@@ -148,7 +148,7 @@ def test_only_a_virtual_site_answers_the_plan_of_a_run_config(tmp_path, patients
     config = run_config(*write_study(tmp_path, patients, TABLE), tmp_path / "out")
     with pytest.raises(RoundError, match="3 × not-approved"):
         through_flower(config, ward="real")
-    with pytest.raises(SettingError, match="epsilon = 1.0 .* left unset in a study"):
+    with pytest.raises(SettingError, match=r"epsilon = 1.0 .* left unset in a study"):
         through_flower({**config, "epsilon": 1.0})
 
 
@@ -199,7 +199,7 @@ def test_no_site_pays_unless_every_ledger_admits_the_whole_plan(tmp_path, patien
     rehearse_study(
         *write_study(tmp_path, patients, TABLE, epsilon=1.0, hospitals=2), ledger=ledgers
     )
-    with pytest.raises(RoundError, match="nothing was spent .*2 × budget-spent"):
+    with pytest.raises(RoundError, match=r"nothing was spent .*2 × budget-spent"):
         rehearse_study(*write_study(tmp_path, patients, ODDS, epsilon=0.5), ledger=ledgers)
     assert spends(ledgers, 2) == []
 
@@ -222,7 +222,8 @@ def test_the_files_hold_users_names_as_text_and_keep_the_pooled_figures_apart(tm
     frame = patients.rename(columns={"age": name})
     odds = {**ODDS, "covariates": [name, "arm"]}
     plan, files = write_study(tmp_path, frame, odds, RISK, epsilon=3.0, title=name)
-    assert run_command(plan, files, out := tmp_path / "out").exit_code == 0
+    out = tmp_path / "out"
+    assert run_command(plan, files, out).exit_code == 0
     page, results = (
         (out / "report.html").read_text(),
         json.loads((out / "results.json").read_text()),
