@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 import safetensors.numpy
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context
 
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.errors import FileError, Refusal, SettingError
@@ -14,7 +14,7 @@ from flower_secure.files import check_format, require_writable, write_atomically
 from flower_secure.flower.arrays import to_model, to_record
 from flower_secure.sums import handoff
 
-FORMAT = 1
+FORMAT = 2
 _STATE = "flower-secure.head"
 _OTHER_FILES = ("dp-ledger", "secure-audit-log")
 
@@ -71,7 +71,7 @@ class PersonalHead:
                 f"got {len(shared)} arrays for {len(self._shared)} shared ones: use shared_part"
             )
             raise Refusal("model-mismatch", detail)
-        own = self._kept()
+        own, _ = self._kept()
         expected = {name: self._first[name].shape for name in self._first.keys() - {*self._shared}}
         if own and {name: tensor.shape for name, tensor in own.items()} != expected:
             raise Refusal("model-mismatch", "the kept personal layers are of another model")
@@ -92,25 +92,39 @@ class PersonalHead:
 
     def keep(self, state: Model) -> list[Tensor]:
         """Store the personal layers of a trained `state_dict`, and return the shared arrays."""
+        self.store(state, spend=None)
+        return self.select(state)
+
+    def spend(self) -> str | None:
+        """Return `DPClient`'s record of the kept layers: "" if none are kept, None if unknown."""
+        own, spend = self._kept()
+        return spend if own else ""
+
+    def store(self, state: Model, spend: str | None) -> None:
+        """Store the personal layers, with the record of what was spent on them if there is one."""
         offer = handoff.current()
         if offer is not None and offer.terms is not None and offer.terms.mode != "local":
             raise Refusal("noise-mismatch", "a personal head needs local noise")
         own = {
             name: np.asarray(state[name], order="C") for name in state if name not in self._shared
         }
+        notes = {} if spend is None else {"spend": spend}
         if self._path is None:
             self._context.state[self._state_name] = to_record(own)
+            self._context.state[f"{self._state_name}.notes"] = ConfigRecord({**notes})
         else:
-            header = {"format": str(FORMAT), "private": str(self._private)}
+            header = {"format": str(FORMAT), "private": str(self._private), **notes}
             write_atomically(self._path, safetensors.numpy.save(own, header), mode=0o600)
-        return self.select(state)
 
-    def _kept(self) -> Model:
+    def _kept(self) -> tuple[Model, str | None]:
         if self._path is None:
-            record = self._context.state.array_records.get(self._state_name)
-            return {} if record is None else to_model(record)
+            state = self._context.state
+            record = state.array_records.get(self._state_name)
+            notes = state.config_records.get(f"{self._state_name}.notes", ConfigRecord())
+            spend = str(notes["spend"]) if "spend" in notes else None
+            return {} if record is None else to_model(record), spend
         if not self._path.exists():
-            return {}
+            return {}, None
         try:
             with safetensors.safe_open(self._path, "numpy") as file:
                 header = file.metadata() or {}
@@ -121,4 +135,4 @@ class PersonalHead:
         if self._private and header.get("private") != "True":
             # Its layers would steer every later gradient by patients' data, with no noise.
             raise Refusal("unsafe-model", f"{self._path} was trained without DP: name another file")
-        return own
+        return own, header.get("spend")

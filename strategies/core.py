@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 from flower_secure.averaging.coordinator import AveragingCoordinator
 from flower_secure.averaging.mean import Mean
 from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.variances import VarianceFloor
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
 from flower_secure.files import require_no_input, require_writable
@@ -129,6 +130,7 @@ class StrategyCore(Generic[Wrapped]):
         self._timeout = checked_timeout(timeout)
         self._driver: Driver[Mean] | None = None
         self._failed_rounds = 0
+        self._variances = VarianceFloor(noise)
         self._path = _path(checkpoint)
         inputs = [_path(each) for each in (roster, key, identity, passphrase_file)]
         _check_outputs(self._path, self._auditing, inputs)
@@ -211,7 +213,8 @@ class StrategyCore(Generic[Wrapped]):
 
     def _conclude(self, driver: Driver[Mean], updated: Model) -> Model:
         """Give the wrapped strategy's result the global model's types, and store it."""
-        start = driver.assignment.model
+        start, sites = driver.assignment.model, len(driver.report.counted)
+        updated = self._variances.apply(updated, start, driver.assignment.round, sites)
         model = {
             name: _narrow(tensor, start[name]) if name in start else tensor
             for name, tensor in updated.items()

@@ -29,7 +29,8 @@ class Budget:
     ) -> None:
         self.receipt: Receipt | None = None
         """That of the latest round's charge."""
-        self._cost: list[GaussianEvent] = []
+        self.cost: list[GaussianEvent] = []
+        """The events of all parts of the run, up to that round."""
         self._has_ids = has_ids
         self._plan, self._ledger = plan, ledger
         self._state, self._run_id = context.state, context.run_id
@@ -49,8 +50,8 @@ class Budget:
         remembered = self._recall()
         if self._ledger is None:
             spending = self._advance(remembered, len(table), resumes)
-            self._cost = self._plan.events(spending, 0, spending.rounds)
-            self._cost += self._at_worst(resumes, spending)
+            self.cost = self._plan.events(spending, 0, spending.rounds)
+            self.cost += self._at_worst(resumes, spending)
         else:
             spending, table = self._charge_ledger(self._ledger, remembered, table, limit, resumes)
         for name, record in self._progress(spending).items():
@@ -59,7 +60,7 @@ class Budget:
 
     def public_metrics(self, spending: Spending) -> dict[str, float | int]:
         """Describe what the model has cost up to the round just charged, in all parts of a run."""
-        epsilon = spent_epsilon(self._cost, self._plan.delta)
+        epsilon = spent_epsilon(self.cost, self._plan.delta)
         return self._plan.public_metrics(spending) | {"dp-epsilon": epsilon}
 
     def rounds_ahead(self) -> list[GaussianEvent]:
@@ -100,7 +101,7 @@ class Budget:
                 reserve=[] if kept else plan.events(spending, 1, self._still_due(unseen)),
             )
             account.keep_progress(run, json.dumps({**self._progress(spending), "part": part}))
-            self._cost = account.events(run, TRAIN) + self._at_worst(unseen, spending)
+            self.cost = account.events(run, TRAIN) + self._at_worst(unseen, spending)
         return spending, pool
 
     def _still_due(self, unseen: Resumption | None) -> int:

@@ -1,10 +1,7 @@
 """`DPClient`: a Flower client that trains a torch model with DP-SGD."""
 
-import secrets
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 
-import numpy as np
 import torch
 from flwr.app import Context
 from flwr.client import NumPyClient
@@ -15,24 +12,25 @@ from torch import Tensor, nn
 from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.check import choose_clipper
-from flower_secure.clients.dp.clipping import Clipper, trainable
+from flower_secure.clients.dp.clipping import Clipper
+from flower_secure.clients.dp.device import choose_device, withheld_errors
 from flower_secure.clients.dp.evaluation import Scorer, charge_evaluation
+from flower_secure.clients.dp.head_spend import HeadAccount
 from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
 from flower_secure.clients.dp.pool import RoundLimit
+from flower_secure.clients.dp.randomness import fresh_generators
 from flower_secure.clients.dp.rows import Batch, read_table
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
-from flower_secure.clients.dp.step import noised_step, sampled_gradient_sum
-from flower_secure.clients.head import PersonalHead, shared_part
-from flower_secure.encoding.model import Tensor as Array
+from flower_secure.clients.dp.step import Sampling, train_round
+from flower_secure.clients.dp.weights import Weights
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.terms import MODES
-from flower_secure.setting_checks import require_choice, require_positive
+from flower_secure.setting_checks import require_choice, require_count, require_positive
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Noised
 from flower_secure.sums.task import Result
-from flower_secure.trust.audit.dataset import note_dataset
 
 
 class DPClient(NumPyClient):
@@ -80,7 +78,7 @@ class DPClient(NumPyClient):
     public_size
         The number of rows (of patients, with `patients`), or a round figure near it, that anyone
         may know. It is the site's weight and sets the divisor. By default the true number is
-        noised once, which is charged to ε.
+        noised once, which is charged to ε. A divisor that proves far too low is corrected.
     held_out
         Features and labels for `evaluate`, and with `patients` their ids. They are not covered by
         ε, unless the site's `dp-evaluate` is "noised".
@@ -92,6 +90,9 @@ class DPClient(NumPyClient):
     evaluation_epsilon, loss_bound
         Where the site's `dp-evaluate` is "noised": the budget of one evaluation a round, beside
         `epsilon` and by default half of it, and the most that a patient's loss counts for.
+    max_rows_per_patient
+        A patient with more rows brings so many, drawn afresh, to a step or a noised evaluation.
+        It bounds the time that one patient can add.
 
     Raises
     ------
@@ -126,6 +127,7 @@ class DPClient(NumPyClient):
         device: str | torch.device | None = None,
         evaluation_epsilon: float | None = None,
         loss_bound: float = 4.0,
+        max_rows_per_patient: int = 32,
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
@@ -139,22 +141,22 @@ class DPClient(NumPyClient):
         require_positive("evaluation_epsilon", self._evaluation_epsilon)
         require_positive("loss_bound", loss_bound)
         self._loss_bound = float(loss_bound)
+        require_count("max_rows_per_patient", max_rows_per_patient)
+        self._sampling = Sampling(float(sample_rate), int(max_rows_per_patient))
         if not isinstance(context, Context):
             raise SettingError("context", type(context).__name__, "the node's flwr Context")
         check_layers(model)
         self._model = model
-        self._noise, self._personal = noise, personal
+        self._noise = noise
         if personal and noise != "local":
             raise SettingError("noise", noise, "'local' with personal layers")
-        self._head = (
-            PersonalHead(self._state(), personal, context, private=True) if personal else None
-        )
+        self._weights = Weights(model, personal, context)
         ledger = (offer and offer.gate.rules.ledger) or Ledger.from_node_config(context.node_config)
         self._budget = Budget(self._plan, context, ledger, has_ids=patients is not None)
         self._has_ledger = ledger is not None
         self._clipping_norm = float(clipping_norm)
         self._learning_rate = float(learning_rate)
-        self._device = _choose_device(device)
+        self._device = choose_device(device)
         self._loss = RowLoss(loss)
         self._by_patient = patients is not None
         self._table = read_table(model, features, labels, patients)
@@ -168,7 +170,7 @@ class DPClient(NumPyClient):
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         """Give copies of the model's shared arrays, in `state_dict` order."""
-        return list(self._shared_state().values())
+        return list(self._weights.shared().values())
 
     def fit(
         self, parameters: NDArrays, config: dict[str, Scalar]
@@ -181,7 +183,7 @@ class DPClient(NumPyClient):
             The new arrays, the site's public size, and its DP settings with the ε spent so far.
             Under distributed or central noise: the arrays as they came, 1, and no metrics.
         """
-        _note(self._table)
+        self._table.note()
         if self._noise == "local":
             return self._train_locally(parameters)
         self._hand_over_sum(parameters)
@@ -199,11 +201,9 @@ class DPClient(NumPyClient):
             return self._evaluate_with_noise(parameters, offer)
         if rows is None or not len(rows):
             return 0.0, 0, {}
-        _note(rows)
-        self._load(parameters)
-        with _withheld_errors("evaluation-failed"):
-            loss = Scorer(self._model, self._loss, self._device).mean_loss(rows)
-        return loss, len(rows.features), {}
+        rows.note()
+        self._weights.load(parameters)
+        return *Scorer(self._model, self._loss, self._device).mean_loss(rows), {}
 
     def _evaluate_with_noise(
         self, parameters: NDArrays, offer: handoff.Handoff
@@ -213,9 +213,9 @@ class DPClient(NumPyClient):
             raise Refusal("no-handler", "DPClient was given no held_out rows")
         if self._by_patient and not self._held_out_by_patient:
             raise Refusal("ledger-unit", "give held_out as (features, labels, patients)")
-        _note(rows)
+        rows.note()
         # The check refuses a model in which one row could move another's loss.
-        self._checked_clipper(parameters, offer)
+        self._checked_clipper(parameters, offer, rows)
         multiplier, receipt = charge_evaluation(
             ledger,
             offer.gate.run,
@@ -226,8 +226,10 @@ class DPClient(NumPyClient):
             reserve=[*offer.reserved, *self._budget.rounds_ahead()],
         )
         scorer = Scorer(self._model, self._loss, self._device)
-        with _fresh_torch_seed(self._device):
-            loss, size = scorer.noised_loss(rows, self._loss_bound, multiplier)
+        with fresh_generators(self._device):
+            loss, size = scorer.noised_loss(
+                rows, self._sampling.most_rows, self._loss_bound, multiplier
+            )
         offer.noised = Noised(Result(size, metrics={offer.task.loss_name: loss}), receipt)
         return loss, size, {}
 
@@ -236,121 +238,57 @@ class DPClient(NumPyClient):
         require_no_terms(offer)
         if offer is not None:
             offer.gate.require_noise("local", "patient")
-        clipper = self._checked_clipper(parameters, offer)
-        if self._head is not None:
-            self._head.require_room()
+        clipper = self._checked_clipper(parameters, offer, self._table)
+        head = self._weights.head and HeadAccount(self._weights.head, self._by_patient)
+        if self._weights.head is not None:
+            self._weights.head.require_room()
         resumes = None if offer is None else offer.task.resumes
         spending, pool = self._budget.charge_round(self._table, self._limit, resumes)
-        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
-            for _ in range(plan.steps_per_round):
-                noised_step(
-                    clipper,
-                    pool,
-                    sample_rate=float(plan.sample_rate),
-                    noise_multiplier=spending.noise_multiplier,
-                    step_size=self._learning_rate / (float(plan.sample_rate) * spending.size),
-                )
-        # Only what was noised comes back from the copy that saw the data.
-        with torch.no_grad():
-            for name, parameter in trainable(self._model).items():
-                parameter.copy_(clipper.parameters[name])
-        arrays = self.get_parameters({}) if self._head is None else self._head.keep(self._state())
         metrics = self._budget.public_metrics(spending)
+        if head is not None:
+            done = spending.rounds
+            head.add_round(plan.events(spending, done - 1, done), self._budget.cost)
+            # A round that fails has been spent too.
+            head.store(self._weights.whole())
+            metrics["dp-epsilon"] = head.epsilon(plan.delta, plan.epsilon)
+        with withheld_errors("training-failed"), fresh_generators(self._device):
+            size = train_round(
+                clipper,
+                pool,
+                self._sampling,
+                steps=int(plan.steps_per_round),
+                noise_multiplier=spending.noise_multiplier,
+                learning_rate=self._learning_rate,
+                size=spending.size,
+            )
+        self._weights.take_trained(clipper.parameters)
+        if head is not None:
+            head.store(self._weights.whole())
+        weight = size if plan.public_size is None else spending.size
         if offer is not None and offer.gate.rules.ledger is not None:
             # The gate's own copy, which the app cannot change.
-            result = Result(spending.size, self._shared_state(), {**metrics})
+            result = Result(weight, self._weights.shared(), {**metrics})
             offer.noised = Noised(result, self._budget.receipt)
-        return arrays, spending.size, {**metrics}
+        return list(self._weights.shared().values()), weight, {**metrics}
 
     def _hand_over_sum(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
         offer.charge(self._by_patient)
-        clipper = self._checked_clipper(parameters, offer)
+        clipper = self._checked_clipper(parameters, offer, self._table)
         pool = self._table if self._limit is None else self._limit.admit_now(self._table)
-        with _withheld_errors("training-failed"), _fresh_torch_seed(self._device):
-            total = sampled_gradient_sum(clipper, pool, float(self._plan.sample_rate))
+        with withheld_errors("training-failed"), fresh_generators(self._device):
+            total = clipper.clipped_sum(self._sampling.draw(pool))
         offer.clipped_sum = as_descent(self._model, total)
 
-    def _checked_clipper(self, parameters: NDArrays, offer: handoff.Handoff | None) -> Clipper:
-        self._load(parameters)
+    def _checked_clipper(
+        self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Batch
+    ) -> Clipper:
+        self._weights.load(parameters)
         if offer is not None and offer.gate.rules.ledger is not None:
-            offer.note_start(self._shared_state())
-        method = choose_clipper(self._model, self._loss, self._table, by_patient=self._by_patient)
+            offer.note_start(self._weights.shared())
+        method = choose_clipper(self._model, self._loss, rows, by_patient=self._by_patient)
         clipper = method(self._model, self._loss, self._clipping_norm, self._device)
         # The weights could be chosen so that one patient's presence decides whether it raises.
         clipper.drops_failures = self._has_ledger
+        clipper.draws_full_masks = True
         return clipper
-
-    def _shared_state(self) -> dict[str, Array]:
-        state = self._state()
-        return state if self._head is None else shared_part(state, self._personal)
-
-    def _state(self) -> dict[str, Array]:
-        return {
-            name: value.cpu().numpy().copy() for name, value in self._model.state_dict().items()
-        }
-
-    def _load(self, parameters: NDArrays) -> None:
-        if self._head is not None:
-            parameters = list(self._head.join(parameters).values())
-        state = self._model.state_dict()
-        if len(parameters) != len(state):
-            raise Refusal(
-                "model-mismatch",
-                f"got {len(parameters)} arrays for a model of {len(state)}: "
-                "send every entry of state_dict, in order",
-            )
-        for (name, own), array in zip(state.items(), parameters, strict=True):
-            if np.shape(array) != tuple(own.shape):
-                raise Refusal(
-                    "model-mismatch",
-                    f"'{name}' has shape {tuple(own.shape)} here, but {np.shape(array)} was sent",
-                )
-            state[name] = torch.from_numpy(np.array(array)).to(own.dtype)
-        for name in trainable(self._model):
-            if not state[name].isfinite().all():
-                raise Refusal("model-not-finite", f"'{name}' was sent with a NaN or an infinity")
-        self._model.load_state_dict(state)
-
-
-def _note(rows: Batch) -> None:
-    # NumPy has no bfloat16.
-    parts = (rows.features, rows.labels, rows.sizes)
-    note_dataset(*(part.float() if part.dtype == torch.bfloat16 else part for part in parts))
-
-
-def _choose_device(device: str | torch.device | None) -> torch.device:
-    has_gpu = torch.cuda.is_available()
-    if device is None:
-        return torch.device("cuda" if has_gpu else "cpu")
-    usable = ["cpu"]
-    if has_gpu:
-        usable += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if str(device) not in usable:
-        raise SettingError("device", str(device), f"one of {', '.join(usable)}")
-    return torch.device(device)
-
-
-@contextmanager
-def _withheld_errors(code: str) -> Iterator[None]:
-    """Replace an error met on real rows, since torch puts values and batch sizes in its texts."""
-    try:
-        yield
-    except Exception as error:
-        raise Refusal(
-            code,
-            f"the model or the loss raised {type(error).__name__} on the site's rows (its text "
-            "may hold data): run them on all rows outside Flower to see it",
-        ) from None
-
-
-@contextmanager
-def _fresh_torch_seed(device: torch.device) -> Iterator[None]:
-    """Keep dropout unpredictable: with known masks, one row would shift those of all later rows."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(secrets.randbits(63))
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(secrets.randbits(63))
-        yield

@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import ClassVar, cast
 
 import torch
@@ -11,6 +12,7 @@ from opacus.grad_sample import GradSampleModule
 from torch import Tensor, nn
 
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.randomness import FullDropout
 from flower_secure.clients.dp.rows import Batch
 
 _log = logging.getLogger("flwr.secure")
@@ -51,6 +53,8 @@ class Clipper:
         The most that one unit moves a sum, in Euclidean norm.
     drops_failures
         Whether a unit on which the model or the loss raises adds nothing, in place of the error.
+    draws_full_masks
+        Whether dropout is `FullDropout`. The check leaves it off, to compare with plain torch.
     """
 
     name: ClassVar[str] = "hooks"
@@ -58,7 +62,7 @@ class Clipper:
     def __init__(self, model: nn.Module, loss: RowLoss, bound: float, device: torch.device) -> None:
         self.bound = bound
         self.device = device
-        self.drops_failures = False
+        self.drops_failures = self.draws_full_masks = False
         self._model, self._loss = model, loss
         self._has_warned = False
         # The inputs of each linear layer whose weight's gradients are held as two factors.
@@ -150,7 +154,9 @@ class Clipper:
         self._opacus.set_grad_sample_to_none()
         self._inputs.clear()
         # A copy, since a model that writes to its input would spoil the rows for a second try.
-        outputs = self._opacus(batch.features.to(self.device, copy=self.drops_failures))
+        features = batch.features.to(self.device, copy=self.drops_failures)
+        with FullDropout() if self.draws_full_masks else nullcontext():
+            outputs = self._opacus(features)
         losses = self._loss(outputs, batch.labels.to(self.device))
         weights = (1 / sizes[owners]).to(losses.dtype)
         torch.autograd.grad(losses, list(self.parameters.values()), weights, allow_unused=True)

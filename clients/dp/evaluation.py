@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flower_secure.clients.dp.device import withheld_errors
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.rows import Batch
 from flower_secure.errors import Refusal
@@ -25,16 +26,25 @@ class Scorer:
     def __init__(self, model: nn.Module, loss: RowLoss, device: torch.device) -> None:
         self._model, self._loss, self._device = copy.deepcopy(model).to(device).eval(), loss, device
 
-    def mean_loss(self, rows: Batch) -> float:
-        """Return the exact mean over the rows."""
-        pieces = zip(*self._pieces(rows), strict=True)
-        return sum(float(self._losses(*piece).sum()) for piece in pieces) / len(rows.features)
+    def mean_loss(self, rows: Batch) -> tuple[float, int]:
+        """Return the exact mean over the rows as torch has it, and their number if any counts."""
+        with withheld_errors("evaluation-failed"), torch.no_grad():
+            outputs = self._model(rows.features[:2].to(self._device, copy=True)).cpu()
+        self._loss.check_labels(outputs, rows.labels)
+        with withheld_errors("evaluation-failed"):
+            pieces = zip(*self._pieces(rows), strict=True)
+            total = sum(float(self._losses(*piece).sum()) for piece in pieces)
+            divisor = self._loss.divisor(outputs, rows.labels)
+        return (total / divisor, len(rows.features)) if divisor else (0.0, 0)
 
-    def noised_loss(self, rows: Batch, bound: float, multiplier: float) -> tuple[float, int]:
+    def noised_loss(
+        self, rows: Batch, most_rows: int, bound: float, multiplier: float
+    ) -> tuple[float, int]:
         """Return the mean of the patients' mean losses, each at most `bound`, and their number.
 
         Both come from one noised sum, to which a patient adds a vector no longer than 1.
         """
+        rows = rows.select(torch.arange(len(rows)), most_rows)
         pieces = zip(*self._pieces(rows), strict=True)
         losses = torch.cat([self._losses_or_nan(*piece) for piece in pieces]).numpy()
         sizes = rows.sizes.numpy()

@@ -5,12 +5,13 @@ against those factors to (B, B), and nothing would be clipped.
 """
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from flower_secure.clients.dp.labels import are_classes, check_values, fitted
 from flower_secure.errors import Refusal, SettingError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -23,7 +24,9 @@ class RowLoss:
         if isinstance(loss, type) or not (loss is None or callable(loss)):
             raise SettingError("loss", loss, "a torch loss object, or a function of two tensors")
         self.name: str = getattr(loss, "__name__", type(loss).__name__) if loss else "default"
-        self._adds_up = getattr(loss, "reduction", None) in ("sum", "batchmean")
+        if isinstance(loss, nn.Module):
+            _check_module(loss)
+        self._reduction = getattr(loss, "reduction", None)
         self._loss: Any = loss
         if hasattr(loss, "reduction"):
             self._loss = copy.deepcopy(loss)
@@ -38,41 +41,65 @@ class RowLoss:
         loss = self._choose(outputs)
         if isinstance(loss, nn.Module):
             loss.to(outputs.device)
-        if labels.numel() == outputs.numel():
-            labels = labels.reshape(outputs.shape).to(outputs.dtype)
-        elif isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            labels = labels.reshape(len(outputs), *outputs.shape[2:]).long()
-        losses: Tensor = loss(outputs, labels)
+        losses: Tensor = loss(outputs, fitted(loss, outputs, labels))
         if losses.shape[:1] != outputs.shape[:1]:
             raise Refusal(
                 "unsafe-loss",
                 f"the loss {self.name} must give a value for each row: use reduction='none'",
             )
         losses = losses.reshape(len(outputs), -1)
-        return losses.sum(1) if self._adds_up else losses.mean(1)
+        return losses.sum(1) if self._reduction in ("sum", "batchmean") else losses.mean(1)
+
+    def divisor(self, outputs: Tensor, labels: Tensor) -> float:
+        """Give what torch's mean divides these rows' summed losses by. It is exact, so private.
+
+        That is their number, unless labels count by their class's weight, or are ignored.
+        """
+        loss = self._choose(outputs)
+        if not (
+            isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+            and self._reduction in ("mean", None)
+            and are_classes(loss, outputs, labels)
+        ):
+            return len(labels)
+        classes = labels[labels.long() != loss.ignore_index].long()
+        total = len(classes) if loss.weight is None else loss.weight.cpu()[classes].double().sum()
+        return float(total) / labels.shape[1:].numel()
 
     def check_labels(self, outputs: Tensor, labels: Tensor) -> None:
-        """Refuse labels that the loss would fail on only in the step that samples them."""
+        """Refuse a table's labels if they do not suit the loss. One row of outputs is enough."""
         loss = self._choose(outputs)
-        if isinstance(loss, nn.BCEWithLogitsLoss | nn.BCELoss):
-            valid, allowed = (labels >= 0) & (labels <= 1), "between 0 and 1"
-        elif isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            if outputs[0].numel() == 1:
-                raise Refusal(
-                    "unsafe-loss",
-                    f"the loss {self.name} is constant for one output: use BCEWithLogitsLoss",
-                )
-            if labels.shape[1:].numel() == outputs[0].numel():
-                return
-            classes, whole = outputs.shape[1], labels.long()
-            valid = (whole == labels) & (whole >= 0) & (whole < classes)
-            valid |= whole == loss.ignore_index
-            allowed = f"whole numbers from 0 to {classes - 1}"
-        else:
-            return
-        if not torch.all(valid):
-            raise Refusal("bad-data", f"the labels must be {allowed}")
+        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and _has_one_class(outputs):
+            raise Refusal(
+                "unsafe-loss",
+                f"the loss {self.name} is constant for one output: use BCEWithLogitsLoss",
+            )
+        check_values(loss, outputs, labels, is_default=self._loss is None)
 
     def _choose(self, outputs: Tensor) -> Loss:
-        default = self._binary if outputs.shape[1:].numel() == 1 else self._multiclass
+        default = self._binary if _has_one_class(outputs) else self._multiclass
         return default if self._loss is None else self._loss
+
+
+def _has_one_class(outputs: Tensor) -> bool:
+    return outputs.shape[1:2].numel() == 1
+
+
+def _check_module(loss: nn.Module) -> None:
+    name = type(loss).__name__
+    try:
+        inspect.signature(loss.forward).bind("outputs", "labels")
+    except TypeError:
+        raise Refusal(
+            "unsafe-loss",
+            f"the loss {name} takes more than outputs and labels: give a function of those two "
+            "that splits them and calls it with reduction='none'",
+        ) from None
+    except ValueError:
+        pass  # A compiled module has no signature. The trial on made-up rows will tell.
+    if type(loss).__module__.startswith("torch.nn.") and list(loss.parameters()):
+        raise Refusal(
+            "unsafe-loss",
+            f"the loss {name} has weights of its own, which would not be trained: "
+            "end the model with a Linear layer, and use CrossEntropyLoss",
+        )

@@ -1,5 +1,6 @@
 """A site's table, grouped into the units that ε protects."""
 
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.trust.audit.dataset import note_dataset
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,14 +24,34 @@ class Batch:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def select(self, units: Tensor | NDArray[np.intp]) -> "Batch":
-        """Take some units, each with all of its rows."""
+    def select(self, units: Tensor | NDArray[np.intp], most_rows: int | None = None) -> "Batch":
+        """Take some units, each with all of its rows, or with `most_rows` drawn at random."""
         units = torch.as_tensor(units)
         rows, sizes = units, self.sizes[units]
         if len(self) != len(self.features):
-            shifts = (self.sizes.cumsum(0) - self.sizes)[units] - (sizes.cumsum(0) - sizes)
-            rows = torch.arange(int(sizes.sum())) + shifts.repeat_interleave(sizes)
+            starts = (self.sizes.cumsum(0) - self.sizes)[units]
+            sizes, places = _places(sizes, most_rows)
+            rows = starts.repeat_interleave(sizes) + places
         return Batch(self.features.index_select(0, rows), self.labels.index_select(0, rows), sizes)
+
+    def note(self) -> None:
+        """Name these rows for the fingerprint in the audit log."""
+        # NumPy has no bfloat16.
+        parts = (self.features, self.labels, self.sizes)
+        note_dataset(*(part.float() if part.dtype == torch.bfloat16 else part for part in parts))
+
+
+def _places(sizes: Tensor, most_rows: int | None) -> tuple[Tensor, Tensor]:
+    """Give how many rows each unit brings, and their places within it."""
+    kept = sizes if most_rows is None else sizes.clamp(max=most_rows)
+    firsts = kept.cumsum(0) - kept
+    places = torch.arange(int(kept.sum())) - firsts.repeat_interleave(kept)
+    if most_rows is not None and (large := sizes > most_rows).any():
+        # The bound holds for any choice of rows, so this one needs to be fair but not secret.
+        random = np.random.default_rng(secrets.randbits(128))
+        for first, size in zip(firsts[large].tolist(), sizes[large].tolist(), strict=True):
+            places.numpy()[first : first + most_rows] = random.choice(size, most_rows, False)
+    return kept, places
 
 
 def read_table(
@@ -47,7 +69,7 @@ def read_table(
     if len(inputs) != len(targets):
         raise Refusal("bad-data", "features and labels must have the same number of rows")
     for name, values in (("features", inputs), ("labels", targets)):
-        if not values.isfinite().all():
+        if not _is_finite(values):
             raise Refusal(
                 "bad-data",
                 f"the {name} hold a NaN or an infinite value: "
@@ -57,7 +79,14 @@ def read_table(
         return Batch(inputs, targets, torch.ones(len(inputs), dtype=torch.long))
     owners = number_patients(patients, len(inputs))[1]
     order = torch.argsort(owners, stable=True)
-    return Batch(inputs[order], targets[order], torch.bincount(owners))
+    return Batch(inputs.index_select(0, order), targets[order], torch.bincount(owners))
+
+
+def _is_finite(values: Tensor) -> bool:
+    """The extremes show any NaN or infinity, in one pass and with no copy."""
+    if not (values.is_floating_point() and values.numel()):
+        return True
+    return all(extreme.isfinite() for extreme in torch.aminmax(values))
 
 
 def _as_tensor(name: str, values: ArrayLike | Tensor) -> Tensor:

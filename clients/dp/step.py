@@ -1,5 +1,10 @@
-"""One step of DP-SGD: sample, clip, sum, add noise, descend."""
+"""The steps of DP-SGD: sample, clip, sum, add noise, descend."""
 
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,29 +12,78 @@ from flower_secure.clients.dp.clipping import Clipper
 from flower_secure.clients.dp.rows import Batch
 from flower_secure.privacy.noise import add_noise, poisson_sample
 
+_log = logging.getLogger("flwr.secure")
 
-def sampled_gradient_sum(clipper: Clipper, table: Batch, sample_rate: float) -> Tensor:
-    """Sum the clipped gradients of a Poisson sample of units. An empty sample gives zeros.
+# A step releases one vector, to which a unit adds at most 1 in norm: this much in an entry that
+# counts the batch, and the rest as its gradient. So the accountant's one event covers both.
+_COUNT_SHARE = 0.1
+_GRADIENT_SHARE = math.sqrt(1 - _COUNT_SHARE**2)
+# A size is replaced once the counts exceed this multiple of it by so many of their deviations.
+_TOO_LOW, _DEVIATIONS = 2.0, 3.0
 
-    The result has no noise yet, so it must not leave the site as it is.
+
+@dataclass(frozen=True)
+class Sampling:
+    """The chance that a unit is in a batch, and the most rows that it then brings."""
+
+    rate: float
+    most_rows: int
+
+    def draw(self, table: Batch) -> Batch:
+        """Draw a Poisson sample of units."""
+        return table.select(poisson_sample(len(table), self.rate), self.most_rows)
+
+
+def train_round(
+    clipper: Clipper,
+    table: Batch,
+    sampling: Sampling,
+    *,
+    steps: int,
+    noise_multiplier: float,
+    learning_rate: float,
+    size: int,
+) -> int:
+    """Move the clipper's parameters against noised gradient sums.
+
+    `size` is the public stand-in for the number of units. Return it, or the noised count that
+    took its place because it was far too low.
     """
-    return clipper.clipped_sum(table.select(poisson_sample(len(table), sample_rate)))
+    parameters = list(clipper.parameters.values())
+    starts = [parameter.detach().clone() for parameter in parameters]
+    count_noise, counted = noise_multiplier / _COUNT_SHARE, 0.0
+    for step in range(1, steps + 1):
+        batch = sampling.draw(table)
+        total = clipper.clipped_sum(batch)
+        noised = add_noise(total.cpu().numpy(), noise_multiplier * clipper.bound / _GRADIENT_SHARE)
+        counted += float(add_noise(np.array([float(len(batch))]), count_noise)[0])
+
+        # From here on, only noised values are read.
+        margin = _DEVIATIONS * count_noise * math.sqrt(step)
+        if counted - margin > _TOO_LOW * size * sampling.rate * step:
+            stale, size = size, round(counted / (sampling.rate * step))
+            _shorten(parameters, starts, stale / size)
+            _log.warning(
+                "The site's size of %d is far too low, so this round's steps are divided by a "
+                "noised count, %d. Give DPClient a public_size near that.",
+                stale,
+                size,
+            )
+        _descend(
+            parameters, torch.from_numpy(noised).to(total), learning_rate / (sampling.rate * size)
+        )
+    return size
 
 
-def noised_step(
-    clipper: Clipper, table: Batch, *, sample_rate: float, noise_multiplier: float, step_size: float
-) -> None:
-    """Move the clipper's parameters against one noised gradient sum.
+@torch.no_grad()
+def _descend(parameters: list[torch.nn.Parameter], gradient: Tensor, step_size: float) -> None:
+    parts = gradient.split_with_sizes([p.numel() for p in parameters])
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.sub_(part.view(parameter.shape), alpha=step_size)
 
-    Parameters
-    ----------
-    step_size
-        The learning rate over the expected size of a batch. It must be public.
-    """
-    total = sampled_gradient_sum(clipper, table, sample_rate)
-    noised = add_noise(total.cpu().numpy(), noise_multiplier * clipper.bound)
-    parameters = clipper.parameters.values()
-    gradients = torch.from_numpy(noised).to(total).split_with_sizes([p.numel() for p in parameters])
-    with torch.no_grad():
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.sub_(gradient.view(parameter.shape), alpha=step_size)
+
+@torch.no_grad()
+def _shorten(parameters: list[torch.nn.Parameter], starts: list[Tensor], share: float) -> None:
+    """Keep only a share of the way that the round's earlier, overlong steps have gone."""
+    for parameter, start in zip(parameters, starts, strict=True):
+        parameter.lerp_(start, 1 - share)

@@ -168,7 +168,7 @@ OPENERS = {
 }
 
 
-NEWEST = {"ledger.db": 2, "sum.transcript": wire.VERSION}
+NEWEST = {"head.safetensors": 2, "ledger.db": 2, "sum.transcript": wire.VERSION}
 
 
 def raise_version(path):
@@ -186,7 +186,9 @@ def raise_version(path):
     else:
         # The model's file also holds a schema, whose version is left as it is.
         pattern = rb"(format = )1" if path.suffix == ".toml" else rb'(format\\?": ?"?)1'
-        path.write_bytes(re.sub(pattern, rb"\g<1>2", content, count=1))
+        path.write_bytes(
+            re.sub(pattern, rb"\g<1>%d" % (NEWEST.get(path.name, 1) + 1), content, count=1)
+        )
 
 
 @pytest.mark.parametrize("name", OPENERS)

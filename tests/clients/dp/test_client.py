@@ -170,7 +170,7 @@ def test_a_patient_with_many_rows_counts_once(fit):
     features = np.tile([[50.0, 0], [0, 50.0]], (100, 1))
     patients = [name for index in range(100) for name in ("often here", f"once {index}")]
     settings = {"epsilon": 8.0, "rounds": 1, "steps_per_round": 1, "sample_rate": 1.0}
-    settings |= {"loss": pull, "public_size": 1, "learning_rate": 1.0, "clipping_norm": 1.0}
+    settings |= {"loss": pull, "public_size": 200, "learning_rate": 200.0, "clipping_norm": 1.0}
     (by_row,), *_ = fit(zeroed(2), features, np.zeros(200), **settings)
     (by_patient,), *_ = fit(zeroed(2), features, np.zeros(200), patients=patients, **settings)
     np.testing.assert_allclose(by_row[0], [100, 100], atol=3)
@@ -333,6 +333,7 @@ def test_flower_can_carry_the_result_of_numpy_settings(make_client):
         ("noise", "off"),
         ("schedule", "cosine"),
         ("max_rounds_per_patient", 0),
+        ("max_rows_per_patient", 0),
         ("steps_per_round", 1.5),
         ("sample_rate", 1.1),
         ("clipping_norm", math.nan),
