@@ -93,13 +93,11 @@ def exact_mean(results, name):
     )
 
 
-def assert_mean(mean, results, earlier=(), tolerance=1e-6):
-    """Hold the mean to a share of the largest magnitude, beyond its type's own rounding."""
+def assert_mean(mean, results, tolerance=1e-6):
+    """Hold the mean to a share of its own largest magnitude, beyond its type's own rounding."""
     assert mean.weight == sum(result.weight for result in results)
     for name, tensor in mean.tensors.items():
-        scale = max(
-            np.abs(r.tensors[name].astype(float)).max(initial=1) for r in [*results, *earlier]
-        )
+        scale = float(np.abs(exact_mean(results, name)).max(initial=1))
         rounding = np.spacing(np.abs(tensor)) / 2 if tensor.dtype.kind == "f" else 0.5
         error = np.abs(tensor.astype(np.longdouble) - exact_mean(results, name))
         assert np.all(error <= tolerance * scale + np.asarray(rounding, float)), name

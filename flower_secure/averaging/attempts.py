@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.mean import EarlierRounds, Mean, read_mean
 from flower_secure.averaging.noise_grid import public_grid
 from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.precision import Precision
 from flower_secure.averaging.vector import Vector
 from flower_secure.encoding.model import Model, model_digest
-from flower_secure.encoding.ranges import Magnitudes, Scaling, coarse_grid, precise_grid
+from flower_secure.encoding.ranges import Magnitudes, Scaling, coarse_grid
 from flower_secure.errors import SettingError
 from flower_secure.protocol.link import NO_REPLY, Steps
 from flower_secure.protocol.messages import Plan, SumId, site_limit
@@ -51,15 +53,20 @@ class Averaging:
             resumes=options.resumes,
         )
         self._layout = earlier.holders.plan(current.sum_id, current.cohort, layout)
+        self._value_bounds: dict[int, float] = {}
+
+    @cached_property
+    def _precision(self) -> Precision:
+        return Precision(self._model, self._round.protocol.tolerance)
 
     def run(self) -> Steps[Mean]:
         """Collect the work of the cohort and of its light sites, and open the sum."""
-        sum_id, cohort, known = self._round.sum_id, self._round.cohort, self._earlier.magnitudes
+        sum_id, cohort = self._round.sum_id, self._round.cohort
         yield from self._round.gather_parcels(self._layout)
         if self._layout.has_public_ranges:
             return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
         purpose = sum_id.purpose
-        unsettled = purpose == TRAIN and (known is None or len(known.bounds) != len(self._model))
+        unsettled = purpose == TRAIN and not self._earlier_ranges_serve(cohort)
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
             unsettled = not all(reply.in_range for reply in attempt.replies.values())
@@ -72,11 +79,21 @@ class Averaging:
             cohort = yield from self._settle_ranges(sum_id, cohort)
         return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
 
+    def _earlier_ranges_serve(self, cohort: Sequence[int]) -> bool:
+        """Tell whether the last round's counts give a grid that is sure to keep the tolerance."""
+        known = self._earlier.magnitudes
+        if known is None or len(known.bounds) != len(self._model):
+            return False
+        return self._scaling(TRAIN, len(cohort), self._round.least_of(cohort)).promised
+
     def _settle_ranges(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[Sequence[int]]:
         """Open the counts of magnitudes, and return the sites to go on with."""
         attempt = yield from self._collect(sum_id.model_copy(update={"purpose": RANGES}), cohort)
         counts, counted = yield from self._round.open(attempt.plan, attempt.replies)
-        self._earlier.magnitudes = Magnitudes.read(counts.words)
+        seen, tensors = Magnitudes.read(counts.words), len(self._model)
+        self._earlier.magnitudes = replace(seen, bounds=seen.bounds[:tensors])
+        large = attempt.vector.layout.from_zero
+        self._value_bounds = dict(zip(large, seen.bounds[tensors:], strict=True))
         # Waiting again for a site that has just gone silent would cost another timeout.
         answering = [site for site in counted if self._round.link.failures.get(site) != NO_REPLY]
         return answering if len(answering) >= attempt.plan.min_sites else counted
@@ -88,6 +105,7 @@ class Averaging:
         varying = {
             "ranges": grid.ranges,
             "least_weight": grid.least_weight,
+            "from_zero": grid.from_zero,
             "unbiased": self._options.bits is not None,
             "metrics": metrics,
         }
@@ -112,12 +130,15 @@ class Averaging:
                 bit_range=(usual_bits, most_bits),
                 site_bits=self._options.bits,
             )
+        has_values = noise is None and self._options.keep == 1
+        if purpose == RANGES and has_values and self._options.bits is None:
+            return Scaling(
+                usual_bits, (), from_zero=self._precision.large_tensors(sites, most_bits)
+            )
         if purpose != TRAIN or seen is None:
             return Scaling(usual_bits, ())
         if self._options.bits is None:
-            scales = [self._earlier.scales.get(name, 1.0) for name in self._model]
-            errors = [self._round.protocol.tolerance * scale for scale in scales]
-            return precise_grid(seen, errors, sites, usual_bits, most_bits)
+            return self._precision.grid(seen, self._value_bounds, sites, (usual_bits, most_bits))
         grid = coarse_grid(seen, self._options.bits, sites)
         if grid.bits > most_bits:
             allowed = f"at most {self._options.bits - grid.bits + most_bits} for {sites} sites"

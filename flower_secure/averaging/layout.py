@@ -22,6 +22,9 @@ class Layout(Message):
     """At the pinned level, a hash of all that is sent with the model."""
     ranges: tuple[Annotated[float, Field(gt=1e-100, lt=1e100)], ...] = ()
     least_weight: float = 0.0
+    from_zero: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """The positions of the tensors whose values are sent, in place of their change. A sum of the
+    counts alone has a further row for the values of each."""
     unbiased: bool = False
     metrics: MetricShapes = ()
     totals: tuple[str, ...] = ()
@@ -39,5 +42,5 @@ class Layout(Message):
 
     def of_work(self) -> "Layout":
         """Return the settings that a site's work depends on, which all attempts share."""
-        varying = ("ranges", "least_weight", "unbiased", "metrics")
+        varying = ("ranges", "least_weight", "from_zero", "unbiased", "metrics")
         return Layout(**{name: value for name, value in self if name not in varying})

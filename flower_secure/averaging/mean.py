@@ -8,6 +8,7 @@ import numpy as np
 from flower_secure.averaging.held_back import Holders
 from flower_secure.averaging.noise_grid import central_deviation
 from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.precision import least_scale
 from flower_secure.averaging.vector import Vector
 from flower_secure.crypto.ring import Integers
 from flower_secure.encoding import fixed_point
@@ -34,8 +35,6 @@ class EarlierRounds:
     """What earlier rounds opened, from which the next one is planned."""
 
     magnitudes: Magnitudes | None = None
-    scales: dict[str, float] = field(default_factory=dict)
-    """For each tensor, max(1, the largest magnitude in the last mean)."""
     metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
     left_behind: set[str] = field(default_factory=set)
     holders: Holders = field(default_factory=Holders)
@@ -49,7 +48,7 @@ def read_mean(
     earlier: EarlierRounds,
     tolerance: float,
 ) -> Mean:
-    """Decode the sum of this many sites, and note its earlier."""
+    """Decode the sum of this many sites, and note its magnitudes for the next round."""
     total, (weight, metrics) = opened.words, vector.read_scalars(opened.wide)
     if vector.sum_id.purpose != TRAIN:
         return Mean({}, weight, metrics)
@@ -63,17 +62,25 @@ def read_mean(
     }
     _check_norm(tensors, vector.model, settings.max_norm)
     earlier.magnitudes = Magnitudes.read(total[vector.counts])
-    for (name, tensor), span in zip(tensors.items(), vector.layout.ranges, strict=True):
-        last = earlier.scales.get(name, 1.0)
-        now = earlier.scales[name] = max(1.0, fixed_point.largest_change(tensor))
-        worst_error = sites * span / vector.limit / 2 / weight
-        if settings.bits is None and worst_error > tolerance * max(last, now):
+    if settings.bits is None:
+        _check_precision(vector, tensors, earlier.magnitudes, weight / sites, tolerance)
+    return Mean(tensors, weight, metrics)
+
+
+def _check_precision(
+    vector: Vector, tensors: Model, seen: Magnitudes, mean_weight: float, tolerance: float
+) -> None:
+    """Reject a mean that the grid was too coarse for, now that its magnitude is known."""
+    for at, (name, span) in enumerate(zip(tensors, vector.layout.ranges, strict=True)):
+        sent = span if at in vector.layout.from_zero else min(span, seen.bounds[at])
+        worst_error = (span / vector.limit / 2 + sent * fixed_point.FLOAT_ERROR) / mean_weight
+        least = least_scale(vector.model[name])
+        if worst_error > tolerance * max(least, fixed_point.largest_change(tensors[name])):
             raise RoundError(
                 "imprecise",
                 f"the sites' weights or updates span too many orders of magnitude for tensor "
                 f"{name!r}: its mean could be off by {worst_error:.1e}",
             )
-    return Mean(tensors, weight, metrics)
 
 
 def _noised_tensors(

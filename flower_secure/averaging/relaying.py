@@ -31,10 +31,6 @@ def merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Upd
     updates = [own, *others]
     weight = sum(update.weight for update in updates)
     shares = [update.weight / weight for update in updates]
-    changes = [
-        sum(share * change for share, change in zip(shares, tensors, strict=True))
-        for tensors in zip(*(update.changes() for update in updates), strict=True)
-    ]
     metrics: Metrics = {name: own.metrics[name] for name in DP_SETTINGS if name in own.metrics}
     for name, value in own.metrics.items():
         values = [update.metrics[name] for update in updates if name in update.metrics]
@@ -42,4 +38,17 @@ def merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Upd
         if alike and name not in DP_SETTINGS:
             factors = [1.0] * len(updates) if name in totals else shares
             metrics[name] = np.dot(factors, np.array(values)).tolist()
-    return Update(weight, metrics, [np.asarray(change) for change in changes])
+    if own.starts is None or any(update.starts is None for update in others):
+        changes = [
+            sum(share * change for share, change in zip(shares, tensors, strict=True))
+            for tensors in zip(*(update.changes() for update in updates), strict=True)
+        ]
+        return Update(weight, metrics, [np.asarray(change) for change in changes])
+    # Values are kept, since a change from a far larger start has lost their last digits.
+    starts, means = [start.ravel() for start in own.starts], []
+    for at, start in enumerate(starts):
+        parts = zip(shares, updates, strict=True)
+        mean = sum(share * each.tensors[at].ravel().astype(np.float64) for share, each in parts)
+        untouched = np.all([each.tensors[at].ravel() == start for each in updates], axis=0)
+        means.append(np.where(untouched, start, mean))
+    return Update(weight, metrics, means, starts)

@@ -150,6 +150,10 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
         plan.sum_id.purpose != TRAIN or layout.least_weight != band_top(layout.least_weight)
     ):
         raise Refusal("unsafe-range", "whether the site fits would tell its weight too exactly")
+    if layout.from_zero and (
+        max(layout.from_zero) >= len(vector.model) or layout.keep < 1 or layout.noise is not None
+    ):
+        raise WireError("the plan asks for values where the site has only a change")
     if relaying:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:

@@ -8,6 +8,8 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+import numpy as np
+
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.update import Update
 from flower_secure.crypto.ring import Integers
@@ -54,7 +56,8 @@ class Vector:
     def _places(self) -> list[slice]:
         purpose, tensors = self.sum_id.purpose, len(self.model)
         sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
-        counts = tensors if self.layout.has_public_ranges else ranges.BUCKETS * (tensors + 1)
+        rows = tensors + 1 + (len(self.layout.from_zero) if purpose == RANGES else 0)
+        counts = tensors if self.layout.has_public_ranges else ranges.BUCKETS * rows
         sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
@@ -81,20 +84,35 @@ class Vector:
 
     def in_range(self, update: Update) -> bool:
         """Tell whether an update can be written with no clipping and at full precision."""
-        spans = zip(update.magnitudes, self.layout.ranges, strict=False)
+        magnitudes = dict(enumerate(update.magnitudes)) | self._values_magnitudes(update)
+        spans = zip(magnitudes.values(), self.layout.ranges, strict=False)
         fits = all(magnitude <= span * _RANGE_MARGIN for magnitude, span in spans)
         return fits and update.weight >= self.layout.least_weight
+
+    def _values_magnitudes(self, update: Update) -> dict[int, float]:
+        """The weight times the largest value, of each tensor that is measured from zero."""
+        return {
+            at: min(update.weight * fixed_point.largest_change(update.tensors[at]), ranges.LARGEST)
+            for at in self.layout.from_zero
+            if at < len(update.tensors)
+        }
 
     def write(self, update: Update, out: Integers) -> None:
         """Fill a zeroed vector with an update that is in range."""
         layout = self.layout
         dither = Stream() if layout.unbiased and not layout.has_public_ranges else None
-        for place, span, pair in zip(self.tensors, layout.ranges, update.pairs, strict=False):
+        pairs = [
+            (tensor, None if at in layout.from_zero else start)
+            for at, (tensor, start) in enumerate(update.pairs)
+        ]
+        for place, span, pair in zip(self.tensors, layout.ranges, pairs, strict=False):
             fixed_point.quantize(*pair, update.weight * self.limit / span, out[place], dither)
         if layout.has_public_ranges:
             out[self.counts] = update.trained
         elif self.sum_id.purpose in (TRAIN, RANGES):
-            ranges.count_magnitudes([*update.magnitudes, update.weight], out[self.counts])
+            values = self._values_magnitudes(update) if self.sum_id.purpose == RANGES else {}
+            rows = [*update.magnitudes, *values.values(), update.weight]
+            ranges.count_magnitudes(rows, out[self.counts])
 
     def scalars(self, update: Update) -> list[int]:
         """Return the wide numbers of an update that has the layout's metrics."""
@@ -122,6 +140,8 @@ class Vector:
     def read_tensor(self, position: int, start: Tensor, steps: Tensor, divisor: float) -> Tensor:
         """Return a tensor of the global model, moved by its summed steps over the divisor."""
         scale = divisor * self.limit / self.layout.ranges[position]
+        if position in self.layout.from_zero:
+            start = np.zeros_like(start)
         if (indices := self.selection[position]) is None:
             return fixed_point.restore(steps, scale, start)
         mean = start.flatten()

@@ -9,6 +9,9 @@ from flower_secure.crypto.ring import PIECE, Integers
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding.model import Tensor, cast_like
 
+FLOAT_ERROR = 2.0**-49
+"""The share of a change that `quantize` and `restore` can lose, in nine roundings of float64."""
+
 
 def largest_change(tensor: Tensor, start: Tensor | None = None) -> float:
     """Return the largest magnitude of tensor - start: NaN or infinity if any entry is."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flower_secure.crypto.ring import Integers
+from flower_secure.encoding.fixed_point import FLOAT_ERROR
 from flower_secure.errors import RoundError
 from flower_secure.protocol.messages import site_limit
 
@@ -20,8 +21,11 @@ SMALLEST = 2.0**_LEAST_EXPONENT
 LARGEST = SMALLEST * 4.0 ** (BUCKETS - 1)
 
 # Spare bits go first to room for growth, which saves exchanges, and then to precision.
-_LEAST_ROOM, _MOST_ROOM = 2.0, 64.0
+LEAST_ROOM, _MOST_ROOM = 2.0, 64.0
 _WEIGHT_ROOM = 4.0
+
+MOST_LEVELS = round(0.5 / FLOAT_ERROR)
+"""On a finer grid, float64 would lose more than the rounding to a step does."""
 
 
 def count_magnitudes(magnitudes: Sequence[float], out: Integers) -> None:
@@ -63,6 +67,10 @@ class Scaling:
     bits: int
     ranges: tuple[float, ...]
     least_weight: float = 0.0
+    promised: bool = True
+    """Whether any sites that fit keep the tolerance. If not, the opened sum decides."""
+    from_zero: tuple[int, ...] = ()
+    """The positions of the tensors whose values are sent, in place of their change."""
 
 
 def fitting_bits(levels: float, sites: int, usual_bits: int, most_bits: int) -> int:
@@ -73,23 +81,31 @@ def fitting_bits(levels: float, sites: int, usual_bits: int, most_bits: int) -> 
 
 
 def precise_grid(
-    seen: Magnitudes, errors: Sequence[float], sites: int, usual_bits: int, most_bits: int
+    seen: Magnitudes,
+    errors: Sequence[float],
+    sites: int,
+    usual_bits: int,
+    most_bits: int,
+    reaches: Sequence[float] = (),
 ) -> Scaling:
-    """Choose a grid so fine that the mean of *any* of the sites is within half of these errors.
+    """Choose a grid so fine that the mean of *any* of the sites is within these errors.
 
-    Each site is off by half a step, so a step of the error times the least weight is enough.
+    Each site is off by half a step, so a step of the error times the least weight leaves half
+    of the error to float64. No site that fits moves a tensor further than its reach.
     """
     steps = [error * seen.least_weight for error in errors]
     levels = max((bound / step for bound, step in zip(seen.bounds, steps, strict=True)), default=1)
-    bits = fitting_bits(_LEAST_ROOM * levels, sites, usual_bits, most_bits)
-    limit = site_limit(bits, sites)
+    bits = fitting_bits(LEAST_ROOM * levels, sites, usual_bits, most_bits)
+    limit = min(site_limit(bits, sites), MOST_LEVELS)
+    caps = [reach * seen.least_weight for reach in reaches] or [math.inf] * len(steps)
     ranges = tuple(
-        min(max(step * limit / _WEIGHT_ROOM, _LEAST_ROOM * bound), _MOST_ROOM * bound)
-        for bound, step in zip(seen.bounds, steps, strict=True)
+        min(max(step * limit / _WEIGHT_ROOM, LEAST_ROOM * bound), _MOST_ROOM * bound, cap)
+        for bound, step, cap in zip(seen.bounds, steps, caps, strict=True)
     )
-    if limit < _LEAST_ROOM * levels:
-        # No promise can be made beforehand. The opened total weight decides.
-        return Scaling(bits, ranges)
+    if limit < LEAST_ROOM * levels:
+        return Scaling(bits, ranges, promised=False)
+    if any(map(math.isfinite, reaches)):
+        return Scaling(bits, ranges, seen.least_weight)
     widest = max((span / error for span, error in zip(ranges, errors, strict=True)), default=0)
     return Scaling(bits, ranges, min(seen.least_weight, band_top(widest / limit)))
 
@@ -97,4 +113,4 @@ def precise_grid(
 def coarse_grid(seen: Magnitudes, site_bits: int, sites: int) -> Scaling:
     """Give each site this many bits, and add the sum's headroom."""
     bits = site_bits + (sites - 1).bit_length()
-    return Scaling(bits, tuple(_LEAST_ROOM * bound for bound in seen.bounds))
+    return Scaling(bits, tuple(LEAST_ROOM * bound for bound in seen.bounds))

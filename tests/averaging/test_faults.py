@@ -57,7 +57,7 @@ def play(protocol, seed, seen):
     faulty = rng.sample(range(1, sites + 1), sites // 3 if mild else sites)
     federation = Federation(protocol)
     federation.carry = network = Network(rng, faulty, 0.5 if mild else 0.08)
-    model, earlier = {"bias": random_round(seed)[0]["bias"]}, []
+    model = {"bias": random_round(seed)[0]["bias"]}
     # The last round outgrows its range, so that a second attempt is harmed too.
     for change in (0.1, 0.1, 1000):
         drawn = random_round(seed, sites, 1, change)[1]
@@ -69,9 +69,9 @@ def play(protocol, seed, seen):
             continue
         counted = [results[site - 1] for site in federation.report.counted]
         assert len(counted) > sites / 2
-        assert_mean(mean, counted, earlier)
+        assert_mean(mean, counted)
         seen["opened"] += 1
-        model, earlier = mean.tensors, results
+        model = mean.tensors
     assert max(federation.trainings.values(), default=0) <= 3
     seen.update(network.seen)
 

@@ -3,14 +3,20 @@
 import numpy as np
 import pytest
 
+from flower_secure.averaging.relaying import merge
+from flower_secure.averaging.update import Update
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding import fixed_point
 from flower_secure.errors import RoundError
 from flower_secure.protocol.sizing import Risks
+from flower_secure.sums.messages import Contribute
 from flower_secure.sums.task import Result
 from tests.engine import PROTOCOLS, Federation, assert_mean
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_scheme = pytest.mark.parametrize(
+    ("scheme", "tolerance"), [("secret-share", 1e-6), ("packed", 1e-6), ("lattice", 1e-5)]
+)
 
 
 def results_of(weights, seed=0, dtype="f8", **magnitudes):
@@ -27,15 +33,67 @@ def results_of(weights, seed=0, dtype="f8", **magnitudes):
     ]
 
 
-def run_rounds(federation, rounds):
-    model = {name: np.zeros_like(tensor) for name, tensor in rounds[0][0].tensors.items()}
-    earlier = []
+def run_rounds(federation, rounds, model=None, tolerance=1e-6):
+    model = model or {name: np.zeros_like(tensor) for name, tensor in rounds[0][0].tensors.items()}
     for results in rounds:
         mean = federation.average(model, results)
         counted = [results[site - 1] for site in federation.report.counted]
-        assert_mean(mean, counted, earlier)
-        model, earlier = mean.tensors, results
+        assert_mean(mean, counted, tolerance=tolerance)
+        model = mean.tensors
     return model
+
+
+@each_scheme
+@pytest.mark.parametrize("seed", range(3))
+def test_updates_that_grow_and_shrink_by_up_to_1e12(scheme, tolerance, seed):
+    rng, federation = np.random.default_rng(seed), Federation(scheme)
+    dtype = ["f4", "f8"][seed % 2]
+    model = {"a": np.zeros(4, dtype), "b": np.zeros(4, dtype)}
+    for exponent in (0, 12, 0, *rng.uniform(0, 12, 4), 12, 12, 0):
+        sizes = {"a": 0.1 * 10**exponent, "b": 0.1 * 10 ** rng.uniform(0, 12)}
+        # Each site goes on from the model or starts anew, and the first always has the spike.
+        origin = {
+            name: tensor * (exponent > 0 and rng.random() < 0.5) for name, tensor in model.items()
+        }
+        results = [
+            Result(
+                int(rng.integers(1, 1000)),
+                {
+                    name: (origin[name] + size**spiked * rng.normal(size=4)).astype(dtype)
+                    for name, size in sizes.items()
+                },
+            )
+            for spiked in (1, *rng.integers(0, 2, 2))
+        ]
+        model = run_rounds(federation, [results], model, tolerance)
+
+
+@each_scheme
+@pytest.mark.parametrize("size", [1e3, 1e6, 1e9, 1e12])
+def test_a_large_model_that_was_steady_and_is_then_fitted_anew(scheme, tolerance, size):
+    federation, model = Federation(scheme), {"w": np.full(30, size)}
+    steady = [Result(r.weight, {"w": size + r.tensors["w"]}) for r in results_of([5] * 3, w=1)]
+    model = run_rounds(federation, [steady] * 2, model, tolerance)
+    assert federation.report.exchanges == 2
+    run_rounds(federation, [results_of([5] * 3, n, w=0.1) for n in range(3)], model, tolerance)
+    assert federation.report.exchanges == 2
+    assert set(federation.trainings.values()) == {5}
+
+
+def test_large_tensors_and_counters_leave_a_steady_round_at_32_bits():
+    federation = Federation("secret-share")
+    model = {"w": np.full(30, 1e6), "batches": np.zeros(1, "i8")}
+    for _ in range(3):
+        moved = [{"w": model["w"] + 1e3 * n, "batches": model["batches"] + 500} for n in range(3)]
+        model = run_rounds(federation, [[Result(100, tensors) for tensors in moved]], model)
+    assert federation.report.exchanges == 2
+    assert federation.requests(Contribute)[-1][1].plan.bits == 32
+
+
+def test_a_relay_keeps_small_values_that_follow_a_large_start():
+    starts = [np.full(3, 1e12)]
+    own, light = (Update(1, {}, [np.full(3, value)], starts) for value in (0.1, 0.3))
+    assert merge(own, [light], ()).tensors[0] == pytest.approx(0.2, abs=1e-12)
 
 
 @each_protocol
@@ -97,13 +155,19 @@ def test_2100_sites_of_weight_100():
     assert len(federation.report.counted) == 2100
 
 
-def test_a_precision_that_no_modulus_gives_is_an_error():
+def test_a_far_heavier_site_that_drops_out_costs_no_precision():
     federation = Federation("secret-share")
     results = results_of([1, 1, 10**17], w=1)
     run_rounds(federation, [results])
     federation.lose({3})
+    run_rounds(federation, [results])
+
+
+@each_scheme
+def test_huge_values_that_cancel_are_an_error(scheme, tolerance):
+    results = [Result(1, {"w": np.full(3, value)}) for value in (1e12, -1e12, 0.1)]
     with pytest.raises(RoundError, match=r"imprecise.*'w'"):
-        run_rounds(federation, [results])
+        run_rounds(Federation(scheme), [results], {"w": np.full(3, 1e12)}, tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i8", "u1"])
