@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     timeout: float
     checkpoint: FilePath | None
     resume: bool
+    check_strategy: bool
 
 
 class UsesSecretSharing(StrategyCore[Wrapped]):

@@ -1,8 +1,9 @@
 """What the secure strategies do alike under Flower's two APIs."""
 
+import inspect
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,9 +25,11 @@ from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
 from flower_secure.strategies.auditing import Auditing, unlock_signer
+from flower_secure.strategies.checking import Progress, Trials, refusing_replies
 from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
+from flower_secure.strategies.trial import Returned, Trial
 from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.report import RoundReport
@@ -83,6 +86,9 @@ class StrategyCore(Generic[Wrapped]):
         A file to write after each round.
     resume
         Whether to go on from that file, if it exists.
+    check_strategy
+        Whether to try your own strategy and metrics functions on made-up replies, to find out if
+        they need single ones.
     """
 
     _default: ClassVar[type]
@@ -112,6 +118,7 @@ class StrategyCore(Generic[Wrapped]):
         timeout: float = 3600.0,
         checkpoint: FilePath | None = None,
         resume: bool = False,
+        check_strategy: bool = True,
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
         check_wrappable(self.strategy, self._base, self._hook)
@@ -131,6 +138,8 @@ class StrategyCore(Generic[Wrapped]):
         self._driver: Driver[Mean] | None = None
         self._failed_rounds = 0
         self._variances = VarianceFloor(noise)
+        self._progress = Progress()
+        self._trials = Trials() if check_strategy else None
         self._path = _path(checkpoint)
         inputs = [_path(each) for each in (roster, key, identity, passphrase_file)]
         _check_outputs(self._path, self._auditing, inputs)
@@ -150,7 +159,10 @@ class StrategyCore(Generic[Wrapped]):
             """Keep the wrapped strategy's own methods and attributes within reach."""
             if name == "strategy" or name.startswith("_"):
                 raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-            return getattr(self.strategy, name)
+            found = getattr(self.strategy, name)
+            if inspect.ismethod(found) and self._driver is not None:
+                return refusing_replies(found, f"{type(self.strategy).__name__}.{name}", self._hook)
+            return found
 
     @property
     def reports(self) -> list[RoundReport]:
@@ -188,6 +200,7 @@ class StrategyCore(Generic[Wrapped]):
         if assignment.purpose == TRAIN and self._path is not None and not self._has_tried_room:
             require_writable(self._path, size=sum(t.nbytes for t in assignment.model.values()))
             self._has_tried_room = True
+        self._progress.asked |= assignment.purpose == TRAIN
         self._driver = self._averaging(grid, assignment)
         return self._driver
 
@@ -202,10 +215,30 @@ class StrategyCore(Generic[Wrapped]):
         driver, self._driver = self._driver, None
         return driver
 
+    def _wrong_metrics(
+        self,
+        driver: Driver[Mean],
+        mean: Mean,
+        call: Callable[[Sequence[Mean]], Any],
+        read: Callable[[Any], Returned],
+    ) -> frozenset[str]:
+        """Name the metrics that need single replies. Raises MismatchError if the model does."""
+        if self._trials is None:
+            return frozenset()
+        trains, sites = driver.assignment.purpose == TRAIN, len(driver.report.counted)
+        hook, model = (
+            (self._hook, driver.assignment.model) if trains else ("aggregate_evaluate", {})
+        )
+        totals = self._coordinator.options.total_metrics
+        trial = Trial(self.strategy, hook, call, read, model, mean, sites, totals)
+        return self._trials.wrong_metrics(trial)
+
     def _count_failure(self, driver: Driver[Mean]) -> None:
         """Stop a run whose training gets nowhere."""
         if driver.assignment.purpose != TRAIN:
             return
+        self._progress.opened |= driver.error is None
+        self._progress.last_error = driver.error
         self._failed_rounds = self._failed_rounds + 1 if driver.error else 0
         if driver.error and self._failed_rounds >= _MOST_FAILED_ROUNDS:
             detail = f"{self._failed_rounds} rounds in a row failed, the last with {driver.error}"
@@ -220,6 +253,10 @@ class StrategyCore(Generic[Wrapped]):
             for name, tensor in updated.items()
         }
         driver.close(model)
+        self._progress.gave_model = True
+        self._progress.changed = self._progress.changed or not all(
+            name in start and np.array_equal(tensor, start[name]) for name, tensor in model.items()
+        )
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
             past = self._coordinator.options.resumes

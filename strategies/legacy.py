@@ -27,10 +27,13 @@ from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import from_parameters, to_parameters
 from flower_secure.flower.envelope import Keys
+from flower_secure.flower.strategy_calls import legacy_rounds
 from flower_secure.protocol.link import NO_MOD
+from flower_secure.strategies.checking import Progress, without
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import StrategyCore, widen
 from flower_secure.strategies.driver import Assignment, Driver
+from flower_secure.strategies.trial import Returned
 from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
 from flower_secure.sums.messages import TRAIN
@@ -40,6 +43,7 @@ __all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
 _log = logging.getLogger("flwr.secure")
 
 _DONE = Status(Code.OK, "Success")
+_LOSS = "the loss"
 
 Instruction = TypeVar("Instruction", FitIns, EvaluateIns)
 Scalars = dict[str, Scalar]
@@ -52,6 +56,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Return the checkpoint's parameters, else the wrapped strategy's, else a site's."""
+        self._progress = Progress()
         initial = self.strategy.initialize_parameters(client_manager)
         resumed = self._resume(None if initial is None else from_parameters(initial))
         if resumed is not None:
@@ -59,7 +64,12 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         return self._ask_for_model(client_manager) if initial is None else initial
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Scalars] | None:
-        """Let the wrapped strategy evaluate at the coordinator."""
+        """Let the wrapped strategy evaluate at the coordinator.
+
+        Flower calls this after each round's training, so a run with no model ends here.
+        """
+        if server_round == legacy_rounds():
+            self._progress.require_model(self.strategy)
         if server_round < self._rounds_done:
             return None
         return self.strategy.evaluate(server_round, parameters)
@@ -94,15 +104,17 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         driver = self._take_driver()
         if driver is None or (mean := self._open(driver, results)) is None:
             return None, {}
-        wide = {name: widen(tensor) for name, tensor in mean.tensors.items()}
-        result = FitRes(_DONE, to_parameters(wide), int(mean.weight), _scalars(mean))
+
+        def call(means: Sequence[Mean]) -> tuple[Parameters | None, Scalars]:
+            replies = list(zip(self._counted(driver), map(_as_fit, means), strict=False))
+            return self.strategy.aggregate_fit(server_round, replies, self._failures(driver, "fit"))
+
         with closing(driver):
-            parameters, metrics = self.strategy.aggregate_fit(
-                server_round, [(self._speaker(driver), result)], self._failures(driver, "fit")
-            )
+            wrong = self._wrong_metrics(driver, mean, call, _read_fit)
+            parameters, metrics = call([mean])
             if parameters is not None:
                 parameters = to_parameters(self._conclude(driver, from_parameters(parameters)))
-        return parameters, {**metrics, **driver.report.metrics()}
+        return parameters, {**without(metrics, wrong), **driver.report.metrics()}
 
     def aggregate_evaluate(
         self,
@@ -114,14 +126,18 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         driver = self._take_driver()
         if driver is None or (mean := self._open(driver, results)) is None:
             return None, {}
-        metrics = _scalars(mean)
-        if envelope.LOSS not in metrics:
+        if envelope.LOSS not in _scalars(mean):
             _log.error("Evaluation has no result: a site's policy does not list the metric 'loss'.")
             return None, {}
-        result = EvaluateRes(_DONE, float(metrics.pop(envelope.LOSS)), int(mean.weight), metrics)
-        return self.strategy.aggregate_evaluate(
-            server_round, [(self._speaker(driver), result)], self._failures(driver, "evaluate")
-        )
+
+        def call(means: Sequence[Mean]) -> tuple[float | None, Scalars]:
+            replies = list(zip(self._counted(driver), map(_as_evaluation, means), strict=False))
+            failures = self._failures(driver, "evaluate")
+            return self.strategy.aggregate_evaluate(server_round, replies, failures)
+
+        wrong = self._wrong_metrics(driver, mean, call, _read_evaluation)
+        loss, metrics = call([mean])
+        return None if _LOSS in wrong else loss, without(metrics, wrong)
 
     def _ask_for_model(self, client_manager: ClientManager) -> Parameters:
         """Do what Flower would, but with a timeout, and without going on from an empty model."""
@@ -175,8 +191,8 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         self._count_failure(driver)
         return mean
 
-    def _speaker(self, driver: Driver[Mean]) -> ClientProxy:
-        return self._proxies[driver.report.counted[0]]
+    def _counted(self, driver: Driver[Mean]) -> list[ClientProxy]:
+        return [self._proxies[site] for site in driver.report.counted]
 
     def _failures(self, driver: Driver[Mean], kind: str) -> list[Any]:
         report = driver.report
@@ -185,6 +201,26 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if needed is not None and len(report.counted) / len(report.cohort) >= needed:
             return []
         return [RuntimeError(f"site {site}: {code}") for site, code in report.left_out.items()]
+
+
+def _as_fit(mean: Mean) -> FitRes:
+    wide = {name: widen(tensor) for name, tensor in mean.tensors.items()}
+    return FitRes(_DONE, to_parameters(wide), int(mean.weight), _scalars(mean))
+
+
+def _as_evaluation(mean: Mean) -> EvaluateRes:
+    metrics = _scalars(mean)
+    return EvaluateRes(_DONE, float(metrics.pop(envelope.LOSS)), int(mean.weight), metrics)
+
+
+def _read_fit(result: tuple[Parameters | None, Scalars]) -> Returned:
+    parameters, metrics = result
+    return None if parameters is None else from_parameters(parameters), metrics
+
+
+def _read_evaluation(result: tuple[float | None, Scalars]) -> Returned:
+    loss, metrics = result
+    return None, {**metrics, _LOSS: loss}
 
 
 def _scalars(mean: Mean) -> Scalars:

@@ -11,13 +11,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from flower_secure.averaging.mean import Mean
-from flower_secure.errors import MismatchError, RoundError
+from flower_secure.errors import MismatchError
 from flower_secure.flower import envelope
 from flower_secure.flower.arrays import to_array, to_model, to_record
 from flower_secure.flower.envelope import Keys
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.strategy_calls import with_hooks
 from flower_secure.protocol.link import Steps
+from flower_secure.strategies.checking import Progress, without
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
@@ -25,6 +26,7 @@ from flower_secure.strategies.core import (
     widen,
 )
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
+from flower_secure.strategies.trial import Returned
 from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
 from flower_secure.sums.bounded import coordinator as bounded
@@ -60,7 +62,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             self._timeout = checked_timeout(timeout)
         limit_exchanges(grid, self._timeout)
         resumed = self._resume(to_model(initial_arrays))
-        earlier = len(self.reports)
+        self._progress = Progress()
 
         def evaluate_new(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
             due = evaluate_fn is not None and server_round >= self._rounds_done
@@ -79,9 +81,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         given = {name: value for name, value in options.items() if value is not None}
         arrays = initial_arrays if resumed is None else to_record(resumed)
         result = loop(grid, arrays, **given, **extras)
-        errors = [report.error for report in self.reports[earlier:] if report.purpose == TRAIN]
-        if errors and all(errors):
-            raise RoundError("no-model", f"every round failed, the last with {errors[-1]}")
+        self._progress.require_model(self.strategy)
         if resumed is not None and isinstance(result, Result) and not result.arrays:
             result.arrays = to_record(resumed)
         return result
@@ -113,26 +113,36 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Open the sum, and hand its mean to the wrapped strategy."""
         driver = self._take_driver()
-        if driver is None or not (synthetic := self._open(driver, replies)):
+        if driver is None or (mean := self._open(driver, replies)) is None:
             return None, None
+
+        def call(means: Sequence[Mean]) -> tuple[ArrayRecord | None, MetricRecord | None]:
+            return self.strategy.aggregate_train(server_round, _as_replies(driver, means))
+
         with closing(driver):
-            arrays, metrics = self.strategy.aggregate_train(server_round, synthetic)
-            del synthetic
+            wrong = self._wrong_metrics(driver, mean, call, _read_training)
+            arrays, metrics = call([mean])
             if arrays is not None:
                 updated = to_model(arrays)
                 for name, tensor in self._conclude(driver, updated).items():
                     if tensor is not updated[name]:
                         arrays[name] = to_array(tensor)
-        return arrays, MetricRecord({**(metrics or {}), **driver.report.metrics()})
+        return arrays, MetricRecord({**without(metrics or {}, wrong), **driver.report.metrics()})
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Open the sum, and hand its mean metrics to the wrapped strategy."""
         driver = self._take_driver()
-        if driver is None or not (synthetic := self._open(driver, replies)):
+        if driver is None or (mean := self._open(driver, replies)) is None:
             return None
-        return self.strategy.aggregate_evaluate(server_round, synthetic)
+
+        def call(means: Sequence[Mean]) -> MetricRecord | None:
+            return self.strategy.aggregate_evaluate(server_round, _as_replies(driver, means))
+
+        wrong = self._wrong_metrics(driver, mean, call, lambda metrics: (None, metrics or {}))
+        metrics = call([mean])
+        return MetricRecord(without(metrics, wrong)) if metrics and wrong else metrics
 
     def query(self, grid: Grid, config: ConfigRecord, everyone: bool = True) -> MetricRecord:
         """Sum what the sites' `@app.query()` functions return, outside the rounds of training.
@@ -202,13 +212,21 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         driver = self._begin(grid, assignment)
         return driver.messages(driver.begin(), with_task=True)
 
-    def _open(self, driver: Driver[Mean], replies: Iterable[Message]) -> list[Message]:
-        """Return the mean as one reply, and an error for each site that was left out."""
+    def _open(self, driver: Driver[Mean], replies: Iterable[Message]) -> Mean | None:
         mean = driver.finish(read_replies(replies))
         self._count_failure(driver)
-        if mean is None:
-            return []
-        keys, work = driver.site_keys, driver.assignment
+        return mean
+
+
+def _as_replies(driver: Driver[Mean], means: Sequence[Mean]) -> list[Message]:
+    """Return each mean as one reply, and an error for each site that was left out."""
+    keys, work = driver.site_keys, driver.assignment
+
+    def request(site: int) -> Message:
+        return Message(RecordDict(), dst_node_id=site, message_type=work.message_type)
+
+    replies = []
+    for site, mean in zip(driver.report.counted, means, strict=False):
         metrics = MetricRecord({**mean.metrics, work.keys.weight: mean.weight})
         content = RecordDict({keys.metrics: metrics})
         if work.purpose == TRAIN:
@@ -216,15 +234,16 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             content[keys.arrays] = ArrayRecord(
                 {name: to_array(widen(mean.tensors.pop(name))) for name in work.model}
             )
+        replies.append(Message(content, reply_to=request(site)))
+    return replies + [
+        Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, code), reply_to=request(site))
+        for site, code in driver.report.left_out.items()
+    ]
 
-        def request(site: int) -> Message:
-            return Message(RecordDict(), dst_node_id=site, message_type=work.message_type)
 
-        errors = [
-            Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, code), reply_to=request(site))
-            for site, code in driver.report.left_out.items()
-        ]
-        return [Message(content, reply_to=request(driver.report.counted[0])), *errors]
+def _read_training(result: tuple[ArrayRecord | None, MetricRecord | None]) -> Returned:
+    arrays, metrics = result
+    return None if arrays is None else to_model(arrays), metrics or {}
 
 
 def _takes(function: Callable[..., Any], name: str) -> bool:

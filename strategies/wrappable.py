@@ -51,14 +51,14 @@ def check_wrappable(strategy: Any, base: type, hook: str) -> None:
         raise SettingError("strategy", getattr(strategy, "__name__", name), allowed)
     for layer in layers(strategy):
         for kind in type(layer).__mro__:
-            reason = _NEEDS_SINGLE_UPDATES.get(kind.__name__) if _is_flowers(kind) else None
+            reason = _NEEDS_SINGLE_UPDATES.get(kind.__name__) if is_flowers(kind) else None
             accounts = getattr(layer, "accountant", None) is not None
             if reason is None and accounts and kind.__name__ == _CLIENT_SIDE_CLIPPING:
                 reason = "has an accountant, which must see each site's weight"
             if reason:
                 allowed = f"one that needs only the weighted mean, and {kind.__name__} {reason}"
                 raise SettingError("strategy", name, allowed)
-    if not _is_flowers(getattr(strategy, hook)):
+    if not is_flowers(getattr(strategy, hook)):
         _log.warning("%s.%s will receive one reply, which holds the weighted mean.", name, hook)
 
 
@@ -66,9 +66,15 @@ def check_outermost(secure: object, base: type) -> None:
     """Refuse to be called by one of Flower's wrappers.
 
     It would read protected replies as updates, and count a site that declined as present.
-    Nothing but the call stack tells a strategy what it has been wrapped in.
+    Nothing but the call stack tells a strategy what it has been wrapped in. The same goes for
+    Flower's own secure aggregation, which no site with our mod takes part in.
     """
     for caller, method in callers_in_flower():
+        if any(kind.__name__ == "SecAggPlusWorkflow" for kind in type(caller).__mro__):
+            raise MismatchError(
+                f"{type(secure).__name__} replaces {type(caller).__name__}: use DefaultWorkflow() "
+                "without it, and secure_mod in place of its mod"
+            )
         inside = list(layers(caller))[1:] if isinstance(caller, base) else []
         if any(layer is secure for layer in inside) and method != "start":
             outer, ours = type(caller).__name__, type(secure).__name__
@@ -77,5 +83,6 @@ def check_outermost(secure: object, base: type) -> None:
             )
 
 
-def _is_flowers(thing: Any) -> bool:
-    return str(thing.__module__).startswith("flwr.")
+def is_flowers(thing: Any) -> bool:
+    """Tell whether a class or function is Flower's own."""
+    return str(getattr(thing, "__module__", "")).startswith("flwr.")

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from flwr.server import LegacyContext, Server
 from flwr.serverapp.strategy import Strategy
 
 
@@ -22,3 +23,17 @@ def callers_in_flower() -> Iterator[tuple[object, str]]:
         if str(frame.f_globals.get("__name__")).startswith("flwr.") and "self" in frame.f_locals:
             yield frame.f_locals["self"], frame.f_code.co_name
         frame = frame.f_back
+
+
+def legacy_rounds() -> int | None:
+    """Return the number of rounds of the legacy loop on the call stack, if it is Flower's kind."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("fit", "__call__"):
+            names = frame.f_locals
+            if isinstance(names.get("self"), Server) and "num_rounds" in names:
+                return int(names["num_rounds"])
+            if isinstance(context := names.get("context"), LegacyContext):
+                return context.config.num_rounds
+        frame = frame.f_back
+    return None

@@ -13,7 +13,7 @@ from flwr.server import strategy as legacy_api
 from flwr.serverapp import strategy as message_api
 
 from flower_secure.clients import secure_mod
-from flower_secure.errors import MismatchError, SettingError
+from flower_secure.errors import MismatchError, RoundError, SettingError
 from flower_secure.strategies import SecretShareStrategy, legacy
 from tests.grid import (
     LocalGrid,
@@ -132,7 +132,8 @@ def test_flowers_noise_is_not_added_to_a_mean_of_fewer_sites_than_it_was_sized_f
     grid = LocalGrid(message_app())
     grid.loses = lambda message: message.metadata.dst_node_id == 105
     strategy = SecretShareStrategy(wrap(message_api, CLIENT_SIDE, message_api.FedAvg()))
-    assert not strategy.start(grid, record(first_model()), 1).arrays
+    with pytest.raises(RoundError, match="made no model"):
+        strategy.start(grid, record(first_model()), 1)
 
 
 @pytest.mark.parametrize(

@@ -108,8 +108,13 @@ class FailsFrom(StepClient):
 def test_rules_about_failures_count_the_real_sites(kind, settings, moves):
     models = Models()
     strategy = SecretShareStrategy(kind(evaluate_fn=models, **settings))
-    run_legacy(strategy, LocalGrid(numpy_app(client=FailsFrom)))
-    assert_close(models[1], exact_mean(range(3)) if moves else models[0])
+    grid = LocalGrid(numpy_app(client=FailsFrom))
+    if moves:
+        run_legacy(strategy, grid)
+        assert_close(models[1], exact_mean(range(3)))
+    else:
+        with pytest.raises(RoundError, match="made no model"):
+            run_legacy(strategy, grid)
 
 
 @either_loop

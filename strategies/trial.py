@@ -1,0 +1,195 @@
+"""Finds out whether a user's strategy or metrics function needs single replies.
+
+It is tried on made-up replies that differ, and on as many that each hold their weighted mean. Both
+sets have the same weights, so counting replies or adding weights gives the same on both.
+"""
+
+import math
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from flower_secure.averaging.mean import Mean
+from flower_secure.encoding.fixed_point import largest_change
+from flower_secure.encoding.model import Model, Tensor
+from flower_secure.strategies.isolation import run_isolated
+from flower_secure.strategies.strategy_state import StrategyState
+from flower_secure.strategies.wrappable import is_flowers, layers
+
+_WEIGHT_FACTORS = (1, 7, 3, 12, 2)
+_METRIC_FACTORS = (0.63, 1.07, 1.31, 0.79, 0.41)
+_CHANGE_FACTORS = (0.2, 1.0, 3.1, 0.5, 1.7)
+_MOST_VALUES = 100_000
+_CORNER = 2
+
+Returned = tuple[Model | None, Mapping[str, Any]]
+Figures = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What differed between the two sets of replies."""
+
+    model: bool = False
+    metrics: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One round's hook. `call` gives it these replies, and `read` takes its result apart."""
+
+    strategy: object
+    hook: str
+    call: Callable[[Sequence[Mean]], Any]
+    read: Callable[[Any], Returned]
+    model: Model
+    mean: Mean
+    sites: int
+    totals: Collection[str]
+
+    def run(self, equal_weights: bool) -> Findings:
+        """Try metrics that are spread about the real means, and then as flags where they can be."""
+        weight = max(1, round(self.mean.weight / self.sites))
+        factors = _WEIGHT_FACTORS[: self.sites]
+        weights = [weight * (1 if equal_weights else factor) for factor in factors]
+        found = self._compare(weights, flags=False)
+        if found.model or not any(map(_may_be_flag, self.mean.metrics.values())):
+            return found
+        more = self._compare(weights, flags=True)
+        return Findings(more.model, found.metrics | more.metrics)
+
+    def _compare(self, weights: Sequence[int], flags: bool) -> Findings:
+        def figures(alike: bool) -> Figures | None:
+            result: Figures | None = run_isolated(lambda: self._figures(weights, flags, alike))
+            return result
+
+        if (alike := figures(True)) is None or (single := figures(False)) is None:
+            return Findings()
+        found = _differences(alike, single)
+        if found == Findings() or (again := figures(True)) is None:
+            return Findings()
+        # Fresh noise, or a clock, differs between any two calls.
+        unsteady = {
+            part: {
+                name
+                for name in {*values, *again[part]}
+                if values.get(name) != again[part].get(name)
+            }
+            for part, values in alike.items()
+        }
+        return Findings(found.model and not unsteady["model"], found.metrics - unsteady["metrics"])
+
+    def _figures(self, weights: Sequence[int], flags: bool, alike: bool) -> Figures:
+        """Call the hook. This changes the strategy and its class, so it runs only in isolation."""
+        model = self._small_model()
+        replies = self._replies(model, weights, flags)
+        if alike:
+            replies = [self._mean_of(replies, weight) for weight in weights]
+        # Both calls get the same noise. A fork reseeds this generator, and no other.
+        random.seed(0)
+        flowers = _record_flowers_results(self.strategy, self.hook)
+        try:
+            result = self.call(replies)
+        except Exception:
+            # A strategy that goes on to save or send its result cannot do that here.
+            result = flowers[-1]
+        tensors, metrics = self.read(result)
+        changes = {
+            name: (tensor - (model[name] if _fits(model, name, tensor) else 0.0)).ravel().tolist()
+            for name, given in (tensors or {}).items()
+            for tensor in [given.astype(np.float64)]
+        }
+        return {"model": changes, "metrics": {str(k): _plain(v) for k, v in metrics.items()}}
+
+    def _small_model(self) -> Model:
+        """Cut a large model, and what the strategy remembers of it, to a corner of each tensor."""
+        if sum(tensor.size for tensor in self.model.values()) <= _MOST_VALUES:
+            return self.model
+        state, shapes = StrategyState.of(self.strategy, {}), {t.shape for t in self.model.values()}
+        arrays = {
+            name: (kind, {key: _corner(t) if t.shape in shapes else t for key, t in held.items()})
+            for name, (kind, held) in state.arrays.items()
+        }
+        replace(state, arrays=arrays).restore(self.strategy)
+        return {name: _corner(tensor) for name, tensor in self.model.items()}
+
+    def _replies(self, model: Model, weights: Sequence[int], flags: bool) -> list[Mean]:
+        rng, replies = np.random.default_rng(0), []
+        for site, weight in enumerate(weights):
+            tensors = {}
+            for name, start in model.items():
+                # Changes of one sign keep clear of zero, where FedAdam magnifies any rounding.
+                size = 0.1 * _CHANGE_FACTORS[site] * max(1.0, largest_change(start))
+                moved = start + size * rng.uniform(0.5, 1.5, start.shape)
+                tensors[name] = np.asarray(moved, start.dtype if start.dtype == "f4" else "f8")
+            metrics = dict(self.mean.metrics)
+            for name in metrics.keys() - set(self.totals):
+                value = np.asarray(metrics[name])
+                spread = np.where(value == 0, 1, value) * _METRIC_FACTORS[site]
+                is_flag = flags and _may_be_flag(metrics[name])
+                metrics[name] = float(site == 1) if is_flag else spread.tolist()
+            replies.append(Mean(tensors, weight, metrics))
+        return replies
+
+    def _mean_of(self, replies: Sequence[Mean], weight: int) -> Mean:
+        def average(values: Sequence[Any]) -> Tensor:
+            return np.asarray(np.average(values, 0, [float(each.weight) for each in replies]))
+
+        tensors = {
+            name: average([each.tensors[name] for each in replies]).astype(first.dtype)
+            for name, first in replies[0].tensors.items()
+        }
+        metrics = dict(self.mean.metrics)
+        for name in metrics.keys() - set(self.totals):
+            metrics[name] = average([each.metrics[name] for each in replies]).tolist()
+        return Mean(tensors, weight, metrics)
+
+
+def _differences(alike: Figures, single: Figures) -> Findings:
+    ours, theirs = alike["metrics"], single["metrics"]
+    odd = {name for name in {*ours, *theirs} if _differ(ours.get(name), theirs.get(name), 1e-5)}
+    ours, theirs = alike["model"], single["model"]
+    moved = any(_differ(ours.get(name), theirs.get(name), 1e-2) for name in {*ours, *theirs})
+    return Findings(moved, frozenset(odd))
+
+
+def _differ(one: Any, other: Any, share: float) -> bool:
+    if not (isinstance(one, list) and isinstance(other, list) and len(one) == len(other)):
+        return bool(one != other)
+    return math.dist(one, other) > share * math.hypot(*one) + 1e-6 * math.sqrt(len(one))
+
+
+def _plain(value: Any) -> list[float] | str:
+    numbers = value if isinstance(value, list) else [value]
+    return [float(x) for x in numbers] if all(isinstance(x, Real) for x in numbers) else repr(value)
+
+
+def _fits(model: Model, name: str, tensor: Tensor) -> bool:
+    return name in model and model[name].shape == tensor.shape
+
+
+def _may_be_flag(value: float | list[float]) -> bool:
+    return not isinstance(value, list) and 0 <= value <= 1
+
+
+def _corner(tensor: Tensor) -> Tensor:
+    return np.array(tensor[(slice(_CORNER),) * tensor.ndim])
+
+
+def _record_flowers_results(strategy: object, hook: str) -> list[Any]:
+    """Return a list that gets each result of the method that the user's subclass builds on."""
+    results: list[Any] = []
+    kinds = type(list(layers(strategy))[-1]).__mro__
+    kind = next(kind for kind in kinds if is_flowers(kind) and hook in vars(kind))
+    method = getattr(kind, hook)
+
+    def recording(*arguments: Any, **named: Any) -> Any:
+        results.append(method(*arguments, **named))
+        return results[-1]
+
+    setattr(kind, hook, recording)
+    return results
