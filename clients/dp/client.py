@@ -239,9 +239,10 @@ class DPClient(NumPyClient):
         if offer is not None:
             offer.gate.require_noise("local", "patient")
         clipper = self._checked_clipper(parameters, offer, self._table)
-        head = self._weights.head and HeadAccount(self._weights.head, self._by_patient)
-        if self._weights.head is not None:
-            self._weights.head.require_room()
+        kept = self._weights.head
+        head = None if kept is None else HeadAccount(kept, self._by_patient)
+        if kept is not None:
+            kept.require_room()
         resumes = None if offer is None else offer.task.resumes
         spending, pool = self._budget.charge_round(self._table, self._limit, resumes)
         metrics = self._budget.public_metrics(spending)
