@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.conditions import Condition, Values
+from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.findings import Findings, show_count
 from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
@@ -17,8 +17,6 @@ from flower_secure.tables.table import Table
 
 class CohortOptions(StudyOptions):
     """The plan's `include`."""
-
-    include: dict[str, Values]
 
     def roles(self) -> Mapping[str, Role]:
         return dict.fromkeys(self.include, "any")

@@ -64,10 +64,13 @@ class Condition:
             numbers = table.numbers(self.column.name)
             holds = np.isin(numbers, [float(value) for value in self._values])
             return np.where(np.isnan(numbers), np.nan, holds | self._compares(numbers))
+        return np.append(self.of_levels(), np.nan)[table.codes(self.column.name)]
+
+    def of_levels(self) -> NDArray[np.bool_]:
+        """Mark the levels of a category for which it holds."""
         keys = [value_key(level) for level in self.column.levels]
         numbers = np.array([float(key) if is_number(key) else np.nan for key in keys])
-        holds = np.isin(keys, self._values) | self._compares(numbers)
-        return np.append(holds, np.nan)[table.codes(self.column.name)]
+        return np.isin(keys, self._values) | self._compares(numbers)
 
     def _compares(self, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
         met = np.full(numbers.shape, bool(self._comparisons))

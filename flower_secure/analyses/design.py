@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from flower_secure.analyses.conditions import Condition
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.tables.cells import name_key, value_key
@@ -14,31 +15,44 @@ from flower_secure.tables.table import Table
 class Design:
     """A term for each number, and for each level of a category but its reference.
 
+    A level that the plan's `include` rules out has no term.
+
     Attributes
     ----------
     terms, sources
         Each term's name, as in "age" or "arm: B", and its column.
     references
         Each category's reference level, by column name. By default it is the first.
+    levels
+        Every level that is in the model, the references too: its column and its code.
     centres, spreads
         Each term's usual value and size, from the public schema.
     """
 
-    def __init__(self, columns: Sequence[Column], reference: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        reference: Mapping[str, str],
+        include: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.columns = list(dict.fromkeys(columns))
         chosen = {name_key(name): level for name, level in reference.items()}
         categories = {name_key(c.name) for c in self.columns if c.type == "category"}
         if odd := [name for name in reference if name_key(name) not in categories]:
             raise SettingError("reference", odd[0], "a category among the covariates")
         self.references: dict[str, str] = {}
+        self.levels: list[tuple[Column, int]] = []
+        rules = {name_key(name): listed for name, listed in (include or {}).items()}
         self._terms: list[tuple[Column, int | None]] = []
         for column in self.columns:
             if column.type == "number":
                 self._terms.append((column, None))
                 continue
-            base = _place(column, chosen.get(name_key(column.name), column.levels[0]))
+            codes = _included(column, rules.get(name_key(column.name)))
+            base = _place(column, codes, chosen.get(name_key(column.name), column.levels[codes[0]]))
+            self.levels += [(column, at) for at in codes]
             self.references[column.name] = column.levels[base]
-            self._terms += [(column, at) for at in range(len(column.levels)) if at != base]
+            self._terms += [(column, at) for at in codes if at != base]
         self.sources = [column for column, _ in self._terms]
         self.terms = [
             c.name if at is None else f"{c.name}: {c.levels[at]}" for c, at in self._terms
@@ -74,9 +88,20 @@ def _scale(column: Column, level: int | None) -> tuple[float, float]:
     return share, (share * (1 - share)) ** 0.5
 
 
-def _place(column: Column, level: str) -> int:
-    keys = [value_key(each) for each in column.levels]
+def _included(column: Column, rule: Sequence[str] | None) -> list[int]:
+    codes = list(range(len(column.levels)))
+    if rule is not None:
+        codes = np.flatnonzero(Condition("include", column, rule).of_levels()).tolist()
+    if len(codes) < 2:
+        raise SettingError(
+            "covariates", column.name, "a column with two values or more in the study"
+        )
+    return codes
+
+
+def _place(column: Column, codes: Sequence[int], level: str) -> int:
+    keys = {value_key(column.levels[at]): at for at in codes}
     if value_key(level) not in keys:
-        levels = ", ".join(map(repr, column.levels))
+        levels = ", ".join(repr(column.levels[at]) for at in codes)
         raise SettingError("reference", level, f"a value of {column.name!r}: {levels}")
-    return keys.index(value_key(level))
+    return keys[value_key(level)]

@@ -98,8 +98,8 @@ def maximise(
     points = [start, *guesses]
     found = yield from evaluate(steps[0], points)
     first = require_summed(found[0])
-    require_independent(first.information, names)
     usual = first.information if usual is None else usual
+    require_independent(first.information, names, usual)
     point, here, reach, before = start, first, 1.0, np.inf
     for step in [*steps[1:], None]:
         if (best := _best(found, here)) is None:
@@ -133,16 +133,20 @@ def require_summed(found: Derivatives | None) -> Derivatives:
     return found
 
 
-def require_independent(information: Floats, names: Sequence[str]) -> None:
+def require_independent(
+    information: Floats, names: Sequence[str], usual: Floats | None = None
+) -> None:
     """Raise AnalysisError if a term is constant, or follows from the others."""
     sizes = np.diag(information)
-    if (sizes > 0).all():
+    # What is constant within each site or stratum keeps only rounding of its usual information.
+    varies = sizes > (0 if usual is None else 1e-20 * np.abs(np.diag(usual)))
+    if varies.all():
         values, vectors = np.linalg.eigh(information / np.sqrt(np.outer(sizes, sizes)))
         if values[0] > _COLLINEAR:
             return
         involved = _involved(vectors[:, 0], names, 0.01)
     else:
-        involved = [repr(names[int(np.argmin(sizes))])]
+        involved = [repr(names[int(np.argmin(varies))])]
     if len(involved) == 1:
         raise AnalysisError(
             f"{involved[0]} does not vary among the patients who are compared: leave it out"
@@ -163,7 +167,7 @@ def invert(information: Floats) -> Floats:
 def _best(found: Sequence[Derivatives | None], here: Derivatives) -> int | None:
     """Choose the first point that is as good as any but for rounding, or none if all are worse."""
     values = np.array([-np.inf if each is None else each.likelihood for each in found])
-    good = values >= max(values.max(), here.likelihood) - 1e-12 * (1 + abs(here.likelihood))
+    good = values >= max(values.max(), here.likelihood) - 1e-7 - 1e-12 * abs(here.likelihood)
     return int(np.argmax(good)) if good.any() else None
 
 

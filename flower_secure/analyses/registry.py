@@ -5,6 +5,7 @@ from typing import Any
 from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.prediction.analysis import Prediction
+from flower_secure.analyses.regression.analysis import Regression
 from flower_secure.analyses.statistics import Statistics
 from flower_secure.analyses.study_analysis import StudyAnalysis
 
@@ -13,6 +14,7 @@ COHORT = "(cohort)"
 KINDS: dict[str, type[Analysis[Any, Any]]] = {
     COHORT: Cohort,
     "prediction": Prediction,
+    "regression": Regression,
     "statistics": Statistics,
 }
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.conditions import Values
 from flower_secure.analyses.findings import Findings
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.sums.bounded.inquiry import Ask, Protection
@@ -28,6 +29,8 @@ class StudyOptions(BaseModel):
         The plan's: no exact figure may rest on fewer patients.
     outcomes
         Set by the study: columns that tell what happened later, and are no default predictors.
+    include
+        The plan's, by which a model knows the levels that nobody in the study has.
     """
 
     model_config = ConfigDict(
@@ -40,6 +43,7 @@ class StudyOptions(BaseModel):
 
     min_cell: int = 10
     outcomes: tuple[str, ...] = ()
+    include: dict[str, Values] = Field(default_factory=dict)
 
     @abstractmethod
     def roles(self) -> Mapping[str, Role]:

@@ -1,7 +1,8 @@
 """A model's coefficients, with their intervals, as a paper prints them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,21 @@ class Term:
         p = 2 * (ndtr(score) if freedom is None else stdtr(freedom, score))
         return cls(term, *map(float, (estimate, se, estimate - half, estimate + half, p)))
 
+    @classmethod
+    def withheld(cls, term: str) -> "Term":
+        """Stand for a term that has no estimate. Its figures are NaN."""
+        return cls(term, *[math.nan] * 5)
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether it has no estimate."""
+        return math.isnan(self.estimate)
+
+    def as_data(self) -> dict[str, Any]:
+        """Give its entry in results.json, with None for what is withheld."""
+        fields = asdict(self)
+        return dict.fromkeys(fields) | {"term": self.term} if self.is_withheld else fields
+
 
 def show_p(p: float) -> str:
     """Write a p-value."""
@@ -49,11 +65,39 @@ def show_terms(
     ]
     texts = [
         (label, *(_show(value, is_ratio) for value in values), show_p(term.p))
+        if not term.is_withheld
+        else (label, "no estimate", "", "", "")
         for term, (label, *values) in zip(shown, rows, strict=True)
     ]
+    rows = [row for row, term in zip(rows, shown, strict=True) if not term.is_withheld]
     header = ("Term", measure, "95% interval from", "to", "p")
     title = f"{measure}s"
     return Listing(name, title, header, texts, note), Forest(title, measure, rows, is_ratio)
+
+
+def forecast_terms(
+    exact: Sequence[Mapping[str, Any]], trials: Sequence[Sequence[Mapping[str, Any]]]
+) -> list[str]:
+    """Say what the noise does to the terms, given as data: the pooled fit's, and each trial's."""
+    pooled = {term["term"]: term for term in exact if term["term"] != INTERCEPT}
+    tried = [term for trial in trials for term in trial if term["term"] in pooled]
+    widths = [term["se"] / pooled[term["term"]]["se"] for term in tried if term["se"]]
+    lines = []
+    if widths:
+        lines.append(
+            f"the intervals will be about {np.median(widths):.1f} times as wide as without noise"
+        )
+    if lost := dict.fromkeys(repr(term["term"]) for term in tried if not term["se"]):
+        lines.append(f"the noise may leave no estimate for {', '.join(lost)}")
+    if clear := {name for name, term in pooled.items() if term["p"] < 0.05}:
+        kept = [bool(t["se"]) and t["p"] < 0.05 for t in tried if t["term"] in clear]
+        lines.append(
+            f"p is under 0.05 for {len(clear)} of {len(pooled)} terms without noise, and will be "
+            f"for about {np.mean(kept) * len(clear):.0f} of those"
+        )
+        if np.mean(kept) <= 0.2:
+            lines.append("warning: the result will be little or no better than chance")
+    return lines
 
 
 def _show(value: float, is_ratio: bool) -> str:

@@ -43,6 +43,7 @@ class Study(Programme):
         later = [name for each in options.values() for name in each.follow_up()]
         later += [schema.label] if schema.label else []
         shared: dict[str, Any] = {"min-cell": plan.min_cell, "outcomes": later}
+        shared["include"] = {name: list(values) for name, values in plan.include.items()}
         kinds = {COHORT: COHORT} | {each.name: each.kind for each in plan.analysis}
         rest = 1 - _COHORT_SHARE * (COHORT in options)
         items = {

@@ -1,0 +1,1 @@
+"""The study kind `regression`: logistic, linear and Poisson, exactly or under DP."""

@@ -1,0 +1,84 @@
+"""A regression in a study: it chooses the method, and writes up what that finds."""
+
+from collections.abc import Sequence
+
+from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.findings import Findings
+from flower_secure.analyses.regression.exact import ExactMethod
+from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
+from flower_secure.analyses.regression.noised import NoisedMethod
+from flower_secure.analyses.study_analysis import StudyAnalysis
+from flower_secure.analyses.terms import forecast_terms, show_terms
+from flower_secure.errors import SettingError
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
+from flower_secure.sums.bounded.rows import Rows
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table
+
+
+class Regression(StudyAnalysis[RegressionOptions]):
+    """Odds ratios, differences or rate ratios, each adjusted for the other covariates."""
+
+    options_type = RegressionOptions
+    releases = (
+        "counts of patients, and totals of the covariates' products with each other and with the "
+        "outcome, weighed by coefficients that the coordinator sends"
+    )
+
+    def __init__(self, options: RegressionOptions, schema: Schema, protection: Protection) -> None:
+        super().__init__(options, schema, protection)
+        if options.site_effects and not self.is_exact:
+            raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
+        self.model = Model(options, self.use)
+        self._method = ExactMethod(self.model) if self.is_exact else NoisedMethod(self.model)
+        self.most_steps = self._method.most_steps
+
+    def coordinate(self) -> Coordination[Findings]:
+        """Fit the model."""
+        fit = yield from self._method.coordinate()
+        family = self.model.family
+        note = f"{self._subject}, in {fit.cohort}. {self._units}"
+        listing, forest = show_terms(fit.terms, family.measure, family.is_ratio, note=note)
+        data = {
+            "family": self.options.family,
+            **fit.counts,
+            "reference": self.model.design.references,
+            "terms": [term.as_data() for term in fit.terms],
+        }
+        return Findings(data, [listing], [forest], self._methods(fit), fit.excluded, fit.warnings)
+
+    def shape(self, ask: Ask) -> Shape:
+        """Describe an ask's sum, or refuse it."""
+        return self._method.shape(ask)
+
+    def contribute(self, ask: Ask, table: Table) -> Rows:
+        """Give the site's part."""
+        return self._method.contribute(ask, table)
+
+    def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
+        """Compare the intervals with those of the pooled rows."""
+        return forecast_terms(exact.data["terms"], [each.data["terms"] for each in noised])
+
+    @property
+    def _subject(self) -> str:
+        model = self.model
+        exposure = f" per unit of {model.exposure.name}" if model.exposure else ""
+        outcome = f"“{model.condition}”" if model.condition else model.outcome.name
+        return f"A {model.family.title} regression of {outcome}{exposure}"
+
+    @property
+    def _units(self) -> str:
+        design = self.model.design
+        levels = ", ".join(f"{name}: {level}" for name, level in design.references.items())
+        has_numbers = any(column.type == "number" for column in design.columns)
+        sentences = ["A number's estimate is per unit of its column."] * has_numbers
+        return " ".join(sentences + [f"The reference levels are {levels}."] * bool(levels))
+
+    def _methods(self, fit: Fit) -> str:
+        covariates = ", ".join(column.name for column in self.model.design.columns)
+        sites = ", with an intercept for each site," if self.options.site_effects else ""
+        return (
+            f"{self._subject} on {covariates}{sites} used {fit.cohort}. Rows with a missing value "
+            f"were left out. {fit.method} Intervals are 95% Wald intervals, and p-values are "
+            f"two-sided. {self._units}"
+        )
