@@ -10,7 +10,7 @@ from flower_secure.analyses.prediction.newton import Newton, bends, losses_and_e
 from flower_secure.sums.bounded.rows import Floats, Indices
 
 Z = 1.959964
-_OWN_GROUPS = 10
+_OWN_GROUPS, _ROUNDING = 10, 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,16 +78,24 @@ class Histogram:
         return self.without.clip(0) + self.deviation**2, self.events.clip(0) + self.deviation**2
 
 
-def group_starts(least: float, *counts: Floats) -> Indices:
-    """Join neighbouring bins until each group has at least so many in each of the counts."""
-    totals = [np.concatenate([[0], each.cumsum()]) for each in counts]
-    starts = [0]
+def group_starts(least: float, sizes: Floats) -> Indices:
+    """Join neighbouring bins until each group has at least so many patients."""
+    totals, starts = np.append(0, sizes.cumsum()), [0]
     while True:
-        end = max(int(np.searchsorted(t, t[starts[-1]] + least - 1e-6)) for t in totals)
-        end = max(end, starts[-1] + 1)
-        if end >= len(counts[0]) or any(t[-1] - t[end] < least - 1e-6 for t in totals):
+        end = int(np.searchsorted(totals, totals[starts[-1]] + least - _ROUNDING))
+        if end >= len(sizes) or totals[-1] - totals[end] < least - _ROUNDING:
             return np.array(starts)
         starts.append(end)
+
+
+def printable_starts(least: int, histogram: Histogram) -> Indices:
+    """Join neighbouring bins until each group has none, or at least so many, of each outcome."""
+    cells, starts = np.column_stack([histogram.without, histogram.events]), [0]
+    for end in range(1, len(cells)):
+        sides = np.array([cells[starts[-1] : end].sum(axis=0), cells[end:].sum(axis=0)])
+        if ((sides == 0) | (sides >= least - _ROUNDING)).all():
+            starts.append(end)
+    return np.array(starts)
 
 
 def auc_of_rows(logits: Floats, labels: Floats, weights: Floats) -> float | None:

@@ -9,7 +9,12 @@ from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.findings import Curves, Findings, Line, Listing, show_count
 from flower_secure.analyses.prediction.examples import UNKNOWN, Fit
 from flower_secure.analyses.prediction.model import RiskModel
-from flower_secure.analyses.prediction.performance import Histogram, Z, group_starts
+from flower_secure.analyses.prediction.performance import (
+    Histogram,
+    Z,
+    group_starts,
+    printable_starts,
+)
 from flower_secure.analyses.prediction.validation import Validated
 from flower_secure.sums.bounded.rows import Floats
 
@@ -65,7 +70,7 @@ def _performance(histogram: Histogram, min_cell: int) -> dict[str, Any]:
     slope, slope_error = histogram.slope() or (None, 0.0)
     groups = histogram
     if not histogram.deviation:
-        groups = groups.merged(group_starts(min_cell, groups.without, groups.events))
+        groups = groups.merged(printable_starts(min_cell, groups))
     # Noise can make a count negative, and the curve must not turn back.
     false, true = (
         np.maximum.accumulate(np.append(0, side[::-1].cumsum()) / side.sum()).clip(0, 1).tolist()
@@ -188,8 +193,8 @@ def _methods(model: RiskModel, outcome: Condition, fit: Fit, held_out: float) ->
         "The model was fitted from eight differentially private sums over all sites, with a normal "
         "prior whose variance was estimated for each covariate."
         if fit.deviation
-        else "The model was fitted with a ridge penalty, by Newton's method on sums over all sites.",
-        f"A hash held out each patient with a chance of {held_out:.0%}. The AUC, the ROC curve and "
+        else "The model was fitted with a ridge penalty, by Newton's method on the sites' sums.",
+        f"A hash held out each patient with a chance of {held_out:.0%}. The AUC, ROC curve and "
         "the calibration come from one histogram of those patients by outcome and predicted risk, "
         f"with delta-method intervals{' that include the noise' * bool(fit.deviation)}."
         if held_out

@@ -1,0 +1,47 @@
+"""A study's model, which is a model file of format 2, opens. It was trained on generated rows.
+
+Never write the sample again.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from flower_secure.errors import FileError, SettingError
+from flower_secure.simulations.models.prediction import score_file
+
+SAMPLE = Path(__file__).parent / "2" / "risk.safetensors"
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (tmp_path / "new.csv").write_text("ward,age,dose,mrn\nB,71,3.5,a\n,44,,b\nC,500,6.25,c\n")
+    return tmp_path / "new.csv"
+
+
+def test_the_sample_gives_the_risks_that_it_gave_when_it_was_written(rows):
+    text, _ = score_file(SAMPLE, rows, copied=["mrn"])
+    assert text == "row,mrn,risk\n2,a,0.757177\n3,b,0.126369\n4,c,0.783549\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "version", "cause"),
+    [
+        ({}, "3", "upgrade flower-secure"),
+        ({"weights": np.zeros(3)}, "2", "damaged"),
+        ({"weights": np.full(17, np.nan)}, "2", "damaged"),
+        ({"schema": np.full(3, 255, np.uint8)}, "2", "damaged"),
+        ({"other": np.zeros(1)}, "2", "damaged"),
+    ],
+)
+def test_a_newer_or_damaged_file_is_refused(rows, tmp_path, changes, version, cause):
+    save_file(load_file(SAMPLE) | changes, tmp_path / "model", {"flower-secure-format": version})
+    with pytest.raises(FileError, match=cause):
+        score_file(tmp_path / "model", rows)
+
+
+def test_it_takes_no_code(rows):
+    with pytest.raises(SettingError, match="a study's model"):
+        score_file(SAMPLE, rows, "logistic")
