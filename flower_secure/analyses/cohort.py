@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.findings import Findings, show_count
-from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions
+from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions, require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Bins, Rows
 from flower_secure.tables.schema import Schema
@@ -54,6 +54,7 @@ class Cohort(StudyAnalysis[CohortOptions]):
 
     def shape(self, ask: Ask) -> Shape:
         """A patient is in one place."""
+        require_ask((ask.step, ask.part, len(ask.parameters)) == (0, "", 0))
         return Shape(len(self.rules) + 1, 1.0)
 
     def contribute(self, ask: Ask, table: Table) -> Rows:

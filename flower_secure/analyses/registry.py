@@ -4,6 +4,7 @@ from typing import Any
 
 from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.cohort import Cohort
+from flower_secure.analyses.describe.analysis import Describe
 from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.regression.analysis import Regression
 from flower_secure.analyses.statistics import Statistics
@@ -15,6 +16,7 @@ KINDS: dict[str, type[Analysis[Any, Any]]] = {
     COHORT: Cohort,
     "prediction": Prediction,
     "regression": Regression,
+    "describe": Describe,
     "statistics": Statistics,
 }
 

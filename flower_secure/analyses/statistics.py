@@ -9,6 +9,7 @@ import numpy as np
 
 from flower_secure.analyses.base import Analysis, Coordination
 from flower_secure.analyses.figures import Figure, moments, shown_cells
+from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import require_count, require_delta, require_positive
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
@@ -87,6 +88,7 @@ class Statistics(Analysis[Question, list[Figure]]):
 
     def shape(self, ask: Ask) -> Shape:
         """A patient adds one count to each block, and two moments to a number's."""
+        require_ask((ask.step, ask.part, len(ask.parameters)) == (0, "", 0))
         bound = math.sqrt(len(self._widths) + 2 * sum(c.type == "number" for c in self.columns))
         return Shape(len(self.groups) * sum(self._widths), bound)
 
