@@ -7,8 +7,8 @@ import time
 
 from benchmarks.figures import BENCHMARKS, ROOT
 
-# The last two only print: their figures stand on other pages of the docs.
-NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy")
+# The figures of those that follow BENCHMARKS stand on other pages of the docs.
+NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy", "table_one")
 
 
 def main() -> None:

@@ -1,0 +1,218 @@
+"""The one duty of every analysis under DP, and its guard against asks that it never makes.
+
+A new kind needs sample plans here. All rows are generated.
+"""
+
+from dataclasses import fields, is_dataclass, replace
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from flower_secure.analyses.programme import of_question
+from flower_secure.analyses.registry import COHORT, KINDS
+from flower_secure.analyses.statistics import STATISTICS, Question
+from flower_secure.errors import AnalysisError, Refusal
+from flower_secure.sums.bounded.inquiry import Sum
+from flower_secure.tables.table import read_columns
+from tests.studies import load
+
+DIED = {"positive": ["yes"], "covariates": ["age", "crp", "arm"]}
+SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", **DIED}
+SAMPLES = {
+    COHORT: [{"include": {"age": ">=45", "arm": ["A", "B"]}}],
+    STATISTICS: [{"by": "arm"}],
+    "describe": [{"by": "arm"}],
+    "regression": [
+        {"family": "logistic", "outcome": "died", **DIED},
+        {"family": "linear", "outcome": "crp", "covariates": ["age", "arm"]},
+        {
+            "family": "poisson",
+            "outcome": "visits",
+            "exposure": "days",
+            "covariates": ["age", "arm"],
+        },
+    ],
+    "survival": [SURVIVAL],
+    "prediction": [
+        {"outcome": "died", "held-out": 0.25, **DIED},
+        {"outcome": "died", "held-out": 0, "curves": True, **DIED},
+    ],
+}
+SCHEMA = """
+format = 1
+columns = [
+    { name = "id", type = "text", tier = "identifier" },
+    { name = "arm", type = "category", categories = ["A", "B", "C"] },
+    { name = "died", type = "category", categories = ["no", "yes"] },
+    { name = "age", type = "number", range = [18, 100], centre = 60, spread = 12 },
+    { name = "crp", type = "number", range = [0, 30], centre = 5, spread = 3 },
+    { name = "days", type = "number", range = [0, 1000] },
+    { name = "visits", type = "number", range = [0, 15], centre = 2, spread = 2 },
+]
+"""
+# Little noise, so that every fit takes all its steps on few rows.
+EPSILON, PATIENTS = 50.0, 600
+WILD = [
+    {"age": 1e300, "crp": -1e300},
+    {"days": -5.0, "visits": -1.0},
+    {"days": 1e12, "visits": 1e12, "crp": 1e6},
+    {"days": 0.0, "visits": 2.5},
+]
+OFTEN_SEEN, ORDINARY = 10, 11
+CASES = [(kind, at) for kind in KINDS for at in range(len(SAMPLES.get(kind, ())))]
+
+
+def visits(wild):
+    rng = np.random.default_rng(0)
+    ids = np.concatenate([np.arange(PATIENTS), [OFTEN_SEEN] * 30, rng.integers(12, PATIENTS, 150)])
+    age, size = rng.normal(60, 12, len(ids)), len(ids)
+    frame = pd.DataFrame(
+        {
+            "id": ids,
+            "arm": rng.choice(list("ABC"), size),
+            "died": np.where(rng.logistic(size=size) < (age - 65) / 15, "yes", "no"),
+            "age": age.round(),
+            "crp": rng.lognormal(1.5, 0.5, size).round(1),
+            "days": rng.integers(1, 1000, size).astype(float),
+            "visits": rng.poisson(2, size).astype(float),
+        }
+    )
+    for name in frame.columns[1:]:
+        frame.loc[(rng.random(size) < 0.03) & (ids > ORDINARY), name] = None
+    for row, values in enumerate(WILD if wild else ()):
+        frame.loc[row, list(values)] = list(values.values())
+    frame.loc[len(WILD), frame.columns[1:]] = None
+    return pd.concat([frame, frame.tail(20)], ignore_index=True)
+
+
+class Run:
+    """A sample plan at one site, with every ask that it makes of the analysis under test."""
+
+    def __init__(self, folder, kind, at, has_ids, epsilon):
+        options, self.folder = SAMPLES[kind][at], folder
+        # An exact study rightly stops at a negative duration.
+        self.frame = visits(wild=epsilon != "exact")
+        (folder / "schema.toml").write_text(SCHEMA)
+        keys = {"schema": "schema.toml", "epsilon": epsilon}
+        keys |= {"patient_column": "id"} if has_ids else {}
+        if kind in (COHORT, STATISTICS):
+            analysis, keys = {"kind": "describe"}, keys | (options if kind == COHORT else {})
+        else:
+            analysis = {"kind": kind, **options}
+        study, _ = load(folder, self.frame, analysis, hospitals=2, **keys)
+        self.programme, self.reading = study, study.reading
+        if kind == STATISTICS:
+            question = Question(**options, epsilon=study.protection.epsilon)
+            self.programme, self.reading = of_question(question, study.schema), None
+        self.table, self.asks = self.read(self.frame), []
+        self.site, self._noise = self.programme.respondent(self.table), np.random.default_rng(0)
+        name = kind if kind in (COHORT, STATISTICS) else "a0"
+        result = self.programme.run(lambda asks: [self._add_up(ask) for ask in asks])[name]
+        assert not isinstance(result, AnalysisError), result
+        self.asks = [ask for ask in self.asks if ask.analysis == name]
+        assert self.asks
+
+    def read(self, frame):
+        frame.to_csv(self.folder / "site.csv", index=False)
+        return read_columns(self.folder / "site.csv", self.programme.schema, self.reading)
+
+    def _add_up(self, ask):
+        self.asks.append(ask)
+        shape = self.programme.shape(ask)
+        deviation = self.programme.protection.site_deviation(shape, 2)
+        noise = self._noise.normal(0, deviation, shape.length)
+        return Sum(self.site.total(ask, shape) + noise, deviation, 2)
+
+
+@pytest.fixture(scope="module")
+def run_of(tmp_path_factory):
+    return cache(lambda *case: Run(tmp_path_factory.mktemp("study"), *case))
+
+
+def part_and_total(site, ask, shape):
+    with np.errstate(all="ignore"):
+        part = site.part(ask)
+    return part, replace(site, part=lambda _: part).total(ask, shape)
+
+
+def assert_same(one, other, where):
+    if is_dataclass(one):
+        for field in fields(one):
+            assert_same(getattr(one, field.name), getattr(other, field.name), where)
+    elif isinstance(one, list | tuple):
+        for pair in zip(one, other, strict=True):
+            assert_same(*pair, where)
+    elif not np.array_equal(one, other, equal_nan=True):
+        # A matrix product may round differently with one row fewer.
+        np.testing.assert_allclose(one, other, rtol=1e-10, atol=1e-12, err_msg=where)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_has_a_sample_plan(kind):
+    assert SAMPLES.get(kind)
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+@pytest.mark.parametrize(("kind", "at"), CASES)
+def test_removing_a_patient_changes_no_other_part(run_of, kind, at, has_ids):
+    run, largest = run_of(kind, at, has_ids, EPSILON), 0
+    rows = [*range(len(WILD) + 1), OFTEN_SEEN, ORDINARY, len(run.frame) - 1]
+    without = {
+        gone: run.programme.respondent(run.read(run.frame[run.table.patients != gone]))
+        for gone in run.table.patients[rows]
+    }
+    for ask in run.asks:
+        where, shape = f"step {ask.step} {ask.part}", run.programme.shape(ask)
+        before, total = part_and_total(run.site, ask, shape)
+        for gone, site in without.items():
+            after, smaller = part_and_total(site, ask, shape)
+            others = before.rows.take(np.flatnonzero(before.patients != gone))
+            assert_same(others, after.rows.take(np.arange(len(after.patients))), where)
+            moved = np.linalg.norm(total - smaller)
+            assert moved <= shape.bound, where
+            largest = max(largest, moved / shape.bound)
+    assert largest > 0.1
+
+
+@pytest.mark.parametrize(("kind", "at"), CASES)
+def test_no_patient_is_asked_for_more_than_the_budget(run_of, kind, at):
+    run = run_of(kind, at, True, EPSILON)
+    shapes = [run.programme.analyses[ask.analysis].shape(ask) for ask in run.asks]
+    assert len({(ask.step, ask.part) for ask in run.asks}) == len(run.asks)
+    for lot in {shape.among[0] for shape in shapes}:
+        shares = [shape.share for shape in shapes if shape.among[0] <= lot < shape.among[1]]
+        assert min(shares) > 0
+        assert sum(shares) <= 1 + 1e-9
+
+
+@pytest.mark.parametrize("epsilon", [EPSILON, "exact"])
+@pytest.mark.parametrize(("kind", "at"), CASES)
+def test_an_ask_that_the_plan_does_not_make_is_refused(run_of, kind, at, epsilon):
+    run, accepted = run_of(kind, at, True, epsilon), []
+    for ask in run.asks:
+        given, steps = (
+            ask.parameters,
+            getattr(run.programme.analyses[ask.analysis], "most_steps", 1),
+        )
+        changes = {
+            "unknown part": {"part": ask.part + "?"},
+            "later step": {"step": steps},
+            "one parameter more": {"parameters": np.append(given, 0.0)},
+            "many parameters more": {"parameters": np.append(given, np.zeros(10_000))},
+        }
+        if len(given):
+            changes["no parameters"] = {"parameters": given[:0]}
+            for place in (0, -1):
+                for huge in (1e300, -1e300):
+                    changed = np.array(given, np.float64)
+                    changed[place] = huge
+                    changes[f"{huge} at {place}"] = {"parameters": changed}
+        for fault, change in changes.items():
+            try:
+                run.programme.shape(replace(ask, **change))
+            except Refusal:
+                continue
+            accepted.append((ask.step, ask.part, fault))
+    assert not accepted
