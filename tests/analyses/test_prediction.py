@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from flower_secure.analyses.prediction.performance import Histogram
+from flower_secure.analyses.prediction.performance import Histogram, figures_of_rows
 from flower_secure.analyses.prediction.presenting import weights_in
 from flower_secure.analyses.study.forecast import forecast
 from flower_secure.errors import Refusal, SettingError
@@ -95,6 +95,16 @@ def test_a_noised_model_is_near_the_pooled_one_in_nine_sums(private):
     assert found.data["auc_low"] < compared["study_auc"] < found.data["auc_high"]
     assert found.data["calibration_slope"] == pytest.approx(1, abs=0.3)
     assert (study.most_sums, found.warnings) == (9, [])
+
+
+@pytest.mark.parametrize(("base", "strength"), [(-1, 3), (-5, 1.5)])
+def test_a_strong_noised_model_is_calibrated(tmp_path, base, strength):
+    frame = patients(6000, base=base, strength=strength)
+    study, sites = load(tmp_path, frame, RISK | {"held-out": 0}, epsilon=5.0)
+    x, y, weights, _ = rows_of(study, sites)
+    figures = figures_of_rows(x @ weights_in(pooled(study, sites)["a0"]), y, weights)
+    assert figures["calibration_slope"] == pytest.approx(1, abs=0.08)
+    assert figures["mean_risk"] == pytest.approx(figures["observed"], abs=0.01)
 
 
 def test_training_and_validation_each_spend_the_budget_on_their_own_patients(private):
@@ -199,7 +209,7 @@ def test_the_outcome_is_no_covariate(tmp_path):
 
 
 def test_a_useless_model_is_called_no_better_than_chance_before_and_after(tmp_path, private):
-    study, sites = load(tmp_path, patients(3000, strength=0), RISK, epsilon=2.0)
+    study, sites = load(tmp_path, patients(3000, strength=0), RISK, epsilon=1.0)
     assert "no better than chance" in pooled(study, sites)["a0"].warnings[0]
     assert "no better than chance" in forecast(study, sites)[0][-1]
     lines, _ = forecast(*private)
@@ -208,7 +218,7 @@ def test_a_useless_model_is_called_no_better_than_chance_before_and_after(tmp_pa
 
 
 @pytest.mark.parametrize(("held_out", "why"), [(0, "held-out is 0"), (0.02, "Too few held-out")])
-@pytest.mark.parametrize("epsilon", ["exact", 2.0])
+@pytest.mark.parametrize("epsilon", ["exact", 1.0])
 def test_a_model_that_is_not_validated_has_no_auc(tmp_path, held_out, why, epsilon):
     study, sites = load(tmp_path, patients(700), RISK | {"held-out": held_out}, epsilon=epsilon)
     found = pooled(study, sites)["a0"]
@@ -246,7 +256,7 @@ def test_the_comparison_refits_each_of_the_largest_sites_alone_and_left_out(tmp_
         assert figures[key] == pytest.approx(auc, abs=1e-3)
 
 
-@pytest.mark.parametrize("epsilon", ["exact", 2.0])
+@pytest.mark.parametrize("epsilon", ["exact", 1.0])
 def test_a_rehearsal_with_a_site_of_three_leaves_each_site_its_own_figures(tmp_path, epsilon):
     frame = patients(1503).assign(site=np.arange(1503) // 750)
     result = rehearse(tmp_path, frame, RISK, epsilon=epsilon, site_column="site")

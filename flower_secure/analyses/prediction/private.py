@@ -16,9 +16,10 @@ from flower_secure.analyses.prediction.examples import (
     split_parameters,
 )
 from flower_secure.analyses.prediction.features import Features
+from flower_secure.analyses.prediction.gram import denoised, tilt
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.errors import AnalysisError
-from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Dense, Floats, Outer, Rows, symmetric_length
 
 _GRADIENTS = 6
@@ -26,10 +27,14 @@ COUNTS_SHARE, _GRAM_SHARE, _GRADIENTS_SHARE, _INTERCEPT_SHARE = 0.02, 0.1, 0.85,
 _CURVATURE_PART = 0.04
 # The terms are scaled so that a usual row has this length, less its intercept.
 _ROW_NORM, _GRAM_NORM = 2.5, 2.7
-_CLIPPING, _LEAST_EMPHASIS, _LONGEST_MOVE = 0.4, 0.3, 0.7
+_CLIPPING, _LEAST_EMPHASIS = 0.4, 0.3
+# A step changes the log odds by at most this much, or by this part of the way come so far.
+_LONGEST_MOVE, _GROWTH = 0.55, 0.6
 _PRIOR, _BUMP_PRIOR, _INTERCEPT_PRIOR, _SHIFT_PRIOR = 0.3, 0.1, 25.0, 0.04
 # How far the curvature may be off, in carrying an old gradient over to the present weights.
-_DRIFT = 0.2
+_DRIFT = 0.4
+# With this much noise for each patient, the Gram matrix is trusted for half of its tilt.
+_BLUR = 0.06
 
 
 class PrivateFit:
@@ -53,7 +58,8 @@ class PrivateFit:
                 f"too few patients {'have' if events < without else 'lack'} the outcome to tell "
                 "from the noise: check positive, or give this analysis more patients or more of ε"
             )
-        patients, gram = without + events, _denoised(products)
+        patients, gram = without + events, denoised(products)
+        clarity = 1 / (1 + (products.deviation / patients / _BLUR) ** 2)
         start = np.zeros(self.features.width)
         start[0] = np.log(events / without)
         prior = np.where(self.features.is_bump, _BUMP_PRIOR, _PRIOR)
@@ -66,10 +72,12 @@ class PrivateFit:
             seen.append((offset, total.values / emphasis, (total.deviation / emphasis) ** 2))
             least = curvature / 2 or events * without / patients**2 / 4
             curvature = min(max(bend.values[0] / patients, least), 0.25)
-            target, prior = self._posterior(curvature * gram, seen, prior)
+            shaped = gram + clarity * tilt(gram, start + offset)
+            target, prior = self._posterior(curvature * shaped, seen, prior)
             move = target - offset
             length = np.sqrt(move @ gram @ move / patients)
-            offset = offset + move * _LONGEST_MOVE / max(length, _LONGEST_MOVE)
+            longest = max(_LONGEST_MOVE, _GROWTH * np.sqrt(offset @ gram @ offset / patients))
+            offset = offset + move * longest / max(length, longest)
         weights = self._plain(start + offset)
         (last,) = yield [Ask(_GRADIENTS + 1, "intercept", weights)]
         excess, slope = last.values[0], max(last.values[1], last.deviation)
@@ -108,14 +116,14 @@ class PrivateFit:
             return Outer(rows.matrix * self.scales, rows.weights * shrink**2)
         weights, emphasis = split_parameters(ask, self.features.width)
         risks = expit(rows.matrix @ weights)
-        errors, bends = rows.labels - risks, risks * (1 - risks)
+        errors, variances = rows.labels - risks, risks * (1 - risks)
         if ask.part == "intercept":
-            return Dense(np.column_stack([errors, bends]) * rows.weights[:, None])
+            return Dense(np.column_stack([errors, variances]) * rows.weights[:, None])
         # A row is shrunk for the worse of its two labels. Clipping by its own inflates the weights.
         worst = _lengths(rows.matrix, emphasis * self.scales) * np.maximum(risks, 1 - risks)
         shrink = rows.weights * np.minimum(1, self._bound(emphasis) / worst)
         if ask.part == "curvature":
-            return Dense((shrink * bends)[:, None])
+            return Dense((shrink * variances)[:, None])
         parts = rows.matrix * (shrink * errors)[:, None]
         parts *= emphasis * self.scales
         return Dense(parts)
@@ -158,12 +166,3 @@ class PrivateFit:
 
 def _lengths(matrix: Floats, scales: Floats) -> Floats:
     return np.asarray(np.sqrt(np.einsum("ij,ij,j->i", matrix, matrix, scales**2)))
-
-
-def _denoised(products: Sum) -> Floats:
-    """Drop the products that noise explains, and make the rest safely positive definite."""
-    gram = products.matrix()
-    is_noise = np.abs(gram) < 3 * products.deviation / 2**0.5
-    np.fill_diagonal(is_noise, False)
-    sizes, axes = np.linalg.eigh(np.where(is_noise, 0, gram))
-    return np.asarray((axes * (sizes.clip(0) + 2 * products.deviation)) @ axes.T)
