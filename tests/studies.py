@@ -7,6 +7,7 @@ from flower_secure.analyses import rehearse_study
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.study.rehearsal import load_rehearsal
 from flower_secure.analyses.study.study import as_findings
+from flower_secure.sums.bounded.inquiry import Sum
 
 
 def write_study(folder, frame, *analyses, epsilon="exact", hospitals=3, **keys):
@@ -37,3 +38,17 @@ def load(folder, frame, *analyses, **keys):
 def pooled(study, sites, seed=0):
     """Run with the engine's clipping and seeded noise, but no protocol."""
     return as_findings(run_pooled(study, sites, np.random.default_rng(seed)))
+
+
+def asks_of(study, sites):
+    """List what the coordinator asks. Under DP it is told of noise that is not there."""
+    respondents, asked = [study.respondent(site) for site in sites], []
+    deviation = float(study.protection.epsilon is not None)
+
+    def add_up(asks):
+        asked.extend(asks)
+        totals = (sum(each.total(ask, study.shape(ask)) for each in respondents) for ask in asks)
+        return [Sum(total, deviation, len(sites)) for total in totals]
+
+    study.run(add_up)
+    return asked

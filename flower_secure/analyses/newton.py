@@ -25,8 +25,8 @@ MOST_POINTS = len(_LENGTHS)
 """The most coefficient vectors that one sum is asked about."""
 # As a root mean square change in the linear predictor.
 _LONGEST_STEP = 4.0
-# The step that is left, in standard errors: to stop early, and to accept the last sum.
-_CONVERGED, _NEARLY_CONVERGED = 1e-7, 1e-5
+CONVERGED = 1e-7
+"""The step that may be left, in standard errors. After the last sum it may be 100 times that."""
 # How many times a variance has grown: to stop early, and to explain a failure.
 _SEPARATED, _NEARLY_SEPARATED = 1e10, 1e4
 _COLLINEAR = 1e-11
@@ -80,6 +80,7 @@ def maximise(
     *,
     guess: Floats | None = None,
     usual: Floats | None = None,
+    precision: float = CONVERGED,
 ) -> Coordination[Solution]:
     """Take at most one sum for each step, or raise AnalysisError.
 
@@ -93,6 +94,8 @@ def maximise(
         A rough solution, if an earlier sum gave one.
     usual
         The information at the start without outliers, if it is known. Steps are measured by it.
+    precision
+        In place of `CONVERGED`, for derivatives that are rounded more coarsely.
     """
     guesses = [] if guess is None else [start + t * (guess - start) for t in (1, 0.25, 0.5, 1.5)]
     points = [start, *guesses]
@@ -112,7 +115,7 @@ def maximise(
         _require_finite(covariance, usual, names, _SEPARATED)
         length = float(np.sqrt(max(move @ usual @ move, 0) / weight))
         # Under separation the gain vanishes too, but the steps stay long.
-        if left < (_NEARLY_CONVERGED if step is None else _CONVERGED) and length < 1e-4:
+        if left < precision * (100 if step is None else 1) and length < 1e-4:
             return Solution(point + move, covariance, here)
         if step is None:
             break

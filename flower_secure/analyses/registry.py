@@ -9,6 +9,7 @@ from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.regression.analysis import Regression
 from flower_secure.analyses.statistics import Statistics
 from flower_secure.analyses.study_analysis import StudyAnalysis
+from flower_secure.analyses.survival.analysis import Survival
 
 COHORT = "(cohort)"
 
@@ -18,6 +19,7 @@ KINDS: dict[str, type[Analysis[Any, Any]]] = {
     "regression": Regression,
     "describe": Describe,
     "statistics": Statistics,
+    "survival": Survival,
 }
 
 

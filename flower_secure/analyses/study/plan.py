@@ -7,7 +7,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
 from flower_secure.analyses.cohort import CohortOptions
 from flower_secure.analyses.conditions import Values
@@ -16,6 +24,7 @@ from flower_secure.analyses.study_analysis import StudyOptions
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.sums.bounded.inquiry import Protection
+from flower_secure.tables.dates import check_layout
 
 FORMAT = 1
 EXACT = "exact"
@@ -59,7 +68,7 @@ class StudyPlan(BaseModel):
     colluders: Annotated[int, Field(ge=0, le=50_000, strict=True)] = 1
     aggregation: Literal["secret-share", "paillier"] = "secret-share"
     min_cell: Annotated[int, Field(ge=1, strict=True)] = 10
-    date_format: str | None = None
+    date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
     analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=100)]
 
