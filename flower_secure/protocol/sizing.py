@@ -76,6 +76,8 @@ def _most_colluders(sampled: int, risks: Risks) -> int:
 
 def _at_least(least: int, drawn: int, marked: int, total: int) -> float:
     """Return the hypergeometric tail, from exact counts."""
+    # Colluders are counted among those sampled, so they can outnumber those who are left.
+    marked = min(marked, total)
     ways = sum(
         math.comb(marked, hits) * math.comb(total - marked, drawn - hits)
         for hits in range(least, min(drawn, marked) + 1)

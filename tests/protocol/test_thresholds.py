@@ -58,5 +58,30 @@ def test_a_large_cohort_is_sized_for_the_colluders_of_all_that_were_sampled(samp
     assert hypergeom.sf(threshold - 1, left, colluders, holders) <= 2**-40
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_round_fails_cleanly_if_all_who_are_left_may_collude(protocol):
+    federation = Federation(protocol, risks=Risks(corrupt=0.4), min_sites=3)
+    federation.lose(range(36, 101), Hello)
+    with pytest.raises(RoundError, match="35 sites"):
+        federation.average(*random_round(0, sites=100, size=2))
+    assert not federation.requests(Contribute)
+
+
+def test_the_graph_is_complete_if_all_who_are_left_may_collude_or_drop_out():
+    assert graph_size(55, Risks(corrupt=0.4), 100) == (54, 41)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_only_min_sites_keeps_two_honest_sites_in_a_sum(protocol):
+    """Of five sites two may collude, and the two that leave are honest."""
+    model, results = random_round(0, size=2)
+    usual, strict = Federation(protocol), Federation(protocol, min_sites=4)
+    for federation in (usual, strict):
+        federation.lose({4, 5}, Contribute)
+    assert_mean(usual.average(model, results), results[:3])
+    with pytest.raises(RoundError, match="needs 4"):
+        strict.average(model, results)
+
+
 def test_the_documented_step_at_33_sites():
     assert [graph_size(sites, Risks())[1] for sites in (32, 33)] == [17, 2]
