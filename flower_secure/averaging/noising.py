@@ -82,6 +82,8 @@ def _check_terms(terms: NoiseTerms) -> None:
 def _clipped_sum(offer: Handoff) -> Sequence[Tensor | None]:
     sums = offer.clipped_sum
     if sums is None or len(sums) != len(offer.task.model):
+        # The app may have stopped short of DPClient because of its rows.
+        offer.gate.release(Exact(None, "refusal", ["noise-mismatch"]))
         detail = "the coordinator uses PatientNoise: train with a DPClient of the same noise mode"
         raise Refusal("noise-mismatch", detail)
     return [None if part is None else np.ravel(part) for part in sums]

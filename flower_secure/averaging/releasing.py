@@ -95,6 +95,8 @@ def _run_dp_client(offer: Handoff, kind: Kind) -> tuple[Noised[Result], Result |
     else:
         if offer.noised is not None:
             return offer.noised, replied
+    # The app may have stopped short of DPClient because of its rows.
+    offer.gate.release(Exact(None, "refusal", ["noise-required"]))
     raise Refusal("noise-required", f"this site has a ledger, and no DPClient noised the {kind}")
 
 

@@ -256,6 +256,28 @@ def test_a_failure_before_the_noise_says_no_more_than_that_and_is_recorded(tmp_p
     assert exact_figures(tmp_path) == {("refusal", "site-error")}
 
 
+@pytest.mark.parametrize("mode", ["local", "distributed"])
+@pytest.mark.parametrize("way", ["raises", "returns"])
+def test_an_app_that_never_reaches_dp_client_for_some_rows_is_recorded(tmp_path, mode, way):
+    app = ClientApp(mods=[secure_mod])
+
+    @app.train()
+    def train(message, context):
+        rows = table(context.node_config["partition-id"])[0]
+        if way == "raises":
+            raises(None, rows)
+        arrays = message.content["arrays"].to_numpy_ndarrays()
+        if rows.min() > -99:
+            arrays = client_of(context, noise=mode).fit(arrays, {})[0]
+        reply = {"arrays": record(dict(zip(MODEL, arrays, strict=True)))}
+        reply["metrics"] = MetricRecord({"num-examples": SIZE})
+        return Message(RecordDict(reply), reply_to=message)
+
+    (report,) = run(sites(app, tmp_path, **STRICT), mode, fraction_evaluate=0).reports
+    (code,) = report.faults.values()
+    assert exact_figures(tmp_path) == {("refusal", code)}
+
+
 @pytest.mark.parametrize("rule", ["exact", None])
 def test_exact_evaluation_is_recorded_and_an_absent_key_warns_once(tmp_path, caplog, rule):
     keys = {} if rule is None else {**STRICT, "dp-evaluate": rule}
