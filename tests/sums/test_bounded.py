@@ -204,6 +204,20 @@ def test_a_repeat_gets_the_same_noise_for_free_and_anything_else_pays(tmp_path):
         assert (total != first, charged) == (True, charges)
 
 
+def test_a_site_without_a_ledger_draws_anew_so_its_share_protects_nobody(tmp_path):
+    inquiry = Fixed(DISTRIBUTED, (Shape(200, 1.0),))
+
+    def after_a_restart():
+        federation = with_ledgers(Federation("secret-share"), tmp_path, sites=1)
+        return add(federation, inquiry)[0]
+
+    totals = [after_a_restart() for _ in range(16)]
+    assert len(Ledger(tmp_path / "1.db", "a", 1).events()) == 1
+    left = np.mean([total.values[1:] for total in totals], axis=0).std()
+    # One share of five stays whole, and the other four shrink to a sixteenth of their variance.
+    assert left == pytest.approx(totals[0].deviation * math.sqrt((1 + 4 / 16) / 5), rel=0.3)
+
+
 def test_an_exact_sum_needs_the_sites_consent_and_is_recorded(tmp_path):
     with pytest.raises(RoundError, match="5 × noise-required"):
         add(with_ledgers(Federation("secret-share"), tmp_path), Fixed(EXACT))
