@@ -12,6 +12,7 @@ from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.errors import Refusal, RoundError
 from flower_secure.flower.envelope import AGENDA, SCHEMA
 from flower_secure.strategies.message import SecretShareStrategy, SecureStrategy
+from flower_secure.sums.bounded.inquiry import Execution
 from flower_secure.tables.schema import Schema
 
 
@@ -32,6 +33,6 @@ def joint_statistics(
 
 def ask_agenda(strategy: SecureStrategy, grid: Grid, programme: Programme) -> dict[str, Any]:
     """Run analyses that need no approval: their agenda goes along with each request."""
-    agenda, execution = programme.agenda.model_dump_json(), secrets.randbits(63)
+    agenda, execution = programme.agenda.model_dump_json(), Execution(number=secrets.randbits(63))
     config = ConfigRecord({AGENDA: agenda, SCHEMA: programme.schema.digest})
     return programme.run(lambda asks: strategy.add_up(grid, config, programme, execution, asks))

@@ -30,7 +30,7 @@ from flower_secure.strategies.trial import Returned
 from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
 from flower_secure.strategies.wrappable import layers
 from flower_secure.sums.bounded import coordinator as bounded
-from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
 from flower_secure.sums.coordinator import Call
 from flower_secure.sums.messages import QUERY, TRAIN
 
@@ -158,7 +158,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         grid: Grid,
         config: ConfigRecord,
         inquiry: Inquiry,
-        execution: int,
+        execution: Execution,
         asks: Sequence[Ask],
     ) -> list[Sum]:
         """Open one bounded sum of all connected sites. It serves this package's analyses."""

@@ -11,7 +11,7 @@ from flower_secure.protocol.link import Outcome, Steps
 from flower_secure.protocol.wire import Frame
 from flower_secure.sums import handoff
 from flower_secure.sums.bounded.coordinator import add_up
-from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Respondent, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Respondent, Sum
 from flower_secure.sums.bounded.site import BoundedWork
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import QUERY
@@ -54,7 +54,7 @@ class InProcess:
         self,
         respondents: Sequence[Respondent],
         inquiry: Inquiry,
-        execution: int,
+        execution: Execution,
         asks: Sequence[Ask],
     ) -> list[Sum]:
         """Run a bounded sum of sites that count from 1."""

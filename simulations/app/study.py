@@ -31,6 +31,7 @@ from flower_secure.simulations.app.settings import (
 )
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.strategies import SecureStrategy
+from flower_secure.sums.bounded.inquiry import Execution
 from flower_secure.tables.table import Table
 
 SITE_RESULTS_FOLDER = "site-results"
@@ -89,7 +90,7 @@ def coordinate_study(grid: Grid, run: StudyRun, nodes: int) -> None:
     config = ConfigRecord({FINGERPRINT_KEY: fingerprint(run.inputs), "out": str(folder)})
     try:
         # Ray gives its nodes new ids in each run, so a run is an execution of its own.
-        add_up = partial(strategy.add_up, grid, config, study, grid.run.run_id)
+        add_up = partial(strategy.add_up, grid, config, study, Execution(number=grid.run.run_id))
         result = rehearse_with(study, sites, add_up, announce)
     finally:
         keep_site_logs(folder, grid.run.run_id)

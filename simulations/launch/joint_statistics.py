@@ -13,7 +13,7 @@ from flower_secure.analyses.rehearsing import virtual_federation
 from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.errors import SettingError
 from flower_secure.privacy.accounting import GaussianEvent
-from flower_secure.sums.bounded.inquiry import Ask
+from flower_secure.sums.bounded.inquiry import Ask, Execution
 from flower_secure.tables.table import Table
 
 
@@ -33,7 +33,8 @@ def statistics_of(
         spend = [GaussianEvent(programme.protection.multiplier)]
         ledger.charge(federation.run, [], unit="patient", mode="local", reserve=spend)
     respondents = [programme.respondent(table) for table in sites]
-    results = programme.run(partial(federation.add_up, respondents, programme, federation.run))
+    execution = Execution(number=federation.run)
+    results = programme.run(partial(federation.add_up, respondents, programme, execution))
     figures: list[Figure] = results[STATISTICS]
     return figures
 

@@ -13,7 +13,7 @@ from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.protocol import wire
-from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Part, Protection, Respondent, Shape
 from flower_secure.sums.bounded.layout import BoundedLayout
 from flower_secure.sums.bounded.rows import Bins, Dense, Outer, unpack_symmetric
 from flower_secure.sums.messages import Contribute
@@ -23,6 +23,7 @@ from tests.pinned import Pinned, altered
 
 EXACT, LOCAL = Protection(), Protection(epsilon=1.0)
 DISTRIBUTED = Protection(epsilon=1.0, noise="distributed", colluders=1)
+ONCE = Execution(number=1)
 PATIENTS = np.repeat(np.arange(8), [1, 1, 2, 5, 1, 3, 1, 6])
 
 
@@ -52,7 +53,8 @@ def ones(inquiry, sites=5):
     return [respondent(inquiry, Bins(np.where(first, 0, -1)[:, None]))] * sites
 
 
-def add(federation, inquiry, asks=(Ask(),), execution=7, sites=5):  # noqa: B008
+def add(federation, inquiry, asks=(Ask(),), execution=7, sites=5, resumable=False):  # noqa: B008
+    execution = Execution(number=execution, resumable=resumable)
     return federation.add_up(ones(inquiry, sites), inquiry, execution, asks)
 
 
@@ -114,7 +116,7 @@ def test_rows_far_too_long_move_the_sum_by_no_more_than_the_bound(form, scale, m
 
     def total(kept):
         sites = [respondent(inquiry, rows.take(kept), PATIENTS[kept]), *ones(inquiry, 2)]
-        return Federation("secret-share").add_up(sites, inquiry, 1, [Ask()])[0].values
+        return Federation("secret-share").add_up(sites, inquiry, ONCE, [Ask()])[0].values
 
     whole = total(np.arange(len(PATIENTS)))
     moves = [np.linalg.norm(whole - total(np.flatnonzero(out != PATIENTS))) for out in range(8)]
@@ -154,7 +156,7 @@ def test_an_exact_total_is_never_clipped_or_wrapped(value, code):
     inquiry = Fixed(EXACT)
     odd = respondent(inquiry, Dense(np.full((len(PATIENTS), 3), value)))
     with pytest.raises(RoundError, match=f"1 × {code}"):
-        Federation("secret-share").add_up([odd, *ones(inquiry, 2)], inquiry, 1, [Ask()])
+        Federation("secret-share").add_up([odd, *ones(inquiry, 2)], inquiry, ONCE, [Ask()])
 
 
 def test_the_shares_add_up_to_the_budget_and_no_further(tmp_path):
@@ -193,29 +195,22 @@ def test_a_repeat_gets_the_same_noise_for_free_and_anything_else_pays(tmp_path):
 
     def after_a_restart(**changes):
         federation = with_ledgers(Federation("secret-share"), tmp_path, cap=9)
-        total = add(federation, inquiry, **changes)[0].values.tolist()
+        total = add(federation, inquiry, **{"resumable": True, **changes})[0].values.tolist()
         return total, len(Ledger(tmp_path / "1.db", "a", 1).events())
 
     first, _ = after_a_restart()
     assert after_a_restart() == (first, 1)
     others = [{"sites": 4}, {"asks": [Ask(parameters=np.ones(1))]}, {"execution": 8}]
+    others.append({"resumable": False})
     for charges, changes in enumerate(others, 2):
         total, charged = after_a_restart(**changes)
         assert (total != first, charged) == (True, charges)
 
 
-def test_a_site_without_a_ledger_draws_anew_so_its_share_protects_nobody(tmp_path):
-    inquiry = Fixed(DISTRIBUTED, (Shape(200, 1.0),))
-
-    def after_a_restart():
-        federation = with_ledgers(Federation("secret-share"), tmp_path, sites=1)
-        return add(federation, inquiry)[0]
-
-    totals = [after_a_restart() for _ in range(16)]
-    assert len(Ledger(tmp_path / "1.db", "a", 1).events()) == 1
-    left = np.mean([total.values[1:] for total in totals], axis=0).std()
-    # One share of five stays whole, and the other four shrink to a sixteenth of their variance.
-    assert left == pytest.approx(totals[0].deviation * math.sqrt((1 + 4 / 16) / 5), rel=0.3)
+def test_no_sum_is_repeated_for_free_beside_a_site_that_would_draw_anew(tmp_path):
+    federation = with_ledgers(Federation("secret-share"), tmp_path, sites=4)
+    with pytest.raises(RoundError, match="1 × no-ledger"):
+        add(federation, Fixed(DISTRIBUTED), resumable=True)
 
 
 def test_an_exact_sum_needs_the_sites_consent_and_is_recorded(tmp_path):
@@ -245,7 +240,7 @@ def test_a_site_refuses_weaker_noise_than_it_accepts(tmp_path, rules):
 
 def test_a_site_answers_only_for_its_own_settings():
     with pytest.raises(RoundError, match="5 × wrong-inquiry"):
-        Federation("secret-share").add_up(ones(Fixed(LOCAL)), Fixed(EXACT), 1, [Ask()])
+        Federation("secret-share").add_up(ones(Fixed(LOCAL)), Fixed(EXACT), ONCE, [Ask()])
 
 
 def lying(federation, change):

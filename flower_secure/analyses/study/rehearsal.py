@@ -17,6 +17,7 @@ from flower_secure.analyses.study.results import Outside, StudyResult, check_fol
 from flower_secure.analyses.study.study import Study, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
+from flower_secure.sums.bounded.inquiry import Execution
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
@@ -58,7 +59,8 @@ def rehearse_study(
     federation = virtual_federation(study, len(sites), study.plan.aggregation, ledgers, ledger_cap)
     own: defaultdict[str, dict[str, Mapping[str, Any]]] = defaultdict(dict)
     respondents = [study.respondent(site, own[site.name].__setitem__) for site in sites]
-    add_up = partial(federation.add_up, respondents, study, execution_of(study, sites))
+    execution = Execution(number=execution_of(study, sites), resumable=ledgers is not None)
+    add_up = partial(federation.add_up, respondents, study, execution)
     result = rehearse_with(study, sites, add_up, show, own)
     if out is not None:
         write_results(Path(out), result)

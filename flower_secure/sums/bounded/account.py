@@ -34,7 +34,7 @@ class ExecutionAccount:
         """Charge for a noised vector, and return it, or the one that this occasion had before.
 
         A coordinator can fake a crash, so a repeat must get no fresh noise for free. `occasion`
-        names the asks and the whole cohort, and is None for a sum that may lack a site.
+        names the asks and the whole cohort, and is None for a sum that cannot be repeated.
         """
         name = self._name
         if (ledger := self.gate.rules.ledger) is None:

@@ -8,7 +8,7 @@ import numpy as np
 from flower_secure.errors import Refusal, RoundError, SettingError
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.summing import require_sites
-from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
 from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk, choose_bits, step_size
 from flower_secure.sums.coordinator import Call, Coordinator, Needs
 from flower_secure.sums.round import Round
@@ -18,7 +18,7 @@ def add_up(
     coordinator: Coordinator,
     call: Call,
     inquiry: Inquiry,
-    execution: int,
+    execution: Execution,
     asks: Sequence[Ask],
     min_sites: int | None = None,
 ) -> Steps[list[Sum]]:

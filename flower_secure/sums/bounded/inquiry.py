@@ -12,7 +12,7 @@ from pydantic import Field
 
 from flower_secure.errors import Refusal
 from flower_secure.privacy.terms import Positive
-from flower_secure.protocol.messages import Count
+from flower_secure.protocol.messages import Count, SiteId
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.bounded.rows import Floats, Rows, unpack_symmetric
 
@@ -98,6 +98,16 @@ class Protection(Message):
         return self.multiplier * shape.bound / math.sqrt(shape.share * honest)
 
 
+class Execution(Message):
+    """One carrying-out of an inquiry, whose budget its sums share.
+
+    In a `resumable` one every site keeps what it sent, so that a later run can repeat a sum.
+    """
+
+    number: SiteId
+    resumable: bool = False
+
+
 class Inquiry(Protocol):
     """A series of bounded sums under one budget, as both sides know it beforehand."""
 
@@ -144,15 +154,12 @@ class Respondent:
         Whether it tells patients apart by their ids, and does not take each row for one.
     about
         Names that the ledger records with an exact answer.
-    execution
-        The only execution that the site takes part in, if it has approved just one.
     """
 
     inquiry: Inquiry
     part: Callable[[Ask], Part]
     has_ids: bool
     about: Sequence[str] = ()
-    execution: int | None = None
 
     def total(self, ask: Ask, shape: Shape) -> Floats:
         """Sum the rows for an ask: under DP with each patient clipped. It has no noise yet."""

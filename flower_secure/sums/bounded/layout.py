@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 
 from flower_secure.encoding.ranges import fitting_bits
 from flower_secure.errors import Refusal
-from flower_secure.protocol.messages import Bytes32, SiteId, site_limit
+from flower_secure.protocol.messages import Bytes32, site_limit
 from flower_secure.protocol.wire import Blob, Message
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Protection, Shape
 
 MOST_PATIENTS = 1 << 24
 """The scale allows for this many patients at a site, so that it says nothing of the real number."""
@@ -53,8 +53,7 @@ class BoundedLayout(Message):
     """Asks that share one sum. With none, it asks only whether a site admits the inquiry."""
 
     inquiry: Bytes32
-    execution: SiteId
-    """Names one carrying-out of the inquiry, which may span several runs."""
+    execution: Execution
     asks: Annotated[tuple[WrittenAsk, ...], Field(max_length=_MOST_ASKS)]
     bits: int
     sites: int

@@ -85,8 +85,9 @@ class BoundedWork(Work[BoundedLayout]):
         inquiry, protection = respondent.inquiry, respondent.inquiry.protection
         if inquiry.digest != self.layout.inquiry:
             raise Refusal("wrong-inquiry", "the sum is for other settings than this site has")
-        if respondent.execution not in (None, self.layout.execution):
-            raise Refusal("not-approved", "the site has approved another execution of this plan")
+        if self.layout.execution.resumable and gate.rules.ledger is None:
+            # Repeats would average this site's share of noise away, at no charge to the others.
+            raise Refusal("no-ledger", "a sum that may be repeated needs a ledger at every site")
         if gate.rules.metrics is not None and inquiry.name not in gate.rules.metrics:
             raise Refusal("not-allowed", f"the policy's metrics do not list {inquiry.name!r}")
         if protection.epsilon is None:
@@ -119,7 +120,7 @@ class BoundedWork(Work[BoundedLayout]):
             words = _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites))
         except Exception as error:
             raise gate.failure(error) from None
-        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution)
+        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution.number)
         if inquiry.protection.epsilon is None:
             account.note_exact(asks, _cohort_of(plan))
             exact = Exact(words, "analysis", [inquiry.name, *respondent.about])
@@ -129,7 +130,7 @@ class BoundedWork(Work[BoundedLayout]):
 
     def _occasion(self, plan: Plan | None) -> str | None:
         """Name the asks and the whole cohort, in a way that outlasts the run."""
-        if plan is None or not self.has_everyone(plan):
+        if not (self.layout.execution.resumable and self.has_everyone(plan)):
             return None
         asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
         return hashlib.sha256(asked + _cohort_of(plan)).hexdigest()
