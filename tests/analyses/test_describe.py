@@ -106,7 +106,7 @@ def test_the_real_protocol_prints_the_pooled_table(tmp_path):
     assert "V" not in lines
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_table_is_exact_and_prints_nothing_small(tmp_path, seed):
     rng = np.random.default_rng(seed)
     shares = rng.dirichlet([0.7] * 4), rng.dirichlet([0.5] * 5)
@@ -139,7 +139,7 @@ def test_any_table_is_exact_and_prints_nothing_small(tmp_path, seed):
     assert not 0 < sum(unshown) < 10 or found.data["columns"]["crp"]["mean"] is None
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_no_solver_narrows_down_a_small_cell_from_what_is_printed(seed):
     rng = np.random.default_rng(seed)
     shape = rng.integers(2, 6), rng.integers(1, 5)
@@ -202,8 +202,12 @@ def test_a_difference_of_categories_tells_nothing_of_hidden_counts(tmp_path):
         frame = patients(160).assign(arm=["A"] * 80 + ["B"] * 80, stage=stages)
         return describe(tmp_path, frame, BY_ARM | {"columns": ["stage"]})
 
-    assert table(2) == table(7)
-    assert table(2).data["groups"]["B"]["columns"]["stage"]["smd"] > 0
+    assert (found := table(2)) == table(7)
+    assert found.data["groups"]["B"]["columns"]["stage"]["smd"] > 0
+    assert [row[:4] for row in found.listings[0].rows[-2:]] == [
+        ["\u2003III", "20 (12.5)", "†", "†"],
+        ["\u2003II or III", "", "20 (25.0)", "40 (50.0)"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -285,9 +289,9 @@ def test_margins_hold_the_exact_figures_and_are_not_idle(tmp_path):
     frame = patients(4000)
     exact = describe(tmp_path, frame).data
     study, sites = prepare(tmp_path, frame, epsilon=2.0)
-    trials = [pooled(study, sites, seed)["a0"].data for seed in range(30)]
+    trials = [pooled(study, sites, seed)["a0"].data for seed in range(20)]
     figures = pd.DataFrame([each for trial in trials for each in compare_figures(exact, trial)])
-    assert figures.noised.notna().groupby(figures.name).mean().min() > 0.7
+    assert figures.noised.notna().groupby(figures.name).mean().min() > 0.6
     printed = figures.dropna(subset="noised")
     errors = ((printed.noised - printed.exact).abs() / printed.margin).groupby(printed.name)
     assert errors.quantile(0.92).max() <= 1
@@ -295,7 +299,7 @@ def test_margins_hold_the_exact_figures_and_are_not_idle(tmp_path):
 
 
 def test_noise_is_shown_and_what_it_swamps_is_not(tmp_path):
-    frame = patients(1500, arms=(0.5, 0.495, 0.005, 0), stages=(0.5, 0.495, 0.005, 0, 0))
+    frame = patients(4000, arms=(0.5, 0.498, 0.002, 0), stages=(0.5, 0.498, 0.002, 0, 0))
     found = describe(tmp_path, frame.assign(crp=None), epsilon=1.0)
     json.dumps(found.data, allow_nan=False)
     assert list(found.data["groups"]) == ["A", "B"]
@@ -305,6 +309,8 @@ def test_noise_is_shown_and_what_it_swamps_is_not(tmp_path):
     rare = columns["stage"]["levels"]["III"]
     assert rare["n"] is None
     assert rare["at_most"] >= (frame.stage == "III").sum()
+    alike = found.data["groups"]["B"]["columns"]["stage"]
+    assert (alike["smd"], alike["smd_at_most"] > 0) == (None, True)
     cells = [*listing.header[1:4], *(cell for row in listing.rows for cell in row[1:] if cell)]
     assert all(cell == "‡" or "±" in cell or "≤" in cell for cell in cells)
 

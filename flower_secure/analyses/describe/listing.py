@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from flower_secure.analyses.describe.summary import Count, Estimate, Group, Summary, TableOne
 from flower_secure.analyses.design import number_scale
 from flower_secure.analyses.findings import Listing
+from flower_secure.analyses.statistics import MISSING
 from flower_secure.tables.schema import Column
 
 # An em space, which a page does not collapse.
@@ -31,7 +32,7 @@ def list_table(
         lay_out = _number_rows if column.type == "number" else _category_rows
         first, *rest = lay_out(column, groups, summaries, mark)
         absent = _SWAMPED if least is None else _NONE
-        rows.append([*first, *(_show(g.summaries[at]["smd"], 2, absent) for g in compared)])
+        rows.append([*first, *(_show_difference(g.summaries[at], absent) for g in compared)])
         rows += [[*row, *[""] * len(compared)] for row in rest]
     notes = ["Percentages are of all the patients in the group, with or without a value."]
     if compared:
@@ -41,7 +42,7 @@ def list_table(
     if least is None:
         notes.append(
             "± is the privacy noise, not sampling error: 19 times in 20 the figure without noise "
-            "is within it, and counts need not add up. ≤ is a limit for a count that cannot be "
+            "is within it, and counts need not add up. ≤ is a limit for a figure that cannot be "
             f"told from 0. Numbers are clipped to their ranges. {_SWAMPED} Swamped by the noise."
         )
     elif any(_HIDDEN in cell for row in rows for cell in row[1:]):
@@ -77,10 +78,23 @@ def _category_rows(
     yield [f"{column.name}, n (%)", *[""] * len(groups)]
     for at, level in enumerate(column.levels):
         yield from _count_row(level, [summary.levels[at] for summary in summaries], mark)
-    yield from _count_row("(missing)", [summary.missing for summary in summaries], mark)
-    if any(hidden := [summary.hidden for summary in summaries]):
-        texts = ("" if count is None else _show_count(count, mark) for count in hidden)
-        yield [f"{_INDENT}{_HIDDEN} together", *texts]
+    yield from _count_row(MISSING, [summary.missing for summary in summaries], mark)
+    joined = [summary.hidden for summary in summaries]
+    if any(count and count.percent.value < 100 for count in joined):
+        names, *others = {_hidden_names(column, each) for each in summaries if each.hidden}
+        label = " or ".join(names) if len(names) == 2 and not others else f"{_HIDDEN} together"
+        yield [_INDENT + label, *(_show_count(count, mark) if count else "" for count in joined)]
+
+
+def _hidden_names(column: Column, summary: Summary) -> tuple[str, ...]:
+    pairs = zip([*column.levels, MISSING], [*summary.levels, summary.missing], strict=True)
+    return tuple(name for name, count in pairs if not count.n.is_known)
+
+
+def _show_difference(summary: Summary, absent: str) -> str:
+    if (limit := summary["smd_at_most"]).is_known:
+        return f"≤ {limit.value:.2f}"
+    return _show(summary["smd"], 2, absent)
 
 
 def _count_row(label: str, counts: Sequence[Count], mark: str) -> Iterator[list[str]]:

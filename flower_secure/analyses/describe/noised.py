@@ -142,6 +142,10 @@ class NoisedMethod:
             else:
                 difference = differences.of_shares(pair, noise)
             is_told = 0 < difference.margin <= _WIDEST_DIFFERENCE
+            if is_told and column.type == "category" and difference.value < difference.margin:
+                # Noise alone makes a distance, which would read as an imbalance.
+                own.figures["smd_at_most"] = Estimate(difference.value + difference.margin)
+                is_told = False
             own.figures["smd"] = difference if is_told else Estimate()
 
     def _warnings(self, told: list[int]) -> list[str]:

@@ -51,7 +51,7 @@ def windows_at(depth: int) -> int:
 def histograms(points: Floats, windows: Floats, depth: int) -> Floats:
     """Count the points in each of these bins of the depth before, cut into `BINS` parts."""
     edges = (windows[:, None] * BINS + np.arange(BINS + 1)) * BINS ** (DEPTH - 1 - depth)
-    return np.diff(np.searchsorted(np.sort(points), edges)).astype(np.float64)
+    return np.asarray(np.diff(np.searchsorted(np.sort(points), edges)), np.float64)
 
 
 class Search:

@@ -39,7 +39,8 @@ def hide_small(counts: Floats, least: int) -> Hidden:
     is small. A small cell could then be any of more than `least` numbers.
     """
     small, totals = _is_small(counts, least), counts.sum(axis=1)
-    values, groups, sizes = small.any(axis=1), small.any(axis=0), counts.sum(axis=0)
+    values, groups = np.asarray(small.any(axis=1)), np.asarray(small.any(axis=0))
+    sizes = counts.sum(axis=0)
     # What joins is a large cell, as the small are all inside already, so one is enough for a line.
     for group in np.flatnonzero(groups):
         if counts[values, group].sum() < least:
