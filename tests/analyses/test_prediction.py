@@ -98,6 +98,7 @@ def test_a_noised_model_is_near_the_pooled_one_in_nine_sums(private):
 
 
 @pytest.mark.parametrize(("base", "strength"), [(-1, 3), (-5, 1.5)])
+@pytest.mark.slow
 def test_a_strong_noised_model_is_calibrated(tmp_path, base, strength):
     frame = patients(6000, base=base, strength=strength)
     study, sites = load(tmp_path, frame, RISK | {"held-out": 0}, epsilon=5.0)
@@ -208,6 +209,7 @@ def test_the_outcome_is_no_covariate(tmp_path):
         load(tmp_path, frame, RISK | {"covariates": ["age", "died"]})
 
 
+@pytest.mark.slow
 def test_a_useless_model_is_called_no_better_than_chance_before_and_after(tmp_path, private):
     study, sites = load(tmp_path, patients(3000, strength=0), RISK, epsilon=1.0)
     assert "no better than chance" in pooled(study, sites)["a0"].warnings[0]
@@ -219,6 +221,7 @@ def test_a_useless_model_is_called_no_better_than_chance_before_and_after(tmp_pa
 
 @pytest.mark.parametrize(("held_out", "why"), [(0, "held-out is 0"), (0.02, "Too few held-out")])
 @pytest.mark.parametrize("epsilon", ["exact", 1.0])
+@pytest.mark.slow
 def test_a_model_that_is_not_validated_has_no_auc(tmp_path, held_out, why, epsilon):
     study, sites = load(tmp_path, patients(700), RISK | {"held-out": held_out}, epsilon=epsilon)
     found = pooled(study, sites)["a0"]
@@ -242,6 +245,7 @@ def test_curves_find_a_bend_and_the_saved_model_gives_the_same_risks(tmp_path, e
     assert scores["risk"][::3].to_numpy() == pytest.approx(risks, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_the_comparison_refits_each_of_the_largest_sites_alone_and_left_out(tmp_path):
     frame = patients(1500).assign(site=np.minimum(np.arange(1500) // 40, 11))
     study, sites = load(tmp_path, frame, RISK, site_column="site")
@@ -257,6 +261,7 @@ def test_the_comparison_refits_each_of_the_largest_sites_alone_and_left_out(tmp_
 
 
 @pytest.mark.parametrize("epsilon", ["exact", 1.0])
+@pytest.mark.slow
 def test_a_rehearsal_with_a_site_of_three_leaves_each_site_its_own_figures(tmp_path, epsilon):
     frame = patients(1503).assign(site=np.arange(1503) // 750)
     result = rehearse(tmp_path, frame, RISK, epsilon=epsilon, site_column="site")
