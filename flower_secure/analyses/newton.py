@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.newton_moves import MOST_OTHERS, other_moves
 from flower_secure.analyses.terms import INTERCEPT
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.rows import (
@@ -20,8 +21,7 @@ from flower_secure.sums.bounded.rows import (
     unpack_symmetric,
 )
 
-_LENGTHS = (1.0, 1 / 8, 1 / 2, 1.5, 3.0, 10.0)
-MOST_POINTS = len(_LENGTHS)
+MOST_POINTS = 1 + MOST_OTHERS
 """The most coefficient vectors that one sum is asked about."""
 # As a root mean square change in the linear predictor.
 _LONGEST_STEP = 4.0
@@ -104,10 +104,12 @@ def maximise(
     usual = first.information if usual is None else usual
     require_independent(first.information, names, usual)
     point, here, reach, before = start, first, 1.0, np.inf
+    earlier = None
     for step in [*steps[1:], None]:
         if (best := _best(found, here)) is None:
             reach /= 64
         else:
+            earlier = (points[best] - point, here.information)
             point, here, reach = points[best], require_summed(found[best]), 1.0
         covariance = invert(here.information)
         move = covariance @ here.score
@@ -121,7 +123,8 @@ def maximise(
             break
         is_close = best == 0 and left < min(1, before / 10) < before < np.inf
         move *= reach / max(1, length / _LONGEST_STEP)
-        points = [point + t * move for t in (_LENGTHS[:1] if is_close else _LENGTHS)]
+        others = [] if is_close else other_moves(move, here.information, usual, earlier)
+        points = [point + each for each in (move, *others)]
         found, before = (yield from evaluate(step, points)), left
     _require_finite(covariance, usual, names, _NEARLY_SEPARATED)
     raise AnalysisError(

@@ -236,7 +236,7 @@ def test_wrong_keys_are_named(tmp_path, keys, named):
     [
         (0, "point 0", []),
         (1, "", [1.0]),
-        (2, "point 6", [0.0] * 9),
+        (2, "point 99", [0.0] * 9),
         (2, "point 0", [0.0] * 8),
         (2, "point 0", [1e13] * 9),
         (10, "point 0", [0.0] * 9),
