@@ -63,6 +63,16 @@ def repeated(family: str, rng: np.random.Generator, patients: int) -> Generated:
     return draw(family, rng, terms, [0.4, 0.5, -0.3, 0.2], -1.0, owners, frailty)
 
 
+def uneven(family: str, rng: np.random.Generator, patients: int) -> Generated:
+    """Heavy-tailed covariates, a rare level, and outcomes whose skew grows with a covariate."""
+    numbers = rng.standard_t(5, (patients, 3)).clip(-6, 6)
+    numbers[:, 1] += numbers[:, 0]
+    terms = np.c_[numbers, rng.random((patients, 3)) < (0.5, 0.2, 0.05)]
+    shapes = np.where(terms[:, 3], 1.0, 4.0)
+    effects = [0.6, -0.25, 0.3, 1.0, -0.8, 1.2]
+    return draw(family, rng, terms, effects, -2.5, frailty=rng.gamma(shapes, 1 / shapes))
+
+
 def draw(
     family: str,
     rng: np.random.Generator,

@@ -6,18 +6,26 @@ and adds no bias. The first steps find the neighbourhood, and the last ones are 
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.noised_estimate import (
+    INFORMATION,
+    PRODUCTS,
+    SCALE,
+    SCORE,
+    Average,
+    NoisedEstimate,
+)
 from flower_secure.analyses.noised_family import Cases, Family, Placed, by_patient
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Dense, Floats, Outer, Rows, symmetric_length
 from flower_secure.tables.table import Table
 
-SCORE, INFORMATION, PRODUCTS, SCALE = "score", "information", "products", "scale"
+__all__ = ["MOST_DEVIATIONS", "STEPS", "NoisedEstimate", "NoisedFit"]
+
 _SHARES = (
     {SCORE: 0.02, INFORMATION: 0.04, SCALE: 0.01},
     {SCORE: 0.03, INFORMATION: 0.03, SCALE: 0.01},
@@ -30,58 +38,20 @@ STEPS, _AVERAGED_FROM = len(_SHARES), 3
 MOST_DEVIATIONS = 3.0
 """A family with a scale clips its residuals at about so many deviations."""
 _LARGEST = 1e9
-# A direction is weak if its information is under so many times what noise alone could give it.
-_WEAK = 2.0
-
-
-@dataclass(frozen=True, eq=False)
-class NoisedEstimate:
-    """Coefficients of the standardised terms.
-
-    Attributes
-    ----------
-    covariance
-        From sampling, with each patient as one cluster, and from the noise.
-    weak_covariance
-        The part of it from directions whose information the noise swamps.
-    has_settled
-        Whether the last step was no longer than the noise explains.
-    clipped
-        The share of patients whose residual was clipped, in a family with a scale.
-    """
-
-    coefficients: Floats
-    covariance: Floats
-    weak_covariance: Floats
-    has_settled: bool
-    clipped: float
-
-    def in_units(self, change: Floats) -> Self:
-        """Give the estimate of `change @ coefficients`."""
-        return replace(
-            self,
-            coefficients=change @ self.coefficients,
-            covariance=change @ self.covariance @ change.T,
-            weak_covariance=change @ self.weak_covariance @ change.T,
-        )
-
-    @property
-    def is_swamped(self) -> np.typing.NDArray[np.bool_]:
-        """Mark the terms whose variance cannot be told, and which may have no interval."""
-        return np.asarray(np.diag(self.weak_covariance) > 0.5 * np.diag(self.covariance))
 
 
 @dataclass(frozen=True, eq=False)
 class _Point:
-    """An ask's parameters. `information` is a usual patient's."""
+    """An ask's parameters. `information` is a usual patient's, and `room` widens the bounds."""
 
     coefficients: Floats
     whitening: Floats
     information: float
     scale: float
+    room: float = 1.0
 
     def pack(self) -> Floats:
-        sizes = [self.information, self.scale]
+        sizes = [self.information, self.scale, self.room]
         return np.concatenate([self.coefficients, self.whitening.ravel(), sizes])
 
 
@@ -115,18 +85,15 @@ class NoisedFit:
         point = _Point(start, np.eye(self.size), _within(information), _within(scale))
         for step in range(_AVERAGED_FROM):
             sums = yield from self._ask(step, point)
+            multiplier = sums[SCORE].deviation / self._bounds(point)[0]
+            multiplier *= self._shares[step][SCORE] ** 0.5
             point = self._approach(point, sums, patients)
-        points, averaged = [], []
+        point, steps = self._widened(point, multiplier, patients), []
         for step in range(_AVERAGED_FROM, STEPS):
-            points.append(point.coefficients)
-            averaged.append((yield from self._ask(step, point)))
-            values, vectors, _ = _floored([sums[INFORMATION] for sums in averaged])
-            axes = point.whitening.T @ vectors
-            weights, noise = _precisions([sums[SCORE] for sums in averaged])
-            score = weights @ np.array([sums[SCORE].values for sums in averaged])
-            target = weights @ np.array(points) + axes @ (vectors.T @ score / values)
-            point = self._moved(point, target - point.coefficients, axes, values, patients)
-        return self._conclude(point, target, points[-1], averaged, noise, patients)
+            steps.append((point.coefficients, (yield from self._ask(step, point))))
+            average = Average.of_agreeing(steps, point.whitening)
+            point = self._moved(point, average)
+        return average.estimate(patients, steps[0][1][INFORMATION])
 
     def shape(self, ask: Ask) -> Shape:
         """Describe an ask's sum, or refuse it."""
@@ -167,13 +134,14 @@ class NoisedFit:
 
     def _read(self, ask: Ask) -> _Point:
         given, size = ask.parameters, self.size
-        require_ask(len(given) == size + size**2 + 2 and bool((np.abs(given) <= _LARGEST).all()))
-        require_ask(bool((given[-2:] >= 1 / _LARGEST).all()))
-        return _Point(given[:size], given[size:-2].reshape(size, size), *map(float, given[-2:]))
+        require_ask(len(given) == size + size**2 + 3 and bool((np.abs(given) <= _LARGEST).all()))
+        require_ask(bool((given[-3:] >= 1 / _LARGEST).all()))
+        return _Point(given[:size], given[size:-3].reshape(size, size), *map(float, given[-3:]))
 
     def _bounds(self, point: _Point) -> tuple[float, float]:
         reach = self.family.usual_reach(point.information, point.scale)
-        return reach * self.size**0.5, 2 * self.size * point.information
+        information = (1.5 * self.size + 2) * point.information
+        return point.room * reach * self.size**0.5, point.room**2 * information
 
     def _ask(self, step: int, point: _Point) -> Coordination[dict[str, Sum]]:
         parts = self._shares[step]
@@ -182,65 +150,39 @@ class NoisedFit:
 
     def _approach(self, point: _Point, sums: dict[str, Sum], patients: float) -> _Point:
         """Take a Newton step, and whiten by the information that it found."""
-        values, vectors, _ = _floored([sums[INFORMATION]])
-        axes = point.whitening.T @ vectors
-        move = axes @ (vectors.T @ sums[SCORE].values / values)
-        point = self._moved(point, move, axes, values, patients)
-        total = _intercept_information(axes, values)
-        whitening = (axes * np.sqrt(total / values)).T
+        found = Average([(point.coefficients, sums)], point.whitening, is_rough=True)
         scale = point.scale
         if self.family.least_scale is not None:
-            squares = max(sums[SCALE].values[0], 0) + sums[SCALE].deviation
+            squares = max(sums[SCALE].values[0], 0) + sums[SCALE].deviation / 2
             scale *= MOST_DEVIATIONS * min(squares / patients, 1) ** 0.5
             scale = max(scale, self.family.least_scale)
-        return _Point(point.coefficients, whitening, _within(total / patients), _within(scale))
+        whitening = (found.axes * np.sqrt(found.total / found.values)).T
+        return replace(
+            self._moved(point, found),
+            whitening=whitening / max(1, np.abs(whitening).max() / _LARGEST * 2),
+            information=_within(found.total / patients),
+            scale=_within(scale),
+        )
 
-    def _moved(
-        self, point: _Point, move: Floats, axes: Floats, values: Floats, patients: float
-    ) -> _Point:
-        along = np.linalg.solve(axes, move)
-        length = np.sqrt(along**2 @ values / _intercept_information(axes, values))
-        move = move / max(1, length / self.family.longest_step)
+    def _widened(self, point: _Point, multiplier: float, patients: float) -> _Point:
+        """Where the noise is small beside sampling error, clip less, and so near the plain fit.
+
+        `multiplier` is the noise, in bounds, of a sum with the whole budget.
+        """
+        sampling = point.scale * (patients * point.information) ** 0.5
+        averaged = sum(parts[SCORE] for parts in self._shares[_AVERAGED_FROM:])
+        # The products' noise grows with the square of the bound, and must stay small too.
+        noise = max(multiplier**2 / averaged, 5 * multiplier / self._shares[-1][PRODUCTS] ** 0.5)
+        spare = sampling / (noise**0.5 * self._bounds(point)[0])
+        if self.family.least_scale is None:
+            return replace(point, room=_within(max(1, spare / 2) ** 0.6))
+        scale, room = point.scale * max(1, 1.5 * spare) ** 0.5, max(1, spare / 2) ** 0.25
+        return replace(point, scale=_within(scale), room=_within(room))
+
+    def _moved(self, point: _Point, found: Average) -> _Point:
+        move = found.target - point.coefficients
+        move /= max(1, found.length(move) / self.family.longest_step)
         return replace(point, coefficients=(point.coefficients + move).clip(-_LARGEST, _LARGEST))
-
-    def _conclude(
-        self,
-        point: _Point,
-        target: Floats,
-        last: Floats,
-        averaged: list[dict[str, Sum]],
-        noise: float,
-        patients: float,
-    ) -> NoisedEstimate:
-        values, vectors, floor = _floored([sums[INFORMATION] for sums in averaged])
-        axes, final = point.whitening.T @ vectors, averaged[-1]
-        sizes, directions = np.linalg.eigh(vectors.T @ final[PRODUCTS].matrix() @ vectors)
-        middle = (directions * (sizes.clip(0) + noise**2)) @ directions.T
-        inverse = axes / values
-        weak = inverse * (values < _WEAK * floor)
-        surprise = np.sum(final[SCORE].values ** 2) / final[SCORE].deviation ** 2
-        has_settled = bool(surprise < 4 * self.size + 30)
-        clipped = final[SCALE].values[1] / patients if SCALE in final else 0.0
-        covariances = (each @ middle @ each.T for each in (inverse, weak))
-        return NoisedEstimate(target, *covariances, has_settled, float(clipped))
-
-
-def _precisions(sums: list[Sum]) -> tuple[Floats, float]:
-    """Return the weights of the best average of sums, and its noise."""
-    precisions = np.array([each.deviation for each in sums]) ** -2.0
-    return precisions / precisions.sum(), float(precisions.sum() ** -0.5)
-
-
-def _floored(sums: list[Sum]) -> tuple[Floats, Floats, float]:
-    """Average matrices, and raise the eigenvalues to a floor: the most that noise alone gives."""
-    weights, noise = _precisions(sums)
-    values, vectors = np.linalg.eigh(np.tensordot(weights, [each.matrix() for each in sums], 1))
-    floor = noise * (2 * len(values)) ** 0.5
-    return np.maximum(values, floor), vectors, floor
-
-
-def _intercept_information(axes: Floats, values: Floats) -> float:
-    return float(np.linalg.inv(axes)[:, 0] ** 2 @ values)
 
 
 def _within(size: float) -> float:

@@ -132,7 +132,7 @@ class Poisson(Family):
         residuals, deviations = outcome - means, scale * np.sqrt(means)
         reach = self._reach(deviations, scale)
         information = means * reach / np.maximum(-residuals, reach)
-        pearson = MOST_DEVIATIONS * residuals / reach
+        pearson = residuals / deviations
         return Moments(residuals.clip(-reach, reach), reach, information, means, pearson)
 
     def usual_reach(self, information: float, scale: float) -> float:

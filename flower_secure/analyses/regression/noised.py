@@ -22,7 +22,7 @@ _COUNTS_SHARE, _MEANS_SHARE = 0.02, 0.01
 _OTHER, _EVENT, _LEFT_OUT = range(3)
 # How far the first sum follows a linear outcome, in spreads, and an exposure's logarithm.
 _SPREADS, _LOG_RANGE = 4.0, 12.0
-_MANY_CLIPPED = 0.02
+_MANY_CLIPPED, _EXTREME = 0.005, math.log(20)
 _REMEDY = "give this analysis more of the budget, use fewer terms, or run an exact study"
 
 
@@ -135,6 +135,13 @@ class NoisedMethod:
             warnings.append(
                 f"There is no estimate for {', '.join(lost)}: the noise swamps the information, as "
                 "with a rare or empty level, collinear covariates or separation."
+            )
+        is_level = np.array([False, *(c.type == "category" for c in self.model.design.sources)])
+        is_extreme = is_level & ~estimate.is_swamped & (np.abs(values) > _EXTREME)
+        if self.model.family.is_ratio and is_extreme.any():
+            warnings.append(
+                f"The ratio for {self.model.names[is_extreme.argmax()]!r} is so far from 1 that "
+                "the noise could hide separation. The true one may lie beyond its interval."
             )
         if estimate.clipped > _MANY_CLIPPED:
             warnings.append(
