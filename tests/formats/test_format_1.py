@@ -168,7 +168,12 @@ OPENERS = {
 }
 
 
-NEWEST = {"head.safetensors": 2, "ledger.db": 2, "sum.transcript": wire.VERSION}
+NEWEST = {
+    "head.safetensors": 2,
+    "model.safetensors": 2,
+    "ledger.db": 2,
+    "sum.transcript": wire.VERSION,
+}
 
 
 def raise_version(path):
