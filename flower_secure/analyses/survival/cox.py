@@ -9,9 +9,7 @@ from flower_secure.analyses.survival.life_table import from_the_end
 from flower_secure.sums.bounded.rows import (
     Floats,
     Indices,
-    pack_symmetric,
-    symmetric_length,
-    unpack_symmetric,
+    symmetric_length
 )
 
 _MOST_BINS = 50
@@ -69,17 +67,17 @@ class RiskSets:
     ) -> Floats:
         """At each point, sum each risk set's risks times the products of 1 and the terms."""
         shares, merged = self._shares[events.astype(np.intp), bins], self._merged[bins]
-        size = terms.shape[1] + 1
-        later = np.zeros((len(points), size, size))
-        sets = np.empty((len(points), len(self.events), symmetric_length(size)))
+        rows, columns = np.triu_indices(terms.shape[1] + 1)
+        later = np.zeros((len(points), len(rows)))
+        sets = np.empty((len(points), len(self.events), len(rows)))
         for number in reversed(range(len(self.events))):
             leaving = np.flatnonzero(merged == number)
             vectors = np.column_stack([np.ones(len(leaving)), terms[leaving]])
-            for at, point in enumerate(points):
-                weighted = vectors.T * np.exp(vectors[:, 1:] @ point)
-                within = (weighted * shares[leaving]) @ vectors
-                sets[at, number] = pack_symmetric(later[at] + within)
-                later[at] += weighted @ vectors
+            risks = np.exp(points @ vectors[:, 1:].T)
+            weights = np.vstack([risks * shares[leaving], risks])
+            products = np.array([(vectors.T * each) @ vectors for each in weights])
+            within, whole = np.split(products[:, rows, columns], 2)
+            sets[:, number], later = later + within, later + whole
         return sets.reshape(len(points), -1)
 
     def derivatives(self, total: Floats, of_events: Floats, coefficients: Floats) -> Derivatives:
@@ -87,7 +85,10 @@ class RiskSets:
 
         `extra` is the log of each risk set's mean risk.
         """
-        sets = np.array([unpack_symmetric(each) for each in total.reshape(len(self.events), -1)])
+        size = len(coefficients) + 1
+        rows, columns = np.triu_indices(size)
+        sets = np.empty((len(self.events), size, size))
+        sets[:, rows, columns] = sets[:, columns, rows] = total.reshape(len(sets), -1)
         sizes = sets[:, 0, 0].clip(1e-300)
         means = sets[:, 0, 1:] / sizes[:, None]
         squares = np.tensordot(self.events / sizes, sets[:, 1:, 1:], 1)

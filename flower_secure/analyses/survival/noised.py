@@ -1,11 +1,13 @@
 """Survival under DP: one histogram for the curves and the test, then `NoisedFit`."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.findings import show_count
+from flower_secure.analyses.noised_family import Cases
 from flower_secure.analyses.noised_fit import STEPS, NoisedFit
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.survival.follow_up import FollowUp
@@ -38,6 +40,7 @@ class NoisedSurvival:
         if has_ids:
             self._first[REPEATED] = Shape(1, 1.0, _REPEATED_SHARE)
         self._fit_share = rest - share
+        self._kept: WeakKeyDictionary[Table, tuple[bytes, Cases]] = WeakKeyDictionary()
 
     def coordinate(self) -> Coordination[Outcome]:
         """Ask for the sums, and work out the figures."""
@@ -90,12 +93,11 @@ class NoisedSurvival:
 
     def contribute(self, ask: Ask, table: Table) -> Rows:
         """Give each patient's part, in the row of their spell."""
-        spells, design = self.follow_up.spells(table), self.follow_up.design
         if ask.step > 0:
             clock, rest = Clock.unpack(ask.parameters)
-            terms = (spells.terms - design.centres) / design.spreads
-            cases = clock.cases(spells, terms, self.follow_up.horizon)
+            cases = self._cases(clock, table)
             return self._fit(clock).contribute(replace(ask, parameters=rest), table, cases)
+        spells = self.follow_up.spells(table)
         places, amounts = np.full((len(table), 2), -1), np.ones((len(table), 2))
         if ask.part == REPEATED:
             places[spells.repeated, 0] = 0
@@ -104,6 +106,15 @@ class NoisedSurvival:
         places[spells.incomplete, 0] = self._first[TIMES].length + _INCOMPLETE
         places[spells.negative, 0] = self._first[TIMES].length + _NEGATIVE
         return Bins(places, amounts)
+
+    def _cases(self, clock: Clock, table: Table) -> Cases:
+        """Every step has the same clock, so the cases are made once."""
+        key = clock.pack(np.zeros(0)).tobytes()
+        if table not in self._kept or self._kept[table][0] != key:
+            spells, design = self.follow_up.spells(table), self.follow_up.design
+            terms = (spells.terms - design.centres) / design.spreads
+            self._kept[table] = key, clock.cases(spells, terms, self.follow_up.horizon)
+        return self._kept[table][1]
 
     def _fit(self, clock: Clock) -> NoisedFit:
         return NoisedFit(Hazards(), len(clock.cuts) + len(self._terms), 1, self._fit_share)
