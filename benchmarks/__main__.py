@@ -8,7 +8,7 @@ import time
 from benchmarks.figures import BENCHMARKS, ROOT
 
 # The figures of those that follow BENCHMARKS stand on other pages of the docs.
-NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy", "table_one", "study_prediction")
+NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy", "table_one", "study_prediction", "survival")
 
 
 def main() -> None:

@@ -6,11 +6,7 @@ from numpy.typing import NDArray
 from flower_secure.analyses.newton import Derivatives
 from flower_secure.analyses.survival.grid import merge_by_events
 from flower_secure.analyses.survival.life_table import from_the_end
-from flower_secure.sums.bounded.rows import (
-    Floats,
-    Indices,
-    symmetric_length
-)
+from flower_secure.sums.bounded.rows import Floats, Indices, symmetric_length
 
 _MOST_BINS = 50
 
