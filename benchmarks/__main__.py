@@ -8,7 +8,8 @@ import time
 from benchmarks.figures import BENCHMARKS, ROOT
 
 # The figures of those that follow BENCHMARKS stand on other pages of the docs.
-NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy", "table_one", "study_prediction", "survival")
+STUDIES = ("table_one", "regression_exact", "regression_coverage", "study_prediction", "survival")
+NAMES = (*BENCHMARKS, "dp_step", "advise_accuracy", *STUDIES)
 
 
 def main() -> None:

@@ -113,9 +113,9 @@ def maximise(
             point, here, reach = points[best], require_summed(found[best]), 1.0
         covariance = invert(here.information)
         move = covariance @ here.score
-        left = float(np.sqrt(max(move @ here.score, 0)))
+        left = max(float(move @ here.score), 0) ** 0.5
         _require_finite(covariance, usual, names, _SEPARATED)
-        length = float(np.sqrt(max(move @ usual @ move, 0) / weight))
+        length = (max(float(move @ usual @ move), 0) / weight) ** 0.5
         # Under separation the gain vanishes too, but the steps stay long.
         if left < precision * (100 if step is None else 1) and length < 1e-4:
             return Solution(point + move, covariance, here)

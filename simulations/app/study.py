@@ -26,9 +26,11 @@ from flower_secure.simulations.app.settings import (
     NO_LEDGER,
     STUDY_KEY,
     RunConfig,
-    Settings,
     default_run_config,
 )
+from flower_secure.simulations.app.settings.choices import AUTO
+from flower_secure.simulations.app.settings.declaration import POSITIVE, TEXT
+from flower_secure.simulations.app.settings.declared import Declared
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.strategies import SecureStrategy
 from flower_secure.sums.bounded.inquiry import Execution
@@ -43,7 +45,7 @@ class StudyRun:
     """The plan, and the few settings that it leaves to the run config."""
 
     plan: Path
-    settings: Settings
+    settings: Declared
 
     @classmethod
     def from_run_config(cls, run_config: RunConfig) -> Self:
@@ -52,7 +54,10 @@ class StudyRun:
         for key, value in run_config.items():
             if key not in (STUDY_KEY, *_KEYS) and value != defaults.get(key):
                 raise SettingError(key, value, "left unset in a study, whose plan has its settings")
-        settings = Settings.from_run_config({k: run_config[k] for k in _KEYS if k in run_config})
+        given: dict[str, Any] = {k: run_config[k] for k in _KEYS if run_config.get(k, AUTO) != AUTO}
+        for key, value in given.items():
+            (POSITIVE if key == "ledger-cap" else TEXT).require(key, value)
+        settings = Declared(**{key.replace("-", "_"): value for key, value in given.items()})
         paths = {STUDY_KEY: run_config[STUDY_KEY], "ledger": settings.ledger}
         for key, path in paths.items():
             if path not in (None, NO_LEDGER) and not Path(str(path)).is_absolute():

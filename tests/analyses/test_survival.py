@@ -9,6 +9,7 @@ import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import multivariate_logrank_test
 
+from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.analyses.survival.grid import Grid, merge_by_events
 from flower_secure.errors import FileError, Refusal, SettingError
 from tests.studies import asks_of, load, pooled, rehearse
@@ -227,7 +228,7 @@ def test_a_site_refuses_asks_that_the_plan_does_not_have(tmp_path):
     wrong = [replace(ask, step=ask.step + 1) for ask in asks[:3]]
     wrong += [replace(ask, parameters=np.append(ask.parameters, 0)) for ask in asks[:4]]
     wrong += [replace(fit, part="other"), replace(fit, step=1), replace(fit, step=10)]
-    wrong += [replace(fit, parameters=np.append(given, np.zeros(18)))]
+    wrong += [replace(fit, parameters=np.append(given, np.zeros(3 * MOST_POINTS)))]
     for place, value in [(-1, 1e7), (3, 0), (6, -1), (6, 0.5), (6, 1e9), (slice(6, -3), 0)]:
         wrong.append(replace(fit, parameters=given.copy()))
         wrong[-1].parameters[place] = value

@@ -43,7 +43,10 @@ def test_a_mean_that_meets_them_has_it():
     assert_mean(federation.average(model, results), results)
 
 
-@pytest.mark.parametrize(("rules", "sites"), [({"min_sites": 3}, 6), *((r, 5) for r in UNMET)])
+@pytest.mark.parametrize(
+    ("rules", "sites"),
+    [({"min_sites": 5}, 6), ({"min_sites": 6}, 5), ({"colluders": 3}, 5), (UNMET[2], 5)],
+)
 def test_they_hold_for_a_bounded_sum(tmp_path, rules, sites):
     federation = with_ledgers(Pinned("packed", {6: 2}, min_sites=3), tmp_path, sites=6)
     (total,) = add(demand(federation, **rules), Fixed(LOCAL), sites=6)

@@ -7,6 +7,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.clients.analyses import hand_over
 from flower_secure.strategies import SecretShareStrategy
+from flower_secure.sums.bounded.inquiry import Execution
 from flower_secure.trust.audit.comparing import compare
 from flower_secure.trust.audit.outline import are_close, outline
 from flower_secure.trust.audit.public_files import PublicFiles
@@ -100,6 +101,7 @@ def test_a_query_of_another_cohort_is_pointed_out(tmp_path):
 def test_a_bounded_sum_of_another_cohort_is_pointed_out(tmp_path, second, note):
     def ask(strategy, grid, sites):
         name = "one" if sites == 4 else second
-        strategy.add_up(grid, ConfigRecord({"name": name}), Fixed(EXACT, SHAPES[name]), 1, [Ask()])
+        inquiry, execution = Fixed(EXACT, SHAPES[name]), Execution(number=1)
+        strategy.add_up(grid, ConfigRecord({"name": name}), inquiry, execution, [Ask()])
 
     assert note in ask_twice(tmp_path, ask)

@@ -30,7 +30,7 @@ class Histogram:
         """Give each distinct risk a bin."""
         scores, bins = np.unique(logits, return_inverse=True)
         without, events = (np.bincount(bins, weights * side) for side in (1 - labels, labels))
-        return cls(without, events, expit(scores))
+        return cls(without.astype(float), events.astype(float), expit(scores))
 
     @property
     def sizes(self) -> Floats:
@@ -67,7 +67,7 @@ class Histogram:
             if np.linalg.eigvalsh(hessian)[0] < 1e-6:
                 return None
             gradient = (self.events + self.sizes * errors) @ terms
-            if newton.advance(self.sizes @ losses - self.events @ logits, gradient, hessian):
+            if newton.advance(float(self.sizes @ losses - self.events @ logits), gradient, hessian):
                 without, events = self._variances()
                 scatter = without * errors**2 + events * (1 + errors) ** 2
                 pulls = np.linalg.solve(hessian, terms.T)[1]

@@ -5,6 +5,8 @@ gradients. All of them together are read as noisy measurements of the weights, u
 is learnt for each column. The last sets the intercept, so that the mean risk is right.
 """
 
+import math
+
 import numpy as np
 from scipy.special import expit
 
@@ -129,10 +131,10 @@ class PrivateFit:
         return Dense(parts)
 
     def _bound(self, emphasis: Floats) -> float:
-        return _CLIPPING * float((emphasis * self.scales) ** 2 @ self.features.variances) ** 0.5
+        return _CLIPPING * math.sqrt((emphasis * self.scales) ** 2 @ self.features.variances)
 
     def _plain(self, weights: Floats) -> Floats:
-        return (weights * self.scales).clip(-LARGEST_WEIGHT, LARGEST_WEIGHT)
+        return np.asarray(weights * self.scales).clip(-LARGEST_WEIGHT, LARGEST_WEIGHT)
 
     def _posterior(
         self, hessian: Floats, seen: list[tuple[Floats, Floats, Floats]], prior: Floats

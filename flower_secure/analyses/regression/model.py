@@ -111,6 +111,8 @@ class Model:
             scale = (low + self.highest) / 2, (self.highest - low) / 2 or 1.0
         else:
             scale, self.highest = number_scale(self.outcome), self.outcome.bounds[1]
+        self.centre: float
+        self.spread: float
         self.centre, self.spread = scale if options.family == "linear" else (0.0, 1.0)
         self._samples: WeakKeyDictionary[Table, Sample] = WeakKeyDictionary()
 

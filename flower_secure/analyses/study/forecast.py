@@ -30,6 +30,8 @@ def forecast(study: Study, sites: Sequence[Table]) -> tuple[list[str], dict[str,
         elif noised:
             best, *judged = (analysis.judge(found, included) for found in (exact[name], *noised))
             lines += [f"{name}: {line}" for line in analysis.forecast(best, judged)]
+        else:
+            lines.append(f"{name}: warning: expect no result, or one no better than chance.")
         if errors:
             lines.append(f"{name}: {len(errors)} of {len(trials)} trials failed: {errors[0]}")
     return lines, exact

@@ -75,6 +75,7 @@ def rehearse_with(
     own: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None,
 ) -> StudyResult:
     """Forecast, run and compare. `own` is where the sites put the figures that they keep."""
+    study.protection.require_honest_site(len(sites))
     for note in (note for site in sites for note in site.notes):
         show(note)
     lines, pooled = ([], {}) if study.protection.epsilon is None else forecast(study, sites)

@@ -45,11 +45,14 @@ class Grid:
         staying = np.append(at_risk[1:], censored[-1])
         kept = self._merged(at_risk[0], staying, least)
         halved = np.flatnonzero(survival[: kept.max(initial=-1) + 1] <= 0.5 + 1e-12)
+        middle, low, high = (np.append(1, (survival**each)[kept]) for each in (1, power, 1 / power))
         return Curve(
             at_risk[0],
             events.sum(),
             np.append(0, self.ends[kept]),
-            *(np.append(1, (survival**each)[kept]) for each in (1, power, 1 / power)),
+            middle,
+            low,
+            high,
             np.append(at_risk[0], staying[kept]),
             float(self.ends[halved[0]]) if len(halved) else None,
         )

@@ -60,7 +60,8 @@ class NoisedSurvival:
                 f"there are no events ({self.follow_up.event}) up to the horizon, or too few to "
                 f"tell from the noise: check positive, {_REMEDY}"
             )
-        warnings, terms = [], []
+        warnings = []
+        terms: list[Term] = []
         if lost := [repr(group) for at, group in enumerate(groups) if at not in clear]:
             warnings.append(
                 f"The curves and the test leave out {', '.join(lost)}: there are no patients, or "

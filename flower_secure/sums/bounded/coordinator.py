@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from flower_secure.errors import Refusal, RoundError, SettingError
+from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.summing import require_sites
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
@@ -32,8 +32,7 @@ def add_up(
 
     def sums(current: Round) -> Steps[list[Sum]]:
         sites = len(current.cohort)
-        if protection.noise == "distributed" and protection.colluders >= sites:
-            raise SettingError("colluders", protection.colluders, f"under the {sites} sites")
+        protection.require_honest_site(sites)
         layout = BoundedLayout(
             inquiry=inquiry.digest,
             execution=execution,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from flower_secure.errors import Refusal
+from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.terms import Positive
 from flower_secure.protocol.messages import Count, SiteId
 from flower_secure.protocol.wire import Message
@@ -89,6 +89,11 @@ class Protection(Message):
         from flower_secure.privacy.accounting import calibrate_noise
 
         return calibrate_noise(self.epsilon, self.delta, 1.0, 1)
+
+    def require_honest_site(self, sites: int) -> None:
+        """Refuse so many colluders that nobody is left to add the noise."""
+        if self.noise == "distributed" and self.colluders >= sites:
+            raise SettingError("colluders", self.colluders, f"under the {sites} sites")
 
     def site_deviation(self, shape: Shape, sites: int) -> float:
         """Return the noise that each of this many sites adds."""

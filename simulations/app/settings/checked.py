@@ -81,7 +81,8 @@ class Settings(Declared):
         known = {key_of(field.name): field for field in fields(cls)}
         values = {}
         for key, value in run_config.items():
-            if (key, value) == (STUDY_KEY, AUTO):
+            if key == STUDY_KEY:
+                require_choice(key, value, (AUTO,))
                 continue
             require_choice("setting", key, tuple(known))
             if value != AUTO or known[key].default is not None:

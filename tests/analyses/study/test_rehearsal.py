@@ -204,10 +204,11 @@ def test_no_site_pays_unless_every_ledger_admits_the_whole_plan(tmp_path, patien
     assert spends(ledgers, 2) == []
 
 
-def test_the_forecast_comes_before_any_spend_and_warns_of_chance(tmp_path, patients):
+@pytest.mark.parametrize("epsilon", [0.05, 3.0])
+def test_the_forecast_comes_before_any_spend_and_warns_of_chance(tmp_path, patients, epsilon):
     frame = patients.assign(died=np.random.default_rng(1).permutation(patients.died))[:600]
     lines = []
-    rehearse_study(*write_study(tmp_path, frame, RISK, epsilon=0.05), show=lines.append)
+    rehearse_study(*write_study(tmp_path, frame, RISK, epsilon=epsilon), show=lines.append)
     first_sum = next(at for at, line in enumerate(lines) if line.startswith("Sum 1"))
     assert "no better than chance" in " ".join(lines[:first_sum])
 
