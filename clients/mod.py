@@ -18,6 +18,7 @@ from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Reply, Request
 from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.gate import Exact, Gate
@@ -71,6 +72,7 @@ class SecureMod:
         try:
             request = envelope.read_request(message.content)
             rules = read_rules(context, self._allow, self._min_sites)
+            rules.require_approval()
             if request is not None:
                 return _take_part(message, context, request, call_next, rules, padding)
             _check_plain(message_type, context, rules)
@@ -95,13 +97,18 @@ class SecureMod:
         if rules is not None and code != EXPIRED:
             padding.wait(rules.site.reply_seconds)
         _log_refusal(message_type, code, context, rules)
-        if request is not None and code in (_FILES, EXPIRED):
-            # Unlike an error's reason, a frame reaches a legacy strategy too.
-            declined = Response.to(request.frame, None, Declined(code=code))
-            return _send(Reply(declined.frame), request, message)
-        reason = f"{code}: {_ONLY_SUMS}" if code == "plain-request" else code
-        error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: {reason}")
-        return Message(error, reply_to=message)
+        return declining(message, request, code)
+
+
+def declining(message: Message, request: Request | None, code: str) -> Message:
+    """Return the reply that tells the coordinator a refusal's code."""
+    if request is not None and code in (_FILES, EXPIRED, UNAPPROVED_JOB, DATA_CHANGED):
+        # Unlike an error's reason, a frame reaches a legacy strategy too.
+        declined = Response.to(request.frame, None, Declined(code=code))
+        return _send(Reply(declined.frame), request, message)
+    reason = f"{code}: {_ONLY_SUMS}" if code == "plain-request" else code
+    error = Error(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: {reason}")
+    return Message(error, reply_to=message)
 
 
 def _take_part(

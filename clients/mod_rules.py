@@ -12,16 +12,20 @@ from flwr.app import Context, UserConfig
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.home import audit_folder, run_folder
+from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.rules import GATE_KEYS, MOST_REPLY_SECONDS, SiteRules, listed
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
 
 if TYPE_CHECKING:
+    from flower_secure.trust.approval import Approval
     from flower_secure.trust.policy import Policy
 
 RUNNING_BUNDLE = ContextVar("bundle", default=b"")
 """The hash of the app's bundle, where the site's own worker loaded it. Flower's does not tell."""
+APPROVAL: "ContextVar[Approval | None]" = ContextVar("approval", default=None)
+"""What the site's own worker found for the running job, if the policy names approvals."""
 
 _POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
 _REPLY_SECONDS, _WITNESS = "secure-reply-seconds", "dp-witness"
@@ -50,6 +54,13 @@ class ModRules:
     site: SiteRules
     audit: SiteLog
     policy: "Policy | None" = None
+
+    def require_approval(self) -> None:
+        """Refuse where the policy demands an approval, and no worker of ours has found one."""
+        if self.policy is not None and self.policy.approvals and APPROVAL.get() is None:
+            raise Refusal(
+                UNAPPROVED_JOB, "a policy with approvals needs `flower-secure site start`"
+            )
 
     def check_weight_key(self, name: str) -> None:
         """The weight is summed too, so the coordinator must not pass any metric off as it."""
@@ -92,6 +103,8 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
         reply_seconds=max(seconds, policy.reply_seconds),
     )
     _check_gate_spelling(config, site)
+    if (approval := APPROVAL.get()) is not None:
+        site = approval.narrow(site)
     key = policy.keyring.folder / KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
     return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)

@@ -5,6 +5,7 @@ __all__ = [
     "AuditError",
     "FileError",
     "FlowerSecureError",
+    "LinkError",
     "MismatchError",
     "Refusal",
     "RoundError",
@@ -56,6 +57,10 @@ class RoundError(FlowerSecureError):
 
     def __str__(self) -> str:
         return ": ".join(self.args)
+
+
+class LinkError(FlowerSecureError):
+    """The SuperLink cannot be reached, or no longer knows this party."""
 
 
 class MismatchError(FlowerSecureError):

@@ -28,6 +28,7 @@ from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checking import Progress, Trials, refusing_replies
 from flower_secure.strategies.checkpoint import Checkpoint
 from flower_secure.strategies.driver import Assignment, Driver
+from flower_secure.strategies.membership import MEMBERSHIP
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
 from flower_secure.strategies.trial import Returned, Trial
 from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
@@ -128,11 +129,17 @@ class StrategyCore(Generic[Wrapped]):
             raise SettingError("resume", resume, "given together with a checkpoint")
         settings = AveragingOptions(min_sites, bits, total_metrics, noise, keep, max_norm)
         risks, options = Risks(dropout, corrupt), protocol_options or {}
+        if (membership := MEMBERSHIP.get()) is not None:
+            roster, key = membership.roster, membership.key_for(protocol)
         summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
         self._coordinator = AveragingCoordinator(summing, settings)
         if transcripts is not None:
             _check_transcripts(transcripts, summing, noise)
-        signer = unlock_signer(_path(roster), _path(identity), _path(passphrase_file))
+        if membership is None:
+            signer = unlock_signer(_path(roster), _path(identity), _path(passphrase_file))
+        else:
+            signer, audit_log = membership.signer, membership.audit_log
+            membership.coordinators.append(self._coordinator)
         self._auditing = Auditing(_path(audit_log), signer, _path(transcripts))
         self._timeout = checked_timeout(timeout)
         self._driver: Driver[Mean] | None = None

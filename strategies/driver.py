@@ -184,7 +184,11 @@ class Driver(Generic[Outcome]):
 
     def _answers(self, frames: Mapping[int, bytes], with_task: bool) -> Answers:
         messages = self.messages(frames, with_task)
-        return read_replies(self._grid.send_and_receive(messages, timeout=self._timeout))
+        try:
+            return read_replies(self._grid.send_and_receive(messages, timeout=self._timeout))
+        except BaseException:
+            self.close(failure="stopped")
+            raise
 
     def _frames(self, answers: Answers) -> Replies:
         for site, answer in answers:

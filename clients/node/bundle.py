@@ -41,7 +41,7 @@ class Bundle:
     @property
     def client_app(self) -> str:
         """What a site runs, as `module:attribute`. It is empty if the bundle names nothing."""
-        return fab.client_app_of(self.content)
+        return fab.component_of(self.content, "clientapp")
 
     def load(self, approved: Collection[str], folder: Path) -> ClientApp:
         """Unpack the bundle into a new folder and import its ClientApp, or raise Refusal."""
@@ -49,10 +49,11 @@ class Bundle:
             raise Refusal(UNAPPROVED, f"approved-bundles does not list {self.digest}")
         # Flower's installer would reuse any folder with the same name and 32 bits of the hash,
         # and its loader finds that folder by a name and version that the coordinator states.
+        self.unpack(folder)
+        return fab.load_client_app(self.client_app, folder)
+
+    def unpack(self, folder: Path) -> None:
+        """Write its files into a new folder."""
         folder.mkdir()
         with zipfile.ZipFile(BytesIO(self.content)) as archive:
             archive.extractall(folder)
-        app = fab.load(self.client_app, folder)
-        if not isinstance(app, ClientApp):
-            raise FileError(f"the bundle's {self.client_app} is not a ClientApp")
-        return app

@@ -1,67 +1,124 @@
-"""A SuperNode that runs approved bundles only.
+"""A node that takes the place of Flower's SuperNode, and runs only what its site approves.
 
-With `--isolation process`, Flower's SuperNode carries messages and runs nothing. The workers that
-are started here take its tasks, in place of `flower-superexec` and `flwr-clientapp`.
+It carries messages and holds the node's key. Each task goes to a new process and a new folder.
 """
 
+import logging
 import os
-import secrets
-import subprocess
-import sys
+import shutil
 import tempfile
-import threading
 import time
 from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
-from flower_secure.errors import FileError, SettingError
-from flower_secure.flower import supernode
-from flower_secure.trust.policy import NODE_CONFIG_KEY, load_policy
+from flower_secure.clients.node.order import Order
+from flower_secure.clients.node.warm import WarmProcess
+from flower_secure.errors import FileError, LinkError, SettingError
+from flower_secure.files import write_atomically
+from flower_secure.flower import envelope
+from flower_secure.flower.configs import parse_config
+from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.fleet import Fleet, connected
+from flower_secure.flower.node_task import Answer, NodeTask
+from flower_secure.flower.polling import LONGEST_SECONDS, Backoff
+from flower_secure.flower.uplink import Uplink
+from flower_secure.trust.approval import Config
+from flower_secure.trust.documents import read_bytes
+from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.policy import NODE_CONFIG_KEY, Policy, load_policy
 
-_LOOPBACK = "127.0.0.1"
-_PAUSE_AFTER_CRASH_SECONDS = 1
+_log = logging.getLogger("flwr.secure")
 
-
-def run_supernode(connection: Mapping[str, object], port: int, node_config: str) -> None:
-    """Run until stopped. `connection` holds the flags by which Flower reaches the SuperLink."""
-    policy = _checked_policy(node_config)
-    with tempfile.TemporaryDirectory(prefix="flower-secure-", ignore_cleanup_errors=True) as name:
-        # Without the secret, a `flower-superexec` on this machine could take a task unchecked.
-        secret = Path(name, "secret")
-        secret.write_bytes(secrets.token_bytes(32))
-        flags = {
-            **connection,
-            "node-config": node_config,
-            "host": _LOOPBACK,
-            "port": port,
-            "isolation": "process",
-            "superexec-auth-secret-file": secret,
-        }
-        arguments = [f"{_LOOPBACK}:{port}", str(secret), str(policy), str(os.getpid())]
-        threading.Thread(target=_keep_a_worker, args=(arguments, name), daemon=True).start()
-        supernode.serve(flags)
+_NODE_ID_FILE = "node-id"
+_KEPT_SERIES = 8
 
 
-def _checked_policy(node_config: str) -> Path:
-    config = supernode.parse_node_config(node_config)
+def run_supernode(address: str, authority: Path, key: Path, node_config: str) -> NoReturn:
+    """Check what `flower-secure supernode` was given, and run until stopped."""
+    config = parse_config("--node-config", node_config)
     if NODE_CONFIG_KEY not in config:
         allowed = f'one that names the site\'s policy, as in {NODE_CONFIG_KEY}="policy.toml"'
         raise SettingError("--node-config", node_config, allowed)
     policy = load_policy(str(config[NODE_CONFIG_KEY]))
-    if not policy.approved_bundles:
+    if not (policy.approved_bundles or policy.approvals):
         raise FileError(
             f"the policy {policy.path} has no approved-bundles: "
             "review the app, and list the hash that `flower-secure bundle` prints"
         )
-    return policy.path
+    uplink = Uplink.of(address, read_bytes(authority).decode(errors="replace"), key)
+    Node(policy, config, os.environb.get(VARIABLE.encode())).run(uplink)
 
 
-def _keep_a_worker(arguments: list[str], private: str) -> None:
-    """Give each task a process and a folder of its own, so that no bundle outlasts its task."""
-    # -P keeps the working folder off the import path.
-    command = [sys.executable, "-P", "-m", "flower_secure.clients.node.worker", *arguments]
-    while os.path.isdir(private):
-        with tempfile.TemporaryDirectory(dir=private, ignore_cleanup_errors=True) as folder:
-            worker = subprocess.run([*command, folder], stdin=subprocess.DEVNULL, check=False)
-        if worker.returncode:
-            time.sleep(_PAUSE_AFTER_CRASH_SECONDS)
+class Node:
+    """Answers a SuperLink's messages, one at a time."""
+
+    def __init__(self, policy: Policy, node_config: Config, passphrase: bytes | None) -> None:
+        self._policy, self._config, self._passphrase = policy.path, node_config, passphrase
+        self._id_file = policy.keyring.folder / _NODE_ID_FILE
+        self._states: dict[int, bytes] = {}
+        self._warm = WarmProcess()
+
+    def run(self, uplink: Uplink) -> NoReturn:
+        """Connect, and connect again whenever the SuperLink has lost the node."""
+        said = ""
+        with closing(self):
+            while True:
+                try:
+                    with connected(uplink, self._earlier_id()) as fleet:
+                        said = ""
+                        self._serve(fleet)
+                except LinkError as error:
+                    if str(error) != said:
+                        _log.warning("Trying again, since %s.", error)
+                    time.sleep(LONGEST_SECONDS if said else 0.1)
+                    said = str(error)
+
+    def answer(self, task: NodeTask) -> Answer:
+        """Have a new process answer a task, and keep the state that it leaves."""
+        task = replace(task, state=self._states.pop(task.series, b""))
+        folder = Path(tempfile.mkdtemp(prefix="flower-secure-"))
+        order = Order(
+            policy=self._policy,
+            node_config=self._config,
+            folder=folder,
+            passphrase=self._passphrase,
+        )
+        try:
+            with self._warm.worker() as worker:
+                worker.send_bytes(order.model_dump_json().encode())
+                worker.send_bytes(task.to_bytes())
+                answer = Answer.from_bytes(worker.recv_bytes())
+        except (EOFError, OSError):
+            _log.error("A task's process ended with no answer, as it does if memory runs out.")
+            answer = task.failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._states = _latest({**self._states, task.series: answer.state})
+        return answer
+
+    def close(self) -> None:
+        """End the processes that it started."""
+        self._warm.close()
+
+    def _serve(self, fleet: Fleet) -> NoReturn:
+        with suppress(FileError):  # It only spares a wait after a kill.
+            write_atomically(self._id_file, fleet.node.to_bytes(8))
+        _log.info("Connected. SuperNode ID: %d", fleet.node)
+        backoff = Backoff()
+        while True:
+            if (task := fleet.receive()) is not None:
+                fleet.send(self.answer(task))
+                backoff.reset()
+            backoff.pause()
+
+    def _earlier_id(self) -> int | None:
+        with suppress(OSError):
+            return int.from_bytes(self._id_file.read_bytes()[:8])
+        return None
+
+
+def _latest(states: Mapping[int, bytes]) -> dict[int, bytes]:
+    return dict(list(states.items())[-_KEPT_SERIES:])

@@ -1,43 +1,51 @@
-"""The process that takes one task from a SuperNode, and runs it if the site approves of it."""
+"""Answers one task, in a process of its own, if the site approves of it."""
 
 import logging
-import sys
+import os
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
 
-from flower_secure.clients.mod_rules import RUNNING_BUNDLE, read_rules
+from flower_secure.clients.clock import dated_as
+from flower_secure.clients.mod import declining
+from flower_secure.clients.mod_rules import APPROVAL, RUNNING_BUNDLE, read_rules
 from flower_secure.clients.node.bundle import Bundle
+from flower_secure.clients.node.order import Order
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.flower import envelope, node_task
+from flower_secure.flower import envelope, fab
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.node_task import NodeTask
 from flower_secure.protocol.link import UNAPPROVED
+from flower_secure.trust.approval import JOB_KEY, Approval, find_approval
+from flower_secure.trust.passphrase import VARIABLE
 from flower_secure.trust.policy import load_policy
 
 _log = logging.getLogger("flwr.secure")
 
 
-def _answer(task: NodeTask, policy: Path, folder: Path) -> Message:
-    message, context = task.message, task.context
+def answer(written_order: bytes, written_task: bytes) -> bytes:
+    """Return the `Answer` to a `NodeTask`."""
+    order, task = Order.model_validate_json(written_order), NodeTask.from_bytes(written_task)
+    if order.passphrase is not None:
+        os.environb[VARIABLE.encode()] = order.passphrase
+    message, context = task.open(order.node_config)
+    reply = dated_as(message.metadata, _reply(task, order, message, context))
+    return task.answer(reply, context.state).to_bytes()
 
+
+def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> Message:
     def failure(code: int, reason: str) -> Message:
         return Message(Error(code, reason), reply_to=message)
 
     try:
-        if not task.is_for_client_app:
-            raise Refusal(UNAPPROVED, f"it runs ClientApps only, and was sent a {task.kind} task")
-        # Read for each message, so that a withdrawn approval holds at once.
-        approved = load_policy(policy).approved_bundles
-        bundle = Bundle(task.bundle)
-        app = bundle.load(approved, folder / "app")
-        RUNNING_BUNDLE.set(bytes.fromhex(bundle.digest))
-        # The SuperNode keeps one config for a series of runs, and may have it from another bundle.
-        context.run_config = task.run_config()
+        app = _load(task, order, context)
     except Refusal as refusal:
         _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
         _audit_refusal(message, context, refusal)
-        return failure(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
+        if refusal.code == UNAPPROVED:
+            return failure(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
+        return declining(message, envelope.read_request(message.content), refusal.code)
     except (FileError, SettingError) as problem:
         _log.error("This site cannot take part: %s", problem)
         return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
@@ -53,21 +61,40 @@ def _answer(task: NodeTask, policy: Path, folder: Path) -> Message:
         return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}")
 
 
+def _load(task: NodeTask, order: Order, context: Context) -> ClientApp:
+    """Find the app that the site allows for this task, and complete its context."""
+    if not task.is_for_client_app:
+        raise Refusal(UNAPPROVED, "it runs ClientApps only, and was sent another kind of task")
+    # Read for each message, so that a withdrawn approval holds at once.
+    policy, bundle = load_policy(order.policy), Bundle(task.bundle)
+    approved = policy.approved_bundles
+    if policy.approvals is not None:
+        approval = find_approval(policy.approvals, str(task.overrides.get(JOB_KEY, bundle.digest)))
+        approval.require_valid(policy.roster.fingerprint)
+        APPROVAL.set(approval)
+        _equip(context, approval, order.folder)
+        if (terms := approval.terms).app:
+            # The code and all its settings are the site's own. The bundle is not opened.
+            RUNNING_BUNDLE.set(bytes.fromhex(terms.job))
+            context.run_config = dict(terms.run_config)
+            return fab.load_client_app(terms.app, order.folder)
+        approved = (terms.job,)
+    app = bundle.load(approved, order.folder / "app")
+    RUNNING_BUNDLE.set(bytes.fromhex(bundle.digest))
+    context.run_config = task.run_config()
+    return app
+
+
+def _equip(context: Context, approval: Approval, folder: Path) -> None:
+    context.node_config.update({"data": approval.data.path, **approval.terms.node_config})
+    for key, text in approval.terms.files.items():
+        (path := folder / f"{key}.toml").write_text(text, encoding="utf-8")
+        context.node_config[key] = str(path)
+
+
 def _audit_refusal(message: Message, context: Context, refusal: Refusal) -> None:
     try:
         audit = read_rules(context, allow=(), min_sites=2).audit
         audit.plain(message.metadata.message_type, refusal.code)
     except Exception as problem:
         _log.error("The refusal is in no audit log: %s", problem)
-
-
-def _main(address: str, secret: str, policy: str, parent: str, folder: str) -> None:
-    node_task.end_with_parent(int(parent))
-    node_task.answer_next_task(
-        address, Path(secret).read_bytes(), lambda task: _answer(task, Path(policy), Path(folder))
-    )
-    node_task.end_process()
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

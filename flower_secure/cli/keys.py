@@ -1,13 +1,12 @@
 """`flower-secure keys`"""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer, echo, prompt
+from typer import Argument, Option, Typer, echo
 
-from flower_secure.errors import FileError, SettingError
+from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token, ask, locker
 
 keys = Typer(no_args_is_help=True, help="Identities, roster and key of a consortium.")
 
@@ -18,14 +17,6 @@ RosterPath = Annotated[Path, Option("--roster", metavar="FILE", help="The roster
 Threshold = Annotated[
     int | None, Option(help="Holders needed to open a sum.", show_default="the least that is safe")
 ]
-PassphraseFile = Annotated[
-    Path | None,
-    Option(
-        metavar="FILE",
-        help="Holds the passphrase, or the token's PIN.",
-        show_default="$FLOWER_SECURE_PASSPHRASE, or a prompt",
-    ),
-]
 
 
 @keys.command()
@@ -33,26 +24,14 @@ def identity(
     name: Annotated[str, Argument(help="The party's name in the roster.")],
     folder: Folder,
     passphrase_file: PassphraseFile = None,
-    pkcs11_module: Annotated[
-        Path | None, Option(metavar="FILE", help="A PKCS#11 library, to lock with a token.")
-    ] = None,
-    token: Annotated[str | None, Option(metavar="LABEL", help="That token's label.")] = None,
+    pkcs11_module: Pkcs11Module = None,
+    token: Token = None,
 ) -> None:
     """Make a party's secret keys, and the public card that goes into the roster."""
     from flower_secure.trust.describe import describe
     from flower_secure.trust.keyring import Keyring
-    from flower_secure.trust.passphrase import MEMORY_KIB, PassphraseLock, find_passphrase
-    from flower_secure.trust.token import TokenLock
 
-    if (pkcs11_module is None) != (token is None):
-        raise SettingError("token", token, "given together with --pkcs11-module")
-
-    def lock(secret: bytes, context: bytes) -> PassphraseLock | TokenLock:
-        typed = find_passphrase(passphrase_file, partial(_ask, twice=token is None))
-        if pkcs11_module is None or token is None:
-            return PassphraseLock.around(secret, context, typed, MEMORY_KIB)
-        return TokenLock.around(secret, context, typed, str(pkcs11_module.absolute()), token)
-
+    lock = locker(passphrase_file, pkcs11_module, token)
     keyring = Keyring(folder)
     echo(describe(keyring.create(name, lock)))
     echo(f"Send {keyring.card} to the consortium. {keyring.identity} stays here.")
@@ -146,7 +125,7 @@ def install(
     from flower_secure.trust.keyring import Keyring
 
     keyring = Keyring(folder)
-    unlock = partial(unlock_identity, keyring.identity, passphrase_file, _ask)
+    unlock = partial(unlock_identity, keyring.identity, passphrase_file, ask)
     keyring.install(source, fingerprint, unlock)
     echo(describe_keyring(keyring))
 
@@ -196,11 +175,3 @@ def _deal(roster_path: Path, out: Path, epoch: int, threshold: int | None, key_b
     members = read(roster_path, Roster)
     echo(describe(hold_ceremony(members, out, epoch=epoch, threshold=threshold, key_bits=key_bits)))
     echo("Each party notes the key's fingerprint now, and needs it for `keys install`.")
-
-
-def _ask(*, twice: bool = False) -> str:
-    if not sys.stdin.isatty():
-        raise FileError(
-            "there is no passphrase or PIN: give --passphrase-file or set FLOWER_SECURE_PASSPHRASE"
-        )
-    return str(prompt("Passphrase or PIN", hide_input=True, confirmation_prompt=twice, err=True))

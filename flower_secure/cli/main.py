@@ -1,5 +1,6 @@
 """The entry point. Subcommands import their work only when they run, so `--help` is quick."""
 
+import os
 import signal
 import sys
 from types import FrameType
@@ -10,12 +11,14 @@ from flower_secure.cli.advise import advise
 from flower_secure.cli.audit import audit
 from flower_secure.cli.bench import bench
 from flower_secure.cli.bundle import bundle
+from flower_secure.cli.consortium import consortium
 from flower_secure.cli.failures import describe_failure
 from flower_secure.cli.keys import keys
 from flower_secure.cli.ledger import ledger
 from flower_secure.cli.schema import schema
 from flower_secure.cli.score import score
 from flower_secure.cli.simulate import ListCommand, simulate
+from flower_secure.cli.site import site
 from flower_secure.cli.stats import stats
 from flower_secure.cli.study import study
 from flower_secure.cli.supernode import supernode
@@ -25,6 +28,8 @@ from flower_secure.errors import FlowerSecureError, SettingError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=ListCommand)(simulate)
 app.command(cls=ListCommand)(study)
+app.add_typer(consortium, name="consortium")
+app.add_typer(site, name="site")
 app.command()(schema)
 app.command()(score)
 app.command()(stats)
@@ -44,6 +49,7 @@ def describe() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _unwind)
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     try:
         app()
     except FlowerSecureError as error:

@@ -66,7 +66,9 @@ def _flag(field: Field[Any]) -> Parameter:
 def _signature() -> Signature:
     """Spell `**flags` out for Typer, with `--out` last as in the other commands."""
     *own, _ = signature(simulate).parameters.values()
-    *flags, out = map(_flag, fields(Settings))
+    *flags, out = (
+        _flag(each) for each in fields(Settings) if not declaration_of(each).of_deployment
+    )
     return Signature([*flags, *own, out])
 
 

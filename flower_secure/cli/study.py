@@ -5,6 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
+from flower_secure.cli.consortium import TIMEOUT_SECONDS, Anew, Timeout, run
+from flower_secure.cli.passphrases import PassphraseFile
+from flower_secure.errors import SettingError
+
 
 def study(
     plan: Annotated[Path, Argument(help="The study's plan, a TOML file.")],
@@ -20,8 +24,19 @@ def study(
     ledger_cap: Annotated[
         float | None, Option(help="The cap of new ledgers.", show_default="the plan's ε")
     ] = None,
+    consortium: Annotated[
+        Path | None, Option(metavar="DIR", help="Run it at the hospitals of this consortium.")
+    ] = None,
+    timeout: Timeout = TIMEOUT_SECONDS,
+    anew: Anew = False,
+    passphrase_file: PassphraseFile = None,
 ) -> None:
     """Run a clinical study: Table 1, odds ratios, survival, and a validated risk model."""
+    if consortium is not None:
+        for flag, value in {"data": data, "ledger": ledger, "ledger-cap": ledger_cap}.items():
+            if value:
+                raise SettingError(flag, str(value), "left out, since each hospital has its own")
+        return run(consortium, plan, out, "", timeout, anew, passphrase_file)
     from flower_secure.analyses import rehearse_study
     from flower_secure.analyses.study.results import REPORT_FILE
 

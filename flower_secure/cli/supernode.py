@@ -17,14 +17,9 @@ def supernode(
     node_config: Annotated[
         str, Option(help='As for flower-supernode. It must set secure-policy="FILE".')
     ],
-    port: Annotated[int, Option(min=1, max=65535, help="A free port on loopback.")] = 9094,
+    port: Annotated[int, Option(min=1, max=65535, help="Unused: the node opens no port.")] = 9094,
 ) -> None:
     """Start a SuperNode that runs only the app bundles that the site's policy approves."""
     from flower_secure.clients.node.supernode import run_supernode
 
-    connection = {
-        "superlink": superlink,
-        "root-certificates": root_certificates,
-        "auth-supernode-private-key": auth_supernode_private_key,
-    }
-    run_supernode(connection, port, node_config)
+    run_supernode(superlink, root_certificates, auth_supernode_private_key, node_config)

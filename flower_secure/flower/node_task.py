@@ -1,92 +1,119 @@
-"""Takes a task from a SuperNode over its runtime API, as `flwr-clientapp` would."""
+"""A node's task and its answer, as bytes that pass between the node and a worker.
 
-import signal
-import time
-from collections.abc import Callable
+The node only carries them. Nothing of a message or a bundle is parsed outside the worker, but for
+the message's head.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, cast
 
-from flwr.app import Context, Message, UserConfig
+import msgpack
+from flwr.app import Context, Error, Message, RecordDict, UserConfig
+from flwr.app.message import remove_content_from_message
+from flwr.common import serde
 from flwr.common.config import get_fused_config_from_fab
-from flwr.common.constant import SubStatus
-from flwr.proto.runtime_pb2 import AcquireTaskRequest, AcquireTaskResponse
-from flwr.supercore.app_utils import start_parent_process_monitor
+from flwr.proto.message_pb2 import Message as MessageProto
+from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
+from flwr.proto.run_pb2 import Run as RunProto
 from flwr.supercore.constant import TaskType
-from flwr.supercore.exit import ExitCode, flwr_exit
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufClientInterceptor
-from flwr.supercore.retry import make_simple_http_retry_invoker
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.run import Run
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-_POLL_SECONDS = 0.5
+from flower_secure.flower.task_identity import send_as
 
 
 @dataclass(frozen=True, repr=False)
-class NodeTask:
-    """One message, and the bundle that the coordinator wants it answered by."""
+class _Packed:
+    def to_bytes(self) -> bytes:
+        """Write the fields."""
+        return cast(bytes, msgpack.packb([vars(self)[name] for name in self.__match_args__]))
 
-    kind: str
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Undo `to_bytes`."""
+        return cls(*msgpack.unpackb(data))
+
+
+@dataclass(frozen=True, repr=False)
+class Answer(_Packed):
+    """A reply in the parts that a SuperLink takes, and the `Context.state` to keep."""
+
+    head: bytes
+    tree: bytes
+    objects: dict[str, bytes]
+    state: bytes
+
+    @classmethod
+    def of(cls, reply: Message, state: bytes) -> "Answer":
+        """Take a reply apart."""
+        reply.metadata.__dict__["_message_id"] = reply.object_id
+        head = serde.message_to_proto(remove_content_from_message(reply)).SerializeToString()
+        with no_object_id_recompute():
+            objects = {name: part.deflate() for name, part in get_all_nested_objects(reply).items()}
+            return cls(head, get_object_tree(reply).SerializeToString(), objects, state)
+
+
+@dataclass(frozen=True, repr=False)
+class NodeTask(_Packed):
+    """One message, its run, and the bundle that the coordinator wants it answered by."""
+
+    node: int
+    run: bytes
     bundle: bytes
-    message: Message
-    context: Context
-    _run: Run
+    head: bytes
+    objects: dict[str, bytes]
+    state: bytes = b""
+
+    @property
+    def series(self) -> int:
+        """The runs of one series share their `Context.state`."""
+        return self._run.series_id
+
+    @property
+    def overrides(self) -> UserConfig:
+        """The run config that the coordinator gave."""
+        return self._run.override_config
 
     @property
     def is_for_client_app(self) -> bool:
         """Whether it is the kind of task that a ClientApp answers."""
-        return self.kind == TaskType.CLIENT_APP
+        return self._run.primary_task_type != TaskType.AGENT_APP
 
     def run_config(self) -> UserConfig:
         """Return this bundle's own config, with the run's overrides."""
         return get_fused_config_from_fab(self.bundle, self._run)
 
+    def open(self, node_config: Mapping[str, bool | int | float | str]) -> tuple[Message, Context]:
+        """Return the message, and a context that has no run config yet. It can be done once."""
+        sent = self._head.metadata
+        send_as(sent.run_id, self.node)
+        message = cast(Message, inflate_object_from_contents(sent.message_id, self.objects))
+        message.metadata.__dict__["_message_id"] = sent.message_id
+        state = serde.recorddict_from_proto(RecordDictProto.FromString(self.state))
+        config = dict(node_config)
+        return message, Context(sent.run_id, self.node, config, state, {}, series_id=self.series)
 
-def answer_next_task(address: str, secret: bytes, answer: Callable[[NodeTask], Message]) -> None:
-    """Wait for a task of the SuperNode at `address`, and hand back the answer and the context."""
-    acquired = _acquire(address, secret)
-    client = _connect(address, RuntimeTokenHttpInterceptor(acquired.token))
-    heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
-    heartbeat.start()
-    message, context, run, fab = pull_task_input(client)
-    reply = answer(NodeTask(acquired.task.type, fab.content, message, context, run))
-    push_message(client, reply, context)
-    heartbeat.stop()
-    push_task_output(client, context, SubStatus.COMPLETED, "")
+    def answer(self, reply: Message, state: RecordDict) -> Answer:
+        """Pack what the app gave."""
+        return Answer.of(reply, serde.recorddict_to_proto(state).SerializeToString())
 
+    def failure(self, code: int, reason: str) -> Answer:
+        """Answer with an error, and keep the state as it was."""
+        reply, sent = Message(Error(code, reason), reply_to=self._head), self._head.metadata
+        reply.metadata.created_at, reply.metadata.ttl = sent.created_at, sent.ttl
+        return Answer.of(reply, self.state)
 
-def end_with_parent(parent: int) -> None:
-    """Have this process end when that one does."""
-    # Flower's monitor ends a process by SIGINT, which a shell's background jobs ignore.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    start_parent_process_monitor(parent)
+    @cached_property
+    def _run(self) -> Run:
+        return serde.run_from_proto(RunProto.FromString(self.run))
 
-
-def end_process() -> None:
-    """Exit, even if an app has left threads running."""
-    flwr_exit(ExitCode.SUCCESS, emit_telemetry=False)
-
-
-def _acquire(address: str, secret: bytes) -> AcquireTaskResponse:
-    methods = frozenset({"/flwr.proto.Runtime/AcquireTask"})
-    signer = SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=methods)
-    # Every kind is taken, if only to refuse it: the SuperNode waits for each message's reply.
-    request = AcquireTaskRequest(supported_task_types=list(TaskType))
-    with _connect(address, signer) as client:
-        while True:
-            acquired = client.AcquireTask(request)
-            # Also after a success, since the SuperNode lists a task before it stores the message.
-            time.sleep(_POLL_SECONDS)
-            if acquired.token:
-                return acquired
-
-
-def _connect(address: str, credential: ProtobufClientInterceptor) -> RuntimeHttpClient:
-    return RuntimeHttpClient.from_server_address(
-        server_address=address,
-        insecure=True,
-        root_certificates=None,
-        interceptors=[credential],
-        retry_invoker=make_simple_http_retry_invoker(),
-    )
+    @cached_property
+    def _head(self) -> Message:
+        return serde.message_from_proto(MessageProto.FromString(self.head))

@@ -10,6 +10,7 @@ from typing import cast
 from flower_secure.errors import SettingError
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.allowance import Allowance
 from flower_secure.privacy.ledger_account import EXACT_KINDS, Account, Receipt
 from flower_secure.privacy.ledger_witness import Position, witnessing
 from flower_secure.privacy.terms import UNITS
@@ -36,6 +37,8 @@ class Ledger:
     witness
         A folder in which each write notes how far the file has come. A file that is behind that
         note is refused.
+    allowance
+        The approval that every charge must also fit.
     """
 
     path: Path
@@ -44,6 +47,7 @@ class Ledger:
     delta: float = 1e-5
     unit: str = "patient"
     witness: Path | None = field(default=None, compare=False)
+    allowance: Allowance | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         # A relative path would mean a fresh budget in each working folder.

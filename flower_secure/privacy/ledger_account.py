@@ -91,7 +91,10 @@ class Account:
         if has_ids not in (True, False, None):
             raise SettingError("has_ids", has_ids, "True, False or None")
         self._require_unit(unit)
-        self._require_room([*events, *reserve, *(() if self.events(run_id, purpose) else ahead)])
+        later = [*reserve, *(() if self.events(run_id, purpose) else ahead)]
+        if (allowance := self._ledger.allowance) is not None:
+            allowance.spend(self, events, later)
+        self._require_room([*events, *later])
         self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
         origin = (self._name, _run_key(run_id), mode, now())
         scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
@@ -103,6 +106,10 @@ class Account:
             ],
         )
         return self.receipt()
+
+    def open(self) -> None:
+        """List the data set with its cap, if it is not listed yet."""
+        self._database.execute("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
 
     def receipt(self) -> Receipt:
         """Give the receipt for sending again what `recall` gave, which is already paid for."""
@@ -121,7 +128,7 @@ class Account:
         require_choice("kind", kind, EXACT_KINDS)
         if isinstance(names, str) or not all(isinstance(name, str) for name in names):
             raise SettingError("names", type(names).__name__, "a sequence of strings")
-        self._database.execute("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
+        self.open()
         time = now()
         self._database.execute(
             "INSERT INTO exact VALUES (NULL, ?, ?, ?, ?, 1, ?, ?) "

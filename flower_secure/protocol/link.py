@@ -19,6 +19,9 @@ WRONG_VERSION = "wrong-version"
 WRONG_ROSTER = "wrong-roster"
 KEY_LOST = "key-lost"
 UNAPPROVED = "unapproved-bundle"
+UNAPPROVED_JOB = "unapproved-job"
+APPROVAL_USED = "approval-used"
+DATA_CHANGED = "data-changed"
 
 
 @dataclass(frozen=True)

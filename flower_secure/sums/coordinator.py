@@ -9,9 +9,11 @@ from typing import Any
 from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.link import (
+    DATA_CHANGED,
     KEY_LOST,
     NO_MOD,
     UNAPPROVED,
+    UNAPPROVED_JOB,
     WRONG_ROSTER,
     Link,
     Opened,
@@ -33,6 +35,8 @@ _FIXES = {
     "site's policy, the consortium's current one",
     UNAPPROVED: "has not approved this app bundle: its policy's approved-bundles must list the "
     "hash that `flower-secure bundle` prints",
+    UNAPPROVED_JOB: "has not approved this job: it must run `flower-secure site approve`",
+    DATA_CHANGED: "has other data than it approved this job for: it must approve the job again",
 }
 
 

@@ -22,9 +22,11 @@ Kind = Literal["update", "answer", "evaluation", "changed-update", "analysis", "
 
 # Refusals that follow from settings and the ledger, whatever the rows are.
 _OF_SETTINGS = {
+    "approval-used",
     "budget-changed",
     "budget-damaged",
     "budget-spent",
+    "data-changed",
     "ledger-damaged",
     "ledger-format",
     "ledger-unit",

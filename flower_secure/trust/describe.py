@@ -5,12 +5,21 @@ from pathlib import Path
 from flower_secure.trust.ceremony import ShareFile
 from flower_secure.trust.documents import Document, read
 from flower_secure.trust.identity import IdentityFile
+from flower_secure.trust.invitation import Invitation, SiteCard
 from flower_secure.trust.keyring import Keyring
 from flower_secure.trust.policy import Policy
 from flower_secure.trust.roster import Card, KeyFile, Roster
 from flower_secure.trust.token import TokenLock
 
-_KINDS: tuple[type[Document], ...] = (Card, IdentityFile, Roster, KeyFile, ShareFile)
+_KINDS: tuple[type[Document], ...] = (
+    Card,
+    IdentityFile,
+    Roster,
+    KeyFile,
+    ShareFile,
+    SiteCard,
+    Invitation,
+)
 
 
 def describe_path(path: Path) -> str:
@@ -24,12 +33,19 @@ def describe(document: Document) -> str:
     match document:
         case Card():
             title, rows = f"Card of {document.name}", [("fingerprint", document.fingerprint)]
+        case SiteCard(card=card):
+            title = f"Card of {card.name}"
+            rows = [("fingerprint", card.fingerprint), ("invitation", document.invitation)]
+        case Invitation():
+            title = "Invitation"
+            rows = [("fingerprint", document.fingerprint), ("address", document.address)]
         case IdentityFile(card=card, lock=lock):
             by = f"the token {lock.token!r}" if isinstance(lock, TokenLock) else "a passphrase"
             title, rows = f"Identity of {card.name}", [("card", card.fingerprint), ("lock", by)]
         case Roster():
             title = "Roster"
             rows = [("fingerprint", document.fingerprint), ("colluders", document.colluders)]
+            rows += [("address", document.access.address)] if document.access else []
             roles = [("member", card) for card in document.full]
             roles += [("light", card) for card in document.light]
             roles += [("coordinator", document.coordinator)] if document.coordinator else []
@@ -70,6 +86,7 @@ def describe_policy(policy: Policy) -> str:
         ("dp", _describe_dp(policy)),
         ("audit-log", policy.audit_log),
         ("bundles", ", ".join(policy.approved_bundles)),
+        ("approvals", policy.approvals),
     ]
     return _table(f"Policy of {policy.name}", [(label, value or "none") for label, value in rows])
 

@@ -34,16 +34,20 @@ class Document(Fields):
     kind: ClassVar[str]
     mode: ClassVar[int] = 0o644
 
+    def content(self) -> dict[str, Any]:
+        """Return the fields that are written."""
+        return self.model_dump()
+
     @property
     def fingerprint(self) -> str:
         """The SHA-256 of the content, whatever its layout, in hex."""
-        content = json.dumps(self.model_dump(), sort_keys=True, separators=(",", ":"))
+        content = json.dumps(self.content(), sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(channel.label(f"file/{self.kind}", content.encode())).hexdigest()
 
     def to_bytes(self) -> bytes:
         """Return what `read` reads."""
         header = {"format": FORMAT, "kind": self.kind, "fingerprint": self.fingerprint}
-        return json.dumps(header | self.model_dump(), indent=2).encode() + b"\n"
+        return json.dumps(header | self.content(), indent=2).encode() + b"\n"
 
 
 Expected = TypeVar("Expected", bound=Document)

@@ -115,6 +115,10 @@ class Keyring:
             # Nothing has been done under a new key or roster, so a lost journal may start again.
             start_journal(self.journal)
 
+    def adopt(self, roster: Roster) -> None:
+        """Take over a roster that has been checked, and retire the earlier one with its key."""
+        self._switch(self._installed(), {self.roster: roster})
+
     def retire(self) -> None:
         """Destroy the share and retire the key and the roster, with nothing in their place."""
         if not (installed := self._installed()):

@@ -43,6 +43,9 @@ class Policy:
         See `SiteRules`.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
+    approvals, data
+        The folder of the site's approvals, and the file that they are for unless they name another.
+        With that folder, the site answers no job that has no approval.
     """
 
     def __init__(self, path: Path, written: PolicyFile, ask: Ask | None) -> None:
@@ -77,12 +80,24 @@ class Policy:
         self.reply_seconds = written.reply_seconds
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
+        self.approvals = None if written.approvals is None else self._beside(written.approvals)
+        self.data = None if written.data is None else self._beside(written.data)
+        if self.approvals is not None and (self.dp is None or self.approved_bundles):
+            raise FileError(
+                f"the policy {path} names approvals, so it needs a [dp] table, whose ledger keeps "
+                "their account, and it can have no approved-bundles"
+            )
 
     @cached_property
     def identity(self) -> UnlockedIdentity:
         """The site's secret keys, unlocked on first use."""
+        return unlock_identity(self._identity_path, self.passphrase_file, self._ask)
+
+    @property
+    def passphrase_file(self) -> Path | None:
+        """The file with the passphrase or PIN, if the policy names one."""
         file = self._written.passphrase_file
-        return unlock_identity(self._identity_path, self._beside(file) if file else None, self._ask)
+        return self._beside(file) if file else None
 
     def key_share(self) -> KeyShare | None:
         """Unlock and verify the site's share, or give None if it holds none."""

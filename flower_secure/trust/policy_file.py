@@ -62,6 +62,8 @@ class PolicyFile(_Table):
     reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] = 0.0
     audit_log: _Text = "audit.jsonl"
     approved_bundles: list[_Digest] = Field(default_factory=list)
+    approvals: _Text | None = None
+    data: _Text | None = None
     dp: DPTable | None
 
 

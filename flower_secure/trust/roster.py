@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
@@ -12,6 +12,7 @@ from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import ThresholdKey
 from flower_secure.errors import FileError, SettingError
 from flower_secure.protocol.pinning import CeremonyKey, Consortium
+from flower_secure.trust.access import Access
 from flower_secure.trust.documents import Document, Fields, Hex32, read
 
 # Names become parts of file names.
@@ -38,13 +39,17 @@ class RosterEntry(Fields):
 
 
 class Roster(Document):
-    """The members, how many may side with the coordinator, and who signs the coordinator's log."""
+    """The members, how many may side with the coordinator, and who signs the coordinator's log.
+
+    One that `consortium admit` wrote also has `access`, so that its fingerprint covers that.
+    """
 
     kind = "roster"
 
     colluders: Annotated[int, Field(ge=0)]
     members: tuple[RosterEntry, ...]
     coordinator: Card | None
+    access: Access | None = None
 
     @classmethod
     def of(
@@ -53,14 +58,20 @@ class Roster(Document):
         colluders: int,
         light: Sequence[Card] = (),
         coordinator: Card | None = None,
+        access: Access | None = None,
     ) -> Self:
         """Assemble a roster. The order of the cards does not change its fingerprint."""
         members = [RosterEntry(card=card, light=False) for card in full]
         members += [RosterEntry(card=card, light=True) for card in light]
         ordered = tuple(sorted(members, key=lambda member: member.card.name))
         # Checked first by itself, so that a mistake is not wrapped in pydantic's report.
-        cls.model_construct(colluders=colluders, members=ordered, coordinator=coordinator)._check()
-        return cls(colluders=colluders, members=ordered, coordinator=coordinator)
+        fields: dict[str, Any] = {"members": ordered, "coordinator": coordinator, "access": access}
+        cls.model_construct(colluders=colluders, **fields)._check()
+        return cls(colluders=colluders, **fields)
+
+    def content(self) -> dict[str, Any]:
+        """Leave `access` out where there is none: such a roster keeps its fingerprint."""
+        return self.model_dump(exclude={"access"} if self.access is None else None)
 
     @model_validator(mode="after")
     def _validate(self) -> Self:
@@ -74,6 +85,11 @@ class Roster(Document):
             if marks & seen:
                 raise SettingError("card", card.name, "the only one with its name and its keys")
             seen |= marks
+        if self.access is not None:
+            keys = self.access.node_keys
+            names = {member.card.name for member in self.members}
+            if keys.keys() != names or len({*keys.values()}) < len(names):
+                raise SettingError("node keys", sorted(keys), "one of its own for each member")
         if len(self.full) < 2:
             raise SettingError("full members", len(self.full), "2 or more")
         if not 0 <= self.colluders <= len(self.full) - 2:
@@ -107,7 +123,10 @@ class Roster(Document):
             raise SettingError("name", name, f"a member: {', '.join(names)}")
         full = [card for card in self.full if card.name != name]
         light = [card for card in self.light if card.name != name]
-        return Roster.of(full, self.colluders, light, self.coordinator)
+        if (access := self.access) is not None:
+            keys = {member: key for member, key in access.node_keys.items() if member != name}
+            access = access.model_copy(update={"node_keys": keys})
+        return Roster.of(full, self.colluders, light, self.coordinator, access)
 
 
 class KeyFile(Document):

@@ -36,6 +36,12 @@ def _build(settings: Settings, recipe: Recipe, audit_log: Path | None) -> Report
         keep=settings.keep,
         noise=_sum_noise(settings, recipe),
         audit_log=audit_log,
+        timeout=settings.timeout,
+        roster=settings.roster,
+        identity=settings.identity,
+        passphrase_file=settings.passphrase_file,
+        checkpoint=settings.checkpoint,
+        resume=settings.checkpoint is not None,
     )
     if settings.dropout:
         options["dropout"] = settings.dropout
@@ -46,6 +52,7 @@ def _build(settings: Settings, recipe: Recipe, audit_log: Path | None) -> Report
         threshold=settings.threshold,
         key_bits=settings.key_bits,
         scheme=settings.scheme,
+        key=settings.key,
         **options,
     )
 

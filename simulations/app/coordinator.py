@@ -8,7 +8,7 @@ from typing import cast
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 
-from flower_secure.errors import SettingError
+from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app import narration
 from flower_secure.simulations.app.aggregation import build_strategy
 from flower_secure.simulations.app.ledgers import virtual_ledgers
@@ -68,7 +68,7 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
     scores: list[Score | None] = []
 
     def evaluate(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        if server_round == 0:
+        if not strategy.reports:  # The model that the run starts or resumes from.
             return None
         scores.append(last := _score(problem, _weights(arrays)) if problem.sites else None)
         announce(narration.describe_round(settings, problem, strategy.reports, last))
@@ -85,9 +85,12 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
             grid,
             ArrayRecord({name: Array(values) for name, values in initial.items()}),
             num_rounds=settings.num_rounds,
+            timeout=settings.timeout,
             train_config=_train_config(settings, problem),
             evaluate_fn=evaluate,
         )
+    if not scores:
+        raise FileError(f"{settings.checkpoint} holds the model of the last round: none is left")
     pooled = None
     if problem.sites:
         pooled = _score(problem, problem.model.pooled_weights(pool(problem.sites), settings.seed))

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -33,9 +35,15 @@ Event = Progressed | Warned | Failed
 _TYPES: dict[str, type[Event]] = {each.__name__: each for each in (Progressed, Warned, Failed)}
 
 
+LISTENER: ContextVar[Callable[[Event], object] | None] = ContextVar("listener", default=None)
+"""Takes the events where the coordinator runs in the launcher's own process."""
+
+
 def send(event: Event) -> None:
     """Tell the launcher. Under a bare `flwr run` there is none."""
-    if path := os.environ.get(FILE_VARIABLE):
+    if (listener := LISTENER.get()) is not None:
+        listener(event)
+    elif path := os.environ.get(FILE_VARIABLE):
         line = json.dumps({"type": type(event).__name__, **asdict(event)})
         with open(path, "ab", buffering=0) as file:  # One write, so that threads cannot mix lines.
             file.write(f"{line}\n".encode())

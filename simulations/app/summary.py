@@ -10,7 +10,17 @@ from flower_secure.simulations.models.problem import Problem
 from flower_secure.simulations.models.scoring import Score
 from flower_secure.sums.report import RoundReport
 
-LOCAL_PATHS = ("out", "ledger", "data", "schema")
+LOCAL_PATHS = (
+    "out",
+    "ledger",
+    "data",
+    "schema",
+    "roster",
+    "key",
+    "identity",
+    "passphrase-file",
+    "checkpoint",
+)
 PHASES = ("setup", "train", "protect", "sum", "open", "total")
 SITE_PHASES = ("train", "protect")
 TRAFFIC_PHASES = ("setup", "train", "open")

@@ -1,9 +1,11 @@
-"""The shell commands of docs/deployment.md and docs/consortium.md."""
+"""The shell commands of docs/deployment.md and docs/consortium-by-hand.md."""
 
 import re
 from pathlib import Path
 
-PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "consortium.md")]
+PAGES = [
+    Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "consortium-by-hand.md")
+]
 
 
 def commands(heading):

@@ -20,7 +20,7 @@ def conduct(
     try:
         add_up([])
     except RoundError as error:
-        detail = f"not every site admits the whole plan, so nothing was spent ({error})"
+        detail = f"not every site admits the whole plan, so nothing was spent ({error.args[1]})"
         raise RoundError("not-admitted", detail) from None
     sums = 0
 

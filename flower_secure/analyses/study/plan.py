@@ -131,6 +131,11 @@ class StudyPlan(BaseModel):
 
 def read_plan(path: Path) -> StudyPlan:
     """Read a plan's keys, without opening its schema."""
+    return parse_plan(path, StudyPlan, read_plan_fields(path))
+
+
+def read_plan_fields(path: Path) -> dict[str, Any]:
+    """Read a plan's TOML, and check its format."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise FileError(f"{path} is over {_MOST_BYTES:,} bytes, so it is not a study plan")
@@ -144,8 +149,13 @@ def read_plan(path: Path) -> StudyPlan:
     if "format" not in fields:
         raise FileError(f"{path}: a study plan begins with the line format = {FORMAT}")
     check_format(path, "study plan", fields["format"], FORMAT)
+    return fields
+
+
+def parse_plan(path: Path, model: type[Parsed], fields: Mapping[str, Any]) -> Parsed:
+    """Check a plan's keys, and put the first fault into one line."""
     try:
-        return _parse(StudyPlan, fields, "")
+        return _parse(model, fields, "")
     except ValueError as error:
         raise FileError(f"{path}: {error}") from None
 
@@ -177,7 +187,7 @@ def _explain(problem: Any, keys: Collection[str]) -> str:
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(key, keys, 1)
         return f"there is no key {key!r}" + (f": did you mean {close[0]!r}?" if close else "")
-    if key == "epsilon":
+    if key == "epsilon" and "analysis" in keys:
         return f'epsilon must be a number from 0.001 to 1000, or "{EXACT}"'
     if problem["type"] == "missing":
         return f"the key {key!r} is missing"

@@ -42,6 +42,8 @@ class ExecutionAccount:
             return Noised(noised, None)
         inquiry = self.respondent.inquiry
         with ledger.transaction() as account:
+            if ledger.allowance is not None:
+                ledger.allowance.hold_to(account, self.execution, begins=bool(shapes))
             if occasion is not None and (sent := account.recall(f"{name}/{occasion}")) is not None:
                 return Noised(sent, account.receipt())
             before, after = self._spend(shapes, name, account.recall, account.keep)
@@ -65,6 +67,8 @@ class ExecutionAccount:
         if (ledger := self.gate.rules.ledger) is None:
             return self._note(asks, cohort, self.memory.get, self.memory.__setitem__)
         with ledger.transaction() as account:
+            if ledger.allowance is not None:
+                ledger.allowance.hold_to(account, self.execution, begins=bool(asks))
             self._note(asks, cohort, account.recall, account.keep)
 
     @property

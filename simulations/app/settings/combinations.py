@@ -101,11 +101,17 @@ def _refuse_ignored_settings(settings: Declared) -> None:
     aggregation, noise = f"with {settings.aggregation} aggregation", f"with noise {settings.noise}"
     unset = {field.name: field.default for field in fields(settings)} | {"scheme": Scenario.scheme}
     of_tables = [field.name for field in fields(settings) if declaration_of(field).of_tables]
+    deployed = [field.name for field in fields(settings) if declaration_of(field).of_deployment]
     for ignored, when, names in (
+        (not settings.is_deployment, "where the sites are simulated", deployed),
         (settings.scenario != TABLES, f"in scenario {settings.scenario}", of_tables),
         (settings.scenario != TABLES and not settings.data, "with built-in data", ("public_size",)),
         (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap")),
-        (settings.aggregation != "paillier", aggregation, ("threshold", "key_bits", "scheme")),
+        (
+            settings.aggregation != "paillier",
+            aggregation,
+            ("threshold", "key_bits", "scheme", "key"),
+        ),
         (settings.aggregation == "plain", aggregation, ("min_sites", "bits", "keep")),
         (settings.noise != "distributed", noise, ("colluders",)),
         (settings.noise == "off", noise, ("schedule", "ledger", "ledger_cap")),

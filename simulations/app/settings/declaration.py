@@ -82,6 +82,8 @@ class Declaration:
         Whether only the scenario for tables takes it.
     join
         For a flag that takes several values, what makes one string of them.
+    of_deployment
+        Whether only a run config takes it, for sites that have their own data.
     """
 
     limits: Limits | None
@@ -90,6 +92,7 @@ class Declaration:
     shown: str | None = None
     of_tables: bool = False
     join: Callable[[Sequence[str]], str | None] | None = None
+    of_deployment: bool = False
 
 
 def setting(default: object, limits: Limits | None, help: str, **more: Any) -> Any:

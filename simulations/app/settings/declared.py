@@ -44,6 +44,9 @@ _DROPOUT = Limits(float, "a share, from 0 to under 0.5", ge=0, lt=0.5)
 
 _of_tables = partial(setting, of_tables=True)
 _column = partial(_of_tables, None, TEXT, metavar="COL")
+_deployed_file = partial(
+    setting, None, Limits(str, "an absolute path", pattern="^/"), of_deployment=True
+)
 _by_scenario = partial(setting, shown=BY_SCENARIO)
 
 
@@ -137,6 +140,12 @@ class Declared:
     key_bits: int = setting(2048, WHOLE, "Size of the Paillier key.")
     bits: int | None = _by_scenario(None, WHOLE, "Bits for each value that a site sends.")
     keep: float = setting(1.0, SHARE, "Share of each weight matrix that is sent in a round.")
+    timeout: float = setting(3600.0, POSITIVE, "Seconds to wait for the sites in one exchange.")
+    roster: str | None = _deployed_file("A consortium's roster, for the pinned level of trust.")
+    key: str | None = _deployed_file("With a roster, for Paillier: the ceremony's public key.")
+    identity: str | None = _deployed_file("The identity that signs the coordinator's audit log.")
+    passphrase_file: str | None = _deployed_file("Holds that identity's passphrase or PIN.")
+    checkpoint: str | None = _deployed_file("Is written after each round, and resumed from.")
     out: str = setting("out", FOLDER, "Folder for the results.", metavar="DIR")
 
     @property

@@ -1,0 +1,20 @@
+"""What a node tells a worker, besides the task."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flower_secure.trust.approval import Config
+
+
+class Order(BaseModel):
+    """`folder` is the task's own. `passphrase` is set unless the policy names a file for it."""
+
+    model_config = ConfigDict(
+        frozen=True, hide_input_in_errors=True, ser_json_bytes="hex", val_json_bytes="hex"
+    )
+
+    policy: Path
+    node_config: Config
+    folder: Path
+    passphrase: bytes | None = Field(default=None, repr=False)

@@ -1,0 +1,34 @@
+"""The app that answers an approved study. Its plan, schema and data are those of the approval."""
+
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+
+from flower_secure.analyses.study.plan import read_plan
+from flower_secure.analyses.study.results import keeping_in
+from flower_secure.analyses.study.study import Study
+from flower_secure.clients.analyses import hand_over
+from flower_secure.clients.mod import secure_mod
+from flower_secure.clients.mod_rules import APPROVAL
+from flower_secure.errors import Refusal
+from flower_secure.protocol.link import UNAPPROVED_JOB
+from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.table import read_columns
+from flower_secure.trust.audit.dataset import note_dataset
+
+app = ClientApp(mods=[secure_mod])
+
+
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    if (approval := APPROVAL.get()) is None:
+        raise Refusal(UNAPPROVED_JOB, "this app runs only under `flower-secure site start`")
+    plan, schema, data, results = (
+        Path(str(context.node_config[key])) for key in ("plan", "schema", "data", "results")
+    )
+    study = Study(read_plan(plan), load_schema(schema))
+    table = read_columns(data, study.schema, study.reading)
+    approval.require_same_data()
+    note_dataset(data)
+    return hand_over(message, study.respondent(table, keeping_in(results)))

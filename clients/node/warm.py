@@ -1,0 +1,122 @@
+"""Gives each task a new process, forked from one that has imported the libraries and nothing else.
+
+    python -m flower_secure.clients.node.warm SOCKET
+
+The warm process is started afresh, so it has none of the node's memory. It is only ever handed
+sockets, and never reads what passes through them: no key, passphrase, bundle, message or row.
+"""
+
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from flower_secure.trust.passphrase import VARIABLE
+
+_PRELOADED = (
+    "flower_secure.clients.node.worker",
+    "flower_secure.clients.node.study_app",
+    "flower_secure.clients.dp.client",
+    "flower_secure.privacy.ledger",
+    "flower_secure.simulations.app.own_site",
+    "flower_secure.simulations.app.site_training",
+    "flower_secure.simulations.client_app",
+    # torch imports this when the first optimiser is made, and it takes longer than torch itself.
+    "torch._dynamo",
+)
+
+
+class WarmProcess:
+    """The node's end. A warm process that has died is replaced."""
+
+    def __init__(self) -> None:
+        self._start()
+
+    @contextmanager
+    def worker(self) -> Iterator[Connection]:
+        """Connect to a new process. It ends when the connection does."""
+        if self._process.poll() is not None:
+            self.close()
+            self._start()
+        ours, theirs = socket.socketpair()
+        with Connection(ours.detach()) as connection:
+            with theirs:
+                socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
+            yield connection
+
+    def close(self) -> None:
+        """End it."""
+        self._socket.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+        with theirs:
+            # -P keeps the working folder off the import path.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+            )
+
+
+def _serve(node: socket.socket) -> None:
+    # Ctrl-C is the node's to handle. It then closes the sockets, which ends the rest.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for name in _PRELOADED:
+        import_module(name)
+    gc.freeze()  # Or each worker's collector would copy all these pages.
+    while handed := socket.recv_fds(node, 1, 1)[1]:
+        if not (worker := os.fork()):
+            node.close()
+            _work(Connection(handed[0]))
+        os.close(handed[0])
+        os.waitpid(worker, 0)
+
+
+def _work(node: Connection) -> NoReturn:
+    try:
+        import numpy as np
+        import torch
+
+        from flower_secure.clients.node.worker import answer
+
+        os.set_inheritable(node.fileno(), False)
+        # Python's own generator is seeded anew by the fork.
+        np.random.seed()
+        torch.seed()
+        order, task = node.recv_bytes(), node.recv_bytes()
+        threading.Thread(target=_end_with, args=(node,), daemon=True).start()
+        node.send_bytes(answer(order, task))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        _exit()
+
+
+def _end_with(node: Connection) -> None:
+    node.poll(None)
+    _exit()
+
+
+def _exit() -> NoReturn:
+    """Exit, even if an app has left threads running."""
+    try:
+        sys.stdout.flush()
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,170 @@
+"""`flower-secure consortium`"""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer, echo
+
+from flower_secure.cli import passphrases
+from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token
+from flower_secure.errors import SettingError
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.folders import CoordinatorFolder
+    from flower_secure.consortium.status import Status
+    from flower_secure.trust.roster import Roster
+
+consortium = Typer(no_args_is_help=True, help="Form a consortium and run it, as its coordinator.")
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="The consortium's folder.")]
+Colluders = Annotated[
+    int | None,
+    Option(
+        help="Members that may side with the coordinator.",
+        show_default="as before, and at least 1 among three or more",
+    ),
+]
+Systemd = Annotated[bool, Option("--systemd", help="Print a systemd unit that runs it, and stop.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Folder for the results.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="The longest wait for a site.")]
+Anew = Annotated[bool, Option("--anew", help="Do not go on with an interrupted execution.")]
+TIMEOUT_SECONDS = 3600.0
+
+
+@consortium.command()
+def create(
+    folder: Folder,
+    address: Annotated[str, Option(metavar="HOST:PORT", help="Where the hospitals will connect.")],
+    passphrase_file: PassphraseFile = None,
+    pkcs11_module: Pkcs11Module = None,
+    token: Token = None,
+) -> None:
+    """Make the coordinator's keys and certificates, and an invitation for the hospitals."""
+    from flower_secure.consortium import founding
+
+    locker = passphrases.locker(passphrase_file, pkcs11_module, token)
+    invitation = founding.create(folder, address, locker, passphrase_file)
+    echo(f"Send {invitation} to each hospital. It holds no secret.")
+    echo("Each answers with its card.json, for `flower-secure consortium admit`.")
+
+
+@consortium.command()
+def admit(
+    folder: Folder,
+    cards: Annotated[list[Path], Argument(metavar="CARD...", help="The hospitals' cards.")],
+    colluders: Colluders = None,
+) -> None:
+    """Add hospitals to the roster. The last line that it prints is the roster's fingerprint."""
+    from flower_secure.consortium import founding
+
+    _announce(folder, founding.admit(_open(folder), cards, colluders))
+
+
+@consortium.command()
+def remove(
+    folder: Folder,
+    name: Annotated[str, Argument(help="The hospital that leaves.")],
+    colluders: Colluders = None,
+) -> None:
+    """Take a hospital off the roster, and revoke its node's key."""
+    from flower_secure.consortium import founding
+
+    _announce(folder, founding.remove(_open(folder), name, colluders))
+
+
+@consortium.command()
+def renew(folder: Folder, passphrase_file: PassphraseFile = None) -> None:
+    """Give the SuperLink a new certificate. The hospitals need do nothing."""
+    from flower_secure.consortium import founding
+    from flower_secure.trust.passphrase import find_passphrase
+
+    own = _open(folder)
+    end = founding.renew(
+        own, find_passphrase(own.passphrase_file(passphrase_file), passphrases.ask)
+    )
+    echo(f"The new certificate lasts until {end:%Y-%m-%d}. A running SuperLink takes it by itself.")
+
+
+@consortium.command()
+def serve(
+    folder: Folder,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="What to bind.", show_default="the consortium's address"),
+    ] = None,
+    systemd: Systemd = False,
+) -> None:
+    """Run the SuperLink, which the hospitals' nodes connect to."""
+    own = _open(folder)
+    if systemd:
+        from flower_secure.consortium.systemd import unit
+
+        words = ["consortium", "serve", own.folder, *(["--listen", listen] if listen else [])]
+        return echo(unit("flower-secure SuperLink", words))
+    from flower_secure.consortium import serving
+
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    serving.serve(own, listen, echo)
+
+
+@consortium.command()
+def run(
+    folder: Folder,
+    job: Annotated[Path, Argument(help="A study's or a training's plan, or an app's folder.")],
+    out: Out = Path("out"),
+    run_config: Annotated[str, Option(help="For an app, as for flwr run.")] = "",
+    timeout: Timeout = TIMEOUT_SECONDS,
+    anew: Anew = False,
+    passphrase_file: PassphraseFile = None,
+) -> None:
+    """Carry out a job that the hospitals have approved."""
+    from flower_secure.consortium.jobs.bundle import BundleJob
+    from flower_secure.consortium.jobs.reading import read_job
+    from flower_secure.consortium.running import run_job
+    from flower_secure.flower.configs import parse_config
+    from flower_secure.trust.identity import unlock_identity
+
+    own = _open(folder)
+    if isinstance(read := read_job(job, own.read_roster()), BundleJob):
+        read.override(parse_config("--run-config", run_config))
+    elif run_config:
+        raise SettingError("--run-config", run_config, "left out, since a plan has its settings")
+    else:
+        logging.getLogger("flwr").setLevel(logging.CRITICAL)
+    signer = unlock_identity(own.identity, own.passphrase_file(passphrase_file), passphrases.ask)
+    failures = run_job(own, read, signer, out, timeout=timeout, anew=anew, show=echo)
+    for failure in failures:
+        echo(f"flower-secure: {failure}", err=True)
+    if failures:
+        raise Exit(1)
+
+
+@consortium.command()
+def status(folder: Folder) -> None:
+    """Say who is connected, what is approved and has run, and what is wrong."""
+    from flower_secure.consortium.status import of_consortium
+
+    show_status(of_consortium(_open(folder)))
+
+
+def show_status(found: "Status") -> None:
+    """Print a status, and exit with 1 if anything is wrong."""
+    echo("\n".join([*found.lines, *(f"Problem: {problem}" for problem in found.problems)]))
+    if found.problems:
+        raise Exit(1)
+
+
+def _open(folder: Path) -> "CoordinatorFolder":
+    from flower_secure.consortium.folders import CoordinatorFolder
+
+    return CoordinatorFolder.at(folder)
+
+
+def _announce(folder: Path, roster: "Roster") -> None:
+    from flower_secure.consortium.wording import describe_members
+
+    echo("\n".join(describe_members(roster)))
+    echo(f"Send {folder / 'roster.json'} to each, for `flower-secure site start`.")
+    echo("The hospitals must compare this fingerprint among themselves, and not through you:")
+    echo(roster.fingerprint)

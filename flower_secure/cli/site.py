@@ -1,0 +1,160 @@
+"""`flower-secure site`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
+
+from typer import Argument, Option, Typer, confirm, echo
+
+from flower_secure.cli import passphrases
+from flower_secure.cli.consortium import Systemd, show_status
+from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.setting_checks import require_choice, require_positive
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.folders import SiteFolder
+    from flower_secure.privacy.terms import Mode
+
+site = Typer(no_args_is_help=True, help="Take part in a consortium, as a hospital.")
+
+Folder = Annotated[Path, Option("--dir", metavar="DIR", help="This hospital's folder.")]
+
+
+@site.command()
+def join(
+    invitation: Annotated[Path, Argument(help="The coordinator's invitation.json.")],
+    folder: Folder,
+    name: Annotated[str, Option(help="This hospital's name in the roster.")],
+    data: Annotated[Path, Option(metavar="FILE", help="This hospital's table.")],
+    epsilon_cap: Annotated[float, Option(help="The ε that all jobs together may ever spend.")],
+    delta: Annotated[float, Option(help="The δ at which that ε is counted.")] = 1e-5,
+    passphrase_file: PassphraseFile = None,
+    pkcs11_module: Pkcs11Module = None,
+    token: Token = None,
+) -> None:
+    """Make this hospital's keys, ledger and policy, and a card for the coordinator."""
+    from flower_secure.consortium import joining
+
+    locker, budget = passphrases.locker(passphrase_file, pkcs11_module, token), (epsilon_cap, delta)
+    card = joining.join(invitation, folder, name, data, budget, locker, passphrase_file).card
+    echo(f"Send {folder / 'card.json'} to the coordinator. All else in {folder} stays here.")
+    echo(f"The roster will list it as: {card.name}, card {card.fingerprint[:16]}")
+
+
+@site.command()
+def start(
+    folder: Folder,
+    roster: Annotated[
+        Path | None, Option(metavar="FILE", help="The roster, the first time and when it changes.")
+    ] = None,
+    fingerprint: Annotated[
+        str | None, Option(metavar="HEX", help="Its fingerprint, as the other hospitals have it.")
+    ] = None,
+    passphrase_file: PassphraseFile = None,
+    systemd: Systemd = False,
+) -> None:
+    """Check the roster, and run this hospital's node."""
+    from flower_secure.consortium import joining, site_policy
+    from flower_secure.consortium.folders import is_held
+    from flower_secure.consortium.systemd import unit
+    from flower_secure.consortium.wording import describe_members
+
+    own, lines = _open(folder), []
+    if (roster is None) != (fingerprint is None):
+        raise SettingError("--fingerprint", fingerprint, "given together with --roster")
+    if roster is not None and joining.accept_roster(own, roster, str(fingerprint)):
+        lines.append("The roster has changed, so every approval is void. The ledger is kept.")
+    if passphrase_file is not None:
+        site_policy.name_passphrase_file(own, passphrase_file)
+    policy = site_policy.open_policy(own)
+    lines += describe_members(policy.roster)
+    lines.append("Check that you know each of them: an invented one could be the coordinator's.")
+    lines.append(f"Compare with them, not with the coordinator: {policy.roster.fingerprint}")
+    if systemd and policy.passphrase_file is None:
+        lines.append("A service cannot be asked for the passphrase: give --passphrase-file too.")
+    echo("\n".join(lines), err=systemd)
+    if systemd:
+        return echo(
+            unit(f"flower-secure node of {policy.name}", ["site", "start", "--dir", own.folder])
+        )
+    if roster is not None and is_held(own.service_lock):
+        return echo("The node is running already, and uses this roster from now on.")
+    from flower_secure.consortium import starting
+
+    starting.start(own, policy, passphrases.ask)
+
+
+@site.command()
+def approve(
+    plan: Annotated[Path, Argument(help="A study's or a training's plan, or an app's folder.")],
+    folder: Folder,
+    exact: Annotated[bool, Option("--exact", help="Consent to a study without noise.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    data: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The data for this job.", show_default="the policy's"),
+    ] = None,
+    epsilon: Annotated[float | None, Option(help="For an app: the ε that it may spend.")] = None,
+    noise: Annotated[
+        str | None, Option(help="For an app: local or distributed.", show_default="local")
+    ] = None,
+    node_config: Annotated[
+        str | None, Option(help="For an app: its own keys at this site.")
+    ] = None,
+) -> None:
+    """Show what a job reads, releases and costs, and agree to one execution of it."""
+    from flower_secure.consortium.approving import Review
+    from flower_secure.consortium.jobs.bundle import BundleJob
+    from flower_secure.consortium.jobs.reading import read_job
+    from flower_secure.consortium.joining import log_refusal
+    from flower_secure.consortium.site_policy import ledger_of, open_policy
+    from flower_secure.flower.configs import parse_config
+
+    policy = open_policy(own := _open(folder))
+    if isinstance(job := read_job(plan, policy.roster), BundleJob):
+        require_positive("--epsilon", cast(float, epsilon))
+        require_choice("--noise", noise := noise or "local", ("local", "distributed"))
+        keys = parse_config("--node-config", node_config or "")
+        job.allow(cast(float, epsilon), ledger_of(policy).delta, cast("Mode", noise), keys)
+    else:
+        for flag, value in {
+            "--epsilon": epsilon,
+            "--noise": noise,
+            "--node-config": node_config,
+        }.items():
+            if value is not None:
+                raise SettingError(flag, value, "left out, since a plan has its settings")
+    review = Review(own, policy, job, data)
+    echo("\n".join(review.lines))
+    if job.terms.epsilon is None and not exact:
+        log_refusal(own, "approve", "no-consent")
+        raise Refusal("no-consent", "this study is exact. To consent to that, give --exact")
+    if not yes:
+        confirm("Approve one execution?", abort=True)
+    review.grant()
+    echo("Approved, for one execution with these members and this data.")
+
+
+@site.command()
+def withdraw(
+    job: Annotated[str, Argument(help="The job's hash, as `site status` shows it.")], folder: Folder
+) -> None:
+    """Take an approval back. The node declines the job's next message."""
+    from flower_secure.consortium import approving
+    from flower_secure.consortium.site_policy import open_policy
+
+    echo(f"Withdrawn: {approving.withdraw(open_policy(_open(folder)), job).terms.title!r}")
+
+
+@site.command()
+def status(folder: Folder) -> None:
+    """Say who is connected, what is approved and spent, and what is wrong."""
+    from flower_secure.consortium.status import of_site
+
+    show_status(of_site(_open(folder)))
+
+
+def _open(folder: Path) -> "SiteFolder":
+    from flower_secure.consortium.folders import SiteFolder
+
+    return SiteFolder.at(folder)

@@ -1,0 +1,127 @@
+"""`site approve`: what a site is shown before it agrees to a job, and the approval itself."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from flower_secure.consortium.folders import SiteFolder
+from flower_secure.consortium.jobs.base import Job
+from flower_secure.consortium.records import now
+from flower_secure.consortium.site_policy import ledger_of
+from flower_secure.consortium.wording import quoted
+from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
+from flower_secure.privacy.ledger_statement import read_statements
+from flower_secure.strategies.membership import require_ceremony
+from flower_secure.tables.cells import name_key
+from flower_secure.trust import documents
+from flower_secure.trust.approval import Approval, DataFile, Terms, all_approvals, approval_file
+from flower_secure.trust.policy import Policy
+
+
+class Review:
+    """A job, held against a site's data, policy and ledger. It raises if the site cannot do it."""
+
+    def __init__(self, folder: SiteFolder, policy: Policy, job: Job, data: Path | None) -> None:
+        if (data := data or policy.data) is None:
+            raise FileError(f"the policy {policy.path} names no data: give --data")
+        assert policy.approvals is not None
+        self._folder, self._policy, self._approvals, self._job = (
+            folder,
+            policy,
+            policy.approvals,
+            job,
+        )
+        self._ledger, terms = ledger_of(policy), job.terms
+        self._require_allowed(terms)
+        self._data = DataFile.at(data.absolute())
+        with self._ledger.transaction(create=False) as account:
+            self._spent = account.events()
+            self._open = [
+                a for a in all_approvals(self._approvals) if not a.allowance.is_used(account)
+            ]
+        self._open = [each for each in self._open if each.terms.job != terms.job]
+        self.lines = [
+            f"{quoted(terms.title)} ({terms.job[:12]})",
+            *job.describe(),
+            *job.check_data(Path(self._data.path)),
+            *(self._exact_warnings(terms) if terms.epsilon is None else self._cost(terms)),
+        ]
+
+    def grant(self) -> None:
+        """Store the approval, in place of any earlier one of this job."""
+        terms, results = self._job.terms, str(self._folder.results / self._job.terms.job[:12])
+        own = terms.model_copy(update={"node_config": {"results": results, **terms.node_config}})
+        approval = Approval(
+            terms=own,
+            roster=self._policy.roster.fingerprint,
+            data=self._data,
+            granted=now(),
+            nonce=secrets.token_hex(32),
+        )
+        approval.require_same_data()
+        documents.replace({approval_file(self._approvals, terms.job): approval})
+
+    def _require_allowed(self, terms: Terms) -> None:
+        policy, rules = self._policy, self._policy.dp
+        assert rules is not None
+        if self._job.needs_ceremony:
+            require_ceremony(self._folder.key)
+        if terms.epsilon is not None and terms.noise not in (rules.noise or [terms.noise]):
+            allowed = f"one that the policy {policy.path} accepts: {', '.join(rules.noise or ())}"
+            raise SettingError("noise", terms.noise, allowed)
+        for key in terms.node_config:
+            if key.startswith(("secure-", "dp-")):
+                raise SettingError("--node-config", key, "an app's own key: rules go in the policy")
+
+    def _cost(self, terms: Terms) -> Iterator[str]:
+        ledger = self._ledger
+        before = spent_epsilon(self._spent, ledger.delta)
+        after = spent_epsilon([*self._spent, *_as_events(terms)], ledger.delta)
+        if after > ledger.cap:
+            raise Refusal(
+                "budget-spent",
+                f"this job would take the ledger from ε = {before:.3f} to {after:.3f}, past its "
+                f"cap of {ledger.cap:g}",
+            )
+        yield (
+            f"It costs ε = {terms.epsilon:g}. The ledger goes from {before:.3f} to about "
+            f"{after:.3f}, which leaves {ledger.cap - after:.3f} of its cap of {ledger.cap:g}."
+        )
+        others = [event for each in self._open for event in _as_events(each.terms)]
+        if spent_epsilon([*self._spent, *_as_events(terms), *others], ledger.delta) > ledger.cap:
+            yield "Warning: there is no room for it and all the approved jobs that have yet to run."
+
+    def _exact_warnings(self, terms: Terms) -> Iterator[str]:
+        yield "It costs no ε, because ε does not cover it. The ledger will list it as exact."
+        earlier = [
+            (f"was answered on {figure.first[:10]}", figure.names)
+            for statement in read_statements(self._ledger.path)
+            for figure in statement.exact
+            if figure.kind == "analysis"
+        ]
+        earlier += [("is approved", a.terms.columns) for a in self._open if a.terms.epsilon is None]
+        warnings = (
+            f"Warning: an earlier exact study that {when} also reads {', '.join(shared)}. "
+            "The difference between two exact results can reveal a patient."
+            for when, names in earlier
+            if (shared := [quoted(c) for c in terms.columns if name_key(c) in map(name_key, names)])
+        )
+        yield from dict.fromkeys(warnings)
+
+
+def withdraw(policy: Policy, start: str) -> Approval:
+    """Remove the one approval whose hash begins so."""
+    assert policy.approvals is not None
+    found = [a for a in all_approvals(policy.approvals) if a.terms.job.startswith(start.lower())]
+    if len(found) != 1 or not start:
+        raise SettingError("job", start, "the start of one hash that `site status` lists")
+    approval_file(policy.approvals, found[0].terms.job).unlink()
+    return found[0]
+
+
+def _as_events(terms: Terms) -> list[GaussianEvent]:
+    """Stand in for a job by the one noised sum that has its ε. For a study that is exact."""
+    if terms.epsilon is None:
+        return []
+    return [GaussianEvent(calibrate_noise(terms.epsilon, terms.delta, 1.0, 1))]

@@ -1,0 +1,67 @@
+"""Any Flower app as a job."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flwr.serverapp import ServerApp
+
+from flower_secure.clients.node.bundle import Bundle
+from flower_secure.consortium.jobs.base import Job, holds_against
+from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.wording import quoted
+from flower_secure.errors import FileError
+from flower_secure.flower import fab
+from flower_secure.privacy.terms import Mode
+from flower_secure.setting_checks import require_choice
+from flower_secure.trust.approval import Config, Terms
+from flower_secure.trust.roster import Roster
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.session import Session
+
+
+class BundleJob(Job):
+    """A bundle states no ε, so each site names the most that it may spend there."""
+
+    def __init__(self, app: Path, roster: Roster) -> None:
+        self._bundle, self._colluders = Bundle.build(app), roster.colluders
+        self.terms = Terms(job=self._bundle.digest, title=app.resolve().name, epsilon=None)
+        self._overrides: Config = {}
+
+    def allow(self, epsilon: float, delta: float, noise: Mode, node_config: Config) -> None:
+        """Set a site's own terms."""
+        own = {"epsilon": epsilon, "delta": delta, "noise": noise, "node_config": node_config}
+        self.terms = Terms(**self.terms.model_dump() | own)
+
+    def override(self, run_config: Config) -> None:
+        """Set the coordinator's run config."""
+        for key in run_config:
+            require_choice(
+                "a key of --run-config", key, tuple(fab.run_config_of(self._bundle.content))
+            )
+        self._overrides = run_config
+
+    def describe(self) -> Iterator[str]:
+        """List the code, and say what approving it means."""
+        terms = self.terms
+        yield f"It is code: this site will run {quoted(self._bundle.client_app)} from these files:"
+        yield from (f"  {quoted(name)}" for name in self._bundle.files)
+        yield (
+            "Read them all. They run with the node's rights, and only if the ClientApp has "
+            "secure_mod first and sends nothing by another way does the rest hold."
+        )
+        yield "The coordinator chooses its run config. Only noised figures leave, in secure sums."
+        yield f"All its runs together may spend ε = {terms.epsilon:g} (δ = {terms.delta:g})."
+        yield holds_against(terms.noise, self._colluders)
+
+    def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
+        """Run its ServerApp here. The app decides where its results go."""
+        with tempfile.TemporaryDirectory(prefix="flower-secure-") as folder:
+            self._bundle.unpack(unpacked := Path(folder, "app"))
+            reference = fab.component_of(self._bundle.content, "serverapp")
+            if not isinstance(app := fab.load(reference, unpacked), ServerApp):
+                raise FileError(f"the bundle's {reference} is not a ServerApp")
+            session.attempt(self._bundle.content, self._overrides, app, least=None)
+        return []

@@ -1,0 +1,104 @@
+"""A study's plan as a job."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flower_secure.analyses.study.conducting import conduct
+from flower_secure.analyses.study.plan import read_plan
+from flower_secure.analyses.study.results import (
+    REPORT_FILE,
+    StudyResult,
+    check_folder,
+    write_results,
+)
+from flower_secure.analyses.study.study import STUDY, Study
+from flower_secure.analyses.study.wording import cautions, guarantee
+from flower_secure.consortium.jobs.base import Job, require_colluders, shared_schema
+from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.wording import quoted
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
+from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.table import read_columns
+from flower_secure.trust.approval import JOB_KEY, Terms
+from flower_secure.trust.roster import Roster
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.session import Session
+
+
+class StudyJob(Job):
+    """It needs every member, and goes on by itself after any of them was away."""
+
+    def __init__(self, path: Path, roster: Roster) -> None:
+        plan = read_plan(path)
+        schema = shared_schema(path, plan.schema_file)
+        self.study, self._sites = Study(plan, schema), len(roster.full)
+        self._inputs = [path, path.parent / str(plan.schema_file)]
+        protection = plan.protection
+        if protection.epsilon is not None and protection.noise == "distributed":
+            require_colluders(protection.colluders, roster)
+        self.needs_ceremony = plan.aggregation == "paillier"
+        self.terms = Terms(
+            job=self.study.digest.hex(),
+            title=plan.title,
+            epsilon=protection.epsilon,
+            delta=protection.delta,
+            noise=protection.noise,
+            exact=(STUDY,) * (protection.epsilon is None),
+            columns=tuple(self.study.columns),
+            app="flower_secure.clients.node.study_app:app",
+            files={"plan": path.read_text(encoding="utf-8-sig"), "schema": schema_text(schema)},
+        )
+
+    def describe(self) -> Iterator[str]:
+        """List the columns, each analysis's sums, and the guarantee."""
+        study = self.study
+        yield f"It reads these columns: {', '.join(map(quoted, study.columns))}."
+        if (patient := study.schema.patient_column) is not None:
+            yield f"{quoted(patient)} only tells patients apart, and never leaves."
+        for column, values in study.plan.include.items():
+            yield f"It takes the rows whose {quoted(column)} is {', '.join(map(quoted, values))}."
+        yield (
+            f"These leave, only as totals over all {self._sites} hospitals, in at most "
+            f"{study.most_sums} sums:"
+        )
+        for name, analysis in study.analyses.items():
+            yield f"  {quoted(name)}: {analysis.releases}."
+        yield from guarantee(study)
+        yield from cautions(study)
+
+    def check_data(self, path: Path) -> Iterator[str]:
+        """Count the rows that it will use."""
+        table = read_columns(path, self.study.schema, self.study.reading)
+        included = len(self.study.included(table))
+        yield f"{path} fits the schema. The study includes {included:,} of its {len(table):,} rows."
+        yield from table.notes
+
+    def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
+        """Open the sums, and write the results."""
+        from flwr.app import ConfigRecord
+
+        from flower_secure.flower import fab
+        from flower_secure.strategies import SecureStrategy
+
+        study, bundle = self.study, fab.without_code({JOB_KEY: ""})
+        check_folder(out, study, self._inputs)
+        strategy = SecureStrategy(protocol=study.plan.aggregation, timeout=session.timeout)
+        execution = Execution(number=record.execution, resumable=True)
+
+        def add_up(asks: Sequence[Ask]) -> Sequence[Sum]:
+            return session.attempt(
+                bundle,
+                {JOB_KEY: self.terms.job},
+                lambda grid, _: strategy.add_up(grid, ConfigRecord(), study, execution, asks),
+                least=self._sites,
+            )
+
+        result = StudyResult(study, *conduct(study, add_up, session.show), self._sites)
+        write_results(out, result)
+        for name, found in result.findings.items():
+            for warning in found.warnings:
+                session.show(f"{name}: {warning}")
+        session.show(f"The report is {(out / REPORT_FILE).absolute()}")
+        return [f"{name}: {error}" for name, error in result.errors.items()]

@@ -1,0 +1,131 @@
+"""A plan for the packaged DP-SGD app as a job."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flower_secure.analyses.study.plan import parse_plan
+from flower_secure.consortium.jobs.base import Job, holds_against, require_colluders, shared_schema
+from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.wording import quoted
+from flower_secure.errors import FileError, SettingError
+from flower_secure.privacy.terms import Mode
+from flower_secure.setting_checks import require_choice
+from flower_secure.simulations.app.events import LISTENER, Failed
+from flower_secure.simulations.app.settings import MODELS, Settings
+from flower_secure.simulations.scenarios.table_schema import run_schema
+from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.table import read_table
+from flower_secure.trust.approval import JOB_KEY, Config, Terms
+from flower_secure.trust.roster import Roster, consortium_of
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.session import Session
+
+TABLE = "training"
+_KEYS = (
+    *("label", "positive", "patient-column", "drop", "model", "public-size", "rounds", "seed"),
+    *("aggregation", "scheme", "noise", "schedule", "colluders", "min-sites", "bits"),
+)
+# Sites sign their run config, so it must not hold a path that differs among them.
+_ANY_SCHEMA = "/schema.toml"
+
+
+class TrainingPlan(BaseModel):
+    """The file as it is written. docs/consortium.md explains each key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, alias_generator=str)
+
+    format: int
+    title: Annotated[str, Field(min_length=1, max_length=300)] = "Untitled training"
+    schema_file: Annotated[str | None, Field(alias="schema")] = None
+    epsilon: Annotated[float, Field(gt=0, strict=True)]
+    delta: Annotated[float, Field(gt=0, lt=1, strict=True)] = 1e-5
+    training: Config
+
+
+class TrainingJob(Job):
+    """After an interruption it goes on from its last finished round."""
+
+    def __init__(self, path: Path, fields: Mapping[str, Any], roster: Roster) -> None:
+        plan = parse_plan(path, TrainingPlan, fields)
+        shared_schema(path, plan.schema_file)
+        try:
+            self.settings = settings = _settings(plan, path, roster)
+            self._schema = schema = run_schema(settings)
+        except SettingError as error:
+            raise FileError(f"{path}: {error}") from None
+        self._least = settings.min_sites or consortium_of(roster, None).quorum
+        self.needs_ceremony = settings.aggregation == "paillier"
+        run_config = dict(replace(settings, schema=_ANY_SCHEMA).to_run_config())
+        identity = json.dumps([TABLE, plan.title, run_config, schema.digest.hex()], sort_keys=True)
+        self.terms = Terms(
+            job=hashlib.sha256(identity.encode()).hexdigest(),
+            title=plan.title,
+            epsilon=plan.epsilon,
+            delta=plan.delta,
+            noise=cast(Mode, settings.noise),
+            columns=tuple(c.name for c in (*schema.feature_columns, schema.label_column)),
+            app="flower_secure.simulations.client_app:app",
+            run_config=run_config,
+            node_config={"model": settings.model},
+            files={"schema": schema_text(schema)},
+        )
+
+    def describe(self) -> Iterator[str]:
+        """Name the model, its columns and its noise."""
+        settings, (*features, label) = self.settings, map(quoted, self.terms.columns)
+        yield f"It trains the model {quoted(settings.model)} to predict {label}."
+        yield f"It also reads these columns: {', '.join(features)}."
+        if settings.model not in MODELS:
+            yield "That model is code, which must be installed here, and which this site will run."
+        yield (
+            f"In each of {settings.num_rounds} rounds a noised update leaves, and only as part of "
+            f"a total over {self._least} hospitals or more."
+        )
+        unit = "patient" if self._schema.patient_column else "row, as no patient column is named"
+        yield f"It has ε = {settings.epsilon:g} and δ = {settings.delta:g} for each {unit}."
+        yield holds_against(settings.noise, settings.colluders)
+        if self._schema.drafted:
+            yield "The schema was drafted from patients' rows, which no ε covers."
+
+    def check_data(self, path: Path) -> Iterator[str]:
+        """Count the rows that it will train on."""
+        table = read_table(path, self._schema)
+        yield f"{path} fits the schema. The training uses {len(table):,} rows."
+        yield from table.notes
+
+    def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
+        """Train, and write the model."""
+        from flower_secure.flower import fab
+        from flower_secure.simulations.app.coordinator import coordinate
+
+        checkpoint = str(record.path(session.folder.jobs, ".safetensors"))
+        settings = replace(
+            self.settings, out=str(out), timeout=session.timeout, checkpoint=checkpoint
+        )
+        LISTENER.set(lambda event: isinstance(event, Failed) or session.show(event.text))
+        bundle, overrides = fab.without_code({JOB_KEY: ""}), {JOB_KEY: self.terms.job}
+        session.attempt(
+            bundle, {**overrides}, lambda grid, _: coordinate(grid, settings), self._least
+        )
+        return []
+
+
+def _settings(plan: TrainingPlan, path: Path, roster: Roster) -> Settings:
+    for key in plan.training:
+        require_choice(f"a key of [{TABLE}]", key, _KEYS)
+    config: Config = {"aggregation": "secret-share"}
+    if is_shared := plan.training.get("noise") == "distributed":
+        config |= {"colluders": roster.colluders, "min-sites": len(roster.full)}
+    config |= plan.training | {"epsilon": plan.epsilon, "delta": plan.delta}
+    config |= {"schema": str((path.parent / str(plan.schema_file)).absolute())}
+    settings = Settings.from_run_config(config | {"sites": len(roster.full)})
+    if is_shared:
+        require_colluders(settings.colluders, roster)
+    return settings

@@ -1,0 +1,174 @@
+"""Who is connected, what is approved and spent, and what is wrong, with its fix."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+import httpx
+from pydantic import ValidationError
+
+from flower_secure import __version__
+from flower_secure.consortium.folders import CoordinatorFolder, SiteFolder, access_of, is_held
+from flower_secure.consortium.notes import About, Sighting
+from flower_secure.consortium.records import all_records
+from flower_secure.consortium.site_policy import ledger_of, open_policy
+from flower_secure.consortium.starting import uplink_of
+from flower_secure.consortium.wording import budget, quoted
+from flower_secure.errors import FileError, LinkError, Refusal
+from flower_secure.flower.uplink import ABOUT_PATH
+from flower_secure.privacy.accounting import spent_epsilon
+from flower_secure.trust.approval import all_approvals
+from flower_secure.trust.certificates import expiry
+from flower_secure.trust.documents import read_bytes
+from flower_secure.trust.policy import Policy
+
+# Flower turns away a node whose clock is 5 s ahead, or 305 s behind.
+_MOST_LEAD_SECONDS, _MOST_LAG_SECONDS = 3, 60
+_RENEW_BEFORE = timedelta(days=30)
+
+
+@dataclass
+class Status:
+    """Lines that say how things stand, and one for each fault."""
+
+    lines: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def of_consortium(folder: CoordinatorFolder) -> Status:
+    """Describe a consortium, at its coordinator."""
+    roster, status = folder.read_roster(), Status()
+    access, about = access_of(roster, folder.roster), ask_own(folder)
+    running = "is not running" if about is None else f"is running at {access.address}"
+    status.lines += [f"The SuperLink {running}.", f"Roster {roster.fingerprint}"]
+    status.problems += certificate_problems(folder)
+    if about is None:
+        status.problems.append("The port is closed: run `flower-secure consortium serve`.")
+    elif about.release != __version__:
+        status.problems.append(f"The SuperLink runs release {quoted(about.release)}: restart it.")
+    for name in access.node_keys if about else ():
+        assert about is not None
+        seen, is_there = about.sightings.get(name), name in (about.connected or ())
+        status.lines.append(f"{name} is {'connected' if is_there else 'not connected'}.")
+        for job, title in seen.note.approved.items() if seen else ():
+            status.lines.append(f"  Has approved {quoted(title)} ({quoted(job)[1:13]})")
+        status.problems += site_problems(name, seen, is_there, roster.fingerprint)
+    for record in all_records(folder.jobs):
+        state = "finished" if record.finished else "not finished"
+        title = f"{quoted(record.title)} ({record.job[:12]})"
+        status.lines.append(f"{record.started[:10]}: {title}, {budget(record.epsilon)}, {state}")
+    return status
+
+
+def of_site(folder: SiteFolder) -> Status:
+    """Describe a site, at that site."""
+    policy, status = open_policy(folder), Status()
+    is_running = is_held(folder.service_lock)
+    status.lines.append(f"The node of {policy.name} is {'running' if is_running else 'stopped'}.")
+    status.lines.append(f"Roster {policy.roster.fingerprint}")
+    if not is_running:
+        status.problems.append("The node is stopped: run `flower-secure site start`.")
+    try:
+        _add_link(status, folder, policy, is_running)
+    except LinkError as error:
+        status.problems.append(f"{str(error).removesuffix('.')}.")
+    try:
+        _add_ledger(status, policy)
+    except (FileError, Refusal) as error:
+        status.problems.append(f"{error}.")
+    return status
+
+
+def ask_own(folder: CoordinatorFolder) -> About | None:
+    """Ask the coordinator's own SuperLink about itself, or give None if it does not answer."""
+    if (address := folder.running_at()) is None:
+        return None
+    try:
+        reply = httpx.get(
+            f"http://{address}{ABOUT_PATH}", trust_env=False, verify=False, timeout=30
+        )
+        return About.model_validate_json(reply.content)
+    except (httpx.HTTPError, ValidationError):
+        return None
+
+
+def certificate_problems(folder: CoordinatorFolder) -> Iterator[str]:
+    """Say if the SuperLink's certificate is unusable, or soon will be."""
+    fix = "run `flower-secure consortium renew`."
+    try:
+        end = expiry(read_bytes(folder.certificate))
+    except (FileError, ValueError):
+        yield f"The certificate {folder.certificate} is missing or damaged: {fix}"
+        return
+    if (left := end - datetime.now(UTC)) < _RENEW_BEFORE:
+        ends = "expired" if left < timedelta() else "expires"
+        yield f"The certificate {ends} on {end:%Y-%m-%d}: {fix}"
+
+
+def site_problems(name: str, seen: Sighting | None, is_there: bool, roster: str) -> list[str]:
+    """Say what the coordinator can tell is wrong at a site."""
+    problems = [] if seen is None else list(_clock_problems(f"{name}'s clock", seen.lead))
+    if seen is not None and seen.note.release != __version__:
+        problems.append(_other_release(name, seen.note.release))
+    if seen is not None and seen.note.roster != roster:
+        problems.append(
+            f"{name} has another roster: it must run `site start` with the present one."
+        )
+    if not (is_there or problems):
+        problems.append(f"{name} is not connected: `flower-secure site status` there says why.")
+    return problems
+
+
+def _add_link(status: Status, folder: SiteFolder, policy: Policy, is_running: bool) -> None:
+    uplink, asked = uplink_of(folder, policy), time.time()
+    try:
+        about = About.model_validate_json(uplink.about())
+    except ValidationError:
+        raise LinkError(f"{uplink.address} is no consortium's SuperLink") from None
+    # The SuperLink read its clock at some time between the request and the reply.
+    lead = min(max(0, asked - about.time), time.time() - about.time)
+    problems = list(_clock_problems("This machine's clock", lead))
+    if about.release != __version__:
+        problems.append(_other_release("The coordinator", about.release))
+    if about.roster != policy.roster.fingerprint:
+        problems.append(
+            "The coordinator has another roster. Ask for it, compare its fingerprint with the "
+            "other hospitals, and give both to `flower-secure site start`."
+        )
+    if about.connected is not None:
+        names = [card.name for card in policy.roster.full if card.name in about.connected]
+        status.lines.append(f"Connected to {uplink.address}: {', '.join(names) or 'nobody'}")
+    if is_running and not problems and policy.name not in (about.connected or ()):
+        problems.append("The node is not connected yet. If that lasts, its own log says why.")
+    status.problems += problems
+
+
+def _add_ledger(status: Status, policy: Policy) -> None:
+    ledger = ledger_of(policy)
+    assert policy.approvals is not None
+    with ledger.transaction(create=False) as account:
+        spent = spent_epsilon(account.events(), ledger.delta)
+        approvals = [(a, a.allowance.is_used(account)) for a in all_approvals(policy.approvals)]
+    status.lines.append(f"Spent ε = {spent:.3f} of {ledger.cap:g}. The ledger is {ledger.path}")
+    for approval, is_used in approvals:
+        terms, state = approval.terms, "used" if is_used else "not used yet"
+        title = f"{quoted(terms.title)} ({terms.job[:12]})"
+        status.lines.append(f"Approved {title}, {budget(terms.epsilon)}, {state}")
+        if not (is_used or approval.data.is_unchanged):
+            status.problems.append(
+                f"The data has changed since {title} was approved: approve anew."
+            )
+
+
+def _clock_problems(clock: str, lead: float) -> Iterator[str]:
+    if not -_MOST_LAG_SECONDS <= lead <= _MOST_LEAD_SECONDS:
+        side = "ahead of" if lead > 0 else "behind"
+        yield f"{clock} is {abs(lead):.0f} s {side} the coordinator's: set both by NTP."
+
+
+def _other_release(party: str, release: str) -> str:
+    return (
+        f"{party} runs release {quoted(release)}, and this is {__version__}: install the same one "
+        "everywhere, and restart the services."
+    )

@@ -1,0 +1,52 @@
+"""Words that several commands share."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from flower_secure.protocol import link
+from flower_secure.trust.roster import Roster
+
+_APPROVE = "run `flower-secure site approve` there"
+_FIXES = {
+    link.UNAPPROVED_JOB: f"has not approved this job, with this very plan and schema: {_APPROVE}",
+    link.APPROVAL_USED: f"has used up its approval of this job: for another execution, {_APPROVE}",
+    link.DATA_CHANGED: f"has other data than it approved or began with: {_APPROVE}, and start "
+    "again with --anew if any sum was opened",
+    link.WRONG_ROSTER: "has another roster: give the new one to `flower-secure site start` there",
+    link.WRONG_VERSION: "runs another release: install the same one everywhere",
+    link.NO_REPLY: "did not answer: `flower-secure site status` there says why",
+    "budget-spent": "has too little ε left in its ledger",
+}
+
+
+def quoted(text: str) -> str:
+    """Show another party's text so that it cannot pass for a line of ours."""
+    return repr(text)
+
+
+def budget(epsilon: float | None) -> str:
+    """Name a job's cost."""
+    return "exact" if epsilon is None else f"ε = {epsilon:g}"
+
+
+def explain_faults(faults: Mapping[str, str]) -> str:
+    """Say which sites declined for which reason, and what to do. `faults` has a code by name."""
+    by_code = defaultdict(list)
+    for name, code in sorted(faults.items()):
+        by_code[code].append(name)
+    return ". ".join(
+        f"{'each of ' * (len(names) > 1)}{', '.join(names)} "
+        f"{_FIXES.get(code, 'has declined: its own log says why')} ({code})"
+        for code, names in by_code.items()
+    )
+
+
+def describe_members(roster: Roster) -> Iterator[str]:
+    """List who is in a roster, and say what its colluders mean."""
+    yield f"The members are these {len(roster.full)}:"
+    yield from (f"  {card.name:<16} card {card.fingerprint[:16]}" for card in roster.full)
+    if roster.colluders:
+        others = "one of them" if roster.colluders == 1 else f"{roster.colluders} of them"
+        yield f"A hospital's figures stay hidden even if the coordinator works with {others}."
+    else:
+        yield "No colluders are allowed for: a member and the coordinator could expose the others."

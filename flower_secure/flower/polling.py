@@ -1,0 +1,30 @@
+"""How often to ask a SuperLink, which never calls back."""
+
+import time
+
+_SHORTEST_SECONDS = 0.02
+# Flower's own interval.
+LONGEST_SECONDS = 3.0
+_SHARE_OF_WAIT = 0.15
+
+
+class Backoff:
+    """Pauses for a share of the time waited so far: an answer is seen soon, and idling is cheap."""
+
+    def __init__(self, longest: float = LONGEST_SECONDS) -> None:
+        self._longest = longest
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again with short pauses, since something has happened."""
+        self._since = time.monotonic()
+
+    @property
+    def waited(self) -> float:
+        """The seconds since then."""
+        return time.monotonic() - self._since
+
+    def pause(self, at_most: float = LONGEST_SECONDS) -> None:
+        """Sleep until it is time to ask again."""
+        due = _SHORTEST_SECONDS + _SHARE_OF_WAIT * self.waited
+        time.sleep(max(0, min(due, self._longest, at_most)))
