@@ -14,6 +14,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 OUT = ROOT / "out" / "bench"
 BENCHMARKS = (
+    "deployed",
+    "small_tensors",
+    "simulate",
     "secret_sharing",
     "lattice",
     "packed",

@@ -21,6 +21,7 @@ from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.link import (
     NO_MOD,
     NO_REPLY,
+    SLOW,
     UNAPPROVED,
     Exchange,
     Outcome,
@@ -28,6 +29,7 @@ from flower_secure.protocol.link import (
     Steps,
 )
 from flower_secure.strategies.auditing import Auditing
+from flower_secure.strategies.courier import Courier
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.report import RoundReport
@@ -39,6 +41,8 @@ _log = logging.getLogger("flwr.secure")
 _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 # An app refuses a type for which it has no function before any mod runs.
 _UNREGISTERED = re.compile(r"No \w+ function registered with name")
+# A site that is stuck must not find hours of greetings waiting for it.
+_PROBE_SECONDS = 120.0
 
 Answers = Iterable[tuple[int, Reply | str]]
 
@@ -88,7 +92,8 @@ class Driver(Generic[Outcome]):
         self.assignment, self.run_id = assignment, grid.run.run_id
         self.site_keys = assignment.keys
         self.error: RoundError | None = None
-        self._coordinator, self._grid, self._timeout = coordinator, grid, timeout
+        self._coordinator, self._courier, self._timeout = coordinator, Courier.of(grid), timeout
+        answering, self._courier.heard = self._courier.heard, set()
         self.head = b""
         """That of the coordinator's log, which goes along with the latest requests."""
         self._audit = (auditing or Auditing()).log(grid.run.run_id, coordinator.consortium)
@@ -103,6 +108,7 @@ class Driver(Generic[Outcome]):
             set(grid.get_node_ids()),
             assignment.instructions() if coordinator.pinned else b"",
             assignment.everyone,
+            answering,
         )
         self._steps = steps(call)
 
@@ -129,7 +135,7 @@ class Driver(Generic[Outcome]):
     def run(self) -> Outcome:
         """Do the whole round, with no help from Flower's loop, or raise RoundError."""
         frames = self.begin()
-        result = self.finish(self._answers(frames, with_task=True) if frames else ())
+        result = self.finish(self._answers(Exchange(frames, with_task=True)) if frames else ())
         self.close()
         if result is None:
             raise self.error or RoundError("no-result", "the sum was not opened")
@@ -180,15 +186,15 @@ class Driver(Generic[Outcome]):
         return None
 
     def _send(self, exchange: Exchange) -> Replies:
-        return self._frames(self._answers(exchange.frames, exchange.with_task))
+        return self._frames(self._answers(exchange))
 
-    def _answers(self, frames: Mapping[int, bytes], with_task: bool) -> Answers:
-        messages = self.messages(frames, with_task)
-        try:
-            return read_replies(self._grid.send_and_receive(messages, timeout=self._timeout))
-        except BaseException:
-            self.close(failure="stopped")
-            raise
+    def _answers(self, exchange: Exchange) -> Answers:
+        timeout = min(self._timeout, _PROBE_SECONDS) if exchange.is_enough() else self._timeout
+        messages = self.messages(exchange.frames, exchange.with_task)
+        for message in messages:
+            message.metadata.ttl = timeout
+        for reply in self._courier.carry(messages, timeout, exchange.is_enough):
+            yield from read_replies([reply]) if isinstance(reply, Message) else [(reply, SLOW)]
 
     def _frames(self, answers: Answers) -> Replies:
         for site, answer in answers:

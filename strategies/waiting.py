@@ -1,15 +1,13 @@
 """Limits for the waits that Flower's own code leaves open."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
-from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
 from flower_secure.errors import RoundError
-from flower_secure.flower import envelope
+from flower_secure.strategies.courier import Courier
 
 # Flower's sampling lists the nodes this often when it need not wait.
 _LISTINGS_WITHOUT_WAITING = 2
@@ -17,23 +15,7 @@ _LISTINGS_WITHOUT_WAITING = 2
 
 def limit_exchanges(grid: Grid, timeout: float) -> None:
     """Give the grid a default timeout, for loops that pass none and take none from a strategy."""
-    send = grid.send_and_receive
-    if not (isinstance(send, partial) and send.func is _send_expiring):
-        send = partial(_send_expiring, send)
-    grid.send_and_receive = partial(send, timeout=timeout)  # type: ignore[method-assign]
-
-
-def _send_expiring(
-    send: Callable[..., Iterable[Message]], messages: Iterable[Message], *, timeout: float | None
-) -> Iterable[Message]:
-    """Let our requests expire when the wait for them ends, also those that Flower's code made."""
-    messages = list(messages)
-    for message in messages:
-        if timeout is not None and (request := envelope.read_request(message.content)):
-            # A legacy server's `round_timeout` arrives as the TTL, and may be the shorter.
-            has_own = request.legacy and message.metadata.ttl != DEFAULT_TTL
-            message.metadata.ttl = min(message.metadata.ttl, timeout) if has_own else timeout
-    return send(messages, timeout=timeout)
+    Courier.of(grid).timeout = timeout
 
 
 @contextmanager

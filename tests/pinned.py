@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from flower_secure.averaging.layout import Layout
 from flower_secure.crypto import threshold
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.errors import RoundError
@@ -71,7 +72,7 @@ class Pinned(Federation):
 
         def carry(site, frame, deliver):
             request = read_request(frame)
-            if isinstance(request, kind) and request.plan.sum_id.purpose == "train":
+            if isinstance(request, kind) and is_for_update(request.plan):
                 held.setdefault(site, request)
                 return []
             return [] if held and isinstance(request, Opening) else [deliver(frame)]
@@ -102,3 +103,8 @@ def altered(message, **changes):
     return type(message)(
         **{**{name: getattr(message, name) for name in type(message).model_fields}, **changes}
     )
+
+
+def is_for_update(plan):
+    """A first attempt may only ask for the names of the metrics."""
+    return plan.sum_id.purpose == "train" and wire.decode(plan.layout, Layout).lists_metrics

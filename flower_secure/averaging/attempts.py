@@ -12,15 +12,18 @@ from flower_secure.averaging.options import AveragingOptions
 from flower_secure.averaging.precision import Precision
 from flower_secure.averaging.vector import Vector
 from flower_secure.encoding.model import Model, model_digest
-from flower_secure.encoding.ranges import Magnitudes, Scaling, coarse_grid
+from flower_secure.encoding.ranges import Magnitudes, Scaling, coarse_grid, fitting_bits
 from flower_secure.errors import SettingError
-from flower_secure.protocol.link import NO_REPLY, Steps
-from flower_secure.protocol.messages import Plan, SumId, site_limit
+from flower_secure.protocol.link import Steps
+from flower_secure.protocol.messages import LEAST_LIMIT, MAX_BITS, Plan, SumId, site_limit
 from flower_secure.protocol.summing import require_sites
 from flower_secure.sums.messages import TRAIN, Contribution
 from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
+
+# The guess fits weights from 1, and a weight times a change of up to 33 million.
+_GUESS, _GUESSED_WEIGHT, _MOST_GUESSED_VALUES = 4.0**12, 0.25, 20_000
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,33 @@ class Averaging:
         if self._layout.has_public_ranges:
             return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
         purpose = sum_id.purpose
+        if purpose == TRAIN and self._earlier.magnitudes is None and self._may_guess():
+            self._earlier.magnitudes = Magnitudes((_GUESS,) * len(self._model), _GUESSED_WEIGHT)
         unsettled = purpose == TRAIN and not self._earlier_ranges_serve(cohort)
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
             unsettled = not all(reply.in_range for reply in attempt.replies.values())
-            if not unsettled and attempt.vector.layout.metrics == self._earlier.metrics[purpose]:
+            layout, shares = (
+                attempt.vector.layout,
+                [each.share for each in attempt.replies.values()],
+            )
+            is_whole = layout.lists_metrics or all(share is not None for share in shares)
+            if not unsettled and is_whole and layout.metrics == self._earlier.metrics[purpose]:
                 return (yield from self._open_mean(attempt))
             cohort = list(attempt.replies)
             sum_id = sum_id.model_copy(update={"attempt": 1})
-            del attempt
+            del attempt, shares
         if unsettled:
             cohort = yield from self._settle_ranges(sum_id, cohort)
         return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
+
+    def _may_guess(self) -> bool:
+        """A small model's first sum takes a grid that fits most, and saves a sum of counts."""
+        options, values = self._options, sum(tensor.size for tensor in self._model.values())
+        is_plain = options.bits is None and options.keep == 1
+        most_bits = self._round.protocol.bit_range(len(self._round.cohort))[1]
+        # The lattice scheme pays for a wide modulus in security.
+        return is_plain and values <= _MOST_GUESSED_VALUES and most_bits == MAX_BITS
 
     def _earlier_ranges_serve(self, cohort: Sequence[int]) -> bool:
         """Tell whether the last round's counts give a grid that is sure to keep the tolerance."""
@@ -95,7 +113,7 @@ class Averaging:
         large = attempt.vector.layout.from_zero
         self._value_bounds = dict(zip(large, seen.bounds[tensors:], strict=True))
         # Waiting again for a site that has just gone silent would cost another timeout.
-        answering = [site for site in counted if self._round.link.failures.get(site) != NO_REPLY]
+        answering = [site for site in counted if site not in self._round.link.silent]
         return answering if len(answering) >= attempt.plan.min_sites else counted
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
@@ -107,7 +125,12 @@ class Averaging:
             "least_weight": grid.least_weight,
             "from_zero": grid.from_zero,
             "unbiased": self._options.bits is not None,
+            # A grid that may not keep the tolerance is judged by each tensor's own count.
+            "grouped": purpose == TRAIN and grid.promised and self._options.bits is None,
             "metrics": metrics,
+            "lists_metrics": purpose != TRAIN
+            or TRAIN in self._earlier.metrics
+            or self._layout.has_public_ranges,
         }
         layout = self._layout.model_copy(update=varying)
         vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
@@ -131,10 +154,11 @@ class Averaging:
                 site_bits=self._options.bits,
             )
         has_values = noise is None and self._options.keep == 1
-        if purpose == RANGES and has_values and self._options.bits is None:
-            return Scaling(
-                usual_bits, (), from_zero=self._precision.large_tensors(sites, most_bits)
-            )
+        if purpose == RANGES:
+            is_precise = has_values and self._options.bits is None
+            large = self._precision.large_tensors(sites, most_bits) if is_precise else ()
+            # A site adds at most 1 to a count, so the narrowest modulus will do.
+            return Scaling(fitting_bits(LEAST_LIMIT - 1, sites, 8, most_bits), (), from_zero=large)
         if purpose != TRAIN or seen is None:
             return Scaling(usual_bits, ())
         if self._options.bits is None:

@@ -26,6 +26,10 @@ class Layout(Message):
     """The positions of the tensors whose values are sent, in place of their change. A sum of the
     counts alone has a further row for the values of each."""
     unbiased: bool = False
+    grouped: bool = False
+    """Whether small tensors share their rows in the table of magnitudes."""
+    lists_metrics: bool = True
+    """False while no site has named its metrics. One that has any then names them, and waits."""
     metrics: MetricShapes = ()
     totals: tuple[str, ...] = ()
     """The metrics that are added as they are, not weighted."""
@@ -42,5 +46,13 @@ class Layout(Message):
 
     def of_work(self) -> "Layout":
         """Return the settings that a site's work depends on, which all attempts share."""
-        varying = ("ranges", "least_weight", "from_zero", "unbiased", "metrics")
+        varying = (
+            "ranges",
+            "least_weight",
+            "from_zero",
+            "unbiased",
+            "grouped",
+            "metrics",
+            "lists_metrics",
+        )
         return Layout(**{name: value for name, value in self if name not in varying})

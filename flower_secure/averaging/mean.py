@@ -61,7 +61,7 @@ def read_mean(
         for at, (name, start) in enumerate(vector.model.items())
     }
     _check_norm(tensors, vector.model, settings.max_norm)
-    earlier.magnitudes = Magnitudes.read(total[vector.counts])
+    earlier.magnitudes = vector.read_magnitudes(total)
     if settings.bits is None:
         _check_precision(vector, tensors, earlier.magnitudes, weight / sites, tolerance)
     return Mean(tensors, weight, metrics)

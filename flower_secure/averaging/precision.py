@@ -14,7 +14,7 @@ from flower_secure.encoding.ranges import Magnitudes, Scaling
 from flower_secure.protocol.messages import site_limit
 
 _LEAST_SHARE_LEFT = 0.25
-_MOST_INTEGER_SCALE = 1000.0
+_INTEGER_SCALE = 1000.0
 
 
 def least_scale(start: Tensor) -> float:
@@ -22,9 +22,7 @@ def least_scale(start: Tensor) -> float:
 
     A counter is rounded to a whole number, so it need not widen the whole model's modulus.
     """
-    if start.dtype.kind == "f":
-        return 1.0
-    return min(max(1.0, fixed_point.largest_change(start)), _MOST_INTEGER_SCALE)
+    return 1.0 if start.dtype.kind == "f" else _INTEGER_SCALE
 
 
 class Precision:

@@ -69,7 +69,11 @@ class AveragingWork(Work[Layout]):
                 pending.put(own_label, update)
 
         in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
-        if in_range and set(layout.metrics) <= set(metrics):
+        if (
+            in_range
+            and set(layout.metrics) <= set(metrics)
+            and (layout.lists_metrics or not metrics)
+        ):
             values = member.blank(plan)
             vector.write(update, values)
             share = member.protect(plan, request.brief, values, vector.scalars(update))

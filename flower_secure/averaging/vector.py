@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 
+from flower_secure.averaging.groups import rows_of
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.update import Update
 from flower_secure.crypto.ring import Integers
@@ -53,10 +54,15 @@ class Vector:
         return sparse.select(self.model, self.layout.keep, self.sum_id.series, self.sum_id.round)
 
     @cached_property
+    def _rows(self) -> Sequence[int]:
+        return rows_of(self.model) if self.layout.grouped else range(len(self.model))
+
+    @cached_property
     def _places(self) -> list[slice]:
         purpose, tensors = self.sum_id.purpose, len(self.model)
         sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
-        rows = tensors + 1 + (len(self.layout.from_zero) if purpose == RANGES else 0)
+        rows = max(self._rows, default=-1) + 2
+        rows += len(self.layout.from_zero) if purpose == RANGES else 0
         counts = tensors if self.layout.has_public_ranges else ranges.BUCKETS * rows
         sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
@@ -111,8 +117,14 @@ class Vector:
             out[self.counts] = update.trained
         elif self.sum_id.purpose in (TRAIN, RANGES):
             values = self._values_magnitudes(update) if self.sum_id.purpose == RANGES else {}
-            rows = [*update.magnitudes, *values.values(), update.weight]
-            ranges.count_magnitudes(rows, out[self.counts])
+            largest = np.zeros(max(self._rows, default=-1) + 1)
+            np.maximum.at(largest, np.array(self._rows, np.intp), update.magnitudes)
+            ranges.count_magnitudes([*largest, *values.values(), update.weight], out[self.counts])
+
+    def read_magnitudes(self, total: Integers) -> ranges.Magnitudes:
+        """Return what the summed counts say, with a bound for each tensor."""
+        seen = ranges.Magnitudes.read(total[self.counts])
+        return replace(seen, bounds=tuple(seen.bounds[row] for row in self._rows))
 
     def scalars(self, update: Update) -> list[int]:
         """Return the wide numbers of an update that has the layout's metrics."""

@@ -17,14 +17,14 @@ from flower_secure.trust.invitation import AuthorityKey, Invitation, SiteCard
 from flower_secure.trust.roster import Card, Roster
 
 COORDINATOR = "coordinator"
-_AUTHORITY = channel.label("authority/lock")
+AUTHORITY_CONTEXT = channel.label("authority/lock")
 
 
 def create(path: Path, address: str, locker: Locker, passphrase_file: Path | None) -> Path:
     """Make a consortium with no members yet, and return its invitation's file."""
     require_reachable(address)
     folder, key = CoordinatorFolder(path), certificates.new_key()
-    locked = AuthorityKey(lock=locker(certificates.private_pem(key), _AUTHORITY))
+    locked = AuthorityKey(lock=locker(certificates.private_pem(key), AUTHORITY_CONTEXT))
     folder.make(folder.invitation, folder.authority_key, folder.certificate, folder.roster)
     invitation = Invitation(
         address=address,
@@ -41,7 +41,7 @@ def create(path: Path, address: str, locker: Locker, passphrase_file: Path | Non
 def renew(folder: CoordinatorFolder, passphrase: str) -> datetime:
     """Give the SuperLink a new key and certificate under the same CA, and tell when that ends."""
     try:
-        secret = read(folder.authority_key, AuthorityKey).lock.open(_AUTHORITY, passphrase)
+        secret = read(folder.authority_key, AuthorityKey).lock.open(AUTHORITY_CONTEXT, passphrase)
     except FileError as error:
         raise FileError(f"{folder.authority_key} cannot be unlocked: {error}") from None
     return _issue(folder, certificates.read_private_pem(secret), folder.read_invitation().address)

@@ -15,7 +15,7 @@ from flower_secure.consortium.wording import explain_faults
 from flower_secure.errors import FileError, LinkError, MismatchError, RoundError
 from flower_secure.flower.own_run import OwnGrid, losing_the_link, own_run
 from flower_secure.flower.polling import Backoff
-from flower_secure.protocol.link import KEY_LOST, NO_REPLY
+from flower_secure.protocol.link import KEY_LOST, NO_REPLY, SLOW
 from flower_secure.strategies.courier import Courier
 from flower_secure.strategies.membership import Membership
 from flower_secure.trust.roster import Roster
@@ -23,7 +23,7 @@ from flower_secure.trust.roster import Roster
 Outcome = TypeVar("Outcome")
 
 # What a site that was stopped or restarted leaves behind.
-_PASSING = {NO_REPLY, KEY_LOST, "unknown-sum", "expired"}
+_PASSING = {NO_REPLY, SLOW, KEY_LOST, "unknown-sum", "expired"}
 _THIN = ("too-few-sites", "too-few-holders", "no-model")
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LOOK_SECONDS = 10, 60, 1
 

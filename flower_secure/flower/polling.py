@@ -28,3 +28,20 @@ class Backoff:
         """Sleep until it is time to ask again."""
         due = _SHORTEST_SECONDS + _SHARE_OF_WAIT * self.waited
         time.sleep(max(0, min(due, self._longest, at_most)))
+
+
+def quicken_downloads(grid: object) -> None:
+    """Spare a deployment's grid the second that it sleeps when a reply is still on its way up."""
+    if (client := getattr(grid, "_runtime_client", None)) is None:
+        return
+    pull = client.PullObject
+
+    def pull_when_there(request: object) -> object:
+        backoff = Backoff()
+        while True:
+            found = pull(request)
+            if found.object_available or not found.object_found or backoff.waited > LONGEST_SECONDS:
+                return found
+            backoff.pause()
+
+    client.PullObject = pull_when_there

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,6 +13,7 @@ from flower_secure.protocol.messages import Declined, Plan
 from flower_secure.protocol.wire import Expected, Frame, Message
 
 NO_REPLY = "no-reply"
+SLOW = "slow"
 DAMAGED = "damaged-reply"
 NO_MOD = "no-mod"
 WRONG_VERSION = "wrong-version"
@@ -32,6 +33,8 @@ class Exchange:
     with_task: bool = False
     example: Message | None = None
     """One of the requests. All are of its type, and of its plan."""
+    is_enough: Callable[[], bool] = lambda: False
+    """Whether the replies that were handed in so far would do. The rest may then be `SLOW`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Link:
     task_bytes: int = 0
     failures: dict[int, str] = field(default_factory=dict)
     """Each site's latest failure."""
+    silent: set[int] = field(default_factory=set)
+    """The sites that were waited for to the end, and have not answered since."""
     exchanges: int = 0
     bytes_up: Counter[int] = field(default_factory=Counter)
     bytes_down: Counter[int] = field(default_factory=Counter)
@@ -70,9 +75,46 @@ class Link:
     version_error: MismatchError | None = None
 
     def ask(
-        self, requests: Mapping[int, Message], *expected: type[Expected], with_task: bool = False
+        self,
+        requests: Mapping[int, Message],
+        *expected: type[Expected],
+        with_task: bool = False,
+        enough: Callable[[Mapping[int, Expected]], bool] | None = None,
     ) -> Steps[dict[int, Expected]]:
-        """Return the first sound reply of each site that sent one."""
+        """Return the first sound reply of each site that sent one.
+
+        With `enough`, not every reply is needed, and silent sites are asked only as a last resort.
+        """
+        answers: dict[int, Expected] = {}
+        spare = {site: requests[site] for site in requests if enough and site in self.silent}
+        usual = {site: request for site, request in requests.items() if site not in spare}
+
+        def is_enough() -> bool:
+            return enough is not None and enough(answers)
+
+        if usual or not spare:
+            yield from self._exchange(usual, expected, answers, is_enough, with_task)
+        if spare and not is_enough():
+            yield from self._exchange(spare, expected, answers, is_enough, with_task)
+        return answers
+
+    def probe(
+        self, requests: Mapping[int, Message], expected: type[Expected], needed: int
+    ) -> Steps[dict[int, Expected]]:
+        """Ask silent sites whether they are back, and wait long only for so many of them."""
+        answers: dict[int, Expected] = {}
+        yield from self._exchange(requests, (expected,), answers, lambda: len(answers) >= needed)
+        self.failures.update(dict.fromkeys(self.silent & requests.keys(), NO_REPLY))
+        return answers
+
+    def _exchange(
+        self,
+        requests: Mapping[int, Message],
+        expected: tuple[type[Expected], ...],
+        answers: dict[int, Expected],
+        is_enough: Callable[[], bool],
+        with_task: bool = False,
+    ) -> Steps[None]:
         distinct = {id(request): request for request in requests.values()}
         encoded = {key: wire.encode(request) for key, request in distinct.items()}
         frames = {site: encoded[id(request)] for site, request in requests.items()}
@@ -83,11 +125,14 @@ class Link:
         phase = "train" if with_task else "open" if "train" in self.traffic else "setup"
         traffic = self.traffic.setdefault(phase, Counter(up=0, down=0))
         traffic["down"] += sum(sent.values())
-        answers: dict[int, Expected] = {}
-        problems = dict.fromkeys(frames, NO_REPLY)
-        for site, reply in (yield Exchange(frames, with_task, next(iter(requests.values()), None))):
+        problems, unheard = dict.fromkeys(frames, NO_REPLY), set(frames)
+        example = next(iter(requests.values()), None)
+        for site, reply in (yield Exchange(frames, with_task, example, is_enough)):
             if site not in problems:
                 continue
+            unheard.discard(site)
+            if not (isinstance(reply, str) and reply == SLOW):
+                self.silent.discard(site)
             if not isinstance(reply, str):
                 self.bytes_up[site] += len(reply)
                 traffic["up"] += len(reply)
@@ -98,7 +143,7 @@ class Link:
                 answers[site] = answer
                 del problems[site]
         self.failures.update(problems)
-        return answers
+        self.silent |= unheard
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -13,7 +13,7 @@ MAX_VALUES = 1 << 29
 MAX_BITS = 60
 MAX_ATTEMPTS = 2
 # No setting gives a site fewer than 8 bits.
-_LEAST_LIMIT = 127
+LEAST_LIMIT = 127
 # By default a mean is off by under half of this, times max(1, the tensor's magnitude).
 TOLERANCE = 1e-6
 
@@ -93,7 +93,7 @@ class Plan(Message):
     def _is_consistent(self) -> Self:
         if (
             not self.min_sites <= len(set(self.cohort)) == len(self.cohort)
-            or self.limit < _LEAST_LIMIT
+            or self.limit < LEAST_LIMIT
         ):
             raise ValueError("the cohort repeats a site, or does not fit min_sites or the bits")
         return self

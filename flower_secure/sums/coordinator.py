@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,8 @@ class Call:
         At the pinned level, a hash of all that is sent along besides the model.
     everyone
         Whether a sum is opened only if the whole cohort is in it.
+    answering
+        Sites that were heard from after their exchange had ended.
     """
 
     run: int
@@ -59,6 +61,7 @@ class Call:
     online: Collection[int]
     instructions: bytes = b""
     everyone: bool = False
+    answering: Collection[int] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class _Series:
     last_round: dict[str, int] = field(default_factory=dict)
     directory: dict[int, Identity] = field(default_factory=dict)
     greeted: set[tuple[int, str]] = field(default_factory=set)
+    silent: set[int] = field(default_factory=set)
 
 
 class Coordinator:
@@ -124,17 +128,21 @@ class Coordinator:
         report = RoundReport(call.round, purpose, tuple(cohort), model_bytes=4 * needs.model_values)
         self.reports.append(report)
         link = Link({*call.online, *cohort}, task_bytes=needs.model_bytes)
+        # A site that has gone offline gets a full wait when it returns.
+        link.silent = {*link.online} & state.silent - {*call.answering}
         sum_id = SumId(run=call.run, series=state.name, round=call.round, purpose=purpose)
         try:
             with link.timing("total"):
                 with link.timing("setup"):
-                    present = yield from self._greet(state, link, cohort, purpose, first)
+                    least = len(cohort) if call.everyone else needs.least_of(len(cohort))
+                    present = yield from self._greet(state, link, call, least, first)
                     light = [site for site in present if self._is_light(state.directory[site])]
                     present = [site for site in present if site not in light]
                     full = len(cohort) - len(light)
                     min_sites = max(2, full) if call.everyone else needs.least_of(full)
                     require_sites(link, len(present), min_sites)
                     yield from self._protocol.prepare(link, state.directory, present, full)
+                    present = [site for site in present if site not in link.silent]
                 outcome = yield from sums(
                     Round(
                         self._protocol,
@@ -168,20 +176,35 @@ class Coordinator:
             self._protocol.review(len(cohort), needs.values)
 
     def _greet(
-        self, state: _Series, link: Link, cohort: Sequence[int], purpose: str, first: bool
+        self, state: _Series, link: Link, call: Call, least: int, first: bool
     ) -> Steps[list[int]]:
-        """Meet the sites that are new. No model goes along, so one without the mod cannot train."""
-        consortium = self._protocol.consortium
+        """Meet the sites that are new. No model goes along, so one without the mod cannot train.
+
+        Those that have been silent are greeted too, but waited for only if `least` needs them.
+        """
+        consortium, cohort, purpose = self._protocol.consortium, call.cohort, call.purpose
+        hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
         # A consortium's key holders are needed whether or not they were sampled.
         wanted = cohort if consortium is None else link.online
-        if new := [site for site in wanted if (site, purpose) not in state.greeted]:
-            hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
-            identities = yield from link.ask(dict.fromkeys(new, hello), Identity)
+        new = [site for site in wanted if (site, purpose) not in state.greeted]
+        silent = [site for site in new if site in link.silent]
+
+        def meet(identities: Mapping[int, Identity]) -> None:
             for site, identity in identities.items():
                 if identity.site == site and self._enrol(state, link, identity):
                     state.greeted.add((site, purpose))
                 else:
                     link.failures[site] = "wrong-identity"
+
+        def count(sites: Collection[int]) -> int:
+            return sum((site, purpose) in state.greeted for site in sites)
+
+        if others := [site for site in new if site not in link.silent]:
+            meet((yield from link.ask(dict.fromkeys(others, hello), Identity)))
+        if silent:
+            holders_lacking = 0 if consortium is None else consortium.quorum - count(wanted)
+            lacking = max(least - count(cohort), holders_lacking)
+            meet((yield from link.probe(dict.fromkeys(silent, hello), Identity, lacking)))
         problems = [
             f"site {site} {_FIXES[link.failures[site]].format(purpose=purpose)}"
             for site in new
@@ -215,7 +238,9 @@ class Coordinator:
         self.opened, report.faults = link.opened, dict(link.failures)
         report.names = {site: known.name for site, known in state.directory.items() if known.name}
         lost = {site for site, code in link.failures.items() if code == KEY_LOST}
-        state.greeted = {pair for pair in state.greeted if pair[0] not in lost}
+        # A silent site may come back from a restart, with another key.
+        state.silent, stale = link.silent, lost | link.silent
+        state.greeted = {pair for pair in state.greeted if pair[0] not in stale}
         for site in lost:
             state.directory.pop(site, None)
         counted = set(report.counted)

@@ -76,7 +76,8 @@ def test_rule_1_a_plan_of_another_run_is_refused(federation):
 
 def test_rule_1_the_id_enters_the_pairwise_masks(monkeypatch):
     federation = Federation("secret-share")
-    federation.average(*random_round(0))
+    for _ in range(2):
+        federation.average(*random_round(0))
     site, request, *_ = federation.requests(Contribute)[-1]
     monkeypatch.setattr("secrets.token_bytes", bytes)
     frames = [with_id(request, round=number) for number in (5, 6)]
@@ -180,7 +181,7 @@ def test_a_masked_vector_looks_uniform():
     federation.average(model, [Result(1, model)] * 3)
     _, request, frame, reply = federation.requests(Contribute)[-1]
     vector = contribution(frame, reply).share.vector
-    assert len(vector) == ring.packed_bytes(request.plan.length, 32)
+    assert len(vector) == ring.packed_bytes(request.plan.length, request.plan.bits)
     counts = np.bincount(np.frombuffer(vector, np.uint8))
     assert 0.6 < counts.min() / counts.mean() < counts.max() / counts.mean() < 1.4
 

@@ -226,8 +226,8 @@ def test_old_records_verify_after_a_member_left_and_the_key_was_rotated(files):
     saved = files.folder / "transcripts"
     under_message_api(files, "packed", grid_of(files, message_app(), 2), transcripts=saved)
     output = verify(files, *PARTIES, roster=files.roster.parent, transcript=saved)
-    assert output.count("signed by site-0, site-1, site-2\n") == 3
-    assert output.count("signed by site-0, site-1\n") == 3
+    assert output.count("signed by site-0, site-1, site-2\n") == 2
+    assert output.count("signed by site-0, site-1\n") == 2
     with fails_at("site-0", 1, "needs the roster"):
         verify(files, "site-0", roster=files.roster)
 

@@ -50,6 +50,10 @@ class Process:
             )
 
     @property
+    def guard_id(self):
+        return self._guard.pid
+
+    @property
     def log(self):
         return self._log_path.read_text(encoding="utf-8", errors="replace")
 
@@ -122,7 +126,7 @@ class Site:
         """Start the SuperNode, without waiting for it to connect."""
         config = " ".join(f"{key}={json.dumps(value)}" for key, value in self.config.items())
         self.process = self.party.launch(
-            self.heading, self.flags, NODE_PORT=str(_free_port()), NODE_CONFIG=config
+            self.heading, self.flags, NODE_PORT=str(free_port()), NODE_CONFIG=config
         )
 
     def connects(self):
@@ -157,7 +161,7 @@ class Federation:
 
     def __init__(self, folder, flags=()):
         self._folder, self._flags, self._cleanup = Path(folder), flags, ExitStack()
-        self._port = _free_port()
+        self._port = free_port()
         self._variables = {"ADDRESS": LOOPBACK, "PORT": str(self._port)}
         self.coordinator = Party(self._folder / "coordinator", self._variables, self._cleanup)
 
@@ -211,7 +215,7 @@ def _script(heading, flags):
     return f"{commands(heading)} {shlex.join(flags)}".rstrip()
 
 
-def _free_port():
+def free_port():
     with socket.create_server((LOOPBACK, 0)) as server:
         return server.getsockname()[1]
 

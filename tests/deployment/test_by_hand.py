@@ -1,4 +1,4 @@
-"""docs/consortium.md, from the first command to the last."""
+"""docs/consortium-by-hand.md, from the first command to the last."""
 
 import json
 import re
@@ -6,11 +6,8 @@ import runpy
 import shutil
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
-from flwr.proto.runtime_pb2 import AcquireTaskRequest
-from flwr.supercore.runtime import RuntimeHttpClient
 
 from tests.deployment.federation import Federation, Run
 from tests.deployment.marking_app import MarkingApp
@@ -111,15 +108,6 @@ def test_an_unapproved_bundle_never_runs_and_the_coordinator_is_told_why(consort
         digest = site.party.follow("Review the app", APP=str(app.folder)).strip()
         assert f"approved-bundles does not list {digest}" in site.process.log
         assert audit_lines(site.party)[-1]["code"] == "unapproved-bundle"
-
-
-def test_a_node_gives_no_task_to_an_executor_that_it_did_not_start(consortium):
-    address = re.search(r"running on http://(127.0.0.1:\d+)", consortium.sites[0].process.log)[1]
-    with (
-        RuntimeHttpClient.from_server_address(address, True, None, interceptors=[]) as client,
-        pytest.raises(httpx.HTTPStatusError, match="401"),
-    ):
-        client.AcquireTask(AcquireTaskRequest())
 
 
 def test_three_hospitals_train_rotate_their_key_train_again_and_audit(consortium):

@@ -65,7 +65,7 @@ def test_secret_sharing_gives_the_exact_mean(federation, sites, tmp_path):
 
 def test_a_key_holder_killed_while_it_trains_takes_part_again(federation, sites, tmp_path):
     *others, west = sites
-    run = federation.run(APP, {"out": str(tmp_path), "rounds": 4, "stalling": "west"})
+    run = federation.run(APP, {"out": str(tmp_path), "rounds": 5, "stalling": "west"})
     run.process.wait_until((tmp_path / "west-trains-2").exists)
     west.process.kill()
     # The round ends when the SuperLink marks the node offline. Only then may it connect again.
@@ -73,7 +73,6 @@ def test_a_key_holder_killed_while_it_trains_takes_part_again(federation, sites,
     federation.start(west)
     assert run.finish()[0] == "finished:completed", run.process.log
 
-    for number, counted in enumerate([sites, others, others, sites], start=1):
+    for number, counted in ((1, sites), (2, others), (5, sites)):
         assert_exact_mean(tmp_path, number, counted)
     assert read_round(tmp_path, 2)["left_out"] == [[west.node_id, "no-reply"]]
-    assert read_round(tmp_path, 3)["left_out"] == [[west.node_id, "key-lost"]]

@@ -92,7 +92,7 @@ def test_a_rejected_round_is_logged_without_its_norm(logs):
     outcome = lines_of(logs / "coordinator.jsonl")[-1]
     assert (outcome["event"], outcome["code"]) == ("failed-round", "norm-exceeded")
     assert outcome["new_model"] is None
-    assert [set(opened) for opened in outcome["opened"]] == [{"plan", "summed"}] * 2
+    assert [set(opened) for opened in outcome["opened"]] == [{"plan", "summed"}]
 
 
 def test_a_sum_is_logged_even_if_the_wrapped_strategy_then_fails(logs):

@@ -37,7 +37,7 @@ _ANY_SCHEMA = "/schema.toml"
 
 
 class TrainingPlan(BaseModel):
-    """The file as it is written. docs/consortium.md explains each key."""
+    """The file as it is written. docs/running-a-consortium.md explains each key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, alias_generator=str)
 

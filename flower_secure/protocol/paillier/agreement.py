@@ -4,7 +4,7 @@ Parts for different lists would combine into a weighted sum of the coordinator's
 list that leaves out any full member needs the signatures of a threshold of holders first.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from flower_secure.errors import Refusal, RoundError, WireError
 from flower_secure.protocol.link import Link, Steps
@@ -67,7 +67,15 @@ def gather(
     if len(sites) == consortium.full:
         return {}
     request = EndorseList(plan=plan, sites=tuple(sites))
-    answers = yield from link.ask(dict.fromkeys(holders, request), ListEndorsement)
+
+    def enough(answers: Mapping[int, ListEndorsement]) -> bool:
+        offered = answers.values()
+        signers = {
+            each.holder for each in offered if _is_sound(consortium, pinned, plan, sites, each)
+        }
+        return len(signers) >= pinned.key.threshold
+
+    answers = yield from link.ask(dict.fromkeys(holders, request), ListEndorsement, enough=enough)
     sound = {
         node: answer
         for node, answer in answers.items()

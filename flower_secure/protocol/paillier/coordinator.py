@@ -203,8 +203,13 @@ class PaillierCoordinator(PaillierOpener):
             for place, holder in enumerate(committee.holders)
             if holder.site in link.online
         }
+
+        def enough(answers: Mapping[int, Part]) -> bool:
+            whole = sum(len(answer.values) == len(written) for answer in answers.values())
+            return whole >= self.key.threshold
+
         parts = {}
-        for site, answer in (yield from link.ask(requests, Part)).items():
+        for site, answer in (yield from link.ask(requests, Part, enough=enough)).items():
             if len(answer.values) == len(written):
                 parts[requests[site].holder] = paillier.from_bytes(answer.values, size)
             else:

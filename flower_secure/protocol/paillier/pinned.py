@@ -10,7 +10,7 @@ from flower_secure.crypto.paillier import PublicKey
 from flower_secure.errors import Refusal, SettingError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Directory
-from flower_secure.protocol.link import Link, Steps
+from flower_secure.protocol.link import SLOW, Link, Steps
 from flower_secure.protocol.messages import Opening, Plan, Share
 from flower_secure.protocol.paillier import agreement, signed
 from flower_secure.protocol.paillier.agreement import EndorseList, ListEndorsement
@@ -142,27 +142,40 @@ class PinnedPaillierCoordinator(PaillierOpener):
         request = DecryptSigned(
             plan=plan, contributions=contributions, endorsements=tuple(agreed.values())
         )
-        answers = yield from link.ask(dict.fromkeys(agreed or self._holders, request), ProvenPart)
-        parts = {}
-        for site, answer in answers.items():
-            holder = self._holders[site]
-            try:
-                if len(answer.values) != size * len(residues):
-                    raise WireError("the part has the wrong length")
-                part = paillier.from_bytes(answer.values, size)
-                proof = bytes(answer.proof)
-                proofs.check_part(key, self._pinned.verifiers, holder, residues, part, proof)
-                parts[holder] = part
-            except WireError as error:
-                link.failures[site] = WRONG_SHARE
-                _log.error(
-                    "Key holder %r sent a wrong share: %s.", self._pinned.holders[holder], error
-                )
+        parts: dict[int, list[mpz]] = {}
+        checked: set[int] = set()
+
+        def enough(answers: Mapping[int, ProvenPart]) -> bool:
+            for site in answers.keys() - checked:
+                checked.add(site)
+                if (part := self._proven(link, site, answers[site], residues)) is not None:
+                    parts[self._holders[site]] = part
+            return len(parts) >= key.threshold
+
+        slow = [site for site in self._holders if link.failures.get(site) == SLOW]
+        asked = [*agreed, *slow] if agreed else self._holders
+        enough((yield from link.ask(dict.fromkeys(asked, request), ProvenPart, enough=enough)))
         roots = self.combine(link, parts, self._holders)
         if self.scheme_name == "packed":
             written = paillier.to_bytes(roots, size)
             link.evidence.append(Transcript(plan=plan, contributions=contributions, roots=written))
         return roots
+
+    def _proven(
+        self, link: Link, site: int, answer: ProvenPart, residues: list[mpz]
+    ) -> list[mpz] | None:
+        key, holder = self._pinned.key, self._holders[site]
+        try:
+            if len(answer.values) != key.public.size * len(residues):
+                raise WireError("the part has the wrong length")
+            part = paillier.from_bytes(answer.values, key.public.size)
+            proof = bytes(answer.proof)
+            proofs.check_part(key, self._pinned.verifiers, holder, residues, part, proof)
+        except WireError as error:
+            link.failures[site] = WRONG_SHARE
+            _log.error("Key holder %r sent a wrong share: %s.", self._pinned.holders[holder], error)
+            return None
+        return part
 
 
 def _forwarded(site: int, share: Share) -> Signed:

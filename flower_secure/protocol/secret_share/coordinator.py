@@ -1,7 +1,8 @@
 """The coordinator's half of secret sharing."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -74,8 +75,8 @@ class SecretShareCoordinator(CoordinatorProtocol[tuple[Words, int]]):
         graph = Graph(plan)
         dropped = frozenset(plan.cohort) - shares.keys()
         requests = yield from self.unmask_requests(link, plan, shares)
-        answers = yield from link.ask(requests, Seeds)
         due = {site: graph.due_rows(site, dropped) for site in shares}
+        answers = yield from link.ask(requests, Seeds, enough=partial(_suffice, graph, due))
         seeds = _rebuild_seeds(link, graph, due, answers)
         masks = []
         for site, rows in due.items():
@@ -107,13 +108,29 @@ class SecretShareCoordinator(CoordinatorProtocol[tuple[Words, int]]):
         return requests
 
 
+def _owners(graph: Graph, due: Mapping[int, list[int]], holder: int, answer: Seeds) -> list[int]:
+    """List whose seeds or shares an answer holds, in order: nobody's, if its size is wrong."""
+    owners = [holder, *(other for other in graph.neighbours(holder) if other in due)]
+    fits = len(answer.elements) == SEED_BYTES * sum(len(due[owner]) for owner in owners)
+    return owners if fits else []
+
+
+def _suffice(graph: Graph, due: Mapping[int, list[int]], answers: Mapping[int, Seeds]) -> bool:
+    def can_do_without(owner: int, holders: Collection[int]) -> bool:
+        return sum(other in holders for other in graph.neighbours(owner)) >= graph.threshold
+
+    if not all(can_do_without(owner, answers) for owner in due if owner not in answers):
+        return False
+    sound = {holder for holder, answer in answers.items() if _owners(graph, due, holder, answer)}
+    return all(can_do_without(owner, sound) for owner in due if owner not in sound)
+
+
 def _rebuild_seeds(
     link: Link, graph: Graph, due: Mapping[int, list[int]], answers: Mapping[int, Seeds]
 ) -> dict[int, shamir.Elements]:
     pieces: defaultdict[int, dict[int, shamir.Elements]] = defaultdict(dict)
     for holder, answer in answers.items():
-        owners = [holder, *(other for other in graph.neighbours(holder) if other in due)]
-        if len(answer.elements) != SEED_BYTES * sum(len(due[owner]) for owner in owners):
+        if not (owners := _owners(graph, due, holder, answer)):
             link.failures[holder] = DAMAGED
             continue
         rows = np.frombuffer(answer.elements, np.uint16).reshape(-1, shamir.SEED_ELEMENTS)

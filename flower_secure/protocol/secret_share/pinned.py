@@ -6,7 +6,7 @@ from contextlib import suppress
 from flower_secure.errors import Refusal, RoundError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Directory
-from flower_secure.protocol.link import Link, Steps
+from flower_secure.protocol.link import SLOW, Link, Steps
 from flower_secure.protocol.messages import Opening, Plan, Share, SiteId
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
@@ -127,7 +127,14 @@ class PinnedSecretShareCoordinator(SecretShareCoordinator):
         requests = yield from super().unmask_requests(link, plan, shares)
         dropped = next(iter(requests.values())).dropped
         ask = Endorse(plan=plan, dropped=dropped)
-        answers = yield from link.ask(dict.fromkeys(shares, ask), Endorsement)
+
+        def enough(answers: Mapping[int, Endorsement]) -> bool:
+            quorum, offered = self.consortium.quorum, answers.values()
+            return (
+                len(offered) >= quorum <= len(_endorsers(self.consortium, plan, dropped, offered))
+            )
+
+        answers = yield from link.ask(dict.fromkeys(shares, ask), Endorsement, enough=enough)
         signed = _endorsers(self.consortium, plan, dropped, answers.values())
         if len(signed) < self.consortium.quorum:
             raise RoundError(
@@ -139,5 +146,5 @@ class PinnedSecretShareCoordinator(SecretShareCoordinator):
         return {
             site: UnmaskAgreed(**dict(request), endorsements=endorsements)
             for site, request in requests.items()
-            if site in signed
+            if site in signed or link.failures.get(site) == SLOW
         }

@@ -103,12 +103,11 @@ def train(settings):
 
 def guess(neighbours, runs):
     """Count the right guesses among so many runs on each file."""
-    plain, fresh, rows = [], [], []
+    plain, fresh = [], []
     for settings in neighbours:
         plain.append(train(replace(settings, noise="off", ledger=None)))
         fresh.append([train(settings) for _ in range(runs)])
-        rows.append(sum(map(len, load_problem(settings).sites)))
-    assert rows[0] != rows[1], "the patient is held out, so there is nothing to find"
+    assert not np.array_equal(*plain), "the patient is held out, so there is nothing to find"
     leanings = np.array(fresh) @ (plain[0] - plain[1])
     right = int((leanings[0] > 0).sum() + (leanings[1] <= 0).sum())
     print(f"{right} of {2 * runs} guesses were right")

@@ -1,0 +1,234 @@
+"""What a hospital is shown, and what it then answers a coordinator that may lie."""
+
+import shutil
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord
+
+from flower_secure.analyses import rehearse_study
+from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, SettingError
+from flower_secure.flower import fab
+from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.ledger import Ledger
+from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.strategies import SecretShareStrategy
+from flower_secure.sums.bounded.inquiry import Execution, Shape
+from flower_secure.trust import documents
+from flower_secure.trust.approval import JOB_KEY, all_approvals, approval_file
+from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command, write_patients
+from tests.consortium.worker_grid import WorkerGrid
+from tests.deployment.marking_app import MarkingApp
+from tests.grid import LocalGrid, first_model, message_app, record
+
+RUNS = count(1)
+
+
+def grid_for(parties, job, bundle=None):
+    policies = [parties.site(name).policy for name in NAMES]
+    bundle = bundle or fab.without_code({JOB_KEY: ""})
+    return WorkerGrid(policies, bundle, next(RUNS), override_config={JOB_KEY: job.terms.job})
+
+
+class Coordinator:
+    """It has a plan, and says that this is the job `claimed`."""
+
+    def __init__(self, parties, plan, claimed=None, execution=1, bundle=None):
+        self.job = read_job(plan, parties.hub.read_roster())
+        self.study, self._execution = self.job.study, Execution(number=execution, resumable=True)
+        self._grid = grid_for(parties, claimed or self.job, bundle)
+        self._strategy = SecretShareStrategy(roster=parties.hub.roster)
+
+    def add_up(self, asks):
+        return self._strategy.add_up(self._grid, ConfigRecord(), self.study, self._execution, asks)
+
+    def first_asks(self):
+        asks = next(self.study.analyses["odds"].coordinate())
+        return [replace(ask, analysis="odds") for ask in asks]
+
+    def refused(self, code, asks=None):
+        with pytest.raises((RoundError, MismatchError)):
+            self.add_up(self.first_asks() if asks is None else asks)
+        return list(self._strategy.reports[-1].faults.values()).count(code)
+
+
+def nothing_left(parties, name="north"):
+    statement = parties.statement(name)
+    return not (statement.runs or statement.exact)
+
+
+def test_an_approved_exact_study_gives_the_rehearsals_result_and_runs_no_sent_code(parties):
+    plan, sent = parties.plan(ODDS, epsilon="exact"), MarkingApp(parties.folder / "app")
+    parties.approve(plan, "--exact")
+    coordinator = Coordinator(parties, plan, bundle=fab.build(sent.folder))
+    expected = rehearse_study(plan, [parties.data(name) for name in NAMES]).analyses["odds"]
+    assert coordinator.study.findings(coordinator.add_up)["odds"].data == expected
+    assert not sent.ran
+    assert "was answered on" in parties.approve(parties.plan(epsilon="exact"), "--exact")
+
+
+@pytest.mark.parametrize("change", ["none approved", "plan", "schema"])
+def test_a_job_that_was_not_approved_is_refused_and_logged(parties, change):
+    if change != "none approved":
+        parties.approve(parties.plan(ODDS))
+    if change == "schema":
+        (parties.folder / "schema.toml").write_text(SCHEMA.replace("110", "120"))
+    plan = parties.plan(ODDS, **({"include": {"age": ">90"}} if change == "plan" else {}))
+    assert Coordinator(parties, plan).refused("unapproved-job") == 3
+    assert parties.refusals("north") == ["unapproved-job"]
+    assert nothing_left(parties)
+
+
+@pytest.mark.parametrize("change", ["plan", "schema", "exact"])
+def test_another_study_under_an_approved_ones_hash_is_refused_and_logged(parties, change):
+    parties.approve(plan := parties.plan(ODDS))
+    approved = read_job(plan, parties.hub.read_roster())
+    if change == "schema":
+        (parties.folder / "schema.toml").write_text(SCHEMA.replace("110", "120"))
+    keys = {"plan": {"include": {"age": ">90"}}, "schema": {}, "exact": {"epsilon": "exact"}}
+    liar = Coordinator(parties, parties.plan(ODDS, **keys[change]), approved)
+    assert liar.refused("wrong-inquiry") == 3
+    assert parties.refusals("north") == ["wrong-inquiry"]
+    assert nothing_left(parties)
+
+
+@pytest.mark.parametrize("wrong", [{"analysis": "other"}, {"part": "other"}, {"step": 10}], ids=str)
+def test_an_ask_outside_the_plan_is_refused_and_logged(parties, wrong):
+    parties.approve(plan := parties.plan(ODDS, epsilon="exact"), "--exact")
+    liar = Coordinator(parties, plan)
+    asks, liar.study.shape = liar.first_asks(), lambda ask: Shape(3, 1.0)
+    assert liar.refused("not-approved", [replace(asks[0], **wrong)]) == 3
+    assert parties.refusals("north") == ["not-approved"]
+    assert nothing_left(parties)
+
+
+def test_more_sums_than_the_plan_allows_are_refused_and_logged(parties):
+    parties.approve(plan := parties.plan(ODDS))
+    liar, asked = Coordinator(parties, plan), []
+    liar.study.run(lambda asks: asked.append(asks) or liar.add_up(asks))
+    spent = parties.statement("north").epsilon
+    again = [replace(ask, parameters=ask.parameters * 0.5) for ask in asked[-1]]
+    assert liar.refused("budget-spent", again) == 3
+    assert parties.refusals("north") == ["budget-spent"]
+    assert 0.99 < spent == parties.statement("north").epsilon <= 1
+
+
+@pytest.mark.parametrize("epsilon", [1.0, "exact"])
+def test_an_approval_is_for_one_execution_which_may_resume(parties, epsilon):
+    parties.approve(plan := parties.plan(ODDS, epsilon=epsilon), "--exact")
+    Coordinator(parties, plan, execution=2).add_up([])
+    first = Coordinator(parties, plan)
+    totals = first.add_up(first.first_asks())
+    assert Coordinator(parties, plan, execution=2).refused("approval-used") == 3
+    spent = parties.statement("north").epsilon
+    resumed = Coordinator(parties, plan).add_up(first.first_asks())
+    np.testing.assert_array_equal(resumed[0].values, totals[0].values)
+    assert parties.statement("north").epsilon == spent
+    parties.approve(plan, "--exact")
+    Coordinator(parties, plan, execution=2).add_up(first.first_asks())
+
+
+def test_an_exact_study_needs_consent(parties):
+    plan = parties.plan(ODDS, epsilon="exact")
+    parties.approve(plan, "--exact", at=NAMES[1:])
+    with pytest.raises(Refusal, match="give --exact"):
+        parties.approve(plan, at=["north"])
+    assert parties.refusals("north", "refusals.jsonl") == ["no-consent"]
+    assert Coordinator(parties, plan).refused("unapproved-job") == 1
+    # Even an approval that slipped past the command gives nothing exact without the consent.
+    parties.approve(plan, "--exact", at=["north"])
+    (approval,) = all_approvals(folder := parties.site("north").approvals)
+    without = approval.model_copy(update={"terms": approval.terms.model_copy(update={"exact": ()})})
+    documents.replace({approval_file(folder, approval.terms.job): without})
+    assert Coordinator(parties, plan).refused("noise-required") == 1
+    assert parties.refusals("north") == ["unapproved-job", "noise-required"]
+    assert nothing_left(parties)
+
+
+def test_an_approval_is_for_the_data_as_it_was(parties):
+    parties.approve(plan := parties.plan(ODDS))
+    parties.data("south").touch()
+    first = Coordinator(parties, plan)
+    first.add_up(first.first_asks())
+    write_patients(parties.data("north"), seed=99)
+    assert Coordinator(parties, plan).refused("data-changed") == 1
+    parties.approve(plan, at=["north"])
+    assert Coordinator(parties, plan).refused("data-changed") == 1
+
+
+def test_an_approval_that_is_put_back_after_a_change_of_members_is_void(parties):
+    parties.approve(plan := parties.plan(ODDS))
+    kept = shutil.copytree(parties.site("north").approvals, parties.folder / "kept")
+    parties.admit(parties.join("east"))
+    for name in NAMES:
+        parties.accept(name)
+    shutil.copytree(kept, parties.site("north").approvals, dirs_exist_ok=True)
+    assert Coordinator(parties, plan).refused("unapproved-job") == 3
+
+
+def test_a_withdrawn_approval_ends_at_once(parties):
+    parties.approve(plan := parties.plan(ODDS))
+    coordinator = Coordinator(parties, plan)
+    coordinator.add_up([])
+    command("site", "withdraw", coordinator.job.terms.job[:8], "--dir", parties.folder / "west")
+    assert coordinator.refused("unapproved-job") == 1
+
+
+def test_flowers_own_node_answers_nothing_under_such_a_policy(parties):
+    config = [{"secure-policy": str(parties.site(name).policy)} for name in NAMES]
+    grid = LocalGrid(message_app(), 3, config.__getitem__)
+    with pytest.raises(MismatchError, match="has not approved this job"):
+        SecretShareStrategy(roster=parties.hub.roster).start(grid, record(first_model()), 1)
+
+
+def test_a_training_spends_its_approved_epsilon_once(parties):
+    training = {"label": "died", "rounds": 1, "public-size": 1000, "noise": "distributed"}
+    parties.approve(plan := parties.plan(epsilon=0.5, training=training))
+    job = read_job(plan, parties.hub.read_roster())
+    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    coordinate(grid_for(parties, job), replace(job.settings, **own))
+    with pytest.raises(RoundError, match="3 × approval-used"):
+        coordinate(grid_for(parties, job), replace(job.settings, **own))
+    assert 0.49 < parties.statement("north").epsilon <= 0.5
+
+
+def test_an_apps_charges_are_held_to_the_epsilon_that_the_site_named(parties):
+    app = MarkingApp(parties.folder / "app")
+    with pytest.raises(SettingError, match="--epsilon"):
+        parties.approve(app.folder)
+    assert "'marking_client.py'" in parties.approve(app.folder, "--epsilon", 1, at=["north"])
+    assert not app.ran
+    (approval,) = all_approvals(parties.site("north").approvals)
+    ledger = Ledger(parties.site("north").ledger, "north", 3, allowance=approval.allowance)
+    ledger.charge(1, [GaussianEvent(5.0)], unit="patient", mode="local")
+    with pytest.raises(Refusal, match="approval-used"):
+        ledger.charge(2, [GaussianEvent(5.0)], unit="patient", mode="local")
+    assert len(ledger.events()) == 1
+
+
+def test_approve_shows_columns_and_cost_and_asks(parties):
+    words = ["site", "approve", parties.plan(TABLE), "--dir", parties.folder / "north"]
+    shown = command(*words, answer="n\n")
+    for fact in ("columns: 'age', 'died'.", "400 of its 400 rows", "costs ε = 1.", "leaves 2.00"):
+        assert fact in shown
+    assert not parties.site("north").approvals.exists()
+    assert "Approved" in command(*words, answer="y\n")
+
+
+def test_approve_refuses_what_the_site_could_not_do(parties):
+    with pytest.raises(Refusal, match="past its cap of 3"):
+        parties.approve(parties.plan(epsilon=3.5))
+    with pytest.raises(SettingError, match="from the roster's 1 to 2"):
+        parties.approve(parties.plan(colluders=0))
+    with pytest.raises(FileError, match=r"a key of \[training\] = 'data'"):
+        parties.approve(parties.plan(training={"label": "died", "data": "/etc/passwd"}))
+    central = {"label": "died", "noise": "central", "public-size": 1000}
+    with pytest.raises(SettingError, match="one that the policy"):
+        parties.approve(parties.plan(training=central))
+    parties.data("north").write_text("mrn,arm,died\n1,A,no\n")
+    with pytest.raises(FileError, match="'age'"):
+        parties.approve(parties.plan())
+    assert not parties.site("north").approvals.exists()
