@@ -21,7 +21,8 @@ def chosen_mod(message: Message, context: Context, call_next: ClientAppCallable)
     return secure_mod(message, context, call_next)
 
 
-client, server = ClientApp(mods=[chosen_mod]), ServerApp()
+client = ClientApp(mods=[chosen_mod])
+server = ServerApp()
 
 
 @client.train()

@@ -21,7 +21,8 @@ def client_fn(context):
     ).to_client()
 
 
-client, server = ClientApp(client_fn=client_fn, mods=[secure_mod]), ServerApp()
+client = ClientApp(client_fn=client_fn, mods=[secure_mod])
+server = ServerApp()
 
 
 @server.main()
