@@ -8,8 +8,17 @@ from flower_secure.trust.audit.dataset import note_dataset
 
 if TYPE_CHECKING:
     from flower_secure.clients.dp.client import DPClient
+    from flower_secure.clients.dp.trained import trainable_part
 
-__all__ = ["DPClient", "PersonalHead", "SecureMod", "note_dataset", "secure_mod", "shared_part"]
+__all__ = [
+    "DPClient",
+    "PersonalHead",
+    "SecureMod",
+    "note_dataset",
+    "secure_mod",
+    "shared_part",
+    "trainable_part",
+]
 
 
 def __getattr__(name: str) -> object:
@@ -17,4 +26,8 @@ def __getattr__(name: str) -> object:
         from flower_secure.clients.dp.client import DPClient
 
         return DPClient
+    if name == "trainable_part":
+        from flower_secure.clients.dp.trained import trainable_part
+
+        return trainable_part
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,7 +8,7 @@ from flwr.app import ConfigRecord, Context
 
 from flower_secure.clients.dp.budget_settings import BudgetSettings, Spending
 from flower_secure.clients.dp.pool import RoundLimit
-from flower_secure.clients.dp.rows import Batch
+from flower_secure.clients.dp.rows import Rows
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger, Receipt
@@ -44,8 +44,8 @@ class Budget:
         }
 
     def charge_round(
-        self, table: Batch, limit: RoundLimit | None, resumes: Resumption | None = None
-    ) -> tuple[Spending, Batch]:
+        self, table: Rows, limit: RoundLimit | None, resumes: Resumption | None = None
+    ) -> tuple[Spending, Rows]:
         """Record one more round, before it is trained, or refuse it. Give the round's pool too."""
         remembered = self._recall()
         if self._ledger is None:
@@ -74,10 +74,10 @@ class Budget:
         self,
         ledger: Ledger,
         remembered: _Progress,
-        table: Batch,
+        table: Rows,
         limit: RoundLimit | None,
         resumes: Resumption | None,
-    ) -> tuple[Spending, Batch]:
+    ) -> tuple[Spending, Rows]:
         plan, part = self._plan, {"run": self._run_id}
         run = self._run_id if resumes is None else resumes.first_run
         with ledger.transaction(create=not remembered) as account:

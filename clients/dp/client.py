@@ -1,6 +1,7 @@
 """`DPClient`: a Flower client that trains a torch model with DP-SGD."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from flwr.app import Context
@@ -11,8 +12,15 @@ from torch import Tensor, nn
 
 from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.clients.dp.calling import tensors_in
 from flower_secure.clients.dp.check import choose_clipper
-from flower_secure.clients.dp.clipping import Clipper
+from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
+from flower_secure.clients.dp.descent import (
+    Descent,
+    MakesOptimizer,
+    MakesScheduler,
+    OptimizerDescent,
+)
 from flower_secure.clients.dp.device import choose_device, withheld_errors
 from flower_secure.clients.dp.evaluation import Scorer, charge_evaluation
 from flower_secure.clients.dp.head_spend import HeadAccount
@@ -20,9 +28,11 @@ from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
 from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.randomness import fresh_generators
-from flower_secure.clients.dp.rows import Batch, read_table
+from flower_secure.clients.dp.reading import Features, read_table
+from flower_secure.clients.dp.rows import Rows
 from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
 from flower_secure.clients.dp.step import Sampling, train_round
+from flower_secure.clients.dp.trained import trainable
 from flower_secure.clients.dp.weights import Weights
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.ledger import Ledger
@@ -31,6 +41,10 @@ from flower_secure.setting_checks import require_choice, require_count, require_
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Noised
 from flower_secure.sums.task import Result
+
+# An object of its own, so that a rate of 0.6 that was given can be told from the default.
+_USUAL_RATE = float("0.6")
+_INPUT_VALUES_TO_SCORE, _TOKENS_TO_SCORE = 1 << 22, 1 << 14
 
 
 class DPClient(NumPyClient):
@@ -42,10 +56,11 @@ class DPClient(NumPyClient):
     Parameters
     ----------
     model
-        Maps a tensor of rows to a tensor of outputs. It receives the trained weights, and is
-        otherwise left as it is.
+        Maps rows to outputs: a tensor, or a tuple, dict or dataclass that holds it. It receives
+        the trained weights, and is otherwise left as it is. Frozen parts run in eval mode.
     features, labels
-        All training rows, as arrays or tensors. Scale them by public constants only.
+        All training rows: an array or tensor, a tuple or dict of those, or an indexable `Dataset`,
+        whose items may bring their labels. Scale them by public constants only.
     context
         The context that Flower gave to `client_fn`.
     epsilon, delta
@@ -66,7 +81,8 @@ class DPClient(NumPyClient):
     clipping_norm
         The most that one row or patient adds to a gradient sum.
     learning_rate
-        The step size, applied to the noised sum over the expected size of a batch.
+        The step size, applied to the noised sum over the expected size of a batch. If it is
+        given, it replaces the optimiser's own.
     loss
         A torch loss, or a function of outputs and labels that gives a value for each row. By
         default `BCEWithLogitsLoss` for one output and `CrossEntropyLoss` for more.
@@ -93,6 +109,13 @@ class DPClient(NumPyClient):
     max_rows_per_patient
         A patient with more rows brings so many, drawn afresh, to a step or a noised evaluation.
         It bounds the time that one patient can add.
+    optimizer, lr_scheduler
+        In place of plain SGD, under local noise: a torch optimiser or what makes one from the
+        parameters, and a schedule or what makes one from that. Both step once a step.
+    trainable_only
+        Whether only the trainable weights travel. The global model is then `trainable_part(model)`.
+    physical_batch_size
+        About how many rows go through the model at once. By default, as many as fit in about 1 GB.
 
     Raises
     ------
@@ -105,8 +128,8 @@ class DPClient(NumPyClient):
     def __init__(
         self,
         model: nn.Module,
-        features: ArrayLike | Tensor,
-        labels: ArrayLike | Tensor,
+        features: Features,
+        labels: ArrayLike | Tensor | None = None,
         *,
         context: Context,
         epsilon: float,
@@ -117,17 +140,21 @@ class DPClient(NumPyClient):
         steps_per_round: int = 5,
         sample_rate: float = 0.2,
         clipping_norm: float = 3.0,
-        learning_rate: float = 0.6,
+        learning_rate: float = _USUAL_RATE,
         loss: Loss | None = None,
         patients: ArrayLike | Tensor | None = None,
         max_rounds_per_patient: int | None = None,
         public_size: int | None = None,
-        held_out: tuple[ArrayLike | Tensor, ...] | None = None,
+        held_out: tuple[Any, ...] | None = None,
         personal: Collection[str] = (),
         device: str | torch.device | None = None,
         evaluation_epsilon: float | None = None,
         loss_bound: float = 4.0,
         max_rows_per_patient: int = 32,
+        optimizer: MakesOptimizer | None = None,
+        lr_scheduler: MakesScheduler | None = None,
+        trainable_only: bool = False,
+        physical_batch_size: int | None = None,
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
@@ -150,12 +177,18 @@ class DPClient(NumPyClient):
         self._noise = noise
         if personal and noise != "local":
             raise SettingError("noise", noise, "'local' with personal layers")
-        self._weights = Weights(model, personal, context)
+        if (optimizer or lr_scheduler) and noise != "local":
+            allowed = "'local' with an optimiser. The coordinator's PatientNoise takes a momentum"
+            raise SettingError("noise", noise, allowed)
+        if physical_batch_size is not None:
+            require_count("physical_batch_size", physical_batch_size)
+        self._physical_batch_size = physical_batch_size
+        self._descent = _descent(model, learning_rate, optimizer, lr_scheduler, context)
+        self._weights = Weights(model, personal, context, trainable_only)
         ledger = (offer and offer.gate.rules.ledger) or Ledger.from_node_config(context.node_config)
         self._budget = Budget(self._plan, context, ledger, has_ids=patients is not None)
         self._has_ledger = ledger is not None
         self._clipping_norm = float(clipping_norm)
-        self._learning_rate = float(learning_rate)
         self._device = choose_device(device)
         self._loss = RowLoss(loss)
         self._by_patient = patients is not None
@@ -163,10 +196,14 @@ class DPClient(NumPyClient):
         self._limit = (
             None
             if max_rounds_per_patient is None
-            else RoundLimit(max_rounds_per_patient, ledger, patients, len(self._table.features))
+            else RoundLimit(max_rounds_per_patient, ledger, patients, self._table.count)
         )
+        if not isinstance(held_out, tuple | list | None):
+            held_out = (held_out,)
         self._held_out = None if held_out is None else read_table(model, *held_out)
-        self._held_out_by_patient = held_out is not None and len(held_out) > 2
+        self._held_out_by_patient = (
+            held_out is not None and len(held_out) > 2 and held_out[2] is not None
+        )
 
     def get_parameters(self, config: dict[str, Scalar]) -> NDArrays:
         """Give copies of the model's shared arrays, in `state_dict` order."""
@@ -203,7 +240,8 @@ class DPClient(NumPyClient):
             return 0.0, 0, {}
         rows.note()
         self._weights.load(parameters)
-        return *Scorer(self._model, self._loss, self._device).mean_loss(rows), {}
+        at_once = self._physical_batch_size or _rows_to_score(rows)
+        return *Scorer(self._model, self._loss, self._device, at_once).mean_loss(rows), {}
 
     def _evaluate_with_noise(
         self, parameters: NDArrays, offer: handoff.Handoff
@@ -215,7 +253,7 @@ class DPClient(NumPyClient):
             raise Refusal("ledger-unit", "give held_out as (features, labels, patients)")
         rows.note()
         # The check refuses a model in which one row could move another's loss.
-        self._checked_clipper(parameters, offer, rows)
+        at_once = self._checked_clipper(parameters, offer, rows).rows_at_once
         multiplier, receipt = charge_evaluation(
             ledger,
             offer.gate.run,
@@ -225,7 +263,7 @@ class DPClient(NumPyClient):
             self._held_out_by_patient,
             reserve=[*offer.reserved, *self._budget.rounds_ahead()],
         )
-        scorer = Scorer(self._model, self._loss, self._device)
+        scorer = Scorer(self._model, self._loss, self._device, at_once)
         with fresh_generators(self._device):
             loss, size = scorer.noised_loss(
                 rows, self._sampling.most_rows, self._loss_bound, multiplier
@@ -253,16 +291,17 @@ class DPClient(NumPyClient):
             head.store(self._weights.whole())
             metrics["dp-epsilon"] = head.epsilon(plan.delta, plan.epsilon)
         with withheld_errors("training-failed"), fresh_generators(self._device):
+            self._descent.resume((spending.rounds - 1) * int(plan.steps_per_round))
             size = train_round(
                 clipper,
+                self._descent,
                 pool,
                 self._sampling,
                 steps=int(plan.steps_per_round),
                 noise_multiplier=spending.noise_multiplier,
-                learning_rate=self._learning_rate,
                 size=spending.size,
             )
-        self._weights.take_trained(clipper.parameters)
+        self._descent.keep()
         if head is not None:
             head.store(self._weights.whole())
         weight = size if plan.public_size is None else spending.size
@@ -279,17 +318,39 @@ class DPClient(NumPyClient):
         pool = self._table if self._limit is None else self._limit.admit_now(self._table)
         with withheld_errors("training-failed"), fresh_generators(self._device):
             total = clipper.clipped_sum(self._sampling.draw(pool))
-        offer.clipped_sum = as_descent(self._model, total)
+        offer.clipped_sum = as_descent(self._model, self._weights.entries.values(), total)
 
     def _checked_clipper(
-        self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Batch
+        self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Rows
     ) -> Clipper:
         self._weights.load(parameters)
         if offer is not None and offer.gate.rules.ledger is not None:
             offer.note_start(self._weights.shared())
         method = choose_clipper(self._model, self._loss, rows, by_patient=self._by_patient)
-        clipper = method(self._model, self._loss, self._clipping_norm, self._device)
+        clipper = method.clipper(self._model, self._loss, self._clipping_norm, self._device)
+        usual = min(clipper.rows_at_once, method.rows_at_once)
+        clipper.rows_at_once = self._physical_batch_size or usual
         # The weights could be chosen so that one patient's presence decides whether it raises.
         clipper.drops_failures = self._has_ledger
         clipper.draws_full_masks = True
         return clipper
+
+
+def _descent(
+    model: nn.Module,
+    rate: float,
+    optimizer: MakesOptimizer | None,
+    scheduler: MakesScheduler | None,
+    context: Context,
+) -> Descent:
+    parameters = list(trainable(model).values())
+    if optimizer is None and scheduler is None:
+        return Descent(parameters, float(rate))
+    given = None if rate is _USUAL_RATE and optimizer is not None else float(rate)
+    return OptimizerDescent(parameters, given, optimizer or torch.optim.SGD, scheduler, context)
+
+
+def _rows_to_score(rows: Rows) -> int:
+    first = tensors_in(rows.example().features)[0]
+    most = _INPUT_VALUES_TO_SCORE if first.is_floating_point() else _TOKENS_TO_SCORE
+    return max(1, min(MOST_ROWS, most // max(1, first.shape[1:].numel())))

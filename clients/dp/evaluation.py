@@ -1,52 +1,57 @@
 """The loss on a site's held-out rows: exact, or clipped for each patient and noised."""
 
-import copy
 import math
 from collections.abc import Sequence
+from operator import methodcaller
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flower_secure.clients.dp.calling import call
+from flower_secure.clients.dp.clipping import MOST_ROWS
 from flower_secure.clients.dp.device import withheld_errors
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.rows import Batch
+from flower_secure.clients.dp.rows import Batch, Rows
+from flower_secure.clients.dp.trained import light_copy
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise
 from flower_secure.privacy.ledger import Ledger, Receipt
 from flower_secure.privacy.noise import add_noise
 from flower_secure.sums.messages import EVALUATE
 
-_ROWS_AT_ONCE = 1024
-
 
 class Scorer:
     """Works on its own copy of a model, so that no layer can carry these rows into an update."""
 
-    def __init__(self, model: nn.Module, loss: RowLoss, device: torch.device) -> None:
-        self._model, self._loss, self._device = copy.deepcopy(model).to(device).eval(), loss, device
+    def __init__(
+        self, model: nn.Module, loss: RowLoss, device: torch.device, rows_at_once: int = MOST_ROWS
+    ) -> None:
+        self._model, self._loss, self._device = light_copy(model).to(device).eval(), loss, device
+        self._rows_at_once = rows_at_once
 
-    def mean_loss(self, rows: Batch) -> tuple[float, int]:
+    def mean_loss(self, rows: Rows) -> tuple[float, int]:
         """Return the exact mean over the rows as torch has it, and their number if any counts."""
-        with withheld_errors("evaluation-failed"), torch.no_grad():
-            outputs = self._model(rows.features[:2].to(self._device, copy=True)).cpu()
-        self._loss.check_labels(outputs, rows.labels)
+        rows, total, divisor = rows.apart(), 0.0, 0.0
         with withheld_errors("evaluation-failed"):
-            pieces = zip(*self._pieces(rows), strict=True)
-            total = sum(float(self._losses(*piece).sum()) for piece in pieces)
-            divisor = self._loss.divisor(outputs, rows.labels)
-        return (total / divisor, len(rows.features)) if divisor else (0.0, 0)
+            outputs = self._outputs(rows.select(torch.arange(min(2, len(rows)))).load())
+        self._loss.check_labels(outputs, rows.example().labels)
+        with withheld_errors("evaluation-failed"):
+            for piece in map(methodcaller("load"), rows.pieces(self._rows_at_once)):
+                total += float(self._losses(piece).sum())
+                divisor += self._loss.divisor(outputs, piece.labels)
+        return (total / divisor, rows.count) if divisor else (0.0, 0)
 
     def noised_loss(
-        self, rows: Batch, most_rows: int, bound: float, multiplier: float
+        self, rows: Rows, most_rows: int, bound: float, multiplier: float
     ) -> tuple[float, int]:
         """Return the mean of the patients' mean losses, each at most `bound`, and their number.
 
         Both come from one noised sum, to which a patient adds a vector no longer than 1.
         """
         rows = rows.select(torch.arange(len(rows)), most_rows)
-        pieces = zip(*self._pieces(rows), strict=True)
-        losses = torch.cat([self._losses_or_nan(*piece) for piece in pieces]).numpy()
+        pieces = map(self._losses_or_nan, rows.apart().pieces(self._rows_at_once))
+        losses = torch.cat([torch.zeros(0, dtype=torch.float64), *pieces]).numpy()
         sizes = rows.sizes.numpy()
         with np.errstate(all="ignore"):
             means = np.bincount(np.repeat(np.arange(len(sizes)), sizes), losses, len(sizes)) / sizes
@@ -56,23 +61,23 @@ class Scorer:
         # Left unclamped, so that the sites' weighted mean is that of their sums.
         return float(bound * lost / patients), patients
 
-    def _pieces(self, rows: Batch) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        return torch.split(rows.features, _ROWS_AT_ONCE), torch.split(rows.labels, _ROWS_AT_ONCE)
+    @torch.no_grad()
+    def _outputs(self, batch: Batch) -> object:
+        return call(self._model, batch.inputs_on(self._device, copy=True))
 
-    def _losses(self, features: Tensor, labels: Tensor) -> Tensor:
-        with torch.no_grad():
-            outputs = self._model(features.to(self._device, copy=True))
-            return self._loss(outputs, labels.to(self._device)).double().cpu()
+    @torch.no_grad()
+    def _losses(self, batch: Batch) -> Tensor:
+        return self._loss(self._outputs(batch), batch.labels.to(self._device)).double().cpu()
 
-    def _losses_or_nan(self, features: Tensor, labels: Tensor) -> Tensor:
+    def _losses_or_nan(self, rows: Rows) -> Tensor:
         """The weights could be chosen so that one patient's presence decides whether it raises."""
         try:
-            return self._losses(features, labels)
+            return self._losses(rows.load())
         except Exception:
-            if len(features) < 2:
-                return torch.full((len(features),), math.nan, dtype=torch.float64)
-            halves = zip(features.tensor_split(2), labels.tensor_split(2), strict=True)
-            return torch.cat([self._losses_or_nan(*half) for half in halves])
+            if len(rows) < 2:
+                return torch.full((len(rows),), math.nan, dtype=torch.float64)
+            halves = map(rows.select, torch.arange(len(rows)).tensor_split(2))
+            return torch.cat([*map(self._losses_or_nan, halves)])
 
 
 def charge_evaluation(

@@ -28,7 +28,7 @@ def fitted(loss: object, outputs: Tensor, labels: Tensor) -> Tensor:
         return _shaped(labels, outputs.shape[1:], outputs).long()
     if _width(labels) == _width(outputs) and _lines_up(labels.shape[1:], outputs.shape[1:]):
         return labels.reshape(len(labels), *outputs.shape[1:]).to(outputs.dtype)
-    if not _is_torchs(loss):
+    if not is_torchs(loss):
         return labels.to(outputs.dtype) if _width(labels) == _width(outputs) else labels
     # With another number of axes, torch would broadcast the rows against something else.
     pairs = zip(labels.shape[1:], outputs.shape[1:], strict=False)
@@ -67,7 +67,8 @@ def _width(rows: Tensor) -> int:
     return rows.shape[1:].numel()
 
 
-def _is_torchs(loss: object) -> bool:
+def is_torchs(loss: object) -> bool:
+    """Tell whether a loss computes just what one of `torch.nn` does."""
     return isinstance(loss, nn.Module) and loss.forward.__module__ == nn.MSELoss.__module__
 
 

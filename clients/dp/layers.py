@@ -7,6 +7,7 @@ from opacus.grad_sample.gsm_base import AbstractGradSampleModule
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flower_secure.clients.dp.trained import frozen_layers
 from flower_secure.errors import Refusal, SettingError
 
 _REPLACEMENTS: dict[type[nn.Module], str] = {
@@ -21,6 +22,7 @@ def check_layers(model: nn.Module) -> None:
     """Refuse a model for what can be seen without running it."""
     if not isinstance(model, nn.Module):
         raise SettingError("model", type(model).__name__, "a torch.nn.Module")
+    frozen = frozen_layers(model)
     for name, layer in model.named_modules():
         if isinstance(layer, AbstractGradSampleModule) or hasattr(
             layer, "autograd_grad_sample_hooks"
@@ -31,8 +33,9 @@ def check_layers(model: nn.Module) -> None:
                 "without make_private, or call to_standard_module()",
             )
         # Opacus's validator looks at trainable layers only, and passes affine=False.
-        if isinstance(layer, _BatchNorm):
-            refuse_layer(model, name, "mixes rows: use LayerNorm, or GroupNorm with one group")
+        if isinstance(layer, _BatchNorm) and not (name in frozen and layer.track_running_stats):
+            fix = "freeze a pretrained one by requires_grad_(False), or else use LayerNorm"
+            refuse_layer(model, name, f"mixes rows: {fix}, or GroupNorm with one group")
         for kind, replacement in _REPLACEMENTS.items():
             if isinstance(layer, kind) and any(p.requires_grad for p in layer.parameters()):
                 refuse_layer(
@@ -42,7 +45,9 @@ def check_layers(model: nn.Module) -> None:
     # Half precision rounds a sum by more than the clipping bound allows for.
     if types not in ({torch.float32}, {torch.float64}):
         raise SettingError(
-            "the model's trainable types", sorted(map(str, types)), "float32 or float64"
+            "the model's trainable types",
+            sorted(map(str, types)),
+            "float32 or float64. Frozen weights may be of half precision",
         )
 
 

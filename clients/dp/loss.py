@@ -7,14 +7,16 @@ against those factors to (B, B), and nothing would be clipped.
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.labels import are_classes, check_values, fitted
+from flower_secure.clients.dp.calling import main_output
+from flower_secure.clients.dp.labels import are_classes, check_values, fitted, is_torchs
 from flower_secure.errors import Refusal, SettingError
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[[Any, Tensor], Tensor]
 
 
 class RowLoss:
@@ -36,26 +38,31 @@ class RowLoss:
             nn.CrossEntropyLoss(reduction="none"),
         )
 
-    def __call__(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """Give one loss for each row."""
-        loss = self._choose(outputs)
-        if isinstance(loss, nn.Module):
-            loss.to(outputs.device)
-        losses: Tensor = loss(outputs, fitted(loss, outputs, labels))
-        if losses.shape[:1] != outputs.shape[:1]:
+    def __call__(self, output: Any, labels: Tensor) -> Tensor:
+        """Give one loss for each row. A loss of the user's own may take the whole output."""
+        losses = None
+        if self._may_take_whole(output):
+            with suppress(TypeError, AttributeError):
+                losses = self._loss(output, labels)
+        if losses is None:
+            loss = self._choose(outputs := _widened(main_output(output)))
+            if isinstance(loss, nn.Module):
+                loss.to(outputs.device)
+            losses = loss(outputs, fitted(loss, outputs, labels))
+        if losses.shape[:1] != labels.shape[:1]:
             raise Refusal(
                 "unsafe-loss",
                 f"the loss {self.name} must give a value for each row: use reduction='none'",
             )
-        losses = losses.reshape(len(outputs), -1)
-        return losses.sum(1) if self._reduction in ("sum", "batchmean") else losses.mean(1)
+        rows: Tensor = losses.reshape(len(labels), -1)
+        return rows.sum(1) if self._reduction in ("sum", "batchmean") else rows.mean(1)
 
-    def divisor(self, outputs: Tensor, labels: Tensor) -> float:
+    def divisor(self, output: Any, labels: Tensor) -> float:
         """Give what torch's mean divides these rows' summed losses by. It is exact, so private.
 
         That is their number, unless labels count by their class's weight, or are ignored.
         """
-        loss = self._choose(outputs)
+        loss = self._choose(outputs := main_output(output, or_any=True))
         if not (
             isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
             and self._reduction in ("mean", None)
@@ -66,9 +73,11 @@ class RowLoss:
         total = len(classes) if loss.weight is None else loss.weight.cpu()[classes].double().sum()
         return float(total) / labels.shape[1:].numel()
 
-    def check_labels(self, outputs: Tensor, labels: Tensor) -> None:
+    def check_labels(self, output: Any, labels: Tensor) -> None:
         """Refuse a table's labels if they do not suit the loss. One row of outputs is enough."""
-        loss = self._choose(outputs)
+        if self._may_take_whole(output):
+            return
+        loss = self._choose(outputs := _widened(main_output(output)).cpu())
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and _has_one_class(outputs):
             raise Refusal(
                 "unsafe-loss",
@@ -76,9 +85,16 @@ class RowLoss:
             )
         check_values(loss, outputs, labels, is_default=self._loss is None)
 
+    def _may_take_whole(self, output: object) -> bool:
+        return not (isinstance(output, Tensor) or self._loss is None or is_torchs(self._loss))
+
     def _choose(self, outputs: Tensor) -> Loss:
         default = self._binary if _has_one_class(outputs) else self._multiclass
         return default if self._loss is None else self._loss
+
+
+def _widened(outputs: Tensor) -> Tensor:
+    return outputs.float() if outputs.is_floating_point() and outputs.itemsize == 2 else outputs
 
 
 def _has_one_class(outputs: Tensor) -> bool:

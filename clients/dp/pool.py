@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from flower_secure.clients.dp.rows import Batch, number_patients
+from flower_secure.clients.dp.reading import number_patients
+from flower_secure.clients.dp.rows import Rows
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.ledger import Account, Ledger
 from flower_secure.setting_checks import require_count
@@ -26,11 +27,11 @@ class RoundLimit:
         self._limit, self._ledger = limit, ledger
         self._patients = [_as_text(patient) for patient in number_patients(patients, rows)[0]]
 
-    def admit(self, account: Account, table: Batch) -> Batch:
+    def admit(self, account: Account, table: Rows) -> Rows:
         """Count a round as part of a transaction, and give the patients who may take part."""
         return table.select(np.array(account.admit(self._patients, self._limit), np.intp))
 
-    def admit_now(self, table: Batch) -> Batch:
+    def admit_now(self, table: Rows) -> Rows:
         """Do as `admit` does, in a transaction of its own."""
         with self._ledger.transaction() as account:
             return self.admit(account, table)

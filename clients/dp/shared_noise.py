@@ -1,5 +1,6 @@
 """The client's half of distributed and central noise, which `secure_mod` adds and accounts for."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from flower_secure.clients.dp.budget_settings import BudgetSettings
-from flower_secure.clients.dp.clipping import trainable
+from flower_secure.clients.dp.trained import trainable
 from flower_secure.errors import Refusal
 from flower_secure.sums.handoff import Handoff
 
@@ -59,8 +60,10 @@ def require_terms(
     return handoff
 
 
-def as_descent(model: nn.Module, gradient_sum: Tensor) -> list[NDArray[Any] | None]:
-    """Negate a flat gradient sum and lay it out as `state_dict`, with None where none belongs."""
+def as_descent(
+    model: nn.Module, entries: Iterable[Tensor], gradient_sum: Tensor
+) -> list[NDArray[Any] | None]:
+    """Negate a flat gradient sum and lay it out as the entries, with None where none belongs."""
     parameters = trainable(model).values()
     parts = (-gradient_sum.cpu().double()).split_with_sizes([p.numel() for p in parameters])
     unplaced = {
@@ -69,8 +72,7 @@ def as_descent(model: nn.Module, gradient_sum: Tensor) -> list[NDArray[Any] | No
     }
     # A tied weight has several entries. Filling two would pass the bound, and the last one is
     # what load_state_dict keeps.
-    entries = reversed(model.state_dict(keep_vars=True).values())
-    return [unplaced.pop(id(entry), None) for entry in entries][::-1]
+    return [unplaced.pop(id(entry), None) for entry in reversed(list(entries))][::-1]
 
 
 def _mismatch(detail: str) -> Refusal:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from flower_secure.clients.dp.clipping import Clipper
-from flower_secure.clients.dp.rows import Batch
+from flower_secure.clients.dp.descent import Descent
+from flower_secure.clients.dp.rows import Rows
 from flower_secure.privacy.noise import add_noise, poisson_sample
 
 _log = logging.getLogger("flwr.secure")
@@ -29,27 +31,27 @@ class Sampling:
     rate: float
     most_rows: int
 
-    def draw(self, table: Batch) -> Batch:
+    def draw(self, table: Rows) -> Rows:
         """Draw a Poisson sample of units."""
         return table.select(poisson_sample(len(table), self.rate), self.most_rows)
 
 
 def train_round(
     clipper: Clipper,
-    table: Batch,
+    descent: Descent,
+    table: Rows,
     sampling: Sampling,
     *,
     steps: int,
     noise_multiplier: float,
-    learning_rate: float,
     size: int,
 ) -> int:
-    """Move the clipper's parameters against noised gradient sums.
+    """Move the model's parameters, and the clipper's copies, against noised gradient sums.
 
     `size` is the public stand-in for the number of units. Return it, or the noised count that
     took its place because it was far too low.
     """
-    parameters = list(clipper.parameters.values())
+    parameters = descent.parameters
     starts = [parameter.detach().clone() for parameter in parameters]
     count_noise, counted = noise_multiplier / _COUNT_SHARE, 0.0
     for step in range(1, steps + 1):
@@ -69,21 +71,13 @@ def train_round(
                 stale,
                 size,
             )
-        _descend(
-            parameters, torch.from_numpy(noised).to(total), learning_rate / (sampling.rate * size)
-        )
+        descent.step(torch.from_numpy(noised), sampling.rate * size)
+        clipper.follow(parameters)
     return size
 
 
 @torch.no_grad()
-def _descend(parameters: list[torch.nn.Parameter], gradient: Tensor, step_size: float) -> None:
-    parts = gradient.split_with_sizes([p.numel() for p in parameters])
-    for parameter, part in zip(parameters, parts, strict=True):
-        parameter.sub_(part.view(parameter.shape), alpha=step_size)
-
-
-@torch.no_grad()
-def _shorten(parameters: list[torch.nn.Parameter], starts: list[Tensor], share: float) -> None:
+def _shorten(parameters: Sequence[torch.nn.Parameter], starts: list[Tensor], share: float) -> None:
     """Keep only a share of the way that the round's earlier, overlong steps have gone."""
     for parameter, start in zip(parameters, starts, strict=True):
         parameter.lerp_(start, 1 - share)

@@ -1,6 +1,7 @@
 """The user's model, as the arrays that Flower sends and receives."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -8,25 +9,34 @@ from flwr.app import Context
 from flwr.common import NDArrays
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.clipping import trainable
+from flower_secure.clients.dp import trained
+from flower_secure.clients.dp.trained import FROZEN_HASH
 from flower_secure.clients.head import PersonalHead, shared_part
 from flower_secure.encoding.model import Tensor as Array
 from flower_secure.errors import Refusal
 
 
 class Weights:
-    """Moves arrays into and out of a model, whose personal layers stay at the site."""
+    """Moves arrays into and out of a model. Personal or frozen layers may stay at the site."""
 
-    def __init__(self, model: nn.Module, personal: Collection[str], context: Context) -> None:
-        self._model, self._personal = model, personal
+    def __init__(
+        self, model: nn.Module, personal: Collection[str], context: Context, trainable_only: bool
+    ) -> None:
+        self._model, self._personal, self._trainable_only = model, personal, trainable_only
         self.head = (
             PersonalHead(self.whole(), personal, context, private=True) if personal else None
         )
 
+    @property
+    def entries(self) -> dict[str, Tensor]:
+        """The `state_dict` itself, or its trainable part and the hash of the rest."""
+        if not self._trainable_only:
+            return self._model.state_dict(keep_vars=True)
+        return trained.entries(self._model, trained=True) | {FROZEN_HASH: self._frozen_hash}
+
     def whole(self) -> dict[str, Array]:
-        """Copy the `state_dict`."""
-        state = self._model.state_dict()
-        return {name: value.cpu().numpy().copy() for name, value in state.items()}
+        """Copy the entries."""
+        return {name: trained.as_array(entry) for name, entry in self.entries.items()}
 
     def shared(self) -> dict[str, Array]:
         """Copy the part that the coordinator gets."""
@@ -36,12 +46,13 @@ class Weights:
         """Take the global model, or refuse it."""
         if self.head is not None:
             parameters = list(self.head.join(parameters).values())
-        state = self._model.state_dict()
+        state = self.entries
         if len(parameters) != len(state):
+            whole = "trainable_part(model)" if self._trainable_only else "state_dict"
             raise Refusal(
                 "model-mismatch",
                 f"got {len(parameters)} arrays for a model of {len(state)}: "
-                "send every entry of state_dict, in order",
+                f"send every entry of {whole}, in order",
             )
         for (name, own), array in zip(state.items(), parameters, strict=True):
             if np.shape(array) != tuple(own.shape):
@@ -49,14 +60,17 @@ class Weights:
                     "model-mismatch",
                     f"'{name}' has shape {tuple(own.shape)} here, but {np.shape(array)} was sent",
                 )
-            state[name] = torch.from_numpy(np.array(array)).to(own.dtype)
-        for name in trainable(self._model):
-            if not state[name].isfinite().all():
+            state[name] = torch.from_numpy(np.array(array))
+            if own.requires_grad and not state[name].to(own.dtype).isfinite().all():
                 raise Refusal("model-not-finite", f"'{name}' was sent with a NaN or an infinity")
-        self._model.load_state_dict(state)
+        if self._trainable_only and (state.pop(FROZEN_HASH) - self._frozen_hash).abs().max() > 0.5:
+            raise Refusal(
+                "model-mismatch",
+                "this site's frozen weights are not the coordinator's: load the same pretrained "
+                "model in the same precision, and seed any frozen layer that is drawn at random",
+            )
+        self._model.load_state_dict(state, strict=not self._trainable_only)
 
-    def take_trained(self, noised: Mapping[str, Tensor]) -> None:
-        """Take back, from the copy that saw the data, only what was noised."""
-        with torch.no_grad():
-            for name, parameter in trainable(self._model).items():
-                parameter.copy_(noised[name])
+    @cached_property
+    def _frozen_hash(self) -> Tensor:
+        return torch.from_numpy(trained.frozen_hash(self._model))

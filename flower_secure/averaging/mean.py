@@ -38,6 +38,8 @@ class EarlierRounds:
     metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
     left_behind: set[str] = field(default_factory=set)
     holders: Holders = field(default_factory=Holders)
+    velocity: dict[str, Tensor] = field(default_factory=dict)
+    """Under momentum, each trained tensor's latest change."""
 
 
 def read_mean(
@@ -53,9 +55,13 @@ def read_mean(
     if vector.sum_id.purpose != TRAIN:
         return Mean({}, weight, metrics)
     if settings.noise is not None and vector.layout.has_public_ranges:
-        tensors = _noised_tensors(vector, total, sites, settings.noise)
-        _check_norm(tensors, vector.model, settings.max_norm)
-        return Mean(tensors, weight, metrics)
+        trained = _noised_tensors(vector, total, sites, settings.noise)
+        _check_norm({**vector.model, **trained}, vector.model, settings.max_norm)
+        if momentum := getattr(settings.noise, "momentum", 0):
+            for name, tensor in trained.items():
+                tensor += momentum * earlier.velocity.get(name, 0)
+                earlier.velocity[name] = tensor - vector.model[name]
+        return Mean({**vector.model, **trained}, weight, metrics)
     tensors = {
         name: vector.read_tensor(at, start, total[vector.tensors[at]], weight)
         for at, (name, start) in enumerate(vector.model.items())
@@ -87,7 +93,7 @@ def _noised_tensors(
     vector: Vector, total: Integers, sites: int, noise: SumNoise
 ) -> dict[str, Tensor]:
     terms, divisor = noise.terms(vector.sum_id.round), noise.divisor(vector.sum_id.round, sites)
-    tensors = dict(vector.model)
+    tensors = {}
     for at, (name, start) in enumerate(vector.model.items()):
         if not total[vector.counts][at]:
             continue

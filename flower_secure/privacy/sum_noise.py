@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+from flower_secure.errors import SettingError
 from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.setting_checks import require_choice, require_count, require_positive
 
@@ -91,18 +92,23 @@ class PatientNoise(SumNoise):
         The chance that a patient is in a round's sum.
     learning_rate
         The step size, or a function that gives it for a round.
+    momentum
+        The share of a round's change that is added to the next. A resumed run starts it again.
     """
 
     public_size: int
     clipping_norm: float = 3.0
     sample_rate: float = 0.2
     learning_rate: float | Callable[[int], float] = 0.6
+    momentum: float = 0.0
 
     unit = "patient"
     modes = ("distributed", "central")
 
     def __post_init__(self) -> None:
         require_count("public_size", self.public_size)
+        if not (isinstance(self.momentum, int | float) and 0 <= self.momentum < 1):
+            raise SettingError("momentum", self.momentum, "from 0 to under 1")
         require_positive("learning_rate", self._rate(1))
         super().__post_init__()
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from flower_secure.clients.dp.check import choose_clipper
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.rows import read_table
+from flower_secure.clients.dp.reading import read_table
 from flower_secure.errors import Refusal, SettingError
 
 

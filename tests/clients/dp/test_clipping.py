@@ -5,7 +5,7 @@ from torch import nn
 
 from flower_secure.clients.dp.clipping import Clipper, GhostClipper
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.rows import read_table
+from flower_secure.clients.dp.reading import read_table
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

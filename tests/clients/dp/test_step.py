@@ -10,7 +10,7 @@ from flower_secure.clients.dp import step
 from flower_secure.clients.dp.evaluation import Scorer
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.randomness import FullDropout, fresh_generators
-from flower_secure.clients.dp.rows import read_table
+from flower_secure.clients.dp.reading import read_table
 
 CPU = torch.device("cpu")
 PATIENTS = np.repeat([0, 1, 2], [3, 1000, 40])

@@ -1,0 +1,101 @@
+"""Each row's gradient, by Opacus's formulas, from a layer's input and its output's gradient.
+
+Opacus's own hooks forbid any in-place change of a layer's output, and have torch compute the summed
+gradients as well. So the forward pass is only watched, and one call of autograd asks for the rest.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from opacus.grad_sample import GradSampleModule
+from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
+from opacus.layers import DPGRU, DPLSTM, DPRNN
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional
+from torch.nn.modules.conv import _ConvNd
+
+_FORMULAS = GradSampleModule.GRAD_SAMPLERS
+
+
+@dataclass(frozen=True, repr=False)
+class Pass:
+    """One call of a layer that has trained weights, and the gradient of its output."""
+
+    layer: nn.Module
+    inputs: list[Tensor]
+    backprops: Tensor
+
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """Give each row's gradient of each of the layer's trained parameters."""
+        layer, inputs = self.layer, self.inputs
+        formula = _FORMULAS.get(type(layer), ft_compute_per_sample_gradient)
+        if isinstance(layer, _ConvNd) and layer.padding_mode != "zeros":
+            # The formula pads with zeros whatever the mode, so it gets an input that is padded.
+            padding = layer._reversed_padding_repeated_twice
+            inputs = [functional.pad(inputs[0], padding, layer.padding_mode)]
+            layer = copy.copy(layer)
+            layer.padding, layer.padding_mode = (0,) * len(layer.kernel_size), "zeros"
+        found: dict[Tensor, Tensor] = formula(layer, inputs, self.backprops)
+        return {parameter: rows for parameter, rows in found.items() if parameter.requires_grad}
+
+
+class Watcher:
+    """Is attached to a model for good, so give it a copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._rows, self._calls = 0, list[tuple[nn.Module, list[Tensor], GradientEdge]]()
+        layers = list(dict.fromkeys(_trained_layers(model)))
+        for layer in layers:
+            if type(layer) not in _FORMULAS:
+                prepare_layer(layer)  # It copies the layer, which must not have our hooks yet.
+        for layer in layers:
+            layer.register_forward_pre_hook(self._give_each_row_its_own)
+            layer.register_forward_hook(self._note)
+
+    def begin(self, rows: int) -> None:
+        """Start a forward pass over so many rows."""
+        self._rows, self._calls = rows, []
+
+    def passes(self, losses: Tensor, weights: Tensor) -> list[Pass]:
+        """End it, with the rows' losses and their weights."""
+        calls, self._calls = self._calls, []
+        edges = [edge for _, _, edge in calls]
+        backprops = torch.autograd.grad(losses, edges, weights, allow_unused=True)
+        return [
+            Pass(layer, inputs, each)
+            for (layer, inputs, _), each in zip(calls, backprops, strict=True)
+            if each is not None
+        ]
+
+    def _give_each_row_its_own(
+        self, _layer: nn.Module, inputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        """Position embeddings are looked up once and broadcast, which adds the rows' gradients."""
+        first, *others = inputs
+        if first.ndim > 1 and len(first) == 1:
+            first = first.expand(self._rows, *first.shape[1:])
+        return first, *others
+
+    def _note(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return output
+        if len(output) != self._rows:
+            raise ValueError(f"a {type(layer).__name__} does not get the rows on its first axis")
+        # An in-place change of a view would cut its edge out of the graph.
+        output = output if output._base is None else output.clone()
+        self._calls.append((layer, [each.detach() for each in inputs], get_gradient_edge(output)))
+        return output
+
+
+def _trained_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """As in Opacus, a layer for which it has no formula is taken whole, with all that is in it."""
+    own = any(p.requires_grad for p in module.parameters(recurse=False))
+    if own and type(module) not in (DPRNN, DPLSTM, DPGRU):
+        yield module
+        if type(module) not in _FORMULAS:
+            return
+    for child in module.children():
+        yield from _trained_layers(child)
