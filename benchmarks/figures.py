@@ -25,6 +25,8 @@ BENCHMARKS = (
     "scaling",
     "compression",
     "rehearsal",
+    "dp_step",
+    "dataset_memory",
 )
 _PACKAGES = ("flwr", "ray", "numpy", "gmpy2", "phe", "sf-heu", "tenseal")
 

@@ -21,7 +21,8 @@ def main() -> None:
     page, machines = PAGE.read_text(encoding="utf-8"), set()
     for name in BENCHMARKS:
         if not (path := OUT / f"{name}.json").exists():
-            sys.exit(f"{path} is missing: run `python -m benchmarks {name}`")
+            print(f"{name} was not run, so its table stays as it is")
+            continue
         saved = json.loads(path.read_text(encoding="utf-8"))
         machines.add(saved["machine"])
         lines = ["| Figure | Measured | Target |", "|---|---|---|"]

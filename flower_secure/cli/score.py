@@ -1,5 +1,6 @@
 """`flower-secure score`"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,8 +10,10 @@ from flower_secure.errors import FileError
 
 
 def score(
-    saved: Annotated[Path, Argument(help="The model of a run on tables, or of a study.")],
-    data: Annotated[Path, Argument(help="A table with the model's columns. It needs no label.")],
+    saved: Annotated[Path, Argument(help="The model of a run on tables or images, or of a study.")],
+    data: Annotated[
+        Path, Argument(help="A table with the model's columns, or images. It needs no label.")
+    ],
     copy: Annotated[
         list[str] | None,
         Option(metavar="COL", help="A column to copy to the result, such as an id. Repeatable."),
@@ -22,8 +25,12 @@ def score(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The new CSV.", show_default="standard output")
     ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FOLDER", help="For images: the backbone of the training."),
+    ] = None,
 ) -> None:
-    """Score new rows with a saved model and the schema in it."""
+    """Score new rows or images with a saved model."""
     from flower_secure.files import require_writable, write_atomically
     from flower_secure.simulations.models.prediction import score_file
 
@@ -31,7 +38,7 @@ def score(
         if out.exists():
             raise FileError(f"{out} exists already, and is not overwritten")
         require_writable(out)
-    text, notes = score_file(saved, data, model, copy or ())
+    text, notes = score_file(saved, data, model, copy or (), backbone, partial(echo, err=True))
     for note in notes:
         echo(note, err=True)
     if out is None:

@@ -11,6 +11,7 @@ from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.app.settings.declaration import BY_SCENARIO, declaration_of, key_of
 
 _JOINS = {field.name: join for field in fields(Settings) if (join := declaration_of(field).join)}
+_OF_OWN_DATA = ("data", "backbone", "image_side", "classes", "features")
 _LISTS = {f"--{key_of(name)}" for name in _JOINS}
 
 
@@ -51,13 +52,13 @@ def simulate(
 
 def _flag(field: Field[Any]) -> Parameter:
     declaration = declaration_of(field)
-    of_own_data = declaration.of_tables or field.name == "data"
+    of_own_data = declaration.of_tables or field.name in _OF_OWN_DATA
     option = Option(
         None if declaration.shown == BY_SCENARIO else field.default,
         help=declaration.help,
         metavar=declaration.metavar,
         show_default=declaration.shown or True,
-        rich_help_panel="Your own tables" if of_own_data else None,
+        rich_help_panel="Your own data" if of_own_data else None,
     )
     kind = list[str] | None if declaration.join else field.type
     return Parameter(field.name, Parameter.KEYWORD_ONLY, default=option, annotation=kind)

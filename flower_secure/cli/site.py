@@ -101,6 +101,9 @@ def approve(
     node_config: Annotated[
         str | None, Option(help="For an app: its own keys at this site.")
     ] = None,
+    backbone: Annotated[
+        Path | None, Option(metavar="DIR", help="For images: this site's copy of the backbone.")
+    ] = None,
 ) -> None:
     """Show what a job reads, releases and costs, and agree to one execution of it."""
     from flower_secure.consortium.approving import Review
@@ -124,6 +127,7 @@ def approve(
         }.items():
             if value is not None:
                 raise SettingError(flag, value, "left out, since a plan has its settings")
+    job.use_backbone(backbone)
     review = Review(own, policy, job, data)
     echo("\n".join(review.lines))
     if job.terms.epsilon is None and not exact:

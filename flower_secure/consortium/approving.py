@@ -50,8 +50,9 @@ class Review:
 
     def grant(self) -> None:
         """Store the approval, in place of any earlier one of this job."""
-        terms, results = self._job.terms, str(self._folder.results / self._job.terms.job[:12])
-        own = terms.model_copy(update={"node_config": {"results": results, **terms.node_config}})
+        terms, results = self._job.terms, self._folder.results / self._job.terms.job[:12]
+        keys = {"results": str(results), **terms.node_config, **self._job.prepare(results)}
+        own = terms.model_copy(update={"node_config": keys})
         approval = Approval(
             terms=own,
             roster=self._policy.roster.fingerprint,

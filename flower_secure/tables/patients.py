@@ -31,6 +31,9 @@ class Patients:
         return Patients(self.features[rows], self.labels[rows], ids)
 
 
+NOBODY = Patients(np.empty((0, 0), np.float32), np.empty(0, np.float32))
+
+
 def pool(parts: Sequence[Patients]) -> Patients:
     """Join the rows of several sites. Ids are left out, since each site has its own."""
     features = np.concatenate([part.features for part in parts])

@@ -82,4 +82,5 @@ def _sum_noise(settings: Settings, recipe: Recipe) -> SumNoise | None:
         sample_rate=recipe.sample_rate,
         clipping_norm=recipe.clipping_norm,
         learning_rate=partial(recipe.learning_rate, rounds=settings.num_rounds),
+        momentum=recipe.momentum,
     )

@@ -1,4 +1,4 @@
-"""A deployed site's own table. Its node config names every file and all code that it loads."""
+"""A deployed site's own data. Its node config names every file and all code that it loads."""
 
 import logging
 from functools import lru_cache
@@ -7,7 +7,9 @@ from pathlib import Path
 from flwr.app import UserConfig
 
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.simulations.app.settings import MODELS, TABLES, Settings
+from flower_secure.simulations.app.settings import MODELS, Settings, split_values
+from flower_secure.simulations.images import stored
+from flower_secure.simulations.models.head import Head, head_recipe
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_models import table_model
@@ -36,8 +38,10 @@ def load_own(
     # Otherwise the run config's ε would be the only limit.
     if offer is None or offer.gate.rules.ledger is None:
         raise Refusal("no-ledger", "a site with its own data needs dp-ledger, or a policy with DP")
-    if settings.scenario != TABLES or settings.data is not None:
-        raise Refusal("no-data", f"this site joins only scenario {TABLES}, with data left unset")
+    if not settings.is_deployment:
+        raise Refusal("no-data", "this site joins only a run on its own data, with data left unset")
+    if settings.has_backbone:
+        return _load_features(node_config, settings, encoding)
     if settings.model not in (*MODELS, node_config.get("model")):
         raise Refusal("not-allowed", f"the node config does not name the model {settings.model!r}")
     try:
@@ -51,6 +55,22 @@ def load_own(
     except (FileError, SettingError) as error:
         raise Refusal("no-data", str(error)) from None
     return patients, model, table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
+
+
+def _load_features(
+    node_config: UserConfig, settings: Settings, encoding: object
+) -> tuple[Patients, Classifier, Recipe]:
+    """`site approve` has computed them. The run config's backbone is never opened."""
+    try:
+        patients, own = stored.load(_path(node_config, "features"))
+    except (FileError, SettingError) as error:
+        raise Refusal("no-data", str(error)) from None
+    if own != encoding:
+        raise Refusal(
+            "schema-mismatch", "this site's backbone or classes are not the coordinator's"
+        )
+    head = Head.for_classes(patients.features.shape[1], len(split_values(settings.classes)))
+    return patients, head, head_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
 
 
 def _path(node_config: UserConfig, key: str) -> Path:

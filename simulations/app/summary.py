@@ -15,6 +15,8 @@ LOCAL_PATHS = (
     "ledger",
     "data",
     "schema",
+    "backbone",
+    "features",
     "roster",
     "key",
     "identity",

@@ -58,7 +58,25 @@ def run_simulation(
         If the run failed.
     """
     if settings.is_deployment:
-        raise SettingError("data", None, "the tables to simulate with")
+        raise SettingError("data", None, "the tables or images to simulate with")
+    if settings.backbone is None:
+        return _simulate(settings, show, ray_address, leakage_audit)
+    if leakage_audit:
+        raise SettingError("leakage-audit", True, "left out with a backbone")
+    if ray_address is not None and settings.features is None:
+        raise SettingError("features", None, "a folder that all machines of the cluster share")
+    from flower_secure.simulations.images.backbone import fetch_backbone
+
+    backbone = fetch_backbone(settings.backbone, show)
+    with tempfile.TemporaryDirectory(prefix="flower-secure-") as passing:
+        features = prepare_folder(settings.features or passing, "features")
+        settings = replace(settings, backbone=str(backbone), features=str(features))
+        return _simulate(settings, show, ray_address, leakage_audit)
+
+
+def _simulate(
+    settings: Settings, show: Callable[[str], object], ray_address: str | None, leakage_audit: bool
+) -> dict[str, Any]:
     if settings.schema is not None:
         settings = replace(settings, schema=str(full_path(settings.schema)))
     if settings.data is not None:

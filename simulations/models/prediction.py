@@ -1,9 +1,10 @@
-"""Score new rows with a model that was trained on tables, in rounds or by a study."""
+"""Score new rows or images with a model that was trained in rounds or by a study."""
 
 import csv
 import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,12 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format
 from flower_secure.simulations.app.settings import MODELS
 from flower_secure.simulations.models.problem import (
+    IMAGES_KEY,
     MODEL_FORMAT_KEY,
     MODEL_KEY,
     SCHEMA_KEY,
     Weights,
+    require_fit,
 )
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.tables.export import as_text
@@ -30,10 +33,10 @@ from flower_secure.tables.sheet import read_sheet
 from flower_secure.tables.table import Table, read_table
 
 Logits = Callable[[Table], NDArray[np.floating]]
+Columns = list[tuple[str, list[Any]]]
 
 
-def load_model(path: Path, factory: str | None = None) -> tuple[Logits, Schema]:
-    """Read a saved model. Code is imported only by `factory`, never by a name in the file."""
+def _open(path: Path) -> tuple[dict[str, str], Weights]:
     try:
         path.open("rb").close()  # safetensors would call every fault a missing file.
     except OSError as error:
@@ -47,49 +50,74 @@ def load_model(path: Path, factory: str | None = None) -> tuple[Logits, Schema]:
     written = metadata.get(MODEL_FORMAT_KEY, "")
     version = int(written) if written.isdecimal() else None
     check_format(path, "model file", version, STUDY_FORMAT)
-    if version == STUDY_FORMAT:
+    return metadata, weights
+
+
+def load_model(path: Path, factory: str | None = None) -> tuple[Logits, Schema]:
+    """Read a saved model. Code is imported only by `factory`, never by a name in the file."""
+    metadata, weights = _open(path)
+    if int(metadata[MODEL_FORMAT_KEY]) == STUDY_FORMAT:
         if factory is not None:
             raise SettingError("model", factory, f"left out, since {path} is a study's model")
         risk_model = RiskModel.read(weights, path)
         return lambda table: risk_model.logits(table)[:, None], risk_model.schema
     if not {SCHEMA_KEY, MODEL_KEY} <= metadata.keys():
-        raise FileError(f"{path} holds no schema: it was not trained on tables")
+        raise FileError(f"{path} holds no schema: it was not trained on tables, or on a backbone")
     if factory is None and metadata[MODEL_KEY] not in MODELS:
         allowed = f"given, since {path} needs code: it names {metadata[MODEL_KEY]!r}"
         raise SettingError("model", None, allowed)
     schema = parse_schema(metadata[SCHEMA_KEY], path)
     model = table_model(factory or metadata[MODEL_KEY], schema)
-    if _shapes(weights) != _shapes(model.initial_weights(0)):
-        raise FileError(f"{path} has weights that do not fit the model and the schema")
+    require_fit(path, weights, model)
     return lambda table: model.logits(weights, encode_features(table)), schema
 
 
 def score_file(
-    saved: Path, data: Path, factory: str | None = None, copied: Sequence[str] = ()
+    saved: Path,
+    data: Path,
+    factory: str | None = None,
+    copied: Sequence[str] = (),
+    backbone: str | None = None,
+    show: Callable[[str], object] = print,
 ) -> tuple[str, Sequence[str]]:
     """Return CSV with a line for each row of `data`, and the notes on reading that file."""
+    metadata, weights = _open(saved)
+    if IMAGES_KEY in metadata:
+        from flower_secure.simulations.models.image_scores import score_images
+
+        more = _copy(data, copied, ["file"])
+        captions, logits, classes = score_images(saved, metadata, weights, data, backbone, show)
+        return _as_csv([("image", list(map(as_text, captions))), *more], logits, classes), ()
+    if backbone is not None:
+        raise SettingError("backbone", backbone, f"left out, since {saved} was trained on none")
     logits_of, schema = load_model(saved, factory)
     table = read_table(data, schema, labelled=False)
-    logits = logits_of(table).astype(np.float64)
-    columns = [("row", table.rows.tolist())]
-    if copied:
-        sheet = read_sheet(data, [column.name for column in schema.columns])
-        for name in copied:
-            cells = sheet.column(name)
-            columns.append((name, cells.texts.map(as_text).to_numpy()[cells.codes].tolist()))
+    more = _copy(data, copied, [column.name for column in schema.columns])
+    columns = [("row", table.rows.tolist()), *more]
+    return _as_csv(columns, logits_of(table), schema.classes), table.notes
+
+
+def _copy(data: Path, names: Sequence[str], expected: Sequence[str]) -> Columns:
+    if not names:
+        return []
+    cells = map(read_sheet(data, expected).column, names)
+    return [
+        (name, each.texts.map(as_text).to_numpy()[each.codes].tolist())
+        for name, each in zip(names, cells, strict=True)
+    ]
+
+
+def _as_csv(columns: Columns, logits: NDArray[Any], classes: Sequence[str]) -> str:
+    logits = logits.astype(np.float64)
     if logits.shape[1] == 1:
         columns.append(("risk", expit(logits[:, 0]).round(6).tolist()))
     else:
-        classes = np.array([as_text(name) for name in schema.classes])
-        columns.append(("class", classes[logits.argmax(axis=1)].tolist()))
-        for name, chances in zip(schema.classes, softmax(logits, axis=1).T, strict=True):
+        names = np.array([as_text(name) for name in classes])
+        columns.append(("class", names[logits.argmax(axis=1)].tolist()))
+        for name, chances in zip(classes, softmax(logits, axis=1).T, strict=True):
             columns.append((f"chance of {name}", chances.round(6).tolist()))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(as_text(name) for name, _ in columns)
     writer.writerows(zip(*(values for _, values in columns), strict=True))
-    return text.getvalue(), table.notes
-
-
-def _shapes(weights: Weights) -> dict[str, tuple[int, ...]]:
-    return {name: values.shape for name, values in weights.items()}
+    return text.getvalue()

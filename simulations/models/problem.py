@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
+from flower_secure.errors import FileError
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.tables.patients import Patients
 
@@ -21,6 +22,9 @@ MODEL_FORMAT = 1
 MODEL_FORMAT_KEY = "flower-secure-format"
 # The metadata of a model for tables. Sites are sent the last, to compare with their own schemas.
 SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
+# The metadata of a head for images.
+IMAGES_KEY = "images"
+NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."
 # A note for every problem on the user's files.
 NOT_COVERED = "ε covers the model. It does not cover the scores, the report or the logs."
 
@@ -41,14 +45,21 @@ class Classifier(Protocol):
         """Fit on all rows at once, with no privacy: the mark to compare with."""
 
 
+def require_fit(path: Path, weights: Weights, model: Classifier) -> None:
+    """Refuse a saved model's weights unless they have the model's names and shapes."""
+    saved, own = (
+        {n: w.shape for n, w in each.items()} for each in (weights, model.initial_weights(0))
+    )
+    if saved != own:
+        raise FileError(f"{path} has weights that do not fit the model and the schema")
+
+
 @dataclass(frozen=True)
 class Source:
     """All that a problem may depend on. Each process of a run must build the same one."""
 
     sites: int
     seed: int
-    files: tuple[Path, ...] = ()
-    public_size: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

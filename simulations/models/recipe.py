@@ -20,8 +20,11 @@ class Recipe:
     learning_rates
         Those of the first round and the last. Long steps first reach the optimum, and short ones
         then average the noise out.
-    unclipped_factor
-        Scales the learning rates of steps without DP-SGD, whose gradients are not clipped.
+    momentum
+        The share of a step of DP-SGD that is added to the next.
+    unclipped_factor, unclipped_steps
+        For steps without DP-SGD, whose gradients are not clipped: what scales their learning
+        rates, and how many a round has, if not `steps_per_round`.
     """
 
     public_size: int
@@ -29,7 +32,9 @@ class Recipe:
     clipping_norm: float
     steps_per_round: int
     learning_rates: tuple[float, float]
+    momentum: float = 0.0
     unclipped_factor: float = 1.0
+    unclipped_steps: int | None = None
 
     def learning_rate(self, server_round: int, rounds: int) -> float:
         return float(np.interp(server_round, (1, max(rounds, 2)), self.learning_rates))

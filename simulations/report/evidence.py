@@ -35,7 +35,7 @@ def gather(problem: Problem, settings: Settings, weights: Weights, leakage_audit
     }
     count = len(qualities["This run"].confusion)
     unnamed = ["Negative", "Positive"] if count == 2 else [f"Class {n}" for n in range(count)]
-    takes_canaries = settings.preset.unit == "patient"
+    takes_canaries = settings.preset.unit == "patient" and not settings.has_backbone
     return Evidence(
         comparison=compare(problem, weights, baselines),
         qualities=qualities,

@@ -15,8 +15,10 @@ class Scenario:
         What ε protects, "patient" or "site", and how the output words it.
     fresh_ledgers
         Whether the sites get ledger files for the run when `ledger` is unset.
-    takes_files
-        Whether `data` may name the user's files.
+    module_for_files
+        The same for the user's files, if `data` may name some.
+    sum_rounds_factor
+        How many times the rounds a run takes if each is a single step, as under distributed noise.
     """
 
     module: str
@@ -33,13 +35,18 @@ class Scenario:
     unit: str = "patient"
     unit_name: str = "patient at one site"
     fresh_ledgers: bool = True
-    takes_files: bool = False
+    module_for_files: str | None = None
+    sum_rounds_factor: int = 5
 
 
 SCENARIOS = {
     "nhanes": Scenario(module="nhanes", aggregation="paillier"),
     "imaging": Scenario(
-        module="imaging", aggregation="paillier", scheme="lattice", rounds=5, takes_files=True
+        module="imaging",
+        aggregation="paillier",
+        scheme="lattice",
+        rounds=5,
+        module_for_files="image_cnn",
     ),
     "iot": Scenario(
         module="iot",
@@ -62,5 +69,11 @@ SCENARIOS = {
         epsilon=1.0,
         unit_name="image at one site",
     ),
-    "tables": Scenario(module="own_tables", aggregation="paillier", epsilon=1.0, takes_files=True),
+    "tables": Scenario(
+        module="own_tables", aggregation="paillier", epsilon=1.0, module_for_files="own_tables"
+    ),
 }
+# The imaging scenario, where a backbone is named.
+IMAGE_HEAD = Scenario(
+    module="image_head", aggregation="paillier", module_for_files="image_head", sum_rounds_factor=1
+)

@@ -1,29 +1,18 @@
-"""A CNN of five million parameters, on generated images or on the user's."""
+"""A CNN of five million parameters, on generated images."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
 import numpy as np
 from torch import nn
 
-from flower_secure.errors import FileError
 from flower_secure.simulations.models.network import TorchClassifier
-from flower_secure.simulations.models.problem import NOT_COVERED, Problem, Source
+from flower_secure.simulations.models.problem import Problem, Source
 from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.dealing import split_among_sites
-from flower_secure.simulations.scenarios.image_files import ImageFile, read_images
-from flower_secure.tables.patients import Patients, count_classes, hold_out, pool
+from flower_secure.tables.patients import Patients, hold_out
 
 SIDE = 64
 GENERATED_IMAGES = 8000
-COUNTED_CLASSES = (
-    "The number of classes was taken from the labels, and ε does not cover it: state it in an "
-    "array named 'classes'."
-)
 
 RECIPE = Recipe(
     public_size=6000,
@@ -43,8 +32,6 @@ def build_cnn(channels: int = 1, outputs: int = 1) -> nn.Module:
 
 
 def load(source: Source) -> Problem:
-    if source.files:
-        return _from_files(source)
     training, test = hold_out(generate_scans(GENERATED_IMAGES, source.seed), source.seed)
     return Problem(
         title="Bright spots in made-up scans",
@@ -53,7 +40,7 @@ def load(source: Source) -> Problem:
         test=test,
         model=TorchClassifier(build_cnn, pooled_epochs=2),
         recipe=RECIPE,
-        metadata=_describe_input(channels=1),
+        metadata=describe_input(channels=1),
     )
 
 
@@ -74,49 +61,5 @@ def generate_scans(count: int, seed: int) -> Patients:
     return Patients((2 * brightness - 1)[:, None], labels)
 
 
-def _from_files(source: Source) -> Problem:
-    files = source.files
-    hospitals = {path: read_images(path, SIDE) for path in files}
-    channels = hospitals[files[0]].rows.features.shape[1]
-    for path, file in hospitals.items():
-        if file.rows.features.shape[1] != channels:
-            raise FileError(f"{path} and {files[0]} must both be grey, or both in colour")
-    sites, tests = zip(*(file.split(source.seed) for file in hospitals.values()), strict=True)
-    if min(count_classes(sites), count_classes(tests)) < 2:
-        raise FileError("'labels' must have two classes, with enough patients to hold some out")
-    notes = [
-        f"{path.name} has no 'patients' array, so ε takes each of its images for one patient."
-        for path, file in hospitals.items()
-        if file.rows.ids is None
-    ]
-    if (classes := _stated_classes(hospitals)) is None:
-        classes = 1 + int(max(file.rows.labels.max() for file in hospitals.values()))
-        notes.append(COUNTED_CLASSES)
-    if source.public_size is None:
-        notes.append(public_size.NOT_COVERED)
-    size, warnings = public_size.choose(source.public_size, sites)
-    return Problem(
-        title="Your images",
-        generated=False,
-        sites=sites,
-        test=pool(tests),
-        model=TorchClassifier(partial(build_cnn, channels, 1 if classes == 2 else classes), 2),
-        recipe=replace(RECIPE, public_size=size),
-        names=[path.stem for path in files],
-        site_tests=tests,
-        notes=[*notes, NOT_COVERED],
-        file_notes=warnings,
-        metadata=_describe_input(channels),
-    )
-
-
-def _stated_classes(hospitals: Mapping[Path, ImageFile]) -> int | None:
-    first, *others = hospitals
-    for path in others:
-        if hospitals[path].classes != hospitals[first].classes:
-            raise FileError(f"{path} and {first} must have the same 'classes', or both have none")
-    return hospitals[first].classes
-
-
-def _describe_input(channels: int) -> dict[str, str]:
+def describe_input(channels: int) -> dict[str, str]:
     return {"input": json.dumps({"shape": [channels, SIDE, SIDE], "black": -1, "white": 1})}

@@ -10,10 +10,10 @@ from flower_secure.simulations.scenarios.data_files import fingerprint
 
 def load_problem(settings: Settings) -> Problem:
     """Raises FileError for a file of the user's that cannot be used."""
-    if settings.scenario == TABLES:
-        return _load(settings.preset.module, settings, fingerprint(settings.shared_files))
-    source = Source(settings.num_sites, settings.seed, settings.files, settings.public_size)
-    return _load(settings.preset.module, source, fingerprint(settings.files))
+    if settings.scenario == TABLES or settings.data or settings.backbone:
+        module = settings.preset.module_for_files
+        return _load(str(module), settings, fingerprint(settings.shared_files))
+    return _load(settings.preset.module, Source(settings.num_sites, settings.seed), "")
 
 
 # A Ray worker plays many sites, in every round. The fingerprint notices a file that has changed.

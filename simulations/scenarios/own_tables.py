@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import (
     ENCODING_KEY,
     MODEL_KEY,
+    NAMED_SITES,
     NOT_COVERED,
     SCHEMA_KEY,
     Problem,
@@ -20,7 +19,7 @@ from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import limits
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.patients import Patients, count_classes, pool
+from flower_secure.tables.patients import NOBODY, count_classes, pool
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.sites import divide, read_sites, require_classes, split
@@ -35,7 +34,6 @@ BY_PATIENT = (
     "Under noise a patient's rows count as one, and the scores count rows: the mean risk is too "
     "low if patients with many rows are at more risk."
 )
-NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."
 
 
 def load(settings: Settings) -> Problem:
@@ -63,14 +61,13 @@ def load(settings: Settings) -> Problem:
 
 
 def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
-    width = len(feature_names(schema))
-    if not width:
+    if not feature_names(schema):
         raise FileError("the schema leaves no number or category to learn from")
     return Problem(
         title=f"Predicting {schema.label!r} from your tables",
         generated=False,
         sites=[],
-        test=Patients(np.empty((0, width), np.float32), np.empty(0, np.float32)),
+        test=NOBODY,
         model=table_model(settings.model, schema),
         recipe=table_recipe(settings, size),
         classes=schema.classes,

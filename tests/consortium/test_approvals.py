@@ -23,6 +23,7 @@ from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command, write_
 from tests.consortium.worker_grid import WorkerGrid
 from tests.deployment.marking_app import MarkingApp
 from tests.grid import LocalGrid, first_model, message_app, record
+from tests.images import write_backbone, write_listing
 
 RUNS = count(1)
 
@@ -193,6 +194,29 @@ def test_a_training_spends_its_approved_epsilon_once(parties):
     with pytest.raises(RoundError, match="3 × approval-used"):
         coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert 0.49 < parties.statement("north").epsilon <= 0.5
+
+
+@pytest.mark.slow
+def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
+    training = {"backbone": "any/name", "classes": ["well", "ill"], "rounds": 3}
+    plan = parties.plan(epsilon=2.0, training=training | {"public-size": 200})
+    plan.write_text(plan.read_text().replace('schema = "schema.toml"\n', ""))
+    shared, other = (write_backbone(parties.folder / f"net{seed}", seed) for seed in (0, 1))
+    with pytest.raises(SettingError, match="--backbone"):
+        parties.approve(plan)
+    for seed, name in enumerate(NAMES):
+        images = write_listing(parties.folder / f"{name}-images.csv", 10, seed)
+        own = other if name == "west" else shared
+        shown = parties.approve(plan, "--data", images, "--backbone", own, at=[name])
+    assert "uses 20 images" in shown
+    job = read_job(plan, parties.hub.read_roster())
+    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    with pytest.raises(RoundError, match="schema-mismatch"):
+        coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
+    assert nothing_left(parties, "west")
+    parties.approve(plan, "--data", images, "--backbone", shared)
+    coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
+    assert 1.9 < parties.statement("west").epsilon <= 2
 
 
 def test_an_apps_charges_are_held_to_the_epsilon_that_the_site_named(parties):

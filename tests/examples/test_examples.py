@@ -9,7 +9,8 @@ from flower_secure.simulations.launch.launcher import run_flower_app
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = sorted(path.parent for path in Path(__file__).parents[2].glob("examples/*/README.md"))
+FOLDER = Path(__file__).parents[2] / "examples"
+EXAMPLES = sorted(FOLDER.glob("*-api"))
 
 
 def run(app):
@@ -47,3 +48,23 @@ def test_an_example_learns_as_it_does_without_the_change_in_its_readme(example, 
     assert "secure-sites" not in plain_log
     # The apps print four decimals.
     np.testing.assert_allclose(losses, plain_losses, rtol=0, atol=2e-4)
+
+
+def test_the_lora_example_learns_and_uploads_little_but_its_trainable_weights(tmp_path):
+    """The encoder is a small one with random weights, and the texts are generated."""
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cough", "rash"]
+    BertTokenizer({word: at for at, word in enumerate(words)}).save_pretrained(tmp_path)
+    shape = {"hidden_size": 384, "num_hidden_layers": 3, "intermediate_size": 8}
+    BertModel(BertConfig(vocab_size=len(words), **shape)).save_pretrained(tmp_path)
+    rows = [f"{f'{words[5 + n % 2]} ' * 30},{n % 2},{n}" for n in range(120)]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label,patient", *rows]))
+    config = {"encoder": str(tmp_path), "data": str(tmp_path / "texts.csv"), "classes": 2}
+    lines = []
+    config |= {"rounds": 2, "public-size": 1000, "epsilon": 50.0}
+    run_flower_app(FOLDER / "lora-text", config, nodes=3, on_line=lines.append)
+    log = "\n".join(lines).replace(",", "")
+    assert float(re.search(r"test accuracy (\S+)", log)[1]) > 0.9
+    upload, trained = map(int, re.search(r"upload (\d+) bytes for (\d+)", log).groups())
+    assert trained < upload < 1.1 * trained

@@ -9,7 +9,7 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema
-from flower_secure.trust.approval import Terms
+from flower_secure.trust.approval import Config, Terms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
@@ -26,9 +26,18 @@ class Job(ABC):
     def describe(self) -> Iterator[str]:
         """Say in plain words what it reads, and what will leave a site."""
 
+    def use_backbone(self, folder: Path | None) -> None:
+        """Take a site's copy of the backbone, if the job has one."""
+        if folder is not None:
+            raise SettingError("--backbone", str(folder), "left out, since this job has none")
+
     def check_data(self, path: Path) -> Iterator[str]:
         """Read a site's file as the job will, and say what is in it, or raise FileError."""
         yield from ()
+
+    def prepare(self, folder: Path) -> Config:
+        """Write what the job needs of the checked data, and give the node config that names it."""
+        return {}
 
     @abstractmethod
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from flower_secure.analyses.study.plan import read_plan_fields
+from flower_secure.analyses.study.plan import parse_plan, read_plan_fields
 from flower_secure.consortium.jobs.base import Job
+from flower_secure.errors import FileError, SettingError
 from flower_secure.trust.roster import Roster
 
 
@@ -14,9 +15,15 @@ def read_job(path: Path, roster: Roster) -> Job:
 
         return BundleJob(path, roster)
     if "training" in (fields := read_plan_fields(path)):
-        from flower_secure.consortium.jobs.training import TrainingJob
+        from flower_secure.consortium.jobs.images import ImageTraining
+        from flower_secure.consortium.jobs.training import TableTraining, TrainingPlan
 
-        return TrainingJob(path, fields, roster)
+        plan = parse_plan(path, TrainingPlan, fields)
+        kind = ImageTraining if "backbone" in plan.training else TableTraining
+        try:
+            return kind(path, plan, roster)
+        except SettingError as error:
+            raise FileError(f"{path}: {error}") from None
     from flower_secure.consortium.jobs.study import StudyJob
 
     return StudyJob(path, roster)

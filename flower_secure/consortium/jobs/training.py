@@ -2,22 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flower_secure.analyses.study.plan import parse_plan
 from flower_secure.consortium.jobs.base import Job, holds_against, require_colluders, shared_schema
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
-from flower_secure.errors import FileError, SettingError
 from flower_secure.privacy.terms import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.simulations.app.events import LISTENER, Failed
-from flower_secure.simulations.app.settings import MODELS, Settings
+from flower_secure.simulations.app.settings import MODELS, Settings, join_values
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.table import read_table
@@ -31,9 +29,8 @@ TABLE = "training"
 _KEYS = (
     *("label", "positive", "patient-column", "drop", "model", "public-size", "rounds", "seed"),
     *("aggregation", "scheme", "noise", "schedule", "colluders", "min-sites", "bits"),
+    *("backbone", "image-side", "classes"),
 )
-# Sites sign their run config, so it must not hold a path that differs among them.
-_ANY_SCHEMA = "/schema.toml"
 
 
 class TrainingPlan(BaseModel):
@@ -46,59 +43,40 @@ class TrainingPlan(BaseModel):
     schema_file: Annotated[str | None, Field(alias="schema")] = None
     epsilon: Annotated[float, Field(gt=0, strict=True)]
     delta: Annotated[float, Field(gt=0, lt=1, strict=True)] = 1e-5
-    training: Config
+    training: dict[str, bool | int | float | str | list[str]]
 
 
 class TrainingJob(Job):
     """After an interruption it goes on from its last finished round."""
 
-    def __init__(self, path: Path, fields: Mapping[str, Any], roster: Roster) -> None:
-        plan = parse_plan(path, TrainingPlan, fields)
-        shared_schema(path, plan.schema_file)
-        try:
-            self.settings = settings = _settings(plan, path, roster)
-            self._schema = schema = run_schema(settings)
-        except SettingError as error:
-            raise FileError(f"{path}: {error}") from None
+    def __init__(self, plan: TrainingPlan, settings: Settings, roster: Roster) -> None:
+        self._plan, self.settings = plan, settings
         self._least = settings.min_sites or consortium_of(roster, None).quorum
         self.needs_ceremony = settings.aggregation == "paillier"
-        run_config = dict(replace(settings, schema=_ANY_SCHEMA).to_run_config())
-        identity = json.dumps([TABLE, plan.title, run_config, schema.digest.hex()], sort_keys=True)
-        self.terms = Terms(
+
+    def _terms(self, shared: Settings, inputs: str, **more: Any) -> Terms:
+        """Sites sign their run config, so `shared` must hold no path that differs among them."""
+        plan, run_config = self._plan, dict(shared.to_run_config())
+        identity = json.dumps([TABLE, plan.title, run_config, inputs], sort_keys=True)
+        return Terms(
             job=hashlib.sha256(identity.encode()).hexdigest(),
             title=plan.title,
             epsilon=plan.epsilon,
             delta=plan.delta,
-            noise=cast(Mode, settings.noise),
-            columns=tuple(c.name for c in (*schema.feature_columns, schema.label_column)),
+            noise=cast(Mode, shared.noise),
             app="flower_secure.simulations.client_app:app",
             run_config=run_config,
-            node_config={"model": settings.model},
-            files={"schema": schema_text(schema)},
+            **more,
         )
 
-    def describe(self) -> Iterator[str]:
-        """Name the model, its columns and its noise."""
-        settings, (*features, label) = self.settings, map(quoted, self.terms.columns)
-        yield f"It trains the model {quoted(settings.model)} to predict {label}."
-        yield f"It also reads these columns: {', '.join(features)}."
-        if settings.model not in MODELS:
-            yield "That model is code, which must be installed here, and which this site will run."
+    def _describe_release(self, unit: str) -> Iterator[str]:
+        settings = self.settings
         yield (
             f"In each of {settings.num_rounds} rounds a noised update leaves, and only as part of "
             f"a total over {self._least} hospitals or more."
         )
-        unit = "patient" if self._schema.patient_column else "row, as no patient column is named"
         yield f"It has ε = {settings.epsilon:g} and δ = {settings.delta:g} for each {unit}."
         yield holds_against(settings.noise, settings.colluders)
-        if self._schema.drafted:
-            yield "The schema was drafted from patients' rows, which no ε covers."
-
-    def check_data(self, path: Path) -> Iterator[str]:
-        """Count the rows that it will train on."""
-        table = read_table(path, self._schema)
-        yield f"{path} fits the schema. The training uses {len(table):,} rows."
-        yield from table.notes
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Train, and write the model."""
@@ -117,14 +95,54 @@ class TrainingJob(Job):
         return []
 
 
-def _settings(plan: TrainingPlan, path: Path, roster: Roster) -> Settings:
+class TableTraining(TrainingJob):
+    """A model for the sites' tables."""
+
+    def __init__(self, path: Path, plan: TrainingPlan, roster: Roster) -> None:
+        shared_schema(path, plan.schema_file)
+        schema_file = str((path.parent / str(plan.schema_file)).absolute())
+        super().__init__(plan, plan_settings(plan, roster, {"schema": schema_file}), roster)
+        self._schema = schema = run_schema(self.settings)
+        self.terms = self._terms(
+            replace(self.settings, schema="/schema.toml"),
+            schema.digest.hex(),
+            columns=tuple(c.name for c in (*schema.feature_columns, schema.label_column)),
+            node_config={"model": self.settings.model},
+            files={"schema": schema_text(schema)},
+        )
+
+    def describe(self) -> Iterator[str]:
+        """Name the model, its columns and its noise."""
+        settings, (*features, label) = self.settings, map(quoted, self.terms.columns)
+        yield f"It trains the model {quoted(settings.model)} to predict {label}."
+        yield f"It also reads these columns: {', '.join(features)}."
+        if settings.model not in MODELS:
+            yield "That model is code, which must be installed here, and which this site will run."
+        has_ids = self._schema.patient_column
+        yield from self._describe_release(
+            "patient" if has_ids else "row, as no patient column is named"
+        )
+        if self._schema.drafted:
+            yield "The schema was drafted from patients' rows, which no ε covers."
+
+    def check_data(self, path: Path) -> Iterator[str]:
+        """Count the rows that it will train on."""
+        table = read_table(path, self._schema)
+        yield f"{path} fits the schema. The training uses {len(table):,} rows."
+        yield from table.notes
+
+
+def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:
+    """Fill a plan's settings in from the roster."""
     for key in plan.training:
         require_choice(f"a key of [{TABLE}]", key, _KEYS)
     config: Config = {"aggregation": "secret-share"}
     if is_shared := plan.training.get("noise") == "distributed":
         config |= {"colluders": roster.colluders, "min-sites": len(roster.full)}
-    config |= plan.training | {"epsilon": plan.epsilon, "delta": plan.delta}
-    config |= {"schema": str((path.parent / str(plan.schema_file)).absolute())}
+    config |= {
+        k: str(join_values(v)) if isinstance(v, list) else v for k, v in plan.training.items()
+    }
+    config |= {"epsilon": plan.epsilon, "delta": plan.delta} | more
     settings = Settings.from_run_config(config | {"sites": len(roster.full)})
     if is_shared:
         require_colluders(settings.colluders, roster)

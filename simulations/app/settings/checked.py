@@ -8,6 +8,7 @@ from flower_secure.setting_checks import require_choice
 from flower_secure.simulations.app.settings.choices import (
     AUTO,
     COLUMN_SETTINGS,
+    IMAGING,
     NO_LEDGER,
     STUDY_KEY,
     SUM_NOISES,
@@ -42,9 +43,11 @@ class Settings(Declared):
         check_combinations(self)
 
     def _scenario_of_data(self) -> str:
+        if self.backbone is not None:
+            return IMAGING
         if self.data is None and self.schema is None:
             return "nhanes"
-        return "imaging" if str(self.data).endswith(".npz") else TABLES
+        return IMAGING if str(self.data).endswith(".npz") else TABLES
 
     def _take_scenario_defaults(self) -> None:
         """Fill in what was left open, but with nothing that the other settings rule out."""

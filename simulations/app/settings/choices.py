@@ -4,13 +4,12 @@ AGGREGATIONS = ("paillier", "secret-share", "plain")
 SCHEMES = ("packed", "lattice")
 NOISES = ("local", "distributed", "central", "off")
 SCHEDULES = ("constant", "rising", "falling")
-TABLES = "tables"
+TABLES, IMAGING = "tables", "imaging"
 MODELS = ("logistic", "mlp")
 # These say which column is which. `positive` and `drop` hold several values, as a line of CSV.
 COLUMN_SETTINGS = ("label", "positive", "site_column", "patient_column", "drop")
 # The secure sum carries these two. For patients, a round of them is one step, not several.
 SUM_NOISES = ("distributed", "central")
-SUM_NOISE_ROUNDS_FACTOR = 5
 # A sum of two shows each the other's update.
 LEAST_SAMPLE = 3
 # A run config cannot hold None.

@@ -5,6 +5,7 @@ from dataclasses import fields
 
 from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings.choices import (
+    IMAGING,
     NO_LEDGER,
     SUM_NOISES,
     TABLES,
@@ -16,6 +17,7 @@ from flower_secure.simulations.app.settings.declaration import (
     whole,
 )
 from flower_secure.simulations.app.settings.declared import Declared
+from flower_secure.simulations.app.settings.lists import split_values
 from flower_secure.simulations.scenarios.catalogue import SCENARIOS, Scenario
 
 
@@ -23,6 +25,7 @@ def check_combinations(settings: Declared) -> None:
     """Raise SettingError for the first that is broken. Each setting's own limits hold already."""
     _check_noise(settings)
     _check_data(settings)
+    _check_classes(settings)
     if settings.is_deployment:
         _check_deployment(settings)
     elif settings.scenario == TABLES and settings.schema is None and settings.label is None:
@@ -43,22 +46,30 @@ def _check_noise(settings: Declared) -> None:
 def _check_data(settings: Declared) -> None:
     if settings.data is None:
         return
-    if not settings.preset.takes_files:
-        takers = " or ".join(name for name, each in SCENARIOS.items() if each.takes_files)
+    if not settings.preset.module_for_files:
+        takers = " or ".join(name for name, each in SCENARIOS.items() if each.module_for_files)
         raise SettingError("data", settings.data, f"left unset, unless the scenario is {takers}")
-    # One table may hold several sites.
-    least, most = 1 if settings.scenario == TABLES else 2, settings.preset.most_sites
-    if not (isinstance(settings.data, str) and least <= len(settings.named_files) <= most):
-        raise SettingError("data", settings.data, f"from {least} to {most} files")
-    if settings.scenario != TABLES and settings.sites not in (None, len(settings.named_files)):
-        raise SettingError(
-            "sites", settings.sites, f"the number of files, {len(settings.named_files)}"
-        )
+    most = settings.preset.most_sites
+    if not (isinstance(settings.data, str) and len(settings.named_files) <= most):
+        raise SettingError("data", settings.data, f"from 1 to {most} files")
+    files = settings.named_files
+    # Only a table can say which site a row is from.
+    is_one_site_each = len(files) > 1 and all(path.suffix == ".npz" for path in files)
+    if is_one_site_each and settings.sites not in (None, len(files)):
+        raise SettingError("sites", settings.sites, f"the number of files, {len(files)}")
+
+
+def _check_classes(settings: Declared) -> None:
+    names = [name.casefold() for name in split_values(settings.classes)]
+    if settings.classes is not None and not 2 <= len(set(names)) == len(names):
+        raise SettingError("classes", settings.classes, "two or more different names")
 
 
 def _check_deployment(settings: Declared) -> None:
-    when = "where the sites have their own tables"
-    if settings.schema is None:
+    when = f"where the sites have their own {'images' if settings.has_backbone else 'tables'}"
+    if settings.has_backbone and settings.classes is None:
+        raise SettingError("data", None, f"your images, or else classes must be set {when}")
+    if settings.scenario == TABLES and settings.schema is None:
         raise SettingError("data", None, f"your tables, or else schema must be set {when}")
     if settings.aggregation == "plain":
         raise SettingError("aggregation", "plain", f"paillier or secret-share {when}")
@@ -105,8 +116,14 @@ def _refuse_ignored_settings(settings: Declared) -> None:
     for ignored, when, names in (
         (not settings.is_deployment, "where the sites are simulated", deployed),
         (settings.scenario != TABLES, f"in scenario {settings.scenario}", of_tables),
-        (settings.scenario != TABLES and not settings.data, "with built-in data", ("public_size",)),
-        (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap")),
+        (settings.scenario != IMAGING, f"in scenario {settings.scenario}", ("backbone", "classes")),
+        (not settings.has_backbone, "without a backbone", ("image_side", "features")),
+        (
+            not (settings.data or settings.is_deployment),
+            "with built-in data",
+            ("public_size", "classes"),
+        ),
+        (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap", "features")),
         (
             settings.aggregation != "paillier",
             aggregation,

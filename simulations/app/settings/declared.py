@@ -9,13 +9,13 @@ from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings.choices import (
     AGGREGATIONS,
     AUTO,
+    IMAGING,
     LEAST_SAMPLE,
     MODELS,
     NO_LEDGER,
     NOISES,
     SCHEDULES,
     SCHEMES,
-    SUM_NOISE_ROUNDS_FACTOR,
     SUM_NOISES,
     TABLES,
 )
@@ -32,7 +32,7 @@ from flower_secure.simulations.app.settings.declaration import (
     whole,
 )
 from flower_secure.simulations.app.settings.lists import join_files, join_values
-from flower_secure.simulations.scenarios.catalogue import SCENARIOS, Scenario
+from flower_secure.simulations.scenarios.catalogue import IMAGE_HEAD, SCENARIOS, Scenario
 
 _MODEL = Limits(
     str,
@@ -63,7 +63,7 @@ class Declared:
     data: str | None = setting(
         None,
         None,
-        "One table, or a table (or .npz of images) for each hospital.",
+        "One table or file of images, or one for each hospital.",
         metavar="FILE...",
         join=join_files,
     )
@@ -84,6 +84,32 @@ class Declared:
         metavar="ALPHA",
     )
     model: str = _of_tables("logistic", _MODEL, f"{_MODEL.allowed}.", metavar="NAME")
+    backbone: str | None = setting(
+        None,
+        TEXT,
+        "For images: a pretrained network, such as microsoft/resnet-18.",
+        metavar="NAME_OR_FOLDER",
+    )
+    image_side: int | None = setting(
+        None,
+        whole(32, 2048),
+        "Pixels to which a backbone's images are resized.",
+        metavar="N",
+        shown="the backbone's own",
+    )
+    classes: str | None = setting(
+        None,
+        TEXT,
+        "For images: the classes. Of two, the second is the positive one.",
+        metavar="NAME...",
+        join=join_values,
+    )
+    features: str | None = setting(
+        None,
+        FOLDER,
+        "Folder that keeps a backbone's features, which are patients' data, across runs.",
+        metavar="DIR",
+    )
     public_size: int | None = setting(
         None, whole(1, 10**9), "A public, round figure for the patients of all sites.", metavar="N"
     )
@@ -149,8 +175,12 @@ class Declared:
     out: str = setting("out", FOLDER, "Folder for the results.", metavar="DIR")
 
     @property
+    def has_backbone(self) -> bool:
+        return self.scenario == IMAGING and self.backbone is not None
+
+    @property
     def preset(self) -> Scenario:
-        return SCENARIOS[self.scenario]
+        return IMAGE_HEAD if self.has_backbone else SCENARIOS[self.scenario]
 
     @property
     def named_files(self) -> tuple[Path, ...]:
@@ -177,8 +207,8 @@ class Declared:
 
     @property
     def is_deployment(self) -> bool:
-        """Whether the sites have tables of their own, which the coordinator does not have."""
-        return self.scenario == TABLES and self.data is None
+        """Whether the sites have data of their own, which the coordinator does not have."""
+        return (self.scenario == TABLES or self.has_backbone) and self.data is None
 
     @property
     def num_sites(self) -> int:
@@ -196,7 +226,7 @@ class Declared:
         """`rounds`, or the scenario's default for the noise."""
         if self.rounds is not None:
             return self.rounds
-        return self.preset.rounds * (SUM_NOISE_ROUNDS_FACTOR if self.sums_gradients else 1)
+        return self.preset.rounds * (self.preset.sum_rounds_factor if self.sums_gradients else 1)
 
     @property
     def turns(self) -> int:

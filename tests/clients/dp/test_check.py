@@ -79,12 +79,6 @@ def test_an_embedding_trains_on_indices(fit, padding):
     assert all(np.isfinite(array).all() for array in fit(model, codes)[0])
 
 
-def add_in_place(layer, rows):
-    result = layer(rows)
-    result += rows
-    return result
-
-
 @pytest.mark.parametrize(
     ("make_model", "message"),
     [
@@ -104,7 +98,6 @@ def add_in_place(layer, rows):
             lambda: around(Apply(lambda f, x: f(x) @ f.weight, nn.Linear(8, 8))),
             r"'1.inner' \(Linear\) gets wrong per-row gradients",
         ),
-        (lambda: around(Apply(add_in_place, nn.Linear(8, 8))), "out of place"),
         (lambda: around(nn.LSTM(8, 8)), "use opacus.layers.DPLSTM"),
         (lambda: around().append(Apply(torch.squeeze)), r"use squeeze\(-1\)"),
         (

@@ -5,7 +5,8 @@ import pytest
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.app.settings import Settings, join_files
-from flower_secure.simulations.scenarios.image_files import read_images
+from flower_secure.simulations.images.reading import read_images
+from flower_secure.simulations.scenarios.image_cnn import pixels
 from flower_secure.simulations.scenarios.loading import load_problem
 
 ROWS = 24
@@ -28,9 +29,9 @@ def test_images_are_scaled_by_constants_and_keep_their_channels(tmp_path, white)
     images = np.zeros((ROWS, 100, 30, 3), type(white))
     images[:, :50, :, 0] = white
     path = write(tmp_path / "a.npz", images=images, labels=np.ones((ROWS, 1)))
-    rows = read_images(path, side=4).rows
-    assert (rows.features.shape, rows.labels.shape) == ((ROWS, 3, 4, 4), (ROWS,))
-    assert rows.features[0, :, :, 0] == pytest.approx(np.array([[1, 1, -1, -1], *[[-1] * 4] * 2]))
+    features = pixels(read_images(path), side=4)
+    assert features.shape == (ROWS, 3, 4, 4)
+    assert features[0, :, :, 0] == pytest.approx(np.array([[1, 1, -1, -1], *[[-1] * 4] * 2]))
 
 
 @pytest.mark.parametrize(
@@ -95,9 +96,10 @@ def test_removing_a_patient_moves_no_other_image(tmp_path, with_ids):
     def placed(kept):
         ids = owners[kept] if with_ids else None
         path = write(tmp_path / "a.npz", images=images[kept], labels=rows[kept] % 2, patients=ids)
-        sides = read_images(path, side=4).split(seed=0)
-        assert all(sides)
-        return Counter((at, row.tobytes()) for at in (0, 1) for row in sides[at].features)
+        problem = task_of(path, sites=3)
+        parts = enumerate([*problem.sites, *problem.site_tests])
+        assert all(problem.sites)
+        return Counter((at, row.tobytes()) for at, part in parts for row in part.features)
 
     everyone = placed(rows)
     for gone in range(5):

@@ -3,46 +3,44 @@
 import hashlib
 import zipfile
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
-from flower_secure.tables.lots import lots_of, name_rows
-from flower_secure.tables.patients import Patients, hold_out_by_lot
+from flower_secure.simulations.images.collection import MOST_CLASSES, Images
+from flower_secure.tables.cells import value_key
+from flower_secure.tables.lots import name_rows
 
-MOST_CLASSES = 100
-_IMAGES_AT_ONCE = 64
 _ARRAYS = ("images", "labels", "patients", "classes")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ImageFile:
-    """`names` has a hash of each image's patient, and `classes` is the number the file states."""
-
-    rows: Patients
-    names: NDArray[np.uint64]
-    classes: int | None
-
-    def split(self, seed: int) -> tuple[Patients, Patients]:
-        """Return training and test rows. A patient's side depends on that patient alone."""
-        return hold_out_by_lot(self.rows, lots_of(self.names, f"side {seed}"))
-
-
-def read_images(path: Path, side: int) -> ImageFile:
-    """The images get the shape (rows, channels, side, side), and values from −1 to 1."""
-    arrays = _read_arrays(path)
+def read_archive(path: Path, labelled: bool) -> Images:
+    """Read and check all of it."""
+    arrays = _read_arrays(path, _ARRAYS if labelled else _ARRAYS[:1])
     images = _checked_images(path, arrays["images"])
-    classes = _checked_classes(path, arrays["classes"]) if "classes" in arrays else None
-    labels = _checked_labels(path, arrays["labels"], len(images), classes or MOST_CLASSES)
+    classes = _checked_classes(path, arrays["classes"]) if "classes" in arrays else ()
+    labels = np.zeros(len(images), np.float32)
+    if labelled:
+        labels = _checked_labels(path, arrays["labels"], len(images), len(classes) or MOST_CLASSES)
     ids = _checked_ids(path, arrays["patients"], len(images)) if "patients" in arrays else None
-    names = _name_images(images, labels) if ids is None else pd.util.hash_array(ids.astype(object))
-    return ImageFile(Patients(_resized(images, side), labels, ids), names, classes)
+    white = np.float32(255 if images.dtype == np.uint8 else 1)
+    version = hashlib.sha256(repr((images.shape, images.dtype)).encode())
+    version.update(np.ascontiguousarray(images).data)
+    return Images(
+        path=path,
+        picture=lambda at: images[at].astype(np.float32) / white,
+        channels=images.shape[3],
+        captions=list(map(str, range(len(images)))),
+        labels=labels.astype(np.intp).astype(np.str_) if labelled else None,
+        patients=ids,
+        names=_name_images(images, labels) if ids is None else pd.util.hash_array(ids.astype("O")),
+        classes=classes,
+        version=version.digest(),
+    )
 
 
 def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[np.uint64]:
@@ -51,13 +49,13 @@ def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[n
     return name_rows(pd.DataFrame(words).assign(label=labels))
 
 
-def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
+def _read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            for name in ("images", "labels"):
+            for name in names[:2]:
                 if name not in archive:
                     raise FileError(f"{path} has no array named {name!r}")
-            present = (name for name in _ARRAYS if name in archive)
+            present = (name for name in names if name in archive)
             return {name: _read_array(path, archive, name) for name in present}
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
@@ -88,10 +86,16 @@ def _checked_images(path: Path, images: NDArray[Any]) -> NDArray[Any]:
     return images
 
 
-def _checked_classes(path: Path, count: NDArray[Any]) -> int:
-    if count.size != 1 or count.dtype.kind not in "iu" or not 2 <= count.item() <= MOST_CLASSES:
-        raise FileError(f"{path}: 'classes' must be one whole number from 2 to {MOST_CLASSES}")
-    return int(count.item())
+def _checked_classes(path: Path, stated: NDArray[Any]) -> tuple[str, ...]:
+    names: tuple[str, ...] = ()
+    if stated.dtype.kind == "U" and stated.ndim == 1:
+        names = tuple(stated.tolist())
+    elif stated.dtype.kind in "iu" and stated.size == 1:
+        names = tuple(map(str, range(min(stated.item(), MOST_CLASSES + 1))))
+    if not 2 <= len(set(map(value_key, names))) == len(names) <= MOST_CLASSES:
+        allowed = f"one whole number from 2 to {MOST_CLASSES}, or so many different names"
+        raise FileError(f"{path}: 'classes' must be {allowed}")
+    return names
 
 
 def _checked_labels(
@@ -114,13 +118,3 @@ def _one_for_each_image(path: Path, name: str, values: NDArray[Any], rows: int) 
     if values.shape not in ((rows,), (rows, 1)):
         raise FileError(f"{path}: {name!r} must have one value for each image")
     return values.ravel()
-
-
-def _resized(images: NDArray[Any], side: int) -> NDArray[np.float32]:
-    brightest = 255 if images.dtype == np.uint8 else 1
-    resized = np.empty((len(images), images.shape[3], side, side), np.float32)
-    for start in range(0, len(images), _IMAGES_AT_ONCE):
-        rows = slice(start, start + _IMAGES_AT_ONCE)
-        piece = torch.from_numpy(images[rows].astype(np.float32)).permute(0, 3, 1, 2)
-        resized[rows] = torch.nn.functional.adaptive_avg_pool2d(piece, side) * (2 / brightest) - 1
-    return resized

@@ -1,0 +1,1 @@
+"""A Flower app that sorts medical texts into classes."""

@@ -1,0 +1,73 @@
+"""A plan to train a head on the sites' images, as a job."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flower_secure.consortium.jobs.training import TrainingJob, TrainingPlan, plan_settings
+from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.wording import quoted
+from flower_secure.errors import SettingError
+from flower_secure.simulations.app.settings import split_values
+from flower_secure.simulations.images import stored
+from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
+from flower_secure.simulations.images.reading import read_images
+from flower_secure.simulations.scenarios.image_head import encoding_digest
+from flower_secure.tables.patients import Patients
+from flower_secure.trust.approval import Config
+from flower_secure.trust.roster import Roster
+
+if TYPE_CHECKING:
+    from flower_secure.consortium.session import Session
+
+
+class ImageTraining(TrainingJob):
+    """A site names its own copy of the backbone. The plan's name for it is the coordinator's."""
+
+    def __init__(self, path: Path, plan: TrainingPlan, roster: Roster) -> None:
+        if plan.schema_file is not None:
+            raise SettingError("schema", plan.schema_file, "left out with a backbone")
+        super().__init__(plan, plan_settings(plan, roster, {}), roster)
+        self._beside, self._classes = path.parent, split_values(self.settings.classes)
+        self.terms = self._terms(self.settings, "images")
+        self._backbone: Backbone | None = None
+
+    def use_backbone(self, folder: Path | None) -> None:
+        """Take this site's copy."""
+        if folder is None or not folder.is_dir():
+            allowed = f"this site's folder with {quoted(str(self.settings.backbone))}"
+            raise SettingError("--backbone", folder and str(folder), allowed)
+        self._backbone = Backbone(folder.resolve(), self.settings.image_side)
+
+    def describe(self) -> Iterator[str]:
+        """Name the backbone, the classes and the noise."""
+        assert self._backbone is not None
+        yield (
+            f"It trains a last layer on the backbone {quoted(str(self.settings.backbone))} "
+            f"({self._backbone.digest[:12]} here), to tell {', '.join(map(quoted, self._classes))}."
+        )
+        yield "It reads each image and its label. Their features stay in this site's folder."
+        yield from self._describe_release("patient")
+
+    def check_data(self, path: Path) -> Iterator[str]:
+        """Count the images that it will train on."""
+        self._images = images = read_images(path)
+        self._labels = images.classes_of(self._classes)
+        yield f"{path} fits the plan. The training uses {len(images):,} images."
+        if images.patients is None:
+            yield "Warning: it names no patients, so ε takes each image for one."
+
+    def prepare(self, folder: Path) -> Config:
+        """Compute the features, so that what was approved is what is trained on."""
+        assert self._backbone is not None
+        rows = Patients(self._backbone.features(self._images), self._labels, self._images.patients)
+        path = folder / "features.safetensors"
+        stored.store(path, rows, encoding_digest(self._backbone, self._classes))
+        return {"features": str(path)}
+
+    def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
+        """Fetch the backbone, whose hash the sites compare with theirs, and train."""
+        folder = fetch_backbone(str(self.settings.backbone), session.show, self._beside)
+        self.settings = replace(self.settings, backbone=str(folder))
+        return super().conduct(session, record, out)

@@ -1,0 +1,1 @@
+"""A hospital's images: its files, and their features under a pretrained backbone."""

@@ -1,0 +1,80 @@
+"""Images with their labels, patients and sites, whatever file they came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.errors import FileError
+from flower_secure.tables.cells import value_key
+
+MOST_CLASSES = 100
+Picture = NDArray[np.float32]
+"""Height × width × 1 or 3 channels, from 0 for black to 1 for white."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Images:
+    """One file's images. Their pixels are read only on demand.
+
+    Attributes
+    ----------
+    captions
+        What names each image in a file of scores.
+    labels, patients, sites
+        A text for each image, or None where the file has none.
+    names
+        A hash of each image's patient, or else of the image, from which its lots are drawn.
+    classes
+        The classes, if the file states them.
+    version
+        Changes whenever a pixel may have.
+    """
+
+    path: Path
+    picture: Callable[[int], Picture]
+    channels: int
+    captions: Sequence[str]
+    labels: NDArray[np.str_] | None
+    patients: NDArray[np.str_] | None
+    sites: NDArray[np.str_] | None = None
+    names: NDArray[np.uint64]
+    classes: tuple[str, ...] = ()
+    version: bytes
+
+    def __len__(self) -> int:
+        return len(self.captions)
+
+    def classes_of(self, classes: Sequence[str]) -> NDArray[np.float32]:
+        """Give each image's place among the classes. A label is a class's name, or its place."""
+        assert self.labels is not None
+        places = {value_key(name): place for place, name in enumerate(classes)}
+        if not any(map(str.isdecimal, places)):
+            places |= {str(place): place for place in range(len(classes))}
+        for caption, label in zip(self.captions, self.labels, strict=True):
+            if label not in places:
+                raise FileError(
+                    f"{self.path}, image {caption}: its label is none of the classes "
+                    f"{', '.join(classes)}"
+                )
+        return np.array([places[label] for label in self.labels], np.float32)
+
+
+def find_classes(files: Sequence[Images]) -> tuple[list[str], bool]:
+    """Name the classes where no setting does, and tell whether the files state them."""
+    first, *others = files
+    for other in others:
+        if other.classes != first.classes:
+            raise FileError(
+                f"{other.path} and {first.path} must have the same 'classes', or both have none"
+            )
+    if first.classes:
+        return list(first.classes), True
+    seen = sorted({str(label) for file in files for label in np.asarray(file.labels)})
+    if all(map(str.isdecimal, seen)) and max(map(int, seen)) < MOST_CLASSES:
+        seen = list(map(str, range(1 + max(map(int, seen)))))
+    if len(seen) > MOST_CLASSES:
+        raise FileError(f"{first.path}: there are more than {MOST_CLASSES} different labels")
+    return seen, False

@@ -1,0 +1,70 @@
+"""A table that lists image files, each with its label, patient and site."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from flower_secure.errors import FileError
+from flower_secure.simulations.images.collection import Images
+from flower_secure.simulations.images.pictures import read_picture
+from flower_secure.tables.cells import name_key, value_key
+from flower_secure.tables.schema import MISSING_MARKS
+from flower_secure.tables.sheet import Sheet, read_sheet
+
+FILE, LABEL, PATIENT, SITE = "file", "label", "patient", "site"
+
+
+def read_listing(path: Path, labelled: bool) -> Images:
+    """Paths are relative to the table's folder."""
+    sheet = read_sheet(path, (FILE, LABEL, PATIENT, SITE))
+    cells = sheet.column(FILE)
+    captions = cells.texts.to_numpy()[cells.codes].tolist()
+    files = [path.parent / caption.replace("\\", "/") for caption in captions]
+    sheet.refuse(FILE, ~cells.filled(), "it names no image")
+    version = hashlib.sha256()
+    for row, file in zip(sheet.rows, files, strict=True):
+        if not file.is_file():
+            raise FileError(f"{path}, row {row}: there is no file {file}")
+        status = file.stat()
+        version.update(repr((str(file.absolute()), status.st_size, status.st_ctime_ns)).encode())
+    labels = patients = sites = None
+    if labelled:
+        repeats = pd.Series([file.resolve() for file in files]).duplicated().to_numpy()
+        sheet.refuse(FILE, repeats, "the image is listed twice")
+        labels = _keys(sheet, LABEL)
+        patients, sites = (_keys(sheet, n) if _has(sheet, n) else None for n in (PATIENT, SITE))
+    if patients is not None and sites is not None:
+        moved = pd.Series(sites).groupby(patients).transform("first").to_numpy() != sites
+        advice = "keep a patient at one site, or put the site before ids that are its own"
+        sheet.refuse(PATIENT, moved, f"the patient is at another site too: {advice}")
+    return Images(
+        path=path,
+        picture=lambda at: read_picture(files[at]),
+        channels=3,
+        captions=captions,
+        labels=labels,
+        patients=patients,
+        sites=sites,
+        names=pd.util.hash_array(np.array(captions if patients is None else patients, object)),
+        version=version.digest(),
+    )
+
+
+def _has(sheet: Sheet, name: str) -> bool:
+    """A column such as `patient_id` must not be passed over, or ε would be for single images."""
+    keys = list(map(name_key, sheet.names))
+    alike = [own for own, key in zip(sheet.names, keys, strict=True) if name in key]
+    if alike and name not in keys:
+        raise FileError(f"{sheet.path}, column {alike[0]!r}: name it {name!r}, or remove it")
+    return bool(alike)
+
+
+def _keys(sheet: Sheet, name: str) -> NDArray[np.str_]:
+    cells = sheet.column(name)
+    keys = cells.value_keys().to_numpy(np.str_)[cells.codes]
+    absent = np.isin(keys, list(map(value_key, MISSING_MARKS)))
+    sheet.refuse(name, absent, "it is missing: fill it in, or remove the row")
+    return np.asarray(keys)

@@ -1,0 +1,12 @@
+"""From a path to its images."""
+
+from pathlib import Path
+
+from flower_secure.simulations.images.archive import read_archive
+from flower_secure.simulations.images.collection import Images
+from flower_secure.simulations.images.listing import read_listing
+
+
+def read_images(path: Path, *, labelled: bool = True) -> Images:
+    """Read an .npz file, or a table that lists image files. Raises FileError."""
+    return (read_archive if path.suffix.lower() == ".npz" else read_listing)(path, labelled)

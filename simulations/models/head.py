@@ -1,0 +1,87 @@
+"""A linear head on a backbone's features, and how to train it. Only public facts go in.
+
+Features of images are much alike, and their common part would use up the clipping bound. So the
+first round finds that direction, as a noised sum, and the later ones train on what is left.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.privacy.accounting import calibrate_noise
+from flower_secure.simulations.app.settings import SUM_NOISES, Settings
+from flower_secure.simulations.models.logistic import Logistic
+from flower_secure.simulations.models.problem import Weights
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.tables.patients import Patients
+
+if TYPE_CHECKING:
+    from torch import nn
+
+CENTRE, HEAD = "centre.weight", "head.weight"
+CLIPPING_NORM, BIAS_INPUT = 0.1, 0.3
+# A step's noise is then the same for any ε and size, until the gradient itself limits the step.
+_STEP_PER_SIGNAL, _LONGEST_STEP, _UNCLIPPED_STEP = 2.67, 400.0, 16.0
+_POOLED_SCALE = 3.0
+
+
+@dataclass(frozen=True)
+class Head:
+    """The `Classifier` for rows of length 1."""
+
+    features: int
+    outputs: int
+
+    @classmethod
+    def for_classes(cls, features: int, classes: int) -> "Head":
+        return cls(features, 1 if classes == 2 else classes)
+
+    def build(self) -> "nn.Module":
+        from flower_secure.simulations.models.head_module import HeadModule
+
+        return HeadModule(self.features, self.outputs)
+
+    def initial_weights(self, seed: int) -> Weights:
+        shapes = {CENTRE: (1, self.features), HEAD: (self.outputs, self.features + 1)}
+        return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+    def logits(self, weights: Weights, features: NDArray[Any]) -> NDArray[Any]:
+        head = weights[HEAD]
+        rest = _without(weights[CENTRE], features)
+        return np.asarray(rest @ head[:, :-1].T + BIAS_INPUT * head[:, -1])
+
+    def pooled_weights(self, patients: Patients, seed: int) -> Weights:
+        centre = patients.features.mean(0, keepdims=True)
+        rows = Patients(_POOLED_SCALE * _without(centre, patients.features), patients.labels)
+        fit = Logistic(self.features, self.outputs).pooled_weights(rows, seed)
+        head = np.hstack([_POOLED_SCALE * fit["weight"], fit["bias"][:, None] / BIAS_INPUT])
+        return {CENTRE: centre, HEAD: head}
+
+
+def head_recipe(settings: Settings, public_size: int) -> Recipe:
+    """Take few steps on all patients, with momentum."""
+    multiplier = calibrate_noise(settings.epsilon, settings.delta, 1.0, settings.num_rounds)
+    draws = 1 if settings.noise in SUM_NOISES else settings.num_sites
+    rate = min(_LONGEST_STEP, _STEP_PER_SIGNAL * public_size / (multiplier * math.sqrt(draws)))
+    return Recipe(
+        public_size=public_size,
+        sample_rate=1.0,
+        clipping_norm=CLIPPING_NORM,
+        steps_per_round=1,
+        learning_rates=(rate, rate),
+        momentum=0.8,
+        unclipped_factor=_UNCLIPPED_STEP / rate,
+        unclipped_steps=10,
+    )
+
+
+def _without(direction: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    direction = _unit(direction)
+    return _unit(rows - (rows @ direction.T) * direction)
+
+
+def _unit(rows: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12))

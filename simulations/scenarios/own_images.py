@@ -1,0 +1,94 @@
+"""The user's images, divided among sites. A patient's site and side depend on no other patient."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.errors import FileError, SettingError
+from flower_secure.simulations.app.settings import Settings, split_values
+from flower_secure.simulations.images.collection import Images, find_classes
+from flower_secure.simulations.images.reading import read_images
+from flower_secure.simulations.models.problem import NAMED_SITES, NOT_COVERED, Problem
+from flower_secure.simulations.scenarios import public_size
+from flower_secure.tables.lots import lots_of
+from flower_secure.tables.patients import Patients, count_classes, hold_out_by_lot, pool
+
+COUNTED_CLASSES = (
+    "The classes were taken from the labels, and ε does not cover it: state them with --classes, "
+    "or in an array named 'classes'."
+)
+
+
+class ImageSites:
+    """Checks all that it can before any pixel is read, which may take an hour."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.files = [read_images(path) for path in settings.files]
+        stated = split_values(settings.classes)
+        self.classes, self._are_stated = (stated, True) if stated else find_classes(self.files)
+        self.names, training, tests = self._split(lambda file: np.zeros((len(file), 0)))
+        if min(count_classes(training), count_classes(tests)) < 2:
+            raise FileError(
+                f"{self.files[0].path}: the labels must have two classes, with enough patients to "
+                "hold some out"
+            )
+        if len(self.names) < 2 or settings.sites not in (None, len(self.names)):
+            allowed = f"2 or more, and the number in the data, {len(self.names)}"
+            raise SettingError("sites", settings.sites, allowed)
+        self.public_size, self._warnings = public_size.choose(settings.public_size, training)
+
+    def fill(self, problem: Problem, describe: Callable[[Images], NDArray[Any]]) -> Problem:
+        """Give a problem its rows: for each image, what `describe` makes of it."""
+        _, training, tests = self._split(describe)
+        by_image = any(file.patients is None for file in self.files)
+        return replace(
+            problem,
+            sites=training,
+            test=pool(tests),
+            names=self.names,
+            classes=self.classes,
+            site_tests=tests,
+            notes=[*problem.notes, *self._notes()],
+            file_notes=self._warnings,
+            unit_name="image at one site" if by_image else None,
+        )
+
+    def _split(
+        self, describe: Callable[[Images], NDArray[Any]]
+    ) -> tuple[list[str], Sequence[Patients], Sequence[Patients]]:
+        names, sides = [], []
+        for file in self.files:
+            labels = file.classes_of(self.classes)
+            rows = Patients(describe(file), labels, file.patients)
+            lots = lots_of(file.names, f"side {self._settings.seed}")
+            for name, members in self._homes(file):
+                names.append(name)
+                sides.append(hold_out_by_lot(rows.take(np.flatnonzero(members)), lots[members]))
+        training, tests = zip(*sides, strict=True)
+        return names, training, tests
+
+    def _homes(self, file: Images) -> Iterator[tuple[str, NDArray[np.bool_]]]:
+        if file.sites is not None:
+            yield from ((str(name), file.sites == name) for name in np.unique(file.sites))
+        elif len(self.files) > 1:
+            yield file.path.stem, np.ones(len(file), bool)
+        else:
+            count = self._settings.num_sites
+            homes = (lots_of(file.names, f"site {self._settings.seed}") * count).astype(np.intp)
+            yield from ((f"site {place + 1}", homes == place) for place in range(count))
+
+    def _notes(self) -> Iterator[str]:
+        for file in self.files:
+            if file.patients is None:
+                yield f"{file.path.name} names no patients, so ε takes each of its images for one."
+        if not self._are_stated:
+            yield COUNTED_CLASSES
+        if self._settings.public_size is None:
+            yield public_size.NOT_COVERED
+        if any(file.sites is not None for file in self.files):
+            yield NAMED_SITES
+        yield NOT_COVERED
