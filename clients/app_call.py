@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code
 
 from flower_secure.encoding import scalars
@@ -13,7 +13,9 @@ from flower_secure.errors import Refusal
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import to_model
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
-from flower_secure.sums.messages import TRAIN, Metrics
+from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics
+from flower_secure.sums.messages import QUERY, TRAIN, Metrics
+from flower_secure.sums.names import Name, parts_of
 from flower_secure.sums.task import Result, Task
 
 _log = logging.getLogger("flwr.secure")
@@ -69,22 +71,52 @@ class AppCall:
     def _read(self, content: RecordDict) -> Result:
         keys = self._request.keys
         weighted = [name for name, item in content.metric_records.items() if keys.weight in item]
+        if not weighted and self.purpose == QUERY:
+            return self._read_totals(content)
+        if len(weighted) > 1 and keys.metrics in weighted:
+            weighted = [keys.metrics]
         if len(weighted) != 1:
             raise Refusal("bad-weight", f"exactly one MetricRecord must hold {keys.weight!r}")
         metrics: Metrics = dict(content.metric_records[weighted[0]])  # type: ignore[arg-type]
         weight = metrics.pop(keys.weight)
         if isinstance(weight, list):
             raise Refusal("bad-weight", f"{keys.weight!r} must be a single number")
-        self.keys, summed, tensors = replace(keys, metrics=weighted[0]), {weighted[0]}, {}
+        self.keys, main, tensors = replace(keys, metrics=weighted[0]), {weighted[0]}, {}
         if self.purpose == TRAIN:
             if (arrays := envelope.find_arrays(content, keys.arrays)) is None:
                 detail = f"the reply needs one ArrayRecord, or one named {keys.arrays!r}"
                 raise Refusal("wrong-shape", detail)
             self.keys = replace(self.keys, arrays=arrays)
-            summed.add(arrays)
+            main.add(arrays)
             tensors = to_model(content.array_records[arrays])
-        self._share({name: record for name, record in content.items() if name not in summed})
-        return Result(weight, tensors, metrics)
+        others = self._summable({name: each for name, each in content.items() if name not in main})
+        metrics, further = metrics | further_metrics(others, "mean"), further_arrays(others)
+        if self.purpose != TRAIN:
+            return Result(weight, {}, metrics | as_metrics(further))
+        return Result(weight, tensors, metrics, further)
+
+    def _read_totals(self, content: RecordDict) -> Result:
+        """An answer with no weight, such as a histogram, is added as it is."""
+        records = self._summable(dict(content))
+        for name, tensor in further_arrays(records).items():
+            parts = cast(Name, parts_of(name))
+            if isinstance(records[parts.record], ArrayRecord):
+                records[parts.record] = MetricRecord()
+            records[parts.record][parts.own] = tensor.ravel().astype(float).tolist()
+        if not records:
+            raise Refusal("bad-weight", "the answer has no MetricRecord or ArrayRecord to add")
+        named = {"": next(iter(records.values()))} if len(records) == 1 else records
+        return Result(1, {}, further_metrics(named, "total"))
+
+    def _summable(self, records: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the records of numbers, but for those that the site sends in clear."""
+        summable = {
+            name: record
+            for name, record in records.items()
+            if not isinstance(record, ConfigRecord) and name not in self._allowed
+        }
+        self._share({name: record for name, record in records.items() if name not in summable})
+        return summable
 
     def _read_legacy(self, content: RecordDict) -> Result:
         metrics: Metrics = {}

@@ -60,7 +60,7 @@ class SecureMod:
         if isinstance(allow, str):
             raise SettingError("allow", allow, "a list of names")
         require_count("min_sites", min_sites, least=2)
-        self._allow, self._min_sites = frozenset(allow), min_sites
+        self._allow, self._min_sites = frozenset(allow), int(min_sites)
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         """Answer one message."""

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any, TypeVar, cast
 
 from flower_secure.errors import SettingError
 
 # The accountant drops about 1e-15 of probability in each composition.
 LEAST_DELTA = 1e-12
+
+Value = TypeVar("Value")
 
 
 def require_positive(name: str, value: object) -> None:
@@ -38,6 +41,17 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raise `SettingError` unless the value is one of the choices."""
     if not (isinstance(value, str) and value in choices):
         raise SettingError(name, value, f"one of {', '.join(choices)}")
+
+
+def as_python(value: Value) -> Value:
+    """Turn one of NumPy's numbers into Python's, which the wire and a run config can hold."""
+    is_numpys = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
+    return cast(Value, cast(Any, value).item()) if is_numpys else value
+
+
+def use_python_numbers(settings: object) -> None:
+    """Apply `as_python` to each field of a frozen dataclass."""
+    vars(settings).update({name: as_python(value) for name, value in vars(settings).items()})
 
 
 def _as_number(value: object) -> float:

@@ -1,7 +1,8 @@
 """Keeps what a wrapped strategy makes of the mean from passing for a result when it is none."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
@@ -36,6 +37,25 @@ def without(metrics: Mapping[str, Any], wrong: Collection[str]) -> dict[str, Any
     return {name: value for name, value in metrics.items() if name not in wrong}
 
 
+@contextmanager
+def naming_absences(strategy: object, hook: str) -> Iterator[None]:
+    """Explain a KeyError of the user's code, which most likely looked for what stayed at a site."""
+    try:
+        yield
+    except KeyError as error:
+        raise MissingKey(
+            f"{type(strategy).__name__}.{hook} or its metrics function looked for {error}. If that "
+            "is the sites': a text comes only if they allow its name, with SecureMod(allow=[...]). "
+            "A number or an array only if all have it and their rules let it into the sum"
+        ) from error
+
+
+class MissingKey(MismatchError, KeyError):
+    """Code that expects the KeyError still gets one."""
+
+    __str__ = MismatchError.__str__
+
+
 def _judge(trial: Trial) -> frozenset[str]:
     weight, sites = trial.mean.weight, trial.sites
     found = certain = trial.run(equal_weights=weight == sites)
@@ -53,6 +73,7 @@ def _judge(trial: Trial) -> frozenset[str]:
     names = " or ".join([*functions, *methods] or anyone)
     if certain.metrics:
         message = "%s needs each site's own reply, so %s is left out of the results: %s."
+        message += " For a largest or smallest value, see the option extreme_metrics."
         _log.warning(message, names, ", ".join(map(repr, sorted(certain.metrics))), _WHY)
     if doubtful := ["the model"] * found.model + sorted(map(repr, found.metrics - certain.metrics)):
         message = "%s gives %s right only if every site has the same weight: %s."
@@ -107,12 +128,15 @@ class Progress:
             raise RoundError("no-model", f"every round failed, the last with {cause}")
 
 
-def refusing_replies(method: Callable[..., Any], name: str, hook: str) -> Callable[..., Any]:
+def refusing_replies(
+    method: Any, hook: str, is_protected: Callable[[], bool]
+) -> Callable[..., Any]:
     """Guard a wrapped strategy's own method, while a round's replies are still protected."""
+    name = f"{type(method.__self__).__name__}.{method.__name__}"
 
     @wraps(method)
     def guarded(*arguments: Any, **named: Any) -> Any:
-        if _holds_reply([*arguments, *named.values()]):
+        if is_protected() and _holds_reply([*arguments, *named.values()]):
             raise MismatchError(
                 f"{name} was given protected replies, which it cannot read: pass them to the "
                 f"secure strategy's {hook}, and call it from the wrapped strategy's {hook}"

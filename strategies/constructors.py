@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import TypedDict, Unpack
 
+from flower_secure.averaging.extremes import Scales
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.strategies.core import FilePath, StrategyCore, Wrapped
 
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     checkpoint: FilePath | None
     resume: bool
     check_strategy: bool
+    extreme_metrics: Scales | None
 
 
 class UsesSecretSharing(StrategyCore[Wrapped]):

@@ -13,6 +13,8 @@ import numpy as np
 from flwr.serverapp import Grid
 
 from flower_secure.averaging.coordinator import AveragingCoordinator
+from flower_secure.averaging.extremes import Scales, scales_of
+from flower_secure.averaging.form import form_of, starts_of
 from flower_secure.averaging.mean import Mean
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.averaging.variances import VarianceFloor
@@ -24,6 +26,7 @@ from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
+from flower_secure.setting_checks import as_python
 from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checking import Progress, Trials, refusing_replies
 from flower_secure.strategies.checkpoint import Checkpoint
@@ -31,8 +34,14 @@ from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.membership import MEMBERSHIP
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
 from flower_secure.strategies.trial import Returned, Trial
-from flower_secure.strategies.wrappable import check_outermost, check_wrappable, layers
+from flower_secure.strategies.wrappable import (
+    check_outermost,
+    check_wrappable,
+    layers,
+    reads_further_records,
+)
 from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.names import is_total
 from flower_secure.sums.report import RoundReport
 from flower_secure.trust.roster import load_consortium
 
@@ -80,7 +89,10 @@ class StrategyCore(Generic[Wrapped]):
         For cohorts above 32 sites: the shares that may drop out, and that may side with the
         coordinator.
     total_metrics
-        Metrics to add up, such as counts. All others come back as weighted means.
+        Metrics to add up, such as counts and flags. All others come back as weighted means.
+    extreme_metrics
+        For each metric whose largest and smallest value you want: (lowest, highest, step). They
+        come back as NAME-max and NAME-min, if every site allows the name.
     timeout
         Seconds to wait in one exchange.
     checkpoint
@@ -120,6 +132,7 @@ class StrategyCore(Generic[Wrapped]):
         checkpoint: FilePath | None = None,
         resume: bool = False,
         check_strategy: bool = True,
+        extreme_metrics: Scales | None = None,
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
         check_wrappable(self.strategy, self._base, self._hook)
@@ -127,8 +140,17 @@ class StrategyCore(Generic[Wrapped]):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
-        settings = AveragingOptions(min_sites, bits, total_metrics, noise, keep, max_norm)
-        risks, options = Risks(dropout, corrupt), protocol_options or {}
+        settings = AveragingOptions(
+            min_sites,
+            bits,
+            total_metrics,
+            noise,
+            keep,
+            max_norm,
+            scales=scales_of(extreme_metrics or {}),
+        )
+        risks = Risks(as_python(dropout), as_python(corrupt))
+        options = {name: as_python(value) for name, value in (protocol_options or {}).items()}
         if (membership := MEMBERSHIP.get()) is not None:
             roster, key = membership.roster, membership.key_for(protocol)
         summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
@@ -167,8 +189,8 @@ class StrategyCore(Generic[Wrapped]):
             if name == "strategy" or name.startswith("_"):
                 raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
             found = getattr(self.strategy, name)
-            if inspect.ismethod(found) and self._driver is not None:
-                return refusing_replies(found, f"{type(self.strategy).__name__}.{name}", self._hook)
+            if inspect.ismethod(found):
+                return refusing_replies(found, self._hook, lambda: self._driver is not None)
             return found
 
     @property
@@ -202,8 +224,10 @@ class StrategyCore(Generic[Wrapped]):
         return self._resumed.model
 
     def _begin(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
-        if assignment.purpose == TRAIN and not assignment.model:
-            raise MismatchError("a secure sum needs a global model: give the run initial arrays")
+        options = self._coordinator.options
+        needs_model = options.noise is not None or options.keep < 1
+        if assignment.purpose == TRAIN and needs_model and not assignment.model:
+            raise MismatchError("noise and compression need a global model: give initial arrays")
         if assignment.purpose == TRAIN and self._path is not None and not self._has_tried_room:
             require_writable(self._path, size=sum(t.nbytes for t in assignment.model.values()))
             self._has_tried_room = True
@@ -212,6 +236,8 @@ class StrategyCore(Generic[Wrapped]):
         return self._driver
 
     def _averaging(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
+        further = reads_further_records(self.strategy)
+        self._coordinator.options = replace(self._coordinator.options, further=further)
         if self._resumed is not None:
             resumes = self._resumed.resumption(grid.run.run_id)
             self._coordinator.options = replace(self._coordinator.options, resumes=resumes)
@@ -233,10 +259,11 @@ class StrategyCore(Generic[Wrapped]):
         if self._trials is None:
             return frozenset()
         trains, sites = driver.assignment.purpose == TRAIN, len(driver.report.counted)
-        hook, model = (
-            (self._hook, driver.assignment.model) if trains else ("aggregate_evaluate", {})
-        )
-        totals = self._coordinator.options.total_metrics
+        hook = self._hook if trains else "aggregate_evaluate"
+        model = starts_of(driver.assignment.model, form_of(mean.tensors))
+        options = self._coordinator.options
+        totals = [name for name in mean.metrics if is_total(name, options.total_metrics)]
+        totals += [f"{scale.name}-{end}" for scale in options.scales for end in ("min", "max")]
         trial = Trial(self.strategy, hook, call, read, model, mean, sites, totals)
         return self._trials.wrong_metrics(trial)
 
@@ -308,6 +335,7 @@ def _build_protocol(
 
 def checked_timeout(timeout: float) -> float:
     """Refuse a timeout that would never wait, or never end."""
+    timeout = as_python(timeout)
     if not (isinstance(timeout, int | float) and 0 < timeout < float("inf")):
         raise SettingError("timeout", timeout, "a positive number of seconds")
     return timeout

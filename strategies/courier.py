@@ -30,12 +30,16 @@ class Courier:
         Is told, again and again, which nodes are awaited and for how long.
     heard
         The nodes that have answered after an exchange had gone on without them.
+    has_mod, reads_config
+        The nodes that `secure_mod` has answered for, and those that failed without a config.
     """
 
     def __init__(self, grid: Grid) -> None:
         self.timeout: float | None = None
         self.watch: Watch = lambda awaited, seconds: None
         self.heard: set[int] = set()
+        self.has_mod: set[int] = set()
+        self.reads_config: set[int] = set()
         self._grid, self._send = grid, grid.send_and_receive
         self._can_poll = _sends_by_polling(grid)
         self._lingering: dict[str, float] = {}

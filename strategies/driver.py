@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 from flwr.app import Error, Message, RecordDict
 from flwr.serverapp import Grid
@@ -18,6 +18,7 @@ from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Keys, Reply
 from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.replies import joined_texts
 from flower_secure.protocol.link import (
     NO_MOD,
     NO_REPLY,
@@ -43,6 +44,8 @@ _APP_FAILED = (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_
 _UNREGISTERED = re.compile(r"No \w+ function registered with name")
 # A site that is stuck must not find hours of greetings waiting for it.
 _PROBE_SECONDS = 120.0
+
+_RAISED, _MOD_ORDER = "raised", "mod-order"
 
 Answers = Iterable[tuple[int, Reply | str]]
 
@@ -148,14 +151,25 @@ class Driver(Generic[Outcome]):
             opened, models = self._coordinator.opened, (self.assignment.model, new_model)
             self._audit.outcome(self.report, opened, self._site_heads, models, failure)
 
+    def texts(self) -> dict[str, Any]:
+        """Join what the counted sites chose to send in clear."""
+        shared = self.report.shared
+        return joined_texts(shared[site] for site in self.report.counted if site in shared)
+
     def messages(self, frames: Mapping[int, bytes], with_task: bool) -> list[Message]:
         """Address the frames."""
         work = self.assignment
+
+        def records(site: int) -> RecordDict | None:
+            if with_task or site not in self._courier.reads_config:
+                return work.tasks[site] if with_task else None
+            # A key holder may be outside the round.
+            task = work.tasks.get(site) or next(iter(work.tasks.values()))
+            return envelope.configs_of(task, blank=site not in self._courier.has_mod)
+
         return [
             Message(
-                envelope.write_request(
-                    frame, work.tasks[site] if with_task else None, work.keys, self.head
-                ),
+                envelope.write_request(frame, records(site), work.keys, self.head),
                 dst_node_id=site,
                 message_type=work.message_type,
                 ttl=self._timeout,
@@ -189,6 +203,18 @@ class Driver(Generic[Outcome]):
         return self._frames(self._answers(exchange))
 
     def _answers(self, exchange: Exchange) -> Answers:
+        """A mod before ours may read the config of every message. Such a site is sent it again."""
+        courier, again = self._courier, {}
+        for site, answer in self._carry(exchange):
+            if answer == _RAISED and not (exchange.with_task or site in courier.reads_config):
+                again[site] = exchange.frames[site]
+            else:
+                yield site, answer
+        if again:
+            courier.reads_config |= again.keys()
+            yield from self._carry(Exchange(again, with_task=False))
+
+    def _carry(self, exchange: Exchange) -> Answers:
         timeout = min(self._timeout, _PROBE_SECONDS) if exchange.is_enough() else self._timeout
         messages = self.messages(exchange.frames, exchange.with_task)
         for message in messages:
@@ -198,9 +224,13 @@ class Driver(Generic[Outcome]):
 
     def _frames(self, answers: Answers) -> Replies:
         for site, answer in answers:
+            if answer == _RAISED:
+                # `secure_mod` lets no exception through, so this was another mod's.
+                answer = _MOD_ORDER if site in self._courier.has_mod else NO_MOD
             if isinstance(answer, str):
                 yield site, answer
                 continue
+            self._courier.has_mod.add(site)
             self.site_keys = answer.keys or self.site_keys
             if (head := Head.from_bytes(answer.head)) is not None:
                 self._site_heads[site] = head
@@ -226,7 +256,7 @@ def _failure_code(error: Error) -> str:
     if reason.startswith(envelope.NAME):
         return "site-error"
     if error.code == ErrorCode.MOD_FAILED_PRECONDITION:
-        return "mod-order"
+        return _MOD_ORDER
     if error.code not in _APP_FAILED:
         return NO_REPLY
-    return envelope.NO_HANDLER if _UNREGISTERED.search(reason) else NO_MOD
+    return envelope.NO_HANDLER if _UNREGISTERED.search(reason) else _RAISED

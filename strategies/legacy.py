@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from flwr.app import RecordDict
@@ -27,9 +28,9 @@ from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import from_parameters, to_parameters
 from flower_secure.flower.envelope import Keys
-from flower_secure.flower.strategy_calls import legacy_rounds
+from flower_secure.flower.strategy_calls import flower_asks_for_first_model, legacy_rounds
 from flower_secure.protocol.link import NO_MOD
-from flower_secure.strategies.checking import Progress, without
+from flower_secure.strategies.checking import Progress, naming_absences, without
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import StrategyCore, widen
 from flower_secure.strategies.driver import Assignment, Driver
@@ -37,6 +38,7 @@ from flower_secure.strategies.trial import Returned
 from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
 from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.names import parts_of
 
 __all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
 
@@ -55,13 +57,18 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     _default, _base, _hook = FedAvg, Strategy, "aggregate_fit"
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        """Return the checkpoint's parameters, else the wrapped strategy's, else a site's."""
+        """Return the checkpoint's parameters, else the wrapped strategy's.
+
+        Flower's own loops, which would go on to ask a site, get a site's in place of None.
+        """
         self._progress = Progress()
         initial = self.strategy.initialize_parameters(client_manager)
         resumed = self._resume(None if initial is None else from_parameters(initial))
         if resumed is not None:
             return to_parameters(resumed)
-        return self._ask_for_model(client_manager) if initial is None else initial
+        if initial is None and flower_asks_for_first_model():
+            return self._ask_for_model(client_manager)
+        return initial
 
     def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, Scalars] | None:
         """Let the wrapped strategy evaluate at the coordinator.
@@ -106,12 +113,15 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             return None, {}
 
         def call(means: Sequence[Mean]) -> tuple[Parameters | None, Scalars]:
-            replies = list(zip(self._counted(driver), map(_as_fit, means), strict=False))
+            replies = list(
+                zip(self._counted(driver), map(partial(_as_fit, driver), means), strict=False)
+            )
             return self.strategy.aggregate_fit(server_round, replies, self._failures(driver, "fit"))
 
         with closing(driver):
             wrong = self._wrong_metrics(driver, mean, call, _read_fit)
-            parameters, metrics = call([mean])
+            with naming_absences(self.strategy, self._hook):
+                parameters, metrics = call([mean])
             if parameters is not None:
                 parameters = to_parameters(self._conclude(driver, from_parameters(parameters)))
         return parameters, {**without(metrics, wrong), **driver.report.metrics()}
@@ -131,17 +141,23 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             return None, {}
 
         def call(means: Sequence[Mean]) -> tuple[float | None, Scalars]:
-            replies = list(zip(self._counted(driver), map(_as_evaluation, means), strict=False))
+            replies = list(
+                zip(
+                    self._counted(driver), map(partial(_as_evaluation, driver), means), strict=False
+                )
+            )
             failures = self._failures(driver, "evaluate")
             return self.strategy.aggregate_evaluate(server_round, replies, failures)
 
         wrong = self._wrong_metrics(driver, mean, call, _read_evaluation)
-        loss, metrics = call([mean])
+        with naming_absences(self.strategy, "aggregate_evaluate"):
+            loss, metrics = call([mean])
         return None if _LOSS in wrong else loss, without(metrics, wrong)
 
     def _ask_for_model(self, client_manager: ClientManager) -> Parameters:
-        """Do what Flower would, but with a timeout, and without going on from an empty model."""
+        """Do what Flower would, but with a timeout, and with each site in turn."""
         client_manager.sample(1)  # Waits for the first site.
+        answered = False
         for proxy in list(client_manager.all().values()):
             limit_exchanges(legacy_api.grid_of(proxy), self._timeout)
             try:
@@ -151,6 +167,12 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
                 continue
             if result.status.code == Code.OK and result.parameters.tensors:
                 return result.parameters
+            answered = True
+        if answered:
+            _log.warning(
+                "No site gave a model, and there are no initial_parameters: it starts empty."
+            )
+            return Parameters([], "")
         raise RoundError("no-model", "no site gave a model: give the strategy initial_parameters")
 
     def _protect(
@@ -203,13 +225,13 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         return [RuntimeError(f"site {site}: {code}") for site, code in report.left_out.items()]
 
 
-def _as_fit(mean: Mean) -> FitRes:
-    wide = {name: widen(tensor) for name, tensor in mean.tensors.items()}
-    return FitRes(_DONE, to_parameters(wide), int(mean.weight), _scalars(mean))
+def _as_fit(driver: Driver[Mean], mean: Mean) -> FitRes:
+    wide = {name: widen(tensor) for name, tensor in mean.tensors.items() if not parts_of(name)}
+    return FitRes(_DONE, to_parameters(wide), int(mean.weight), driver.texts() | _scalars(mean))
 
 
-def _as_evaluation(mean: Mean) -> EvaluateRes:
-    metrics = _scalars(mean)
+def _as_evaluation(driver: Driver[Mean], mean: Mean) -> EvaluateRes:
+    metrics = driver.texts() | _scalars(mean)
     return EvaluateRes(_DONE, float(metrics.pop(envelope.LOSS)), int(mean.weight), metrics)
 
 

@@ -16,9 +16,10 @@ from flower_secure.flower import envelope
 from flower_secure.flower.arrays import to_array, to_model, to_record
 from flower_secure.flower.envelope import Keys
 from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.replies import MeanRecords, further_records
 from flower_secure.flower.strategy_calls import with_hooks
 from flower_secure.protocol.link import Steps
-from flower_secure.strategies.checking import Progress, without
+from flower_secure.strategies.checking import Progress, naming_absences, without
 from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
@@ -33,6 +34,7 @@ from flower_secure.sums.bounded import coordinator as bounded
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
 from flower_secure.sums.coordinator import Call
 from flower_secure.sums.messages import QUERY, TRAIN
+from flower_secure.sums.names import parts_of, shown
 
 _log = logging.getLogger("flwr.secure")
 
@@ -121,7 +123,8 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
 
         with closing(driver):
             wrong = self._wrong_metrics(driver, mean, call, _read_training)
-            arrays, metrics = call([mean])
+            with naming_absences(self.strategy, self._hook):
+                arrays, metrics = call([mean])
             if arrays is not None:
                 updated = to_model(arrays)
                 for name, tensor in self._conclude(driver, updated).items():
@@ -141,17 +144,22 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             return self.strategy.aggregate_evaluate(server_round, _as_replies(driver, means))
 
         wrong = self._wrong_metrics(driver, mean, call, lambda metrics: (None, metrics or {}))
-        metrics = call([mean])
+        with naming_absences(self.strategy, "aggregate_evaluate"):
+            metrics = call([mean])
         return MetricRecord(without(metrics, wrong)) if metrics and wrong else metrics
 
     def query(self, grid: Grid, config: ConfigRecord, everyone: bool = True) -> MetricRecord:
         """Sum what the sites' `@app.query()` functions return, outside the rounds of training.
 
-        Sites without a ledger answer only if `everyone` connected must be in the sum.
+        Replies with no weight give totals, and others weighted means. With several MetricRecords,
+        a name is RECORD.NAME. Sites without a ledger answer only if `everyone` connected must be
+        in the sum.
         Raises RoundError if it cannot be opened.
         """
         mean = self._averaging(grid, self._query(grid, config, everyone)).run()
-        return MetricRecord({**mean.metrics, Keys.weight: mean.weight})
+        return MetricRecord(
+            {shown(n): x for n, x in mean.metrics.items()} | {Keys.weight: mean.weight}
+        )
 
     def add_up(
         self,
@@ -225,15 +233,22 @@ def _as_replies(driver: Driver[Mean], means: Sequence[Mean]) -> list[Message]:
     def request(site: int) -> Message:
         return Message(RecordDict(), dst_node_id=site, message_type=work.message_type)
 
+    texts = {
+        name: ConfigRecord({name: value}) if isinstance(value, str | bytes) else value
+        for name, value in driver.texts().items()
+    }
     replies = []
     for site, mean in zip(driver.report.counted, means, strict=False):
-        metrics = MetricRecord({**mean.metrics, work.keys.weight: mean.weight})
-        content = RecordDict({keys.metrics: metrics})
+        metrics = {name: value for name, value in mean.metrics.items() if not parts_of(name)}
+        own: dict[str, Any] = {
+            keys.metrics: MetricRecord(metrics | {work.keys.weight: mean.weight})
+        }
         if work.purpose == TRAIN:
+            names = [name for name in mean.tensors if not parts_of(name)]
             # Popping frees each tensor as soon as it is written.
-            content[keys.arrays] = ArrayRecord(
-                {name: to_array(widen(mean.tensors.pop(name))) for name in work.model}
-            )
+            own[keys.arrays] = ArrayRecord({n: to_array(widen(mean.tensors.pop(n))) for n in names})
+        further = {**texts, **further_records(mean.metrics, mean.tensors)}
+        content = MeanRecords(own | further | own, further.keys() - own.keys())
         replies.append(Message(content, reply_to=request(site)))
     return replies + [
         Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, code), reply_to=request(site))

@@ -83,6 +83,14 @@ def check_outermost(secure: object, base: type) -> None:
             )
 
 
+def reads_further_records(strategy: Any) -> bool:
+    """Tell whether a user's code gets the replies. Flower's own reads one record of a kind."""
+    steps = ("train", "evaluate")
+    readers = [name for step in steps for name in (f"aggregate_{step}", f"{step}_metrics_aggr_fn")]
+    found = (getattr(layer, name, None) for layer in layers(strategy) for name in readers)
+    return not all(map(is_flowers, filter(None, found)))
+
+
 def is_flowers(thing: Any) -> bool:
     """Tell whether a class or function is Flower's own."""
     return str(getattr(thing, "__module__", "")).startswith("flwr.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from flower_secure.averaging.form import agreed_form, fits, form_of, starts_of, with_constants
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.mean import EarlierRounds, Mean, read_mean
 from flower_secure.averaging.noise_grid import public_grid
@@ -17,7 +18,8 @@ from flower_secure.errors import SettingError
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.messages import LEAST_LIMIT, MAX_BITS, Plan, SumId, site_limit
 from flower_secure.protocol.summing import require_sites
-from flower_secure.sums.messages import TRAIN, Contribution
+from flower_secure.sums.messages import QUERY, TRAIN, Contribution, Form, Metrics
+from flower_secure.sums.names import shown
 from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
@@ -44,19 +46,26 @@ class Averaging:
         model: Model,
         instructions: bytes,
     ) -> None:
-        self._round, self._options, self._earlier, self._model = current, options, earlier, model
+        self._round, self._options, self._earlier, self._sent = current, options, earlier, model
+        self._form: Form | None = None
+        if earlier.form is not None and current.sum_id.purpose == TRAIN:
+            self._form = earlier.form[1] if earlier.form[0] == form_of(model) else None
+        self._model = starts_of(model, self._form)
         noise = options.noise if current.sum_id.purpose == TRAIN else None
         self._noise = None if noise is None else noise.terms(current.sum_id.round)
         layout = Layout(
             model=model_digest(model),
             instructions=instructions,
             totals=tuple(options.total_metrics),
+            scales=options.scales,
+            further=options.further or current.sum_id.purpose == QUERY,
             keep=options.keep,
             noise=self._noise,
             resumes=options.resumes,
         )
         self._layout = earlier.holders.plan(current.sum_id, current.cohort, layout)
         self._value_bounds: dict[int, float] = {}
+        self._collections = 0
 
     @cached_property
     def _precision(self) -> Precision:
@@ -75,6 +84,7 @@ class Averaging:
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
             unsettled = not all(reply.in_range for reply in attempt.replies.values())
+            unsettled |= attempt.vector.layout.form != self._form
             layout, shares = (
                 attempt.vector.layout,
                 [each.share for each in attempt.replies.values()],
@@ -86,7 +96,11 @@ class Averaging:
             sum_id = sum_id.model_copy(update={"attempt": 1})
             del attempt, shares
         if unsettled:
-            cohort = yield from self._settle_ranges(sum_id, cohort)
+            counting = yield from self._collect(_for_ranges(sum_id), cohort)
+            if counting.vector.layout.form != self._form:
+                sum_id = sum_id.model_copy(update={"attempt": 1})
+                counting = yield from self._collect(_for_ranges(sum_id), list(counting.replies))
+            cohort = yield from self._settle_ranges(counting)
         return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
 
     def _may_guess(self) -> bool:
@@ -104,9 +118,8 @@ class Averaging:
             return False
         return self._scaling(TRAIN, len(cohort), self._round.least_of(cohort)).promised
 
-    def _settle_ranges(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[Sequence[int]]:
+    def _settle_ranges(self, attempt: _Attempt) -> Steps[Sequence[int]]:
         """Open the counts of magnitudes, and return the sites to go on with."""
-        attempt = yield from self._collect(sum_id.model_copy(update={"purpose": RANGES}), cohort)
         counts, counted = yield from self._round.open(attempt.plan, attempt.replies)
         seen, tensors = Magnitudes.read(counts.words), len(self._model)
         self._earlier.magnitudes = replace(seen, bounds=seen.bounds[:tensors])
@@ -118,6 +131,7 @@ class Averaging:
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
         purpose = sum_id.purpose
+        self._collections += 1
         grid = self._scaling(purpose, len(cohort), self._round.least_of(cohort))
         metrics = () if purpose == RANGES else self._earlier.metrics.get(purpose, ())
         varying = {
@@ -127,6 +141,7 @@ class Averaging:
             "unbiased": self._options.bits is not None,
             # A grid that may not keep the tolerance is judged by each tensor's own count.
             "grouped": purpose == TRAIN and grid.promised and self._options.bits is None,
+            "form": self._form,
             "metrics": metrics,
             "lists_metrics": purpose != TRAIN
             or TRAIN in self._earlier.metrics
@@ -136,9 +151,27 @@ class Averaging:
         vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
         plan = self._round.plan(sum_id, cohort, vector.length, grid.bits, layout, vector.wide)
         replies = yield from self._round.collect(plan)
+        if any(reply.form is not None for reply in replies.values()):
+            replies = self._agree_on_form(replies)
         self._note_metrics(TRAIN if purpose == RANGES else purpose, replies)
         require_sites(self._round.link, len(replies), self._round.min_sites)
         return _Attempt(plan, vector, replies)
+
+    def _agree_on_form(self, replies: dict[int, Contribution]) -> dict[int, Contribution]:
+        """Return the replies that can be summed. Only the first to come may change the form."""
+        sent = form_of(self._sent)
+        form = planned = sent if self._form is None else self._form
+        offered = {site: planned if r.form is None else r.form for site, r in replies.items()}
+        if self._collections == 1 and self._noise is None and self._options.keep == 1:
+            form = agreed_form(planned, offered)
+        if form != planned:
+            self._form = None if set(form) == set(sent) else form
+            self._earlier.form = None if self._form is None else (sent, form)
+            self._model, self._earlier.magnitudes = starts_of(self._sent, self._form), None
+            vars(self).pop("_precision", None)
+        odd = [site for site, own in offered.items() if not fits(own, form)]
+        self._round.link.failures.update(dict.fromkeys(odd, "wrong-shape"))
+        return {site: reply for site, reply in replies.items() if site not in odd}
 
     def _scaling(self, purpose: str, sites: int, min_sites: int) -> Scaling:
         usual_bits, most_bits = self._round.protocol.bit_range(sites)
@@ -179,7 +212,9 @@ class Averaging:
         odd = {shape.name for shape in set.union(*offered) - common} - self._earlier.left_behind
         if odd:
             self._earlier.left_behind |= odd
-            _log.warning("Metrics that not every site reports are left out: %s.", sorted(odd))
+            _log.warning(
+                "Metrics that not every site reports are left out: %s.", sorted(map(shown, odd))
+            )
 
     def _open_mean(self, attempt: _Attempt) -> Steps[Mean]:
         current = self._round
@@ -197,4 +232,21 @@ class Averaging:
         self._earlier.holders.note_mean(
             current.sum_id, self._layout, counted, current.link.failures
         )
-        return mean
+        return replace(
+            mean,
+            tensors=with_constants(mean.tensors, self._sent),
+            metrics=self._with_extremes(mean.metrics),
+        )
+
+    def _with_extremes(self, metrics: Metrics) -> Metrics:
+        for scale in self._layout.scales:
+            if isinstance(counts := metrics.pop(scale.metric, None), list) and any(counts):
+                metrics |= scale.read(counts)
+            elif scale.name in metrics and f"{scale.name}-max" not in self._earlier.left_behind:
+                self._earlier.left_behind.add(f"{scale.name}-max")
+                _log.warning("For the extremes of %r, every site must allow that name.", scale.name)
+        return metrics
+
+
+def _for_ranges(sum_id: SumId) -> SumId:
+    return sum_id.model_copy(update={"purpose": RANGES})

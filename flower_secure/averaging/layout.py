@@ -4,11 +4,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from flower_secure.averaging.extremes import Scale
 from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.protocol.messages import Bytes32
 from flower_secure.protocol.wire import Message
-from flower_secure.sums.messages import MetricShapes
+from flower_secure.sums.messages import Form, MetricShapes
 
 RANGES = "train-ranges"
 LEAST_KEEP = 0.001
@@ -33,6 +34,12 @@ class Layout(Message):
     metrics: MetricShapes = ()
     totals: tuple[str, ...] = ()
     """The metrics that are added as they are, not weighted."""
+    scales: Annotated[tuple[Scale, ...], Field(max_length=16)] = ()
+    """The metrics whose extremes are asked for."""
+    further: bool = False
+    """Whether a reply's other records are asked for."""
+    form: Form | None = None
+    """The tensors that are summed, if they are not the model's."""
     keep: Annotated[float, Field(ge=LEAST_KEEP, le=1)] = 1.0
     carries: bytes = b""
     """Names the round whose held-back values every site adds, if any."""
@@ -52,6 +59,7 @@ class Layout(Message):
             "from_zero",
             "unbiased",
             "grouped",
+            "form",
             "metrics",
             "lists_metrics",
         )

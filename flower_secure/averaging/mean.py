@@ -18,7 +18,8 @@ from flower_secure.errors import RoundError
 from flower_secure.privacy.noise import add_noise
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.values import Values
-from flower_secure.sums.messages import TRAIN, Metrics, MetricShape
+from flower_secure.sums.messages import TRAIN, Form, Metrics, MetricShape
+from flower_secure.sums.names import parts_of
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class EarlierRounds:
     metrics: dict[str, tuple[MetricShape, ...]] = field(default_factory=dict)
     left_behind: set[str] = field(default_factory=set)
     holders: Holders = field(default_factory=Holders)
+    form: tuple[Form, Form] | None = None
+    """The form of the model that was sent, and that of the replies, if they differed."""
     velocity: dict[str, Tensor] = field(default_factory=dict)
     """Under momentum, each trained tensor's latest change."""
 
@@ -110,7 +113,9 @@ def _check_norm(tensors: Model, model: Model, bound: float | None) -> None:
     """Reject a mean that is too far from the global model. Counters and flags do not count."""
     if bound is None:
         return
-    floats = (name for name, start in model.items() if start.dtype.kind == "f")
+    floats = (
+        name for name, start in model.items() if start.dtype.kind == "f" and not parts_of(name)
+    )
     changes = (np.subtract(tensors[name], model[name], dtype=np.float64) for name in floats)
     norm = math.sqrt(sum(np.square(change).sum() for change in changes))
     if not norm <= bound:

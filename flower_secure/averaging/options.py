@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from flower_secure.averaging.extremes import Scale
 from flower_secure.averaging.layout import LEAST_KEEP
 from flower_secure.errors import SettingError
 from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.sum_noise import SumNoise
+from flower_secure.setting_checks import use_python_numbers
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class AveragingOptions:
     keep: float = 1.0
     max_norm: float | None = None
     resumes: Resumption | None = None
+    scales: tuple[Scale, ...] = ()
+    further: bool = False
 
     def __post_init__(self) -> None:
+        use_python_numbers(self)
         if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):
             raise SettingError("min_sites", self.min_sites, "a whole number, 2 or more")
         if self.bits is not None and not (type(self.bits) is int and 8 <= self.bits <= 44):

@@ -4,24 +4,28 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from flower_secure.averaging.form import starts_of
 from flower_secure.averaging.pending import unpack
 from flower_secure.averaging.update import Update
 from flower_secure.errors import WireError
 from flower_secure.sums.messages import DP_SETTINGS, Metrics
+from flower_secure.sums.names import is_total
 from flower_secure.sums.task import Result, Task
 
 
 def read_update(task: Task, content: bytes) -> Update:
     """Read a light site's update, unless it would make the relay's own one decline."""
     try:
-        update = unpack(content, task.model)
+        update, model = unpack(content, task.model), starts_of(task.model)
+        if update.form is not None:
+            raise ValueError("a light site's update has the model's form")
         tensors = {
             name: start + change.reshape(start.shape)
-            for (name, start), change in zip(task.model.items(), update.changes(), strict=False)
+            for (name, start), change in zip(model.items(), update.changes(), strict=False)
         }
     except (ValueError, TypeError):
         raise WireError("it does not fit the model") from None
-    wide = {name: start.astype(np.float64) for name, start in task.model.items()}
+    wide = {name: start.astype(np.float64) for name, start in model.items()}
     Update.check(Task(task.purpose, wide, task.run), Result(update.weight, tensors))
     return update
 
@@ -36,7 +40,7 @@ def merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Upd
         values = [update.metrics[name] for update in updates if name in update.metrics]
         alike = len(values) == len(updates) and all(np.shape(x) == np.shape(value) for x in values)
         if alike and name not in DP_SETTINGS:
-            factors = [1.0] * len(updates) if name in totals else shares
+            factors = [1.0] * len(updates) if is_total(name, totals) else shares
             metrics[name] = np.dot(factors, np.array(values)).tolist()
     if own.starts is None or any(update.starts is None for update in others):
         changes = [

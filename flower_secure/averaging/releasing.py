@@ -13,6 +13,7 @@ from flower_secure.protocol.messages import SumId
 from flower_secure.sums.gate import Exact, Gate, Kind, Noised
 from flower_secure.sums.handoff import Handoff, lined_up, same_tensors
 from flower_secure.sums.messages import DP_SETTINGS, EVALUATE, TRAIN
+from flower_secure.sums.names import record_of, shown
 from flower_secure.sums.task import Result, Task
 
 _log = logging.getLogger("flwr.secure")
@@ -47,7 +48,9 @@ def _exact(offer: Handoff) -> Update:
     gate.require_allowed(kind)
     try:
         result = offer.run()
-        update = _listed_metrics(gate, Update.check(task, result or Result(0)))
+        update = _listed_metrics(
+            gate, Update.check(task, _listed_arrays(gate, result or Result(0)))
+        )
     except Exception as error:
         code = error.code if isinstance(error, Refusal) else "site-error"
         # Every round, these two come from a site that has nothing to evaluate on.
@@ -58,7 +61,7 @@ def _exact(offer: Handoff) -> Update:
         # These names would pass for a statement of the ledger's.
         kept = {name: value for name, value in update.metrics.items() if name not in DP_SETTINGS}
         update = replace(update, metrics=kept)
-    return gate.release(Exact(update, kind, sorted(update.metrics)))
+    return gate.release(Exact(update, kind, sorted(map(shown, update.metrics))))
 
 
 def _trained_by_dp_client(offer: Handoff) -> Update:
@@ -111,4 +114,12 @@ def _listed_metrics(gate: Gate, update: Update) -> Update:
     if gate.rules.metrics is None:
         return update
     listed = {*gate.rules.metrics, *DP_SETTINGS}
-    return replace(update, metrics={k: v for k, v in update.metrics.items() if k in listed})
+    return replace(update, metrics={k: v for k, v in update.metrics.items() if shown(k) in listed})
+
+
+def _listed_arrays(gate: Gate, result: Result) -> Result:
+    """A policy's `metrics` name all that may enter a sum beside the model."""
+    if (listed := gate.rules.metrics) is None:
+        return result
+    further = {name: each for name, each in result.further.items() if record_of(name) in listed}
+    return replace(result, further=further)

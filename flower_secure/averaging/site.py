@@ -1,10 +1,13 @@
 """A site's part in a weighted mean."""
 
+import logging
+import math
 import time
 from dataclasses import replace
 from functools import partial
 
 from flower_secure.averaging import relaying
+from flower_secure.averaging.form import form_of, starts_of
 from flower_secure.averaging.held_back import NO_COMPRESSION, HeldBack
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.noise_grid import check_grid
@@ -18,6 +21,7 @@ from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol.messages import Plan, SumId
 from flower_secure.sums import relay
 from flower_secure.sums.bounded.site import BoundedWork
+from flower_secure.sums.gate import Exact
 from flower_secure.sums.messages import (
     QUERY,
     TRAIN,
@@ -26,8 +30,11 @@ from flower_secure.sums.messages import (
     HandedOver,
     HandOver,
 )
+from flower_secure.sums.names import parts_of, shown
 from flower_secure.sums.task import Result
 from flower_secure.sums.work import Work
+
+_log = logging.getLogger("flwr.secure")
 
 
 class AveragingWork(Work[Layout]):
@@ -41,7 +48,7 @@ class AveragingWork(Work[Layout]):
         started = time.perf_counter()
         plan, member, task, layout = request.plan, self.member, self.task, self.layout
         work_id, label = self._check_task(plan.sum_id)
-        vector = Vector(plan.sum_id, task.model, layout, plan.limit)
+        vector = Vector(plan.sum_id, starts_of(task.model, layout.form), layout, plan.limit)
         _check_vector(plan, vector, bool(request.parcels))
         member.admit(plan)
         self._check_query(plan)
@@ -54,7 +61,7 @@ class AveragingWork(Work[Layout]):
             owed.require(plan)
         if update is None:
             held_back.require()
-            update = self._work(work_id, plan.min_sites)
+            update = self._work(work_id, plan.min_sites, alone=not request.parcels)
             read = partial(relaying.read_update, task)
             relayed, demands = relay.unwrap(member, request, label, read)
             if relayed:
@@ -68,14 +75,16 @@ class AveragingWork(Work[Layout]):
             if not layout.has_public_ranges:
                 pending.put(own_label, update)
 
-        in_range, metrics, share = vector.in_range(update), summable_metrics(update), None
+        metrics, share, fitted = summable_metrics(update), None, self._fitted(update)
+        in_range = fitted is None or vector.in_range(fitted)
         if (
-            in_range
+            fitted is not None
+            and in_range
             and set(layout.metrics) <= set(metrics)
             and (layout.lists_metrics or not metrics)
         ):
             values = member.blank(plan)
-            vector.write(update, values)
+            vector.write(fitted, values)
             share = member.protect(plan, request.brief, values, vector.scalars(update))
         seconds = (self._train_seconds, time.perf_counter() - started - self._train_seconds)
         if self.gate.rules.hides_time:
@@ -86,6 +95,7 @@ class AveragingWork(Work[Layout]):
             share=share,
             in_range=in_range,
             metrics=metrics,
+            form=None if update.form == layout.form else update.form or form_of(task.model),
             dp_settings=dp_settings(update),
             relayed=tuple(relayed),
             train_seconds=round(seconds[0], digits),
@@ -97,9 +107,33 @@ class AveragingWork(Work[Layout]):
         _refuse_relaying(self.layout)
         work_id, label = self._check_task(request.sum_id)
         self._check_query(None)
-        update = self._work(work_id, self.gate.rules.min_sites)
+        update = self._work(work_id, self.gate.rules.min_sites, alone=False)
         parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, pack(update))
         return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
+
+    def _fitted(self, update: Update) -> Update | None:
+        model, wanted = self.task.model, self.layout.form
+        if (fitted := update.as_form(model, wanted)) is None:
+            odd = set(update.form or form_of(model)) ^ set(wanted or form_of(model))
+            _log.warning(
+                "Unless every site replies alike, this one is left out (wrong-shape): tensor %r is "
+                "not as in the sum.",
+                min(shown(each.name) for each in odd),
+            )
+        return fitted
+
+    def _with_steps(self, update: Update) -> Update:
+        """Counts by step show the sites' values, if not whose. So the site must allow it."""
+        metrics = dict(update.metrics)
+        for scale in self.layout.scales:
+            if not isinstance(value := metrics.get(scale.name), int | float) or math.isnan(value):
+                continue
+            if scale.name in self.gate.rules.allow:
+                counts = Exact(scale.count(value), "clear", [scale.name])
+                metrics[scale.metric] = self.gate.release(counts)
+            else:
+                _log.warning("For the extremes of %r, the site must allow that name.", scale.name)
+        return replace(update, metrics=metrics) if self.layout.scales else update
 
     def _check_query(self, plan: Plan | None) -> None:
         if self.task.purpose == QUERY:
@@ -120,22 +154,28 @@ class AveragingWork(Work[Layout]):
         work_id = sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
         return work_id, self.label(work_id, layout.of_work(), layout.instructions)
 
-    def _work(self, work_id: SumId, min_sites: int) -> Update:
-        """Run the task, once a round."""
+    def _work(self, work_id: SumId, min_sites: int, alone: bool) -> Update:
+        """Run the task, once a round. It is not `alone` if it is to be merged with another's."""
         self.member.claims.once_a_round("work", work_id)
 
         def timed_run() -> Result:
             started = time.perf_counter()
             try:
-                return self.task.run()
+                result = self.task.run()
             finally:
                 self._train_seconds = time.perf_counter() - started
+            if self.layout.further:
+                return result
+            metrics = {name: x for name, x in result.metrics.items() if not parts_of(name)}
+            return Result(result.weight, result.tensors, metrics)
 
         terms, resumes = self.layout.noise, self.layout.resumes
-        task = replace(self.task, run=timed_run, resumes=resumes)
+        is_plain = terms is None and self.layout.keep == 1 and self.gate.rules.ledger is None
+        task = replace(self.task, run=timed_run, resumes=resumes, takes_any_form=alone and is_plain)
         # All parts of a resumed run are booked as one, so that they share its budget.
         gate = self.gate if resumes is None else replace(self.gate, run=resumes.first_run)
-        return released_update(gate, task, terms, work_id, min_sites, self.member.memory)
+        update = released_update(gate, task, terms, work_id, min_sites, self.member.memory)
+        return self._with_steps(update)
 
 
 SUM_KINDS = (AveragingWork, BoundedWork)
@@ -158,6 +198,8 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
         max(layout.from_zero) >= len(vector.model) or layout.keep < 1 or layout.noise is not None
     ):
         raise WireError("the plan asks for values where the site has only a change")
+    if layout.form is not None and (layout.keep < 1 or layout.noise is not None):
+        raise WireError("noise and compression are for the model's own tensors")
     if relaying:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:

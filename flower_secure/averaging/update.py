@@ -1,19 +1,24 @@
 """A site's work for one round, checked on its way to the sum."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Self
 
 import numpy as np
 
+from flower_secure.averaging.form import fits, form_of, starts_of, without_constants
 from flower_secure.encoding import fixed_point, ranges
-from flower_secure.encoding.model import Tensor, match_tensors
+from flower_secure.encoding.model import Model, Tensor, is_real, match_tensors, named_as
 from flower_secure.errors import Refusal
-from flower_secure.sums.messages import TRAIN, Metrics
+from flower_secure.sums.messages import TRAIN, Form, Metrics
+from flower_secure.sums.names import shown
 from flower_secure.sums.task import Result, Task
+
+_log = logging.getLogger("flwr.secure")
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +35,8 @@ class Update:
     starts: Sequence[Tensor] | None = None
     trained: tuple[bool, ...] = ()
     """Under noise: which tensors the model's change applies to."""
+    form: Form | None = None
+    """That of `tensors`, if it is not the model's."""
 
     @classmethod
     def check(cls, task: Task, result: Result) -> Self:
@@ -41,15 +48,31 @@ class Update:
             raise Refusal("bad-weight", "the weight must be 0, or from 1e-9 to 1e18")
         if task.purpose != TRAIN:
             return cls(weight, result.metrics)
-        tensors = match_tensors(task.model, result.tensors)
-        update = cls(weight, result.metrics, tensors, list(task.model.values()))
-        for name, magnitude in zip(task.model, update.magnitudes, strict=True):
+        given, form = _tensors_to_sum(task, result)
+        starts = starts_of(task.model, form)
+        tensors = match_tensors(starts, given)
+        for at, (name, start) in enumerate(starts.items()):
+            if (sent := task.model.get(name, start)) is not start and sent.shape == start.shape:
+                tensors[at] = without_constants(tensors[at], sent)
+        update = cls(weight, result.metrics, tensors, list(starts.values()), form=form)
+        for name, magnitude in zip(map(shown, starts), update.magnitudes, strict=True):
             if not math.isfinite(magnitude):
                 raise Refusal("not-finite", f"tensor {name!r} holds NaN or infinity")
             if magnitude >= ranges.LARGEST:
                 detail = f"the weight times the change in {name!r} is over {ranges.LARGEST:.0e}"
                 raise Refusal("too-large", detail)
         return update
+
+    def as_form(self, model: Model, wanted: Form | None) -> Self | None:
+        """Give the tensors that a sum is of, in its order, or None if the model's part differs."""
+        if self.form == wanted:
+            return self
+        own, wanted = (form_of(model) if each is None else each for each in (self.form, wanted))
+        if not fits(own, wanted):
+            return None
+        by_form = dict(zip(own, self.pairs, strict=True))
+        tensors, starts = ([by_form[each][part] for each in wanted] for part in (0, 1))
+        return replace(self, tensors=tensors, starts=starts, form=wanted)  # type: ignore[arg-type]
 
     @property
     def pairs(self) -> list[tuple[Tensor, Tensor | None]]:
@@ -65,3 +88,27 @@ class Update:
         """Yield each tensor's change, flat and in float64."""
         for tensor, start in self.pairs:
             yield np.subtract(tensor, 0 if start is None else start, dtype=np.float64).ravel()
+
+
+def _tensors_to_sum(task: Task, result: Result) -> tuple[Model, Form | None]:
+    model, given = task.model, named_as(task.model, result.tensors)
+    is_alike = {n: t.shape for n, t in given.items()} == {n: t.shape for n, t in model.items()}
+    # A list of another length does not say which of the model's names it has.
+    is_nameless = all(map(str.isdecimal, given)) and not all(map(str.isdecimal, model))
+    may_differ = task.takes_any_form and all(map(is_real, given.values()))
+    if not (may_differ and given) or is_nameless or (is_alike and not result.further):
+        if result.further:
+            _log.warning(
+                "Only the model's ArrayRecord is summed under noise, compression or a relay, and "
+                "at a site with a ledger. The others stay here."
+            )
+        return given, None
+    tensors = {**({name: given[name] for name in model} if is_alike else given), **result.further}
+
+    def like(name: str, tensor: Tensor) -> Tensor:
+        """The global model's types hold. The mean of new whole numbers is not rounded."""
+        if name in model and model[name].shape == tensor.shape:
+            return model[name]
+        return tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
+
+    return tensors, form_of({name: like(name, tensor) for name, tensor in tensors.items()})

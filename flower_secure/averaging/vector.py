@@ -28,6 +28,7 @@ from flower_secure.sums.messages import (
     Metrics,
     MetricShape,
 )
+from flower_secure.sums.names import is_total, shown
 
 _log = logging.getLogger("flwr.secure")
 
@@ -132,7 +133,7 @@ class Vector:
             return []
         numbers = [weight := Fraction(update.weight)]
         for shape in self.layout.metrics:
-            factor = 1 if shape.name in self.layout.totals else weight
+            factor = 1 if is_total(shape.name, self.layout.totals) else weight
             numbers += [factor * Fraction(x) for x in _as_list(update.metrics[shape.name])]
         return scalars.encode(numbers)
 
@@ -143,7 +144,7 @@ class Vector:
             raise RoundError("failed-check", "the total weight is not positive")
         metrics: Metrics = {}
         for shape in self.layout.metrics:
-            divisor = 1 if shape.name in self.layout.totals else weight
+            divisor = 1 if is_total(shape.name, self.layout.totals) else weight
             values = [float(number / divisor) for number in numbers[: shape.size]]
             metrics[shape.name] = values[0] if shape.length is None else values
             del numbers[: shape.size]
@@ -173,7 +174,7 @@ def summable_metrics(update: Update) -> tuple[MetricShape, ...]:
         if finite and small and len(shapes) < MAX_METRICS:
             shapes.append(MetricShape(name=name, length=len(numbers) if numbers is value else None))
         else:
-            _log.warning("The metric %r is not finite or is too large: it stays here.", name)
+            _log.warning("The metric %r is not finite or is too large: it stays here.", shown(name))
     return tuple(shapes)
 
 

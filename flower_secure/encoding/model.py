@@ -32,12 +32,17 @@ def model_digest(model: Model) -> bytes:
     return hasher.digest()
 
 
-def match_tensors(model: Model, trained: Model) -> list[Tensor]:
-    """Put a site's tensors in the global model's order, or refuse and name the odd one."""
+def named_as(model: Model, trained: Model) -> Model:
+    """Give the model's names to a list of as many arrays, which has none."""
     positions = [str(position) for position in range(len(model))]
     if trained.keys() != model.keys() and list(trained) == positions:
-        # A list of arrays has no names.
-        trained = dict(zip(model, trained.values(), strict=True))
+        return dict(zip(model, trained.values(), strict=True))
+    return trained
+
+
+def match_tensors(model: Model, trained: Model) -> list[Tensor]:
+    """Put a site's tensors in the global model's order, or refuse and name the odd one."""
+    trained = named_as(model, trained)
     if odd := sorted(trained.keys() ^ model.keys()):
         detail = f"the update has {len(trained)} tensors and the model {len(model)}"
         raise Refusal("wrong-shape", f"tensor {odd[0]!r} is in only one of them: {detail}")

@@ -74,6 +74,16 @@ def write_request(
     return RecordDict({**(task or {}), NAME: ours})
 
 
+def configs_of(task: RecordDict, blank: bool) -> RecordDict:
+    """Take a task's ConfigRecords. A site that may lack our mod gets their keys, with no values."""
+    return RecordDict(
+        {
+            name: ConfigRecord({key: type(v)() if blank else v for key, v in record.items()})
+            for name, record in task.config_records.items()
+        }
+    )
+
+
 def write_legacy_config(
     frame: bytes, config: Mapping[str, Scalar], head: bytes
 ) -> dict[str, Scalar]:

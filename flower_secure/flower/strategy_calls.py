@@ -37,3 +37,16 @@ def legacy_rounds() -> int | None:
                 return context.config.num_rounds
         frame = frame.f_back
     return None
+
+
+def flower_asks_for_first_model() -> bool:
+    """Tell whether Flower's legacy loop is at the step in which it would ask a site for a model."""
+    steps, frame = (
+        ("_get_initial_parameters", "default_init_params_workflow"),
+        inspect.currentframe(),
+    )
+    while frame is not None:
+        if frame.f_code.co_name in steps and frame.f_globals["__name__"].startswith("flwr."):
+            return True
+        frame = frame.f_back
+    return False

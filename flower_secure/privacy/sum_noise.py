@@ -7,7 +7,12 @@ from typing import Any, ClassVar
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.terms import NoiseTerms
-from flower_secure.setting_checks import require_choice, require_count, require_positive
+from flower_secure.setting_checks import (
+    require_choice,
+    require_count,
+    require_positive,
+    use_python_numbers,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,7 @@ class SumNoise:
     modes: ClassVar[tuple[str, ...]]
 
     def __post_init__(self) -> None:
+        use_python_numbers(self)
         require_choice("mode", self.mode, self.modes)
         require_positive("clipping_norm", self.clipping_norm)
         require_count("colluders", self.colluders, least=0)
@@ -106,6 +112,7 @@ class PatientNoise(SumNoise):
     modes = ("distributed", "central")
 
     def __post_init__(self) -> None:
+        use_python_numbers(self)
         require_count("public_size", self.public_size)
         if not (isinstance(self.momentum, int | float) and 0 <= self.momentum < 1):
             raise SettingError("momentum", self.momentum, "from 0 to under 1")

@@ -29,8 +29,9 @@ from flower_secure.sums.round import Round
 _log = logging.getLogger("flwr.secure")
 
 _FIXES = {
-    NO_MOD: "does not run secure_mod for {purpose} messages: build its app as "
-    "ClientApp(mods=[secure_mod]). If it does, the app failed to load: see the site's log",
+    NO_MOD: "does not run secure_mod for {purpose} messages, or a mod before it failed on one that "
+    "holds no model (mod-order): build its app as ClientApp(mods=[secure_mod]), with any "
+    "other mod after it. If it is so, the app failed to load: see the site's log",
     WRONG_ROSTER: "and the coordinator do not have the same roster: give the strategy, and every "
     "site's policy, the consortium's current one",
     UNAPPROVED: "has not approved this app bundle: its policy's approved-bundles must list the "

@@ -40,6 +40,17 @@ class MetricShape(Message):
 MetricShapes = Annotated[tuple[MetricShape, ...], Field(max_length=MAX_METRICS)]
 
 
+class TensorForm(Message):
+    """A tensor's name, shape and type."""
+
+    name: str
+    shape: Annotated[tuple[Annotated[int, Field(ge=0, lt=1 << 32)], ...], Field(max_length=32)]
+    dtype: Annotated[str, Field(pattern="^(bool|u?int(8|16|32|64)|float(16|32|64))$")]
+
+
+Form = tuple[TensorForm, ...]
+
+
 class Parcel(Message):
     """A light site's update, sealed to its relay."""
 
@@ -77,6 +88,8 @@ class Contribution(Message):
     share: Share | None
     in_range: bool = True
     metrics: MetricShapes = ()
+    form: Form | None = None
+    """The site's tensors, if they are not just those of the plan."""
     dp_settings: DpSettings = NO_DP_SETTINGS
     relayed: tuple[SiteId, ...] = ()
     """The light sites whose work is now part of this site's."""

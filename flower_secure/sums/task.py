@@ -15,6 +15,8 @@ class Result:
     weight: float
     tensors: Model = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
+    further: Model = field(default_factory=dict)
+    """The arrays of a reply's other records."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,5 @@ class Task:
     loss_name: str = "loss"
     """The metric in which the coordinator expects an evaluation's loss."""
     resumes: Resumption | None = None
+    takes_any_form: bool = False
+    """Whether the result may have other tensors than the model."""

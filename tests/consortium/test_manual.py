@@ -198,7 +198,8 @@ def test_every_log_verifies(manual):
 
 def test_status_names_an_expired_certificate_and_renewal_mends_it(manual):
     assert "Has approved 'Diabetes among" in manual.run("flower-secure consortium status hub")
-    assert "Spent ε = 2.5" in manual.run("flower-secure site status --dir north")
+    spent = read_statements(manual.folder / "north/ledger.db")[0].epsilon
+    assert f"Spent ε = {spent:.3f}" in manual.run("flower-secure site status --dir north")
     hub, key = CoordinatorFolder.at(manual.folder / "hub"), certificates.new_key()
     secret = read(hub.authority_key, AuthorityKey).lock.open(AUTHORITY_CONTEXT, PASSPHRASE)
     old = certificates.issue(certificates.read_private_pem(secret), key, "127.0.0.1", days=-0.5)

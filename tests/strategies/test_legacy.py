@@ -83,7 +83,7 @@ def test_a_silent_site_costs_neither_the_initial_model_nor_the_round(server_app)
 
 @either_loop
 def test_a_run_with_no_model_to_start_from_names_the_fix(server_app):
-    grid = LocalGrid(numpy_app(client=lambda partition: NumPyClient()))
+    grid = LocalGrid(numpy_app(client=lambda partition: 1 / 0))
     with pytest.raises(RoundError, match="give the strategy initial_parameters"):
         run_legacy(SecretShareStrategy(), grid, 1, server_app)
 

@@ -106,7 +106,7 @@ def test_instructions_that_one_sum_cannot_carry_are_refused():
         with pytest.raises(MismatchError, match=text):
             start(SecretShareStrategy(kind()), grid)
     with pytest.raises(MismatchError, match="initial arrays"):
-        SecretShareStrategy().start(grid, ArrayRecord())
+        SecretShareStrategy(keep=0.5).start(grid, ArrayRecord())
     assert grid.sent == []
 
 

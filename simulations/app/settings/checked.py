@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
-from flower_secure.setting_checks import require_choice
+from flower_secure.setting_checks import require_choice, use_python_numbers
 from flower_secure.simulations.app.settings.choices import (
     AUTO,
     COLUMN_SETTINGS,
@@ -33,6 +33,7 @@ class Settings(Declared):
     """
 
     def __post_init__(self) -> None:
+        use_python_numbers(self)
         if self.scenario == AUTO:
             object.__setattr__(self, "scenario", self._scenario_of_data())
         require_choice("scenario", self.scenario, SCENARIOS)

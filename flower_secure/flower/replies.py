@@ -1,0 +1,109 @@
+"""A reply's further records, on their way into the sum and out of it."""
+
+import inspect
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+
+from flower_secure.encoding.model import Model, Tensor, is_real
+from flower_secure.flower.arrays import to_array, to_model
+from flower_secure.sums.messages import Metrics
+from flower_secure.sums.names import Kind, parts_of, qualified
+
+_log = logging.getLogger("flwr.secure")
+
+
+def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
+    """Name the metrics of these records for the sum."""
+    return {
+        qualified(kind, name, own): value
+        for name, record in records.items()
+        if isinstance(record, MetricRecord)
+        for own, value in record.items()
+    }
+
+
+def further_arrays(records: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Name the arrays of these records for the sum. One that is not numbers stays at the site."""
+    arrays = {}
+    for name, record in records.items():
+        try:
+            tensors = to_model(record) if isinstance(record, ArrayRecord) else {}
+        except (TypeError, ValueError):
+            tensors = {"": np.array("")}
+        if all(is_real(each) and np.isfinite(each).all() for each in tensors.values()):
+            arrays |= {qualified("mean", name, own): each for own, each in tensors.items()}
+        else:
+            _log.warning("The record %r is not all finite numbers: it stays here.", name)
+    return arrays
+
+
+def as_metrics(arrays: Model) -> Metrics:
+    """Only a round of training has room for tensors. In any other, they go as lists."""
+    return {
+        qualified("array", parts.record, parts.own, tensor.shape): tensor.ravel().tolist()
+        for name, tensor in arrays.items()
+        if (parts := parts_of(name))
+    }
+
+
+def further_records(metrics: Metrics, tensors: Model) -> dict[str, Any]:
+    """Put the means of further records back into records."""
+    records: dict[str, Any] = {}
+    for name, value in (*metrics.items(), *tensors.items()):
+        if (parts := parts_of(name)) is None:
+            continue
+        if parts.kind == "array":
+            value = np.reshape(value, [*map(int, parts.shape.split())])
+        if isinstance(value, np.ndarray):
+            records.setdefault(parts.record, ArrayRecord())[parts.own] = to_array(value)
+        else:
+            records.setdefault(parts.record, MetricRecord())[parts.own] = value
+    return records
+
+
+def joined_texts(shared: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join what the sites let out in clear: a text becomes their different texts, with commas."""
+    by_name: dict[str, list[Any]] = {}
+    for site in shared:
+        for name, value in site.items():
+            by_name.setdefault(name, []).append(value)
+    joined: dict[str, Any] = {}
+    for name, values in by_name.items():
+        if all(isinstance(each, str) for each in values):
+            joined[name] = ", ".join(sorted(set(values)))
+        elif all(isinstance(each, ConfigRecord) for each in values):
+            joined[name] = ConfigRecord(joined_texts(values))
+        elif all(each == values[0] for each in values):
+            joined[name] = values[0]
+    return joined
+
+
+class MeanRecords(RecordDict):
+    """The content of the one reply that a wrapped strategy gets.
+
+    Flower's own aggregation refuses a second ArrayRecord or MetricRecord, so it is not shown those.
+    """
+
+    def __init__(self, records: Mapping[str, Any], further: Collection[str]) -> None:
+        super().__init__(dict(records))
+        self.further = further
+
+    @property
+    def array_records(self) -> Any:
+        """All of them, or for Flower the model's."""
+        return self._for_caller(super().array_records)
+
+    @property
+    def metric_records(self) -> Any:
+        """All of them, or for Flower the one with the weight."""
+        return self._for_caller(super().metric_records)
+
+    def _for_caller(self, records: Mapping[str, Any]) -> Any:
+        frame: Any = inspect.currentframe()
+        if not frame.f_back.f_back.f_globals.get("__name__", "").startswith("flwr."):
+            return records
+        return {name: record for name, record in records.items() if name not in self.further}

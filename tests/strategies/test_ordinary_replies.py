@@ -1,0 +1,228 @@
+"""Whatever plain FedAvg takes and a sum can give."""
+
+import logging
+import math
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.server import SimpleClientManager
+from flwr.server import strategy as legacy_flower
+from flwr.serverapp.strategy import FedAvg
+
+from flower_secure.clients import SecureMod, secure_mod
+from flower_secure.errors import MismatchError, SettingError
+from flower_secure.strategies import PaillierStrategy, SecretShareStrategy, SiteNoise, legacy
+from tests.grid import (
+    LocalGrid,
+    Models,
+    StepClient,
+    assert_close,
+    exact_mean,
+    first_model,
+    first_parameters,
+    loss_of,
+    mean_of,
+    message_app,
+    numpy_app,
+    record,
+    run_legacy,
+    tensors,
+)
+
+ZERO, MASK = np.zeros(2, "f4"), np.array([0, -np.inf, 1], "f4")
+
+
+def replying(step, mods):
+    app = ClientApp(mods=mods)
+
+    @app.train()
+    def train(message, context):
+        site = context.node_config["partition-id"]
+        arrays = record(step(site, tensors(message.content["arrays"])))
+        metrics = MetricRecord({"num-examples": 10 + site})
+        return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+
+    return app
+
+
+@pytest.mark.parametrize("options", [{}, {"max_norm": 1e5}, {"bits": 40}])
+@pytest.mark.parametrize(
+    ("first", "step"),
+    [
+        ({"w": ZERO, "mask": MASK}, lambda site, sent: {n: t + site / 7 for n, t in sent.items()}),
+        ({"body": ZERO, "head": ZERO}, lambda site, sent: {"head": sent["head"] + site}),
+        ({}, lambda site, sent: {"w": sent.get("w", ZERO) + site}),
+        ({"w": ZERO}, lambda site, sent: {"w": np.append(sent["w"], np.float32(site))}),
+        ({}, lambda site, sent: {"w": np.full(30_000, site / 3)}),
+    ],
+    ids=["mask", "part", "empty", "growing", "large"],
+)
+def test_the_model_is_plain_fedavgs(first, step, options):
+    def final(strategy, mods):
+        return strategy.start(LocalGrid(replying(step, mods), 3), record(first), 3).arrays
+
+    secure = SecretShareStrategy(FedAvg(fraction_evaluate=0), **options)
+    ours, plain = final(secure, [secure_mod]), final(FedAvg(fraction_evaluate=0), [])
+    assert list(ours) == list(plain)
+    assert_close(ours, plain)
+    assert [len(report.counted) for report in secure.reports] == [3] * 3
+
+
+@pytest.mark.parametrize(
+    ("odd", "code"),
+    [({"w": ZERO, "mask": ZERO[[0, 0, 0]]}, "not-finite"), ({"w": ZERO}, "wrong-shape")],
+)
+def test_sites_that_differ_from_the_model_are_left_out_even_if_they_are_most(odd, code):
+    app = replying(lambda site, sent: odd if site > 1 else sent, [secure_mod])
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), min_sites=2)
+    strategy.start(LocalGrid(app, 3), record({"w": ZERO, "mask": MASK}), 1)
+    assert strategy.reports[0].left_out == {103: code}
+
+
+class Reader(FedAvg):
+    def aggregate_train(self, server_round, replies):
+        self.trained = replies[0].content
+        return super().aggregate_train(server_round, replies)
+
+    def aggregate_evaluate(self, server_round, replies):
+        self.evaluated = replies[0].content
+        return super().aggregate_evaluate(server_round, replies)
+
+
+def add_records(content, site):
+    content["variates"] = record({"c": np.full((2, 2), site), "own": np.zeros(1 + site)})
+    content["more"] = MetricRecord({"seen": site, "loss": -1.0})
+
+
+@pytest.mark.parametrize("kind", [SecretShareStrategy, PaillierStrategy])
+def test_every_record_is_summed_but_for_what_differs_among_sites(kind):
+    strategy = kind(reader := Reader(), total_metrics=["more.seen"])
+    result = strategy.start(LocalGrid(message_app(amend=add_records)), record(first_model()), 2)
+    assert result.train_metrics_clientapp[2]["loss"] == pytest.approx(mean_of(loss_of))
+    assert strategy.reports[-2].exchanges == 2
+    for content in (reader.trained, reader.evaluated):
+        assert list(content.array_records["variates"]) == ["c"]
+        assert_close(content["variates"], [np.full((2, 2), mean_of(float))])
+        assert dict(content["more"]) == pytest.approx({"seen": 10, "loss": -1})
+
+
+def test_no_further_record_leaves_under_noise():
+    noise = SiteNoise(mode="distributed", epsilon=1, rounds=1, clipping_norm=1)
+    grid = LocalGrid(message_app(amend=add_records))
+    SecretShareStrategy(reader := Reader(fraction_evaluate=0), noise=noise).start(
+        grid, record(first_model()), 1
+    )
+    assert sorted(reader.trained) == ["arrays", "metrics"]
+    assert not any(b"variates" in reply for reply in grid.received)
+
+
+def test_a_query_with_no_weight_gives_totals():
+    app = ClientApp(mods=[secure_mod])
+
+    @app.query()
+    def query(message, context):
+        bins = MetricRecord({"bins": [1, 2**50 + context.node_config["partition-id"]]})
+        return Message(RecordDict({"histogram": bins}), reply_to=message)
+
+    totals = SecretShareStrategy().query(LocalGrid(app, 3), ConfigRecord())
+    assert totals["bins"] == [3, 3 * 2**50 + 3]
+
+
+@pytest.mark.parametrize(
+    ("scale", "ends"),
+    [((0, 1, 0.1), (0.3, 0.8)), ((0.5, 0.6, 0.01), (-math.inf, math.inf)), ((0, 1, 1), (0, 1))],
+)
+def test_extremes_are_rounded_outwards(scale, ends):
+    strategy = SecretShareStrategy(extreme_metrics={"loss": scale, "round": (0, 9, 0.1)})
+    app = message_app(
+        [SecureMod(allow=["loss", "round"])], lambda c, _: c["metrics"].update(round=0.7)
+    )
+    metrics = strategy.start(LocalGrid(app), record(first_model()), 1).train_metrics_clientapp[1]
+    assert (metrics["loss-min"], metrics["loss-max"]) == ends
+    assert (metrics["round-min"], metrics["round-max"]) == (0.7, 0.7)
+
+
+def test_extremes_need_every_sites_consent(caplog):
+    grid = LocalGrid([message_app([SecureMod(allow=["loss"])])] * 4 + [message_app()])
+    strategy = SecretShareStrategy(extreme_metrics={"loss": (0, 1, 0.1)})
+    metrics = strategy.start(grid, record(first_model()), 1).train_metrics_clientapp[1]
+    assert "loss-max" not in metrics
+    assert "every site must allow that name" in caplog.text
+    with pytest.raises(SettingError, match="extreme_metrics"):
+        SecretShareStrategy(extreme_metrics={"loss": (0, 1, 1e-6)})
+
+
+class Ward(StepClient):
+    def fit(self, parameters, config):
+        arrays, weight, _ = super().fit(parameters, config)
+        return arrays, weight, {"ward": "ab"[self.partition % 2], "late": self.partition > 2}
+
+
+def test_an_allowed_text_and_a_flags_count_reach_the_apps_function():
+    def strategy():
+        wrapped = legacy_flower.FedAvg(
+            initial_parameters=first_parameters(),
+            fit_metrics_aggregation_fn=lambda all: (
+                seen.append({m["ward"]: m["late"] for _, m in all}) or {}
+            ),
+        )
+        return legacy.SecretShareStrategy(wrapped, total_metrics=["late"])
+
+    seen = []
+    run_legacy(strategy(), LocalGrid(numpy_app([SecureMod(allow=["ward"])], Ward)))
+    assert seen == [{"a, b": 2}]
+    with pytest.raises(MismatchError, match=r"'ward'.*SecureMod\(allow"):
+        run_legacy(strategy(), LocalGrid(numpy_app(client=Ward)))
+
+
+def test_a_custom_server_gets_no_first_model_where_the_strategy_has_none():
+    assert legacy.SecretShareStrategy().initialize_parameters(SimpleClientManager()) is None
+
+
+def test_a_legacy_run_may_start_from_nothing():
+    class Fresh(StepClient):
+        def get_parameters(self, config):
+            return []
+
+        def fit(self, parameters, config):
+            return super().fit(parameters or list(first_model().values()), config)
+
+    wrapped = legacy_flower.FedAvg(evaluate_fn=(models := Models()))
+    run_legacy(legacy.SecretShareStrategy(wrapped), LocalGrid(numpy_app(client=Fresh)))
+    assert_close(models[-1], exact_mean(range(5)))
+
+
+def test_numpys_numbers_are_settings():
+    whole = np.int64
+    noise = SiteNoise(
+        mode="distributed",
+        epsilon=np.float32(1),
+        rounds=whole(1),
+        clipping_norm=whole(1),
+        colluders=whole(1),
+    )
+    numbers = {"min_sites": whole(3), "threshold": whole(3), "key_bits": whole(2048)}
+    strategy = PaillierStrategy(noise=noise, timeout=whole(9), **numbers)
+    strategy.start(
+        LocalGrid(message_app([SecureMod(min_sites=whole(2))])), record(first_model()), 1
+    )
+    assert len(strategy.reports[0].counted) == 5
+
+
+def reading(name):
+    def mod(message, context, call_next):
+        logging.debug(message.content[name]["server-round" if name == "config" else "w"])
+        return call_next(message, context)
+
+    return mod
+
+
+def test_a_mod_before_ours_may_read_the_config_and_is_named_if_it_reads_the_model():
+    grid = LocalGrid(message_app([reading("config"), secure_mod]))
+    result = SecretShareStrategy().start(grid, record(first_model()), 1)
+    assert_close(result.arrays, exact_mean(range(5)))
+    grid = LocalGrid(message_app([reading("arrays"), secure_mod]))
+    with pytest.raises(MismatchError, match=r"a mod before it failed .*\(mod-order\)"):
+        SecretShareStrategy().start(grid, record(first_model()), 1)
