@@ -27,6 +27,7 @@ BENCHMARKS = (
     "rehearsal",
     "dp_step",
     "dataset_memory",
+    "wide_tables",
 )
 _PACKAGES = ("flwr", "ray", "numpy", "gmpy2", "phe", "sf-heu", "tenseal")
 

@@ -36,11 +36,11 @@ class Condition:
 
     def __init__(self, key: str, column: Column, listed: Sequence[str]) -> None:
         self.column = column
-        levels = [value_key(level) for level in column.levels]
+        levels = [column.key(level) for level in column.levels]
         self.listed = tuple(listed) or _yes_of(key, column, levels)
         self._values, self._comparisons = [], []
         for text in self.listed:
-            rule, wanted = _COMPARISON.fullmatch(text.strip()), value_key(text)
+            rule, wanted = _COMPARISON.fullmatch(text.strip()), column.key(text)
             # A drafted schema lacks the yes of an event that never happened.
             is_unseen = any(wanted in pair and {*levels} < pair for pair in _YES_NO if levels)
             if wanted in levels or is_unseen or (column.type == "number" and is_number(wanted)):
@@ -68,7 +68,7 @@ class Condition:
 
     def of_levels(self) -> NDArray[np.bool_]:
         """Mark the levels of a category for which it holds."""
-        keys = [value_key(level) for level in self.column.levels]
+        keys = list(map(self.column.key, self.column.levels))
         numbers = np.array([float(key) if is_number(key) else np.nan for key in keys])
         return np.isin(keys, self._values) | self._compares(numbers)
 

@@ -7,7 +7,7 @@ import numpy as np
 from flower_secure.analyses.conditions import Condition
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.rows import Floats
-from flower_secure.tables.cells import name_key, value_key
+from flower_secure.tables.cells import name_key
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
@@ -100,8 +100,8 @@ def _included(column: Column, rule: Sequence[str] | None) -> list[int]:
 
 
 def _place(column: Column, codes: Sequence[int], level: str) -> int:
-    keys = {value_key(column.levels[at]): at for at in codes}
-    if value_key(level) not in keys:
+    keys = {column.key(column.levels[at]): at for at in codes}
+    if column.key(level) not in keys:
         levels = ", ".join(repr(column.levels[at]) for at in codes)
         raise SettingError("reference", level, f"a value of {column.name!r}: {levels}")
-    return keys[value_key(level)]
+    return keys[column.key(level)]

@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 from types import FrameType
+from typing import Annotated
 
 import typer
 
+from flower_secure import __version__
 from flower_secure.cli.advise import advise
 from flower_secure.cli.audit import audit
 from flower_secure.cli.bench import bench
@@ -42,8 +44,19 @@ app.command()(bench)
 app.command()(advise)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"flower-secure {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def describe() -> None:
+def describe(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
     """Secure aggregation and patient-level differential privacy for Flower."""
 
 

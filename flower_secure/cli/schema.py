@@ -5,11 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from flower_secure.cli.options import Encoding
 from flower_secure.errors import FileError, SettingError
 
 
 def schema(
-    files: Annotated[list[Path], Argument(help="CSV, TSV (also gzipped), xlsx or Parquet files.")],
+    files: Annotated[
+        list[Path], Argument(help="CSV, TSV, xlsx, Parquet, SAS, Stata or SPSS files.")
+    ],
     label: Annotated[str | None, Option(metavar="COL", help="The column to predict.")] = None,
     positive: Annotated[
         list[str] | None,
@@ -34,6 +37,10 @@ def schema(
     check: Annotated[
         Path | None, Option(metavar="SCHEMA", help="Draft nothing: check the files against this.")
     ] = None,
+    encoding: Encoding = None,
+    one_row_a_patient: Annotated[
+        bool, Option("--one-row-a-patient", help="Merge a patient's rows, such as REDCap's events.")
+    ] = False,
 ) -> None:
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import require_writable, write_atomically
@@ -43,9 +50,22 @@ def schema(
     from flower_secure.tables.sites import read_sites, require_classes
 
     if check is not None:
-        if any((label, positive, patient_column, site_column, drop, names, decimal, out)):
+        if any(
+            (
+                label,
+                positive,
+                patient_column,
+                site_column,
+                drop,
+                names,
+                decimal,
+                out,
+                one_row_a_patient,
+            )
+        ):
             raise SettingError("check", str(check), "the only option: the schema holds the rest")
         agreed = load_schema(check)
+        agreed = agreed.model_copy(update={"encoding": encoding or agreed.encoding})
         sites = read_sites(files, agreed)
         for site in sites:
             for note in site.notes:
@@ -68,6 +88,8 @@ def schema(
         drop=drop or (),
         names=[name.strip() for name in names.split(",")] if names else (),
         decimal=decimal,
+        encoding=encoding,
+        one_row_a_patient=one_row_a_patient,
     )
     if out is None:
         echo(schema_text(draft).encode(), nl=False)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from flower_secure.cli.options import Encoding
 from flower_secure.errors import FileError
 
 
@@ -29,6 +30,7 @@ def score(
         str | None,
         Option(metavar="NAME_OR_FOLDER", help="For images: the backbone of the training."),
     ] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Score new rows or images with a saved model."""
     from flower_secure.files import require_writable, write_atomically
@@ -38,7 +40,9 @@ def score(
         if out.exists():
             raise FileError(f"{out} exists already, and is not overwritten")
         require_writable(out)
-    text, notes = score_file(saved, data, model, copy or (), backbone, partial(echo, err=True))
+    text, notes = score_file(
+        saved, data, model, copy or (), backbone, partial(echo, err=True), encoding
+    )
     for note in notes:
         echo(note, err=True)
     if out is None:

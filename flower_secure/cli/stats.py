@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from flower_secure.cli.options import Encoding
+
 
 def stats(
     files: Annotated[list[Path], Argument(help="One file a site, or one with a site column.")],
@@ -28,6 +30,7 @@ def stats(
         float | None, Option(help="The cap of new ledgers.", show_default="ε")
     ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write a CSV file.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
     from flower_secure.analyses.figures import Figure
@@ -48,7 +51,8 @@ def stats(
         epsilon=epsilon,
         delta=delta,
     )
-    agreed = draft_schema(files) if schema is None else load_schema(schema)
+    agreed = draft_schema(files, encoding=encoding) if schema is None else load_schema(schema)
+    agreed = agreed.model_copy(update={"encoding": encoding or agreed.encoding})
     sites = read_sites(files, agreed)
     for note in (note for site in sites for note in site.notes):
         echo(note, err=True)

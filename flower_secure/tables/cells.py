@@ -2,14 +2,25 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+MISSING_MARKS = ("", "?", "NA", "N/A", "#N/A", "NaN", "NULL")
+# How SAS, Stata and SPSS write their kinds of missing value.
+PACKAGE_MARKS = frozenset([".", "._", "#null!", *(f".{chr(code)}" for code in range(97, 123))])
+
 _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?")
+_USUAL_MARKS = pc.SetLookupOptions(pa.array([*MISSING_MARKS, "."]))
+_UNTIDY = re.compile(rb"[^ -~]|  ")
+_NO_TEXT = pa.scalar(None, pa.string())
 
 
 def tidy(text: str) -> str:
@@ -17,15 +28,20 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
+@lru_cache(maxsize=1 << 15)
 def name_key(name: str) -> str:
     """Give the same text for all spellings of a column's name."""
     return tidy(name.replace("_", " ")).casefold()
 
 
-def value_key(text: str) -> str:
-    """Give the same text for all spellings of a category: `Male` and `MALE`, `1` and `1.0`."""
+@lru_cache(maxsize=1 << 12)
+def value_key(text: str, as_text: bool = False) -> str:
+    """Give the same text for all spellings of a category: `Male` and `MALE`, `1` and `1.0`.
+
+    With `as_text`, the digits of a code count as they are written.
+    """
     key = tidy(text).casefold()
-    if not _PLAIN_NUMBER.fullmatch(key):
+    if as_text or not _PLAIN_NUMBER.fullmatch(key):
         return key
     digits = f"{Decimal(key.replace(',', '.')):f}"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
@@ -42,30 +58,69 @@ class Cells:
     Most columns repeat a few texts, so each is stored and interpreted once.
     """
 
-    texts: pd.Series
+    texts: pa.StringArray
     codes: NDArray[np.int32]
 
     @classmethod
-    def of(cls, column: pd.Series) -> "Cells":
+    def of(cls, column: pa.Array | Iterable[str]) -> "Cells":
         """Take a column of texts, in which a null is an empty cell."""
-        codes, distinct = pd.factorize(column, use_na_sentinel=False)
-        texts = pd.Series(distinct.astype(object), dtype="string[pyarrow]").fillna("").str.strip()
-        foreign = texts.str.contains(r"[^ -~]|  ").to_numpy(bool)
-        if foreign.any():
-            texts[foreign] = texts[foreign].map(tidy)
-        return cls(texts, codes.astype(np.int32))
+        column = column if isinstance(column, pa.Array) else pa.array(column, pa.string())
+        coded = (column.fill_null("") if column.null_count else column).dictionary_encode()
+        texts = coded.dictionary.cast(pa.string())
+        if _UNTIDY.search(characters := bytes(texts.buffers()[2] or b"")):
+            texts = pa.array(map(tidy, texts.to_pylist()), pa.string())
+        elif b" " in characters:
+            texts = pc.ascii_trim_whitespace(texts)
+        return cls(texts, coded.indices.to_numpy())
+
+    @cached_property
+    def listed(self) -> list[str]:
+        """The distinct texts."""
+        return list(self.texts.to_pylist())
+
+    @cached_property
+    def plain_numbers(self) -> NDArray[np.float64] | None:
+        """Each text's number, or NaN for a usual mark. None if any text needs a closer look."""
+        unmarked = pc.if_else(pc.is_in(self.texts, options=_USUAL_MARKS), _NO_TEXT, self.texts)
+        try:
+            values = unmarked.cast(pa.float64())
+        except pa.ArrowInvalid:
+            return None
+        numbers: NDArray[np.float64] = values.to_numpy(zero_copy_only=False)
+        return numbers if np.isfinite(numbers).sum() + values.null_count == len(values) else None
 
     def take(self, rows: NDArray[np.intp]) -> "Cells":
         codes, used = pd.factorize(self.codes[rows])
-        return Cells(self.texts.iloc[used].reset_index(drop=True), codes.astype(np.int32))
+        return Cells(self.texts.take(used), codes.astype(np.int32))
+
+    def by_row(self) -> list[str]:
+        return [self.listed[code] for code in self.codes.tolist()]
 
     def filled(self) -> NDArray[np.bool_]:
-        return np.asarray(self.texts != "", dtype=bool)[self.codes]
+        return np.asarray(pc.binary_length(self.texts).to_numpy() > 0)[self.codes]
 
-    def value_keys(self) -> pd.Series:
+    def matches(self, pattern: str) -> NDArray[np.bool_]:
+        """Mark the distinct texts that a regular expression covers whole."""
+        found = pc.match_substring_regex(self.texts, f"^(?:{pattern})$")
+        return np.asarray(found.to_numpy(zero_copy_only=False))
+
+    def value_keys(self, as_text: bool = False) -> NDArray[np.object_]:
         """The `value_key` of each distinct text."""
-        return pd.Series([value_key(text) for text in self.texts.tolist()], dtype=object)
+        return np.array([value_key(text, as_text) for text in self.listed], dtype=object)
+
+    def among(self, keys: Iterable[str]) -> NDArray[np.bool_]:
+        """Mark the distinct texts that have one of these value keys."""
+        wanted = set(keys)
+        return np.array([key in wanted for key in self.value_keys()], bool)
 
     def counts(self) -> NDArray[np.intp]:
         """The number of rows with each distinct text."""
         return np.bincount(self.codes, minlength=len(self.texts))
+
+    def merged_codes(self) -> NDArray[np.bool_]:
+        """Mark the texts that look like codes, and are another's as a number: 038.9 and 38.9."""
+        odd = self.matches(r"0\d[\d.]*|\d+[eE]\d+|\d+\.\d*[1-9]0+")
+        if not odd.any():
+            return odd
+        spellings = pd.DataFrame({"key": self.value_keys(), "text": self.value_keys(True)})
+        return np.asarray(odd & (spellings.groupby("key")["text"].transform("nunique") > 1))

@@ -7,19 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import SettingError
 from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.dates import DATE
+from flower_secure.tables.tally import Tally, without
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
 MOST_CATEGORIES = 30
 # Among numbers these mean missing. Among words they may be categories, as `None` often is.
-MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--", ".")
+MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--")
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_DATE = re.compile(DATE)
 _YES = ("1", "yes", "y", "true", "positive")
 
 Keys = dict[str, Any]
@@ -58,65 +60,77 @@ def describe_number(values: NDArray[np.float64], is_wanted: bool = False) -> Key
     return keys
 
 
-def describe_category(tally: pd.DataFrame) -> Keys:
-    """`tally` has a row for each value, with its `text`, `rows` and `patients`."""
-    common = tally[tally["patients"] >= COMMON]
-    listed = _in_order(common.nlargest(MOST_CATEGORIES, "rows"))
-    rest = tally.drop(listed.index)
-    if len(listed) + (rest["patients"].sum() >= COMMON) < 2:
+def describe_category(tally: Tally) -> Keys:
+    """List the common values. A date is never among them."""
+    common = [key for key in _undated(tally) if tally[key].patients >= COMMON]
+    rest = without(tally, sorted(common, key=lambda key: -tally[key].rows)[:MOST_CATEGORIES])
+    listed = without(tally, rest).values()
+    if len(listed) + (sum(count.patients for count in rest.values()) >= COMMON) < 2 or not listed:
         return unused("Nearly always the same, or too few patients have each value.")
-    rows = [*listed["rows"], *[rest["rows"].sum()] * (len(rest) > 0)]
+    rows = [count.rows for count in listed] + [sum(c.rows for c in rest.values())] * bool(rest)
     keys = {
         "type": "category",
-        "categories": listed["text"].tolist(),
-        "other": len(rest) > 0,
-        "shares": [_round_share(count / sum(rows)) for count in rows],
+        "categories": [count.text for count in listed],
+        "other": bool(rest),
+        "shares": _shares(rows),
     }
     if len(common) > MOST_CATEGORIES:
         keys["note"] = f"Only the {MOST_CATEGORIES} most frequent values are listed."
     return keys
 
 
-def describe_wanted_category(tally: pd.DataFrame, is_numeric: bool) -> Keys:
+def describe_wanted_category(tally: Tally, is_numeric: bool) -> Keys:
     """List every value of a column that a study names, unless they are too many."""
-    marks = tally.index.intersection(MISSING_NUMBERS).tolist() if is_numeric else []
-    if len(listed := _in_order(tally.drop(marks))) > MOST_CATEGORIES:
+    marks = [key for key in tally if key in MISSING_NUMBERS and is_numeric]
+    if len(listed := without(tally, marks)) > MOST_CATEGORIES or _undated(listed) != list(listed):
         return describe_category(listed) | {"missing": marks}
-    shares = [_round_share(rows / listed["rows"].sum()) for rows in listed["rows"]]
-    categories = listed["text"].tolist()
+    shares = _shares([count.rows for count in listed.values()])
+    categories = [count.text for count in listed.values()]
     return {"type": "category", "categories": categories, "shares": shares, "missing": marks}
 
 
-def describe_label(tally: pd.DataFrame, positive: Sequence[str]) -> tuple[Keys, list[str]]:
+def label_marks(tally: Tally) -> list[str]:
+    """List the words that mean missing in a label whose other values are numbers."""
+    others = without(tally, MISSING_NUMBERS)
+    is_numeric = len(others) > 1 and all(map(is_number, others))
+    return list(without(tally, others)) if is_numeric else []
+
+
+def describe_label(tally: Tally, positive: Sequence[str]) -> tuple[Keys, list[str]]:
     """Return the label's keys, and its positive values. A label with more classes has none."""
-    tally = _in_order(tally)
     keys: Keys = {"type": "category"}
     chosen = {key for wanted in positive for key in _matching(tally, wanted)}
     if len(chosen) == len(tally):
         raise SettingError("positive", list(positive), "some of the label's values, and not all")
     if not chosen and len(tally) == 2:
-        chosen = set(tally.index.intersection(_YES)[:1]) or {tally["rows"].idxmin()}
+        rarer = min(tally, key=lambda key: tally[key].rows)
+        chosen = {next((key for key in tally if key in _YES), rarer)}
         keys["note"] = "Check which value is positive."
-    is_positive = tally.index.isin(chosen)
-    listed = tally[is_positive | (tally["patients"] >= COMMON) | (not chosen)]
-    keys |= {"categories": listed["text"].tolist(), "other": len(listed) < len(tally)}
-    return keys, tally["text"][is_positive].tolist()
+    common = {key for key in _undated(tally) if tally[key].patients >= COMMON}
+    listed = [count.text for key, count in tally.items() if key in chosen | common or not chosen]
+    keys |= {"categories": listed, "other": len(listed) < len(tally)}
+    return keys, [count.text for key, count in tally.items() if key in chosen]
 
 
-def _matching(tally: pd.DataFrame, wanted: str) -> list[str]:
+def _matching(tally: Tally, wanted: str) -> list[str]:
     """A value stands for itself. Failing that, `>0` stands for the numbers above 0."""
-    if value_key(wanted) in tally.index:
-        return [value_key(wanted)]
+    for key in (value_key(wanted, True), value_key(wanted)):
+        if key in tally:
+            return [key]
     rule = re.fullmatch(r"([<>]=?) ?(-?\d+\.?\d*)", wanted.strip())
-    if rule and all(map(is_number, tally.index)):
+    if rule and all(map(is_number, tally)):
         compare = _COMPARISONS[rule[1]]
-        if found := [key for key in tally.index if compare(float(key), float(rule[2]))]:
+        if found := [key for key in tally if compare(float(key), float(rule[2]))]:
             return found
     raise SettingError("positive", wanted, "a value of the label, or a comparison such as '>0'")
 
 
-def _in_order(tally: pd.DataFrame) -> pd.DataFrame:
-    return tally.loc[sorted(tally.index, key=lambda k: (0, float(k)) if is_number(k) else (1, k))]
+def _undated(tally: Tally) -> list[str]:
+    return [key for key, count in tally.items() if not _DATE.fullmatch(count.text)]
+
+
+def _shares(rows: list[int]) -> list[float]:
+    return [_round_share(count / sum(rows)) for count in rows]
 
 
 def _round_share(share: float) -> float:

@@ -1,107 +1,81 @@
-"""CSV, TSV, xlsx and Parquet files as grids of text. No cell is interpreted here."""
+"""A file of any format as a grid of text."""
 
 import csv
 import gzip
 import io
-import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
+import pyarrow as pa
 
-from flower_secure.errors import FileError
-from flower_secure.tables import limits
-from flower_secure.tables.cells import Cells, name_key
-
-# The header is looked for among so many rows.
-TOP_ROWS = 60
+from flower_secure.errors import FileError, SettingError
+from flower_secure.tables import limits, packages
+from flower_secure.tables.cells import Cells
+from flower_secure.tables.grid import RawTable, typed_cells
 
 _SEPARATORS = "\t;,|"
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _CELLS_AT_ONCE = 200, 1 << 16
+_FORMATS = "CSV, TSV, xlsx, Parquet, or a file of SAS, Stata or SPSS"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class RawTable:
-    """Every cell of a file, with its titles, header and empty rows.
-
-    `names` is set where the format keeps them apart from the rows. `separator` and `widths`, each
-    row's number of fields, are set for a text file.
-    """
-
-    columns: list[Cells]
-    names: list[str] | None = None
-    separator: str | None = None
-    widths: NDArray[np.int32] | None = None
-    notes: tuple[str, ...] = ()
+def check_encoding(encoding: str) -> str:
+    """Raise SettingError unless Python can read text in it."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except (LookupError, ValueError):
+        raise SettingError("encoding", encoding, "a name such as cp1252, gbk or utf-16") from None
+    return encoding
 
 
-def read_grid(path: Path, wanted: Collection[str]) -> RawTable:
-    """Read a file in the format that its extension names. Any unknown one is text.
-
-    Of a workbook's sheets, that is the first with the most of the wanted column names.
-    """
+def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) -> RawTable:
+    """Read a file in the format that its extension names. Any unknown one is text."""
     suffix = path.suffix.lower()
+    check_encoding(encoding or "utf-8")
     try:
         if path.exists() and not path.is_file():
             raise FileError(f"{path} is not a file")
         limits.check(path, path.stat().st_size, limits.BYTES, "bytes")
         if suffix in (".xls", ".xlsb", ".ods", ".zip"):
-            raise FileError(f"{path} is not CSV, TSV, xlsx or Parquet: save it as one of these")
+            raise FileError(f"{path} is not {_FORMATS}: save it as one of these")
         if suffix in (".xlsx", ".xlsm"):
-            return _read_workbook(path, wanted)
-        return _read_parquet(path) if suffix in (".parquet", ".pq") else _read_text(path)
+            from flower_secure.tables.workbooks import read_workbook
+
+            return read_workbook(path, wanted)
+        if suffix in packages.READERS:
+            return packages.read_package(path, encoding)
+        return _read_parquet(path) if suffix in (".parquet", ".pq") else _read_text(path, encoding)
     except MemoryError:
         raise FileError(f"{path} cannot be read: there is not enough memory") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8'") from None
+    except UnicodeError:
+        raise FileError(
+            f"{path} is not {encoding or 'UTF-8'} text: save it as 'CSV UTF-8', or name its "
+            "encoding, such as cp1252, gbk or utf-16, with --encoding or the key encoding"
+        ) from None
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror or 'it is damaged'}") from None
     # The libraries' own messages may quote a cell.
-    except (
-        EOFError,
-        LookupError,
-        SyntaxError,
-        ValueError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        if str(error).endswith("C error: out of memory"):  # As pandas says it.
-            raise FileError(f"{path} cannot be read: there is not enough memory") from None
+    except (EOFError, LookupError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error):
         raise FileError(f"{path} is damaged, or not what its extension says") from None
 
 
-def _read_text(path: Path) -> RawTable:
+def _read_text(path: Path, encoding: str | None) -> RawTable:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         _check_unpacked_size(path, file)
         file.seek(0)
-        text = io.TextIOWrapper(file, encoding="utf-8-sig")
+        text = io.TextIOWrapper(file, encoding=encoding or "utf-8-sig")
         separator = _find_separator(list(islice(text, _SAMPLE_LINES)))
         text.seek(0)
-        widths = _count_fields(path, text, separator)
-        if not widths.any():
-            return RawTable([])
-        limits.check_shape(path, len(widths), int(widths.max()))
-        text.seek(0)
-        frame = pd.read_csv(
-            text,
-            sep=separator,
-            names=range(widths.max()),
-            dtype="string[pyarrow]",
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    columns = [Cells.of(frame.pop(number)) for number in list(frame)]
-    return RawTable(columns, separator=separator, widths=widths)
+        counted: list[int] = []
+        cells = pa.concat_arrays(list(_read_fields(path, text, separator, counted)))
+    widths = np.array(counted, np.int32)
+    starts, empty = np.cumsum(widths, dtype=np.int64) - widths, len(cells) - 1
+    places = (np.where(at < widths, starts + at, empty) for at in range(widths.max(initial=0)))
+    return RawTable([Cells.of(cells.take(each)) for each in places], None, separator, widths)
 
 
 def _check_unpacked_size(path: Path, file: io.BufferedIOBase) -> None:
@@ -131,55 +105,34 @@ def _find_separator(lines: list[str]) -> str:
     return best if agreeing_lines(best) else ","
 
 
-def _count_fields(path: Path, lines: Iterable[str], separator: str) -> NDArray[np.int32]:
-    """pandas pads a short row in silence, which would hide a shifted or cut-off one."""
-    widths: list[int] = []
+def _read_fields(
+    path: Path, lines: Iterable[str], separator: str, widths: list[int]
+) -> Iterator[pa.Array]:
+    """Yield all fields in a row, and last an empty one. Note each line's number of them.
+
+    pandas pads a short line in silence, which would hide a shifted or cut-off one.
+    """
+    fields: list[str] = []
+    widest = 0
     try:
         for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
             widths.append(len(row))
+            fields += row
+            widest = max(widest, len(row))
+            if len(fields) > _CELLS_AT_ONCE:
+                limits.check_shape(path, len(widths), widest)
+                yield pa.array(fields, pa.string())
+                fields = []
     except csv.Error:
         raise FileError(
             f"{path}, row {len(widths) + 1}: a quotation mark is not closed or not followed by a "
             f"separator, or a cell has more than {csv.field_size_limit():,} characters"
         ) from None
-    return np.array(widths, dtype=np.int32)
-
-
-def _read_workbook(path: Path, wanted: Collection[str]) -> RawTable:
-    import openpyxl
-
-    with zipfile.ZipFile(path) as archive:
-        # zipfile stops at the declared size, so a member cannot unpack to more.
-        unpacked = sum(member.file_size for member in archive.infolist())
-    limits.check(path, unpacked, limits.WORKBOOK_BYTES, "bytes when unpacked")
-    rows: list[list[str]] = []
-    width = 0
-    # Row by row: pandas.read_excel would fill the whole rectangle up to one far-off cell.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book,
-    ):
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for sheet in sheets:
-            sheet.reset_dimensions()
-        chosen = max(sheets, key=lambda sheet: _names_in_a_row(sheet, wanted))
-        for row in chosen.iter_rows(values_only=True):
-            width = max(width, len(row))
-            limits.check_shape(path, len(rows) + 1, width, limits.WORKBOOK_CELLS)
-            rows.append(["" if cell is None else str(cell) for cell in row])
-    frame = pd.DataFrame([row + [""] * (width - len(row)) for row in rows], dtype=object)
-    notes = [f"{path}: only sheet {sheets.index(chosen) + 1} is read"] * (len(sheets) > 1)
-    return RawTable([Cells.of(frame[number]) for number in frame], notes=tuple(notes))
-
-
-def _names_in_a_row(sheet: Any, wanted: Collection[str]) -> int:
-    top = sheet.iter_rows(max_row=TOP_ROWS, values_only=True)
-    names = ({name_key(cell) for cell in row if isinstance(cell, str)} for row in top)
-    return max((len(row.intersection(wanted)) for row in names), default=0)
+    limits.check_shape(path, len(widths), widest)
+    yield pa.array([*fields, ""], pa.string())
 
 
 def _read_parquet(path: Path) -> RawTable:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
     layout = pq.read_metadata(path)
@@ -188,18 +141,9 @@ def _read_parquet(path: Path) -> RawTable:
     limits.check(path, unpacked, limits.BYTES, "bytes when unpacked")
     fields = [field for field in pq.read_schema(path) if not field.name.startswith("__index_")]
     names = [field.name for field in fields if not pa.types.is_nested(field.type)]
-    columns = []
     # As dictionaries, so that one long text in a million rows is held once.
     with pq.ParquetFile(path, read_dictionary=names) as file:
-        for name in names:
-            try:
-                coded = file.read([name]).column(0).dictionary_encode().combine_chunks()
-                texts = coded.dictionary.cast(pa.large_string()).to_pylist()
-                codes = coded.indices.cast(pa.int32()).fill_null(len(texts)).to_numpy()
-            except pa.ArrowException:
-                raise FileError(f"{path}, column {name!r}: it is not text or numbers") from None
-            distinct = Cells.of(pd.Series([*texts, ""], dtype=object))
-            columns.append(Cells(distinct.texts, distinct.codes[codes]))
+        columns = [typed_cells(file.read([name]).column(0)) for name in names]
     notes = [
         f"{path}, column {field.name!r}: lists and records are not read"
         for field in fields

@@ -1,9 +1,14 @@
 """Spot columns that may name a person. It is a first pass for a reviewer, and misses some."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
-import pandas as pd
+import numpy as np
+from numpy.typing import NDArray
+
+from flower_secure.tables.cells import Cells
+from flower_secure.tables.dates import DATE
 
 _PERSON = "patient|pat|pt|subject|person|participant|member|encounter|visit|record|account|nhs"
 _KEY = "id|ids|nbr|no|nr|num|number|key|code"
@@ -14,13 +19,10 @@ _ALWAYS = re.compile(
     r"|^(name|id|pid|patient|subject)$"
 )
 _KEY_NAME = re.compile(rf"\b({_KEY})$|^id\b")
-_DATE = (
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?([ T].*)?|\d\d?[-/.]\d\d?[-/.]\d{2,4}( .*)?"
-    r"|\d\d?[ -][A-Za-z]{3,9}[ -]\d{2,4}|[A-Za-z]{3,9} \d\d?, \d{4}"
-)
 _CONTACT = r"\S+@\S+\.\S+|https?://\S+|\d{3}-\d\d-\d{4}|(\+\d+ )?\(?\d{3}\)?[ -]\d{3}-\d{4}"
 
 
+@lru_cache(maxsize=8)
 def words(name: str) -> str:
     """Turn `PatientID` and `patient_id` into `patient id`."""
     return re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).strip().casefold()
@@ -30,29 +32,46 @@ def names_a_code(name: str) -> bool:
     return bool(re.search(r"\b(id|code|icd ?\d*)$", words(name)))
 
 
-def flag(name: str, counts: pd.Series, numeric: bool) -> dict[str, Any] | None:
-    """Return the keys of a column that must not reach a model, given each text's count of rows."""
-    texts, rows = counts.index.to_series(), counts.sum()
+def identifier(reason: str) -> dict[str, Any]:
+    return {"type": "unused", "tier": "identifier", "note": f"Likely an identifier: {reason}."}
+
+
+def flag_dates(cells: Cells, counts: NDArray[np.intp]) -> dict[str, Any] | None:
+    """Return the keys of a column of dates, given each distinct text's count of rows."""
+    # That pattern is slow to build, and a date has a digit.
+    may_be = 2 * counts[cells.matches(r"\d.{5,}|.+\d.*")].sum() > counts.sum()
+    is_dates = may_be and 2 * counts[cells.matches(DATE)].sum() > counts.sum()
+    return identifier("dates. Export an age or a duration instead") if is_dates else None
+
+
+def flag(
+    name: str, cells: Cells, counts: NDArray[np.intp], numbers: NDArray[np.float64] | None
+) -> dict[str, Any] | None:
+    """Return the keys of a column that must not reach a model. A missing value has the count 0.
+
+    `numbers` has each distinct text's number, if the column is one of numbers.
+    """
+    rows, distinct = counts.sum(), np.count_nonzero(counts)
 
     def mostly(pattern: str) -> bool:
-        return bool(2 * counts[texts.str.fullmatch(pattern)].sum() > rows)
-
-    def identifier(reason: str) -> dict[str, Any]:
-        return {"type": "unused", "tier": "identifier", "note": f"Likely an identifier: {reason}."}
+        return bool(2 * counts[cells.matches(pattern)].sum() > rows)
 
     if _ALWAYS.search(words(name)):
         return identifier("its name says so")
-    if _KEY_NAME.search(words(name)) and len(counts) > max(rows / 5, 20):
+    if _KEY_NAME.search(words(name)) and distinct > max(rows / 5, 20):
         return identifier("it is named like a key, and has many values")
-    if numeric:
-        if rows >= 20 and len(counts) > 0.98 * rows and texts.str.fullmatch(r"\d+(\.0)?").all():
+    if numbers is not None:
+        is_varied = rows >= 20 and distinct > 0.98 * rows and not (numbers % 1 > 0).any()
+        if is_varied and cells.matches(r"\d+(\.0)?")[counts > 0].all():
             return identifier("whole numbers that hardly ever repeat")
-        return identifier("whole numbers of 8 digits or more") if mostly(r"\d{8,}") else None
-    if mostly(_DATE):
-        return identifier("dates. Export an age or a duration instead")
+        if (numbers >= 1e5).any() and mostly(r"\d{8,}"):
+            return flag_dates(cells, counts) or identifier("whole numbers of 8 digits or more")
+        return None
+    if dates := flag_dates(cells, counts):
+        return dates
     if mostly(_CONTACT):
         return identifier("addresses, telephone or social security numbers")
-    varied = len(counts) > rows / 2
-    if mostly(r"(\S+ ){3,}\S+") and (varied or len(counts) > 100):
+    varied = distinct > rows / 2
+    if (varied or distinct > 100) and mostly(r"(\S+ ){3,}\S+"):
         return {"type": "text", "note": "Likely free text, which is never read."}
     return identifier("most of its values differ") if varied and rows >= 10 else None

@@ -4,23 +4,36 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from flower_secure.tables.cells import Cells
 from flower_secure.tables.sheet import Sheet
 
+# What a lab writes before a limit that it cannot measure beyond.
+CENSORED = "[<>≤≥]=? ?"
 
-def parse(texts: pd.Series, decimal: str) -> NDArray[np.float64]:
-    """Read texts with this decimal mark. What is not a finite number becomes NaN."""
+
+def parse(cells: Cells, decimal: str) -> NDArray[np.float64]:
+    """Read the distinct texts with this decimal mark. What is not a finite number becomes NaN."""
     between = "[ ',]" if decimal == "." else "[ '.]"
     whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({between}[0-9]{{3}})+)"
-    pattern = rf"[-+−]?({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?"
-    fits = texts.str.fullmatch(pattern).to_numpy(bool)
-    plain = texts[fits].str.replace(between, "", regex=True)
-    plain = plain.str.replace(decimal, ".").str.replace("−", "-").str.lstrip("+")
-    values = np.full(len(texts), np.nan)
-    values[fits] = plain.astype("float64[pyarrow]").to_numpy(np.float64)
+    fits = cells.matches(
+        rf"[-+−]?({whole}([{decimal}][0-9]*)?|[{decimal}][0-9]+)([eE][-+]?[0-9]+)?"
+    )
+    plain = pc.replace_substring_regex(cells.texts.filter(fits), rf"^\+|{between}", "")
+    plain = pc.replace_substring(pc.replace_substring(plain, decimal, "."), "−", "-")
+    values = np.full(len(fits), np.nan)
+    values[fits] = plain.cast(pa.float64()).to_numpy()
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def limits_of(cells: Cells) -> Cells:
+    """Turn `<5` into `5`."""
+    return Cells(
+        pc.replace_substring_regex(cells.texts, rf"^{CENSORED}([-\d.,])", r"\1"), cells.codes
+    )
 
 
 class NumberReader:
@@ -32,19 +45,32 @@ class NumberReader:
     def __init__(self, sheet: Sheet, names: Iterable[str], decimal: str | None) -> None:
         self._sheet, self._names, self._decimal = sheet, list(names), decimal
 
-    def read(self, name: str) -> NDArray[np.float64]:
-        """Return the number, or NaN, for each distinct text of a column."""
+    def read(self, name: str, censored: str | None = None) -> NDArray[np.float64]:
+        """Return the number, or NaN, for each distinct text of a column.
+
+        `censored` is the schema's rule for the likes of `<5`, which are otherwise NaN.
+        """
         cells = self._sheet.column(name)
+        if censored is None:
+            return self._read(name, cells)
+        values = self._read(name, limits_of(cells))
+        is_halved = cells.matches("[<≤].*") & (values > 0) & (censored == "half")
+        return np.where(is_halved, values / 2, values)
+
+    def _read(self, name: str, cells: Cells) -> NDArray[np.float64]:
+        has_points = self._decimal == "." or (not self._decimal and self._sheet.separator == ",")
+        if (has_points or self._sheet.separator is None) and cells.plain_numbers is not None:
+            return cells.plain_numbers.copy()
         # A workbook's or Parquet file's own numbers come with a point, whatever the schema says.
         is_text = self._sheet.separator is not None
         if is_text and self._decimal:
-            return parse(cells.texts, self._decimal)
-        point = parse(cells.texts, ".")
-        has_comma = cells.texts.str.contains(",", regex=False).to_numpy(bool)
+            return parse(cells, self._decimal)
+        point = parse(cells, ".")
+        has_comma = cells.matches(".*,.*")
         commas = has_comma.any()
         if not commas and self._sheet.separator in (None, ","):
             return point
-        comma = parse(cells.texts, ",")
+        comma = parse(cells, ",")
         if not is_text:
             comma = np.where(has_comma, comma, point)
         marks = {self._decimal} if self._decimal else _proven_marks(point, comma)
@@ -66,7 +92,7 @@ class NumberReader:
 
     @cached_property
     def _marks_of_file(self) -> set[str]:
-        columns = (self._sheet.column(name).texts for name in self._names)
+        columns = (self._sheet.column(name) for name in self._names)
         return set().union(*(_proven_marks(parse(t, "."), parse(t, ",")) for t in columns))
 
 

@@ -11,6 +11,10 @@ def describe_draft(schema: Schema) -> str:
     used, features = len(schema.feature_columns), len(feature_names(schema))
     lines = [f"{used} of {len(schema.columns)} columns give {features} features."]
     lines += [f"  {column.name!r}: {column.note}" for column in schema.columns if column.note]
+    if schema.label and schema.positive:
+        label = schema.label_column
+        negative = [level for level in label.levels if level not in schema.positive]
+        lines += [f"These labels count as negative: {', '.join(map(repr, negative))}."]
     if schema.label is None:
         lines.append("There is no label: training needs --label.")
     if schema.patient_column is None:

@@ -2,23 +2,32 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from flower_secure.errors import SettingError
-from flower_secure.tables.cells import name_key, value_key
+from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
+from flower_secure.tables.dates import check_layout
+from flower_secure.tables.formats import check_encoding
 
-MISSING_MARKS = ("", "?", "NA", "N/A", "#N/A", "NaN", "NULL")
 OTHER = "(other)"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Tier = Literal["identifier", "sensitive", "public"]
 
 _KEYS_OF_TYPE = {
-    "number": ("range", "centre", "spread", "missing_share"),
+    "number": ("range", "centre", "spread", "missing_share", "censored"),
     "category": ("categories", "other", "shares"),
 }
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        return check_encoding(name)
+    except SettingError as error:
+        raise ValueError(f"it must be {error.args[2]}") from None
 
 
 class _Fields(BaseModel):
@@ -37,7 +46,9 @@ class Column(_Fields):
     centre: float | None = None
     spread: Annotated[float, Field(gt=0)] | None = None
     missing_share: Share | None = None
+    censored: Literal["half", "limit"] | None = None
     categories: tuple[str, ...] = ()
+    as_text: bool = False
     other: bool = False
     shares: tuple[Share, ...] = ()
     missing: tuple[str, ...] = ()
@@ -52,6 +63,10 @@ class Column(_Fields):
     def levels(self) -> tuple[str, ...]:
         """What a category's codes stand for."""
         return self.categories + (OTHER,) * self.other
+
+    def key(self, text: str) -> str:
+        """Give the same text for all spellings of one of its values."""
+        return value_key(text, self.as_text)
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -73,7 +88,7 @@ class Column(_Fields):
                 raise ValueError("a number needs range = [lowest, highest]")
             if self.centre is not None and not self.range[0] <= self.centre <= self.range[1]:
                 raise ValueError("centre must be within the range")
-        elif not self.categories or _has_repeats(map(value_key, self.levels)):
+        elif not self.categories or _has_repeats(map(self.key, self.levels)):
             raise ValueError("categories must be listed, and differ by more than spelling")
         elif self.shares and len(self.shares) != len(self.levels):
             raise ValueError("shares needs one value for each category, and a last one for other")
@@ -92,8 +107,11 @@ class Schema(_Fields):
     positive: tuple[str, ...] = ()
     patient_column: str | None = None
     patient_ids: Literal["shared", "local"] = "shared"
+    one_row_a_patient: bool = False
     site_column: str | None = None
     header: bool = True
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     decimal: Literal[".", ","] | None = None
     missing: tuple[str, ...] = MISSING_MARKS
     columns: Annotated[tuple[Column, ...], Field(min_length=1)]
@@ -105,10 +123,13 @@ class Schema(_Fields):
 
     def column(self, name: str) -> Column:
         """Find a column by any spelling of its name."""
-        for column in self.columns:
-            if name_key(column.name) == name_key(name):
-                return column
-        raise SettingError("column", name, "one of the schema's columns")
+        if (place := self._places.get(name_key(name))) is None:
+            raise SettingError("column", name, "one of the schema's columns")
+        return self.columns[place]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name_key(column.name): place for place, column in enumerate(self.columns)}
 
     @property
     def label_column(self) -> Column:
@@ -145,6 +166,8 @@ class Schema(_Fields):
             raise ValueError("label, patient_column and site_column must differ")
         if self.patient_column and self.column(self.patient_column).tier != "identifier":
             raise ValueError('the patient column must have tier = "identifier"')
+        if self.one_row_a_patient and not self.patient_column:
+            raise ValueError("one_row_a_patient needs a patient_column")
         if self.label is None:
             if self.positive:
                 raise ValueError("positive needs a label")
@@ -154,8 +177,8 @@ class Schema(_Fields):
             raise ValueError("the label must be a category with two values or more, no identifier")
         if label.other and not self.positive:
             raise ValueError("a label with other = true needs positive")
-        positive = set(map(value_key, self.positive))
-        listed = set(map(value_key, label.categories))
+        positive = set(map(label.key, self.positive))
+        listed = set(map(label.key, label.categories))
         if not positive <= listed or len(positive) == len(label.levels):
             raise ValueError("positive must hold some of the label's categories, and not all")
         return self

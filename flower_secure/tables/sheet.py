@@ -1,7 +1,8 @@
 """Find the table in a grid: its header, and the rows that hold patients."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import Cells, is_number, name_key
-from flower_secure.tables.formats import TOP_ROWS, RawTable, read_grid
+from flower_secure.tables.formats import read_grid
+from flower_secure.tables.grid import TOP_ROWS, RawTable
 
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
@@ -25,10 +27,21 @@ class Sheet:
     has_header: bool
     separator: str | None
     notes: list[str]
+    labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            places.setdefault(name_key(name), []).append(at)
+        return places
+
+    def count(self, name: str) -> int:
+        """Tell how many columns have this name."""
+        return len(self._places.get(name_key(name), ()))
 
     def column(self, name: str) -> Cells:
-        wanted = name_key(name)
-        found = [i for i, own in enumerate(self.names) if name_key(own) == wanted]
+        found = self._places.get(name_key(name), [])
         if len(found) != 1:
             problem = "more than one column has this name" if found else "there is no such column"
             if not found and not self.has_header:
@@ -47,16 +60,21 @@ class Sheet:
         if marked.any():
             raise FileError(f"{self.place(name, marked)}: {problem}")
 
+    def note(self, name: str, marked: NDArray[np.bool_], what: str) -> None:
+        """Add a note if any row is marked."""
+        if marked.any():
+            self.notes.append(f"{self.place(name, marked)}: {what}")
 
-def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
+
+def read_sheet(path: Path, expected: Collection[str] = (), encoding: str | None = None) -> Sheet:
     """Read a file whose header, if it has one, may hold the expected names.
 
     Columns without a name are called `column_1`, `column_2` and so on.
     """
     # A name that is a number could match a patient's row.
     wanted = {name_key(name) for name in expected if not is_number(name)}
-    grid = read_grid(path, wanted)
-    filled = np.flatnonzero(sum(column.filled() for column in grid.columns))
+    grid = read_grid(path, wanted, encoding)
+    filled = _filled_rows(grid)
     if not len(filled):
         raise FileError(f"{path} has no rows")
     notes = list(grid.notes)
@@ -78,18 +96,28 @@ def read_sheet(path: Path, expected: Collection[str] = ()) -> Sheet:
         used = [i for i, name in enumerate(names) if name or columns[i].filled().any()]
         names, columns = [names[i] for i in used], [columns[i] for i in used]
     names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
-    return Sheet(path, names, columns, body + 1, header is not None, grid.separator, notes)
+    labels = {name_key(name): words for name, words in grid.labels.items()}
+    return Sheet(path, names, columns, body + 1, header is not None, grid.separator, notes, labels)
+
+
+def _filled_rows(grid: RawTable) -> NDArray[np.intp]:
+    filled = np.zeros(len(grid.columns[0].codes) if grid.columns else 0, bool)
+    for column in grid.columns:
+        if (filled := filled | column.filled()).all():
+            break
+    return np.flatnonzero(filled)
 
 
 def _texts(grid: RawTable, rows: NDArray[np.intp]) -> list[list[str]]:
-    columns = [column.texts.iloc[column.codes[rows]].tolist() for column in grid.columns]
+    columns = [column.texts.take(column.codes[rows]).to_pylist() for column in grid.columns]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _find_start(top: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
     """Return the table's first row, and whether that is a header."""
     sizes = [sum(map(bool, row)) for row in top]
-    matches = [len(wanted.intersection(map(name_key, row))) for row in top]
+    words = ((text for text in row if not is_number(text)) for row in top if wanted)
+    matches = [len(wanted.intersection(map(name_key, row))) for row in words]
     if any(matches):
         return max(range(len(top)), key=lambda row: (matches[row], sizes[row])), True
     wide = [row for row, size in enumerate(sizes) if 2 * size > max(sizes)]
@@ -123,8 +151,8 @@ def _check_widths(path: Path, grid: RawTable, rows: NDArray[np.intp]) -> None:
         return
     widths = grid.widths[rows]
     # A separator at the end of every row, or of the header alone, is harmless.
-    first_row = _texts(grid, rows[:1])[0]
-    named = max(number for number, text in enumerate(first_row, 1) if text)
+    backwards = reversed(list(enumerate(grid.columns, 1)))
+    named = next(number for number, column in backwards if column.filled()[rows[0]])
     usual = np.bincount(widths).argmax()
     wrong = (widths != widths[0]) & ((widths != usual) | (widths < named))
     for column in grid.columns[widths[0] :]:
@@ -140,7 +168,7 @@ def _check_widths(path: Path, grid: RawTable, rows: NDArray[np.intp]) -> None:
 def _refuse_totals(path: Path, columns: list[Cells], row: int) -> None:
     for column in columns:
         last = column.codes[-1]
-        if text := column.texts.iloc[last]:
+        if text := column.texts[last].as_py():
             if text.casefold().rstrip(":") in _TOTALS and column.counts()[last] == 1:
                 raise FileError(f"{path}, row {row}: it seems to be a row of totals: remove it")
             return

@@ -3,21 +3,30 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.cells import PACKAGE_MARKS, value_key
 from flower_secure.tables.dates import read_days
+from flower_secure.tables.merging import merge_rows
 from flower_secure.tables.numbers import NumberReader
-from flower_secure.tables.schema import Column, Schema
+from flower_secure.tables.schema import Schema
 from flower_secure.tables.sheet import Sheet, read_sheet
+from flower_secure.tables.values import MISSING as MISSING
+from flower_secure.tables.values import (
+    find_labelled,
+    read_codes,
+    read_numbers,
+    read_patients,
+    read_site_names,
+)
 
-MISSING = -1
-# So many values outside a range, if they are also the majority, point to another unit.
-_MANY_OUTSIDE = 10
+# Fewer rows may be alike by chance.
+_MANY_ALIKE = 20
 
 
 @dataclass(frozen=True)
@@ -87,14 +96,22 @@ class Table:
         codes = self.codes(label.name)
         if not self.schema.positive:
             return codes
-        positive = set(map(value_key, self.schema.positive))
-        return np.array([value_key(level) in positive for level in label.levels], np.int32)[codes]
+        positive = set(map(label.key, self.schema.positive))
+        return np.array([label.key(level) in positive for level in label.levels], np.int32)[codes]
 
     def values(self) -> pd.DataFrame:
         """All that was read of each row, but for its patient and its site."""
         # Adding 0 turns -0 into 0, which is the same value with other bytes.
         numbers = {name: values + 0.0 for name, values in self._numbers.items()}
         return pd.DataFrame({**numbers, **self._codes})
+
+    def is_blank(self) -> NDArray[np.bool_]:
+        """Mark the rows in which every value is missing."""
+        parts = [
+            *map(np.isnan, self._numbers.values()),
+            *(c == MISSING for c in self._codes.values()),
+        ]
+        return np.asarray(np.all(parts, axis=0) | np.zeros(len(self), bool))
 
     def take(self, rows: NDArray[np.intp]) -> "Table":
         return replace(
@@ -134,44 +151,61 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
 
 def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
     """`read_table`, or with `study` as that asks."""
-    sheet = _name_columns(read_sheet(path, [c.name for c in schema.columns]), schema, labelled)
+    sheet = read_sheet(path, [c.name for c in schema.columns], schema.encoding)
+    sheet = _name_columns(sheet, schema, labelled)
     dates = [] if study is None else [schema.column(name) for name in study.dates]
     columns = [c for c in schema.feature_columns if study is None or c.name in study.columns]
     columns = [column for column in columns if column not in dates]
-    if labelled and schema.label:
-        columns.append(schema.label_column)
+    label = schema.label if labelled else None
+    columns += [schema.label_column] if label else []
+    if schema.one_row_a_patient:
+        names = [c.name for c in (*columns, *dates)] + [schema.site_column or ""]
+        sheet = merge_rows(sheet, _patients(sheet, schema), names, schema.missing, label)
     reader = NumberReader(sheet, [c.name for c in columns if c.type == "number"], schema.decimal)
-    numbers, codes = {}, {}
+    numbers, codes, usual = {}, {}, {"", *PACKAGE_MARKS, *map(value_key, schema.missing)}
     for column in [*columns, *dates]:
-        marks = {value_key(mark) for mark in ("", *schema.missing, *column.missing)}
+        marks = usual | set(map(column.key, column.missing))
         if study is not None and column in dates:
-            numbers[column.name] = read_days(sheet, column.name, marks, study.date_layout)
+            layout = study.date_layout or schema.date_format
+            numbers[column.name] = read_days(sheet, column.name, marks, layout)
         elif column.type == "number":
-            numbers[column.name] = _read_numbers(sheet, column, marks, reader, clip=study is None)
+            numbers[column.name] = read_numbers(sheet, column, marks, reader, clip=study is None)
         else:
-            codes[column.name] = _read_codes(sheet, column, marks)
+            codes[column.name] = read_codes(sheet, column, marks)
     patients, sites = np.arange(len(sheet.rows), dtype=np.uint64), None
     if labelled and schema.patient_column:
-        patients = read_patients(sheet, schema.patient_column, schema.missing)
+        patients = _patients(sheet, schema)
     if labelled and schema.site_column:
-        sites = _read_sites(sheet, schema.site_column, schema.missing)
-    unlabelled = np.zeros(len(sheet.rows), dtype=bool)
-    if labelled and schema.label:
-        unlabelled = codes[schema.label_column.name] == MISSING
-        if unlabelled.all():
-            sheet.refuse(schema.label, unlabelled, "no row has a label")
-        _note(sheet, schema.label, unlabelled, "left out, for want of a label")
+        sites = read_site_names(sheet, schema.site_column, schema.missing)
+    is_kept = np.ones(len(sheet.rows), dtype=bool)
+    if label:
+        is_kept = find_labelled(sheet, schema, codes[schema.label_column.name])
+        features = [(numbers | codes)[column.name] for column in columns[:-1]]
+        _refuse_if_alike(sheet, schema, features, is_kept)
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
-    notes = tuple(sheet.notes)
+    notes = tuple(dict.fromkeys(sheet.notes))
     table = Table(schema, path, name, sheet.rows, patients, sites, notes, numbers, codes)
-    return table.take(np.flatnonzero(~unlabelled)) if unlabelled.any() else table
+    return table if is_kept.all() else table.take(np.flatnonzero(is_kept))
 
 
-def read_patients(sheet: Sheet, name: str, missing: tuple[str, ...]) -> NDArray[np.uint64]:
-    """Hash the ids, so that they can be compared between files and are not carried along."""
-    keys = _required_keys(sheet, name, missing, "the patient")
-    hashes: NDArray[np.uint64] = pd.util.hash_array(keys.to_numpy(), categorize=False)
-    return hashes[sheet.column(name).codes]
+def _patients(sheet: Sheet, schema: Schema) -> NDArray[np.uint64]:
+    column = schema.column(str(schema.patient_column))
+    return read_patients(sheet, column.name, schema.missing, column.as_text)
+
+
+def _refuse_if_alike(
+    sheet: Sheet, schema: Schema, features: list[NDArray[Any]], is_kept: NDArray[np.bool_]
+) -> None:
+    if not features or is_kept.sum() < _MANY_ALIKE:
+        return
+    if all(len(pd.unique(values[is_kept])) == 1 for values in features):
+        advice = "check that the file has the schema's columns filled in"
+        if not (is_kept.all() or schema.one_row_a_patient):
+            advice = (
+                "if a patient's features and label are in different rows, as in REDCap's events, "
+                "put one_row_a_patient = true in the schema (--one-row-a-patient)"
+            )
+        raise FileError(f"{sheet.path}: all rows with a label have the same features: {advice}")
 
 
 def _name_columns(sheet: Sheet, schema: Schema, labelled: bool) -> Sheet:
@@ -193,65 +227,3 @@ def _name_columns(sheet: Sheet, schema: Schema, labelled: bool) -> Sheet:
             f"header, and the schema has {len(names)}"
         )
     return replace(sheet, names=names)
-
-
-def _read_numbers(
-    sheet: Sheet, column: Column, marks: set[str], reader: NumberReader, clip: bool
-) -> NDArray[np.float64]:
-    cells = sheet.column(column.name)
-    values = reader.read(column.name)
-    unreadable = np.isnan(values)
-    unreadable[unreadable] = [value_key(text) not in marks for text in cells.texts[unreadable]]
-    advice = "correct it, remove the row if it is no patient, or list the mark under missing"
-    sheet.refuse(column.name, unreadable[cells.codes], f"not a number: {advice}")
-    values[np.isin(values, [float(mark) for mark in marks if is_number(mark)])] = np.nan
-    values = values[cells.codes]
-    low, high = column.bounds
-    outside = (values < low) | (values > high)
-    fault = f"outside the range {low:g} to {high:g}"
-    if outside.sum() > max(_MANY_OUTSIDE, np.isfinite(values).sum() / 2):
-        sheet.refuse(column.name, outside, f"{fault}: check the unit and the missing-value marks")
-    _note(sheet, column.name, outside & clip, f"{fault}, so clipped to it")
-    _note_if_empty(sheet, column, np.isnan(values))
-    return np.clip(values, low, high) if clip else values
-
-
-def _read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int32]:
-    cells = sheet.column(column.name)
-    known = dict.fromkeys(marks, MISSING)
-    known |= {value_key(category): code for code, category in enumerate(column.categories)}
-    other = len(column.categories)
-    codes = np.array([known.get(key, other) for key in cells.value_keys()], np.int32)[cells.codes]
-    unlisted = codes == other
-    fault = "not one of the schema's categories"
-    if not column.other:
-        sheet.refuse(column.name, unlisted, f"{fault}: correct it, list it, or set other = true")
-    _note(sheet, column.name, unlisted, f"{fault}, so counted as other")
-    _note_if_empty(sheet, column, codes == MISSING)
-    return codes
-
-
-def _read_sites(sheet: Sheet, name: str, missing: tuple[str, ...]) -> pd.Categorical:
-    cells = sheet.column(name)
-    keys = _required_keys(sheet, name, missing, "the site")
-    codes, _ = pd.factorize(keys, sort=True)
-    first_spellings = cells.texts.groupby(codes).first()
-    return pd.Categorical.from_codes(codes[cells.codes], first_spellings.tolist())
-
-
-def _required_keys(sheet: Sheet, name: str, missing: tuple[str, ...], role: str) -> pd.Series:
-    cells = sheet.column(name)
-    keys = cells.value_keys()
-    absent = keys.isin(["", *map(value_key, missing)]).to_numpy()
-    sheet.refuse(name, absent[cells.codes], f"{role} is missing: fill it in, or remove the row")
-    return keys
-
-
-def _note(sheet: Sheet, name: str, marked: NDArray[np.bool_], what: str) -> None:
-    if marked.any():
-        sheet.notes.append(f"{sheet.place(name, marked)}: {what}")
-
-
-def _note_if_empty(sheet: Sheet, column: Column, absent: NDArray[np.bool_]) -> None:
-    if absent.all():
-        sheet.notes.append(f"{sheet.path}, column {column.name!r}: every value is missing")

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import Images
 from flower_secure.simulations.images.pictures import read_picture
-from flower_secure.tables.cells import name_key, value_key
-from flower_secure.tables.schema import MISSING_MARKS
+from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
 from flower_secure.tables.sheet import Sheet, read_sheet
 
 FILE, LABEL, PATIENT, SITE = "file", "label", "patient", "site"
@@ -21,7 +20,7 @@ def read_listing(path: Path, labelled: bool) -> Images:
     """Paths are relative to the table's folder."""
     sheet = read_sheet(path, (FILE, LABEL, PATIENT, SITE))
     cells = sheet.column(FILE)
-    captions = cells.texts.to_numpy()[cells.codes].tolist()
+    captions = cells.by_row()
     files = [path.parent / caption.replace("\\", "/") for caption in captions]
     sheet.refuse(FILE, ~cells.filled(), "it names no image")
     version = hashlib.sha256()
@@ -64,7 +63,7 @@ def _has(sheet: Sheet, name: str) -> bool:
 
 def _keys(sheet: Sheet, name: str) -> NDArray[np.str_]:
     cells = sheet.column(name)
-    keys = cells.value_keys().to_numpy(np.str_)[cells.codes]
+    keys = cells.value_keys().astype(np.str_)[cells.codes]
     absent = np.isin(keys, list(map(value_key, MISSING_MARKS)))
     sheet.refuse(name, absent, "it is missing: fill it in, or remove the row")
     return np.asarray(keys)

@@ -29,11 +29,12 @@ from flower_secure.tables.export import as_text
 from flower_secure.tables.features import encode_features
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import parse_schema
-from flower_secure.tables.sheet import read_sheet
+from flower_secure.tables.sheet import Sheet, read_sheet
 from flower_secure.tables.table import Table, read_table
 
 Logits = Callable[[Table], NDArray[np.floating]]
 Columns = list[tuple[str, list[Any]]]
+_BLANK = "no usable feature"
 
 
 def _open(path: Path) -> tuple[dict[str, str], Weights]:
@@ -79,35 +80,42 @@ def score_file(
     copied: Sequence[str] = (),
     backbone: str | None = None,
     show: Callable[[str], object] = print,
+    encoding: str | None = None,
 ) -> tuple[str, Sequence[str]]:
     """Return CSV with a line for each row of `data`, and the notes on reading that file."""
     metadata, weights = _open(saved)
     if IMAGES_KEY in metadata:
         from flower_secure.simulations.models.image_scores import score_images
 
-        more = _copy(data, copied, ["file"])
+        sheet = read_sheet(data, ["file"]) if copied else None
+        more = _copy(sheet, copied, sheet.rows) if sheet else []
         captions, logits, classes = score_images(saved, metadata, weights, data, backbone, show)
-        return _as_csv([("image", list(map(as_text, captions))), *more], logits, classes), ()
+        return _as_csv([("image", list(map(as_text, captions))), *more], logits, classes, []), ()
     if backbone is not None:
         raise SettingError("backbone", backbone, f"left out, since {saved} was trained on none")
     logits_of, schema = load_model(saved, factory)
+    schema = schema.model_copy(update={"encoding": encoding or schema.encoding})
     table = read_table(data, schema, labelled=False)
-    more = _copy(data, copied, [column.name for column in schema.columns])
-    columns = [("row", table.rows.tolist()), *more]
-    return _as_csv(columns, logits_of(table), schema.classes), table.notes
+    columns, notes = [("row", table.rows.tolist())], list(table.notes)
+    if copied:
+        sheet = read_sheet(data, [column.name for column in schema.columns], schema.encoding)
+        columns += _copy(sheet, copied, table.rows)
+    flags: Columns = []
+    if (blank := table.is_blank()).any():
+        flags = [("flag", np.where(blank, _BLANK, "").tolist())]
+        place = f"row {table.rows[blank.argmax()]} and {blank.sum() - 1:,} more"
+        notes.append(
+            f"{data}, {place.removesuffix(' and 0 more')}: {_BLANK}, so the score says nothing"
+        )
+    return _as_csv(columns, logits_of(table), schema.classes, flags), notes
 
 
-def _copy(data: Path, names: Sequence[str], expected: Sequence[str]) -> Columns:
-    if not names:
-        return []
-    cells = map(read_sheet(data, expected).column, names)
-    return [
-        (name, each.texts.map(as_text).to_numpy()[each.codes].tolist())
-        for name, each in zip(names, cells, strict=True)
-    ]
+def _copy(sheet: Sheet, names: Sequence[str], rows: NDArray[np.intp]) -> Columns:
+    places = np.searchsorted(sheet.rows, rows)
+    return [(name, [*map(as_text, sheet.column(name).take(places).by_row())]) for name in names]
 
 
-def _as_csv(columns: Columns, logits: NDArray[Any], classes: Sequence[str]) -> str:
+def _as_csv(columns: Columns, logits: NDArray[Any], classes: Sequence[str], last: Columns) -> str:
     logits = logits.astype(np.float64)
     if logits.shape[1] == 1:
         columns.append(("risk", expit(logits[:, 0]).round(6).tolist()))
@@ -116,6 +124,7 @@ def _as_csv(columns: Columns, logits: NDArray[Any], classes: Sequence[str]) -> s
         columns.append(("class", names[logits.argmax(axis=1)].tolist()))
         for name, chances in zip(classes, softmax(logits, axis=1).T, strict=True):
             columns.append((f"chance of {name}", chances.round(6).tolist()))
+    columns += last
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(as_text(name) for name, _ in columns)

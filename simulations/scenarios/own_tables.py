@@ -17,7 +17,7 @@ from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
 from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
-from flower_secure.tables import limits
+from flower_secure.tables import giveaways, limits
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.patients import NOBODY, count_classes, pool
 from flower_secure.tables.schema import Schema
@@ -56,7 +56,11 @@ def load(settings: Settings) -> Problem:
         names=[site.name for site in sites],
         site_tests=tests,
         notes=[*problem.notes, *_not_covered(settings, schema)],
-        file_notes=[*(note for site in sites for note in site.notes), *warnings],
+        file_notes=[
+            *(note for site in sites for note in site.notes),
+            *warnings,
+            *_draft_notes(schema),
+        ],
     )
 
 
@@ -108,6 +112,12 @@ def _notes(schema: Schema) -> Iterator[str]:
     yield BY_ROW if schema.patient_column is None else BY_PATIENT
     if len(schema.classes) == 2:
         yield f"The risk is that of {schema.label!r} being {schema.classes[1]!r}."
+
+
+def _draft_notes(schema: Schema) -> Iterator[str]:
+    for column in schema.feature_columns:
+        if schema.drafted and column.note == giveaways.WARNING:
+            yield f"{column.note} The column is {column.name!r}: --drop leaves it out."
 
 
 def _not_covered(settings: Settings, schema: Schema) -> Iterator[str]:

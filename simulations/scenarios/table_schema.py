@@ -26,6 +26,7 @@ def run_schema(settings: Settings) -> Schema:
             patient_column=settings.patient_column,
             site_column=settings.site_column,
             drop=split_values(settings.drop),
+            encoding=settings.encoding,
         )
     if schema.label is None:
         raise SettingError("label", None, "the column to predict, since the schema names none")
@@ -38,7 +39,7 @@ def encoding_digest(schema: Schema) -> str:
     What only describes a site's file, such as its missing-value marks, may differ.
     """
     columns = [
-        [name_key(c.name), [*map(value_key, c.categories)], c.model_dump(include=_ENCODING_KEYS)]
+        [name_key(c.name), [*map(c.key, c.categories)], c.model_dump(include=_ENCODING_KEYS)]
         for c in schema.feature_columns
     ]
     classes = [name_key(schema.label_column.name), *map(value_key, schema.classes)]
@@ -56,6 +57,7 @@ def _complete(schema: Schema, settings: Settings, path: Path) -> Schema:
             allowed = f"left unset, or the schema's {fields[role]!r}"
             raise SettingError(role.replace("_", "-"), given, allowed)
         fields[role] = given
+    fields["encoding"] = settings.encoding or schema.encoding
     if positive := split_values(settings.positive):
         if schema.positive and {*map(value_key, positive)} != {*map(value_key, schema.positive)}:
             raise SettingError("positive", settings.positive, "left unset: the schema has others")

@@ -30,6 +30,11 @@ def days(tmp_path, cells, layout=None, marks=("", "na"), ending="csv"):
         ("03/01/2024", "%m/%d/%Y", LEAP_DAY + 1),
         ("29Feb2024", "%d%b%Y", LEAP_DAY),
         ("20240229", "%Y%m%d", LEAP_DAY),
+        *(
+            (text, None, LEAP_DAY)
+            for text in ("20240229", "29FEB2024", "Feb 29, 2024", "29 February 2024")
+        ),
+        ("01MAR2024:06:00:00", None, LEAP_DAY + 1.25),
     ],
 )
 def test_a_date_becomes_days_since_1970(tmp_path, text, layout, expected):
@@ -60,6 +65,7 @@ def test_a_column_without_any_date_is_missing(tmp_path):
         ("2023-02-29", None),
         ("45351", None),
         ("2024", None),
+        ("01-FEB-24", None),
         ("02/29/2024", "%d/%m/%Y"),
         ("today", "%d/%m/%Y"),
     ],

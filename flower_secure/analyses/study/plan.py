@@ -68,6 +68,7 @@ class StudyPlan(BaseModel):
     colluders: Annotated[int, Field(ge=0, le=50_000, strict=True)] = 1
     aggregation: Literal["secret-share", "paillier"] = "secret-share"
     min_cell: Annotated[int, Field(ge=1, strict=True)] = 10
+    encoding: str | None = None
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
     analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=100)]

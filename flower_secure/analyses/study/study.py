@@ -134,6 +134,7 @@ def draft_for(plan: StudyPlan, files: Sequence[Path]) -> Schema:
         files,
         patient_column=plan.patient_column,
         site_column=plan.site_column,
+        encoding=plan.encoding,
         drop=[name for name, role in roles.items() if role == "date"],
         wanted={name: role for name, role in roles.items() if role != "date"},
     )
@@ -151,6 +152,7 @@ def _roles(plan: StudyPlan) -> dict[str, Role]:
 def _with_roles(schema: Schema, plan: StudyPlan) -> Schema:
     """A study has outcomes of its own, so the schema's label is a column like any other."""
     fields: dict[str, Any] = schema.model_dump() | {"label": None, "positive": ()}
+    fields["encoding"] = plan.encoding or schema.encoding
     for role in ("site_column", "patient_column"):
         if (given := getattr(plan, role)) is None:
             continue

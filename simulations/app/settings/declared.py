@@ -77,6 +77,9 @@ class Declared:
     site_column: str | None = _column("Names each row's site.")
     patient_column: str | None = _column("Tells which rows are one patient's. Else ε is per row.")
     drop: str | None = _column("Columns to leave out.", metavar="COL...", join=join_values)
+    encoding: str | None = _of_tables(
+        None, TEXT, "That of the files' text, such as cp1252.", metavar="NAME", shown="UTF-8"
+    )
     skew: float | None = _of_tables(
         None,
         POSITIVE,

@@ -374,6 +374,15 @@ def test_a_file_s_error_stays_at_the_site(deployment, caplog):
     assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
 
 
+def test_a_row_with_no_usable_feature_is_flagged(one_file, tmp_path):
+    new = visits(3, first=5000).astype(object)
+    new.iloc[1] = "NA"
+    scored = command("score", save_pooled(one_file), write(tmp_path / "new.csv", new))
+    flags = [row["flag"] for row in csv.DictReader(scored.stdout.splitlines())]
+    assert flags == ["", "no usable feature", *[""] * 4]
+    assert "row 3: no usable feature" in scored.stderr
+
+
 def test_formulas_stay_text_in_the_scores(staged):
     printed = command("score", save_pooled(staged), staged.data, "--copy", "ward").stdout
     header, *rows = csv.reader(printed.splitlines())
