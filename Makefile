@@ -5,7 +5,11 @@ INSTALLED := .venv/.installed
 .PHONY: demo test test-slow test-all lint bench install
 
 demo: $(INSTALLED)
-	$(BIN)/flower-secure simulate
+	$(BIN)/flower-secure simulate --noise distributed --min-sites 5 --colluders 1 --rounds 25
+	$(BIN)/flower-secure study examples/study/plan.toml --data simulations/data/nhanes.csv --out out/study
+	@echo
+	@echo "The model's report: $(CURDIR)/out/report.html"
+	@echo "The study's report: $(CURDIR)/out/study/report.html"
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -38,8 +39,12 @@ def deployment(folder: Path, nodes: str) -> Iterator[Any]:
     with Federation(folder) as federation:
         sites = []
         for name in NAMES:
-            sites.append(federation.add_site(name, {"secure-policy": str(files.policy(name))}))
+            # The manual's command for our node names a policy in the site's own folder.
+            config = {} if nodes == OURS else {"secure-policy": "policy.toml"}
+            sites.append(federation.add_site(name, config))
             sites[-1].heading = nodes
+            shutil.copytree(files.folder / name, sites[-1].party.folder, dirs_exist_ok=True)
+        shutil.copy(files.passphrase_file, sites[0].party.folder.parent)
         federation.start(*sites)
 
         def run(**config: object) -> list[list[float]]:

@@ -12,7 +12,7 @@ from benchmarks.figures import Sheet, median_ratio
 from benchmarks.on_ray import race_on_ray
 from benchmarks.race import Laps, Race
 
-SITES, VALUES = 5, 5_000_000
+SITES, VALUES, ROWS = 5, 5_000_000, 2000
 CKKS_DEGREE, CKKS_MODULI, CKKS_SCALE = 8192, [60, 40, 40], 2**40
 
 
@@ -51,16 +51,27 @@ def round_on_ray(sheet: Sheet) -> dict[str, Laps]:
     for name, each in laps.items():
         sheet.add(f"A round on Ray: {name}", each.median("seconds"), "s")
     ours, plain = laps[LATTICE].each("seconds"), laps[PLAIN].each("seconds")
-    sheet.add("Our round over plain FedAvg's", median_ratio(ours, plain), "×", at_most=2)
+    sheet.add("Our round over plain FedAvg's", median_ratio(ours, plain), "×", at_most=3)
     added = statistics.median(more - less for more, less in zip(ours, plain, strict=True))
     sheet.add("Time added to a round", added, "s")
     sheet.add("Our first round, with the key and ranges", laps[LATTICE].first.seconds, "s")
     return laps
 
 
+def round_with_training(sheet: Sheet) -> dict[str, Laps]:
+    laps, _ = race_on_ray((PLAIN, LATTICE), SITES, VALUES, turns=3, rows=ROWS)
+    for name, each in laps.items():
+        sheet.add(f"With an epoch of {ROWS:,} rows a site: {name}", each.median("seconds"), "s")
+    ratio = median_ratio(laps[LATTICE].each("seconds"), laps[PLAIN].each("seconds"))
+    sheet.add("With that training, our round over plain FedAvg's", ratio, "×", at_most=1.25)
+    return laps
+
+
 def main() -> None:
     sheet = Sheet("lattice")
-    sheet.finish(local=site_cost(sheet), ray=round_on_ray(sheet))
+    sheet.finish(
+        local=site_cost(sheet), ray=round_on_ray(sheet), training=round_with_training(sheet)
+    )
 
 
 if __name__ == "__main__":

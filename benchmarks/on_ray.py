@@ -21,16 +21,25 @@ server_app = ServerApp()
 
 
 def race_on_ray(
-    contenders: Sequence[str], sites: int, values: int, turns: int, dropped: int = 0
+    contenders: Sequence[str], sites: int, values: int, turns: int, dropped: int = 0, rows: int = 0
 ) -> tuple[dict[str, Laps], Lap | None]:
-    """Return the laps, and one more of the last contender if sites are to drop out."""
+    """Return the laps, and one more of the last contender if sites are to drop out.
+
+    With `rows`, each site first trains a model of that size on so many rows.
+    """
     # The bundle holds no code, so Flower's processes must find this package.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     log: deque[str] = deque(maxlen=40)
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "laps.json")
         config: dict[str, str | int] = {"contenders": ",".join(contenders), "out": str(out)}
-        config |= {"sites": sites, "values": values, "turns": turns, "dropped": dropped}
+        config |= {
+            "sites": sites,
+            "values": values,
+            "turns": turns,
+            "dropped": dropped,
+            "rows": rows,
+        }
         _write_app(Path(folder), config)
         try:
             run_flower_app(Path(folder), config, sites, log.append)

@@ -17,6 +17,8 @@ from flower_secure.flower import envelope
 
 def train(message: Message, context: Context) -> Message:
     model = message.content.array_records["arrays"].to_numpy_ndarrays()
+    if rows := int(context.run_config.get("rows", 0)):
+        workload.train_an_epoch(model, rows)
     arrays = ArrayRecord(workload.trained(model, context.node_id))
     metrics = MetricRecord({"num-examples": workload.weight_of(context.node_id)})
     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)

@@ -18,7 +18,7 @@ def main() -> None:
     for name, each in laps.items():
         sheet.add(f"A round on Ray: {name}", each.median("seconds"), "s")
     ratio = median_ratio(ours.each("seconds"), laps[PLAIN].each("seconds"))
-    sheet.add("Our round over plain FedAvg's", ratio, "×", at_most=4)
+    sheet.add("Our round over plain FedAvg's", ratio, "×", at_most=2.3)
     sheet.add("Our first round, with set-up", ours.first.seconds, "s")
     sheet.add(f"A round in which {dropped} sites drop out", with_dropout.seconds, "s")
     name = f"Its largest error, against the mean of the other {SITES - dropped}"

@@ -1,5 +1,6 @@
 """A generated model and generated updates. With no training, a round is all overhead."""
 
+import math
 from collections.abc import Collection
 
 import numpy as np
@@ -43,3 +44,18 @@ def largest_error(result: Layers, model: Layers, sites: Collection[int]) -> floa
             total += step(layer, position, site) * np.float64(weight_of(site))
         errors.append(np.abs(got - total / weight).max())
     return float(np.max(errors))
+
+
+def train_an_epoch(model: Layers, rows: int) -> None:
+    """Train a network of as many weights. Its result is not sent, so that errors can be checked."""
+    import torch
+
+    width = math.isqrt(sum(layer.size for layer in model) // len(model))
+    layers = [part for _ in model for part in (torch.nn.Linear(width, width), torch.nn.Tanh())]
+    network = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
+    for start in range(0, rows, 32):
+        batch = torch.randn(min(32, rows - start), width)
+        optimizer.zero_grad()
+        torch.autograd.backward(torch.nn.functional.mse_loss(network(batch), batch))
+        optimizer.step()

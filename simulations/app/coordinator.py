@@ -94,7 +94,7 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
     pooled = None
     if problem.sites:
         pooled = _score(problem, problem.model.pooled_weights(pool(problem.sites), settings.seed))
-    summary = summarise(settings, problem, strategy.reports, scores, pooled)
+    summary = summarise(settings, problem, strategy.reports, scores, pooled, grid.run.run_id)
     write_results(folder, _weights(result.arrays), problem.metadata, summary)
     write_report(folder, summary)  # `simulate` then adds what takes the rows.
     announce(*narration.describe_result(problem, scores[-1], pooled))

@@ -8,6 +8,8 @@ from flower_secure.simulations.models.problem import Problem
 from flower_secure.simulations.models.scoring import Score
 from flower_secure.sums.report import RoundReport
 
+_NEAR_CHANCE = 0.55
+
 
 def describe_run(settings: Settings, problem: Problem) -> Iterator[str]:
     aggregation = f"{settings.aggregation} aggregation"
@@ -43,6 +45,8 @@ def describe_result(problem: Problem, last: Score | None, pooled: Score | None) 
         return
     rows = " on generated data" if problem.generated else ""
     yield f"Test AUC {last.auc:.3f}{rows} (pooled data with no privacy: {pooled.auc:.3f})"
+    if last.auc < _NEAR_CHANCE:
+        yield "That is little or no better than chance, which is 0.5"
     if last.mean_risk is None:
         yield f"Accuracy {last.accuracy:.1%} (pooled data with no privacy: {pooled.accuracy:.1%})"
     else:

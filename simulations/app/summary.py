@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.schedule import noise_schedule
 from flower_secure.simulations.app.output import SUMMARY_FORMAT
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import Problem
@@ -51,18 +54,27 @@ def summarise(
     reports: Sequence[RoundReport],
     scores: Sequence[Score | None],
     pooled: Score | None,
+    run: int,
 ) -> dict[str, Any]:
     """`scores` has the test score after each of `reports`, or None without test rows."""
     epsilon, last = epsilon_spent(reports), scores[-1]
     run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})
+    is_for_sites = settings.preset.unit == "site"
     sites_timed = any(report.seconds.get(phase) for report in reports for phase in SITE_PHASES)
     return {
         "format": SUMMARY_FORMAT,
+        "run": str(run),
+        "date": datetime.now().astimezone().date().isoformat(),
+        "trust_level": "pinned" if any(report.names for report in reports) else "open",
         "settings": {key: value for key, value in run_config.items() if key not in LOCAL_PATHS},
         "task": problem.title,
         "generated_data": problem.generated,
         "notes": list(problem.notes),
+        "columns_used": list(problem.columns_used),
+        "columns_left_out": list(problem.columns_left_out),
+        "drafted_schema": problem.drafted_schema,
+        "public_size": settings.num_sites if is_for_sites else problem.recipe.public_size,
         "model_bytes": reports[-1].model_bytes,
         "rounds": sum(report.error is None for report in reports),
         "auc": last and last.auc,
@@ -72,6 +84,7 @@ def summarise(
         "mean_risk": last and last.mean_risk,
         "prevalence": last and last.prevalence,
         "epsilon": epsilon,
+        "epsilon_any_update": _against_any_update(settings) if epsilon and is_for_sites else None,
         "delta": None if epsilon is None else settings.delta,
         "privacy_unit": None if epsilon is None else unit_name(settings, problem),
         "sites": [_site(node, reports) for node in nodes],
@@ -91,6 +104,13 @@ def summarise(
             for done, (report, score) in enumerate(zip(reports, scores, strict=True), start=1)
         ],
     }
+
+
+def _against_any_update(settings: Settings) -> float:
+    """Two updates can lie twice as far apart as one lies from zero."""
+    budget = settings.epsilon, settings.delta
+    multipliers = noise_schedule(*budget, 1.0, settings.turns, schedule=settings.schedule)
+    return spent_epsilon([GaussianEvent(each / 2) for each in multipliers], settings.delta)
 
 
 def _costs(report: RoundReport) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,9 @@ from flower_secure.simulations.launch.superlink import private_superlink
 CONNECT_SECONDS = 10
 # Ray's sockets lie about 85 characters below the temporary folder, and a path may have 103.
 LONGEST_TEMPORARY_ROOT = 16
+# Flower gives this as the status of a simulation whose engine failed. The cause is in its log.
+_NO_CAUSE = "An error was encountered"
+_CAUSE = re.compile(r"An exception occurred !! (.+)")
 
 
 def run_flower_app(
@@ -89,6 +93,7 @@ def launch(
         events = EventFile(home / "events.jsonl")
         environment |= events.environment
         failures: list[Failed] = []
+        causes: list[str] = []
 
         def take_events() -> None:
             for event in events.take():
@@ -97,11 +102,15 @@ def launch(
                 else:
                     on_event(event)
 
+        def note(line: str) -> None:
+            causes.extend(_CAUSE.findall(line))
+            on_line(line)
+
         with private_superlink(home, environment):
-            _stream(command, environment, on_line, take_events)
+            _stream(command, environment, note, take_events)
             if failures:
                 raise RunError(f"the run failed: {failures[0].cause}")
-            _require_completed(environment)
+            _require_completed(environment, causes)
 
 
 def require_ray_head(address: str) -> None:
@@ -142,7 +151,7 @@ def _stream(
         raise RunError(f"flwr run failed: {boxed or last_line(''.join(tail))}")
 
 
-def _require_completed(environment: dict[str, str]) -> None:
+def _require_completed(environment: dict[str, str], causes: list[str]) -> None:
     """Ask for the run's status, because `flwr run` exits with 0 when the app fails."""
     listing = subprocess.run(
         ["flwr", "ls", "--format", "json"], env=environment, capture_output=True, encoding="utf-8"
@@ -153,4 +162,6 @@ def _require_completed(environment: dict[str, str]) -> None:
         raise RunError("Flower's SuperLink did not report how the run ended") from None
     if run["status"] != "finished:completed":
         reason = run["status-details"].removeprefix("Simulation failed with exception: ")
+        if causes and _NO_CAUSE in reason:
+            reason = causes[0]
         raise RunError(f"the run failed: {' '.join(reason.split()) or run['status']}")

@@ -86,6 +86,8 @@ class Problem:
         What a reader of the results must know, one sentence each.
     file_notes
         What was clipped or left out, by file and row. For the terminal, never for the results.
+    columns_used, columns_left_out, drafted_schema
+        For a table: what the model reads, what it does not, and whether the rows gave the schema.
     unit_name
         What ε protects, where that is not the scenario's unit.
     metadata
@@ -103,5 +105,8 @@ class Problem:
     site_tests: Sequence[Patients] = ()
     notes: Sequence[str] = ()
     file_notes: Sequence[str] = ()
+    columns_used: Sequence[str] = ()
+    columns_left_out: Sequence[str] = ()
+    drafted_schema: bool = False
     unit_name: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)

@@ -1,15 +1,18 @@
-"""The models without privacy that a run is compared with, as far as they are quick to train."""
+"""The models that a run is compared with, as far as they are quick to train."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from flower_secure.simulations.app.settings import SUM_NOISES, Settings
 from flower_secure.simulations.models.problem import Problem, Weights
+from flower_secure.simulations.models.scoring import score
 from flower_secure.simulations.report.rehearsal import rehearse
 from flower_secure.tables.patients import pool
 
-MOST_SITES_ALONE = 12
+MOST_SITES_ALONE, MOST_PRIVATE_SITES = 40, 12
+# A site alone has more noise for each patient, so shorter steps may suit it. It gets the better.
+_OWN_RATES = (1.0, 0.25)
 # Work is parameters × training rows × passes. These keep each part to some seconds of one core.
 MOST_WORK_FOR_A_PASS = 5e9
 MOST_WORK_FOR_FEDAVG = 2e10
@@ -18,11 +21,12 @@ MOST_SITE_STEPS = 5000
 
 @dataclass
 class Baselines:
-    """`alone` goes by a site's place in the problem. `left_out` says what is missing, and why."""
+    """Sites go by their place in the problem. `left_out` says what is missing, and why."""
 
     pooled: Weights | None = None
     fedavg: Weights | None = None
     alone: dict[int, Weights] = field(default_factory=dict)
+    private_alone: dict[int, Weights] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
 
 
@@ -43,10 +47,13 @@ def train_baselines(problem: Problem, settings: Settings, parameters: int) -> Ba
     if work * passes <= MOST_WORK_FOR_FEDAVG and len(problem.sites) * passes <= MOST_SITE_STEPS:
         plain = Settings(aggregation="plain", noise="off", rounds=rounds, seed=settings.seed)
         baselines.fedavg = rehearse(problem.sites, problem.model, problem.recipe, plain)
+        if settings.noise != "off" and settings.preset.unit == "patient":
+            own = replace(plain, noise="local", epsilon=settings.epsilon, delta=settings.delta)
+            _train_privately_alone(baselines, problem, own)
     else:
         baselines.left_out.append(
-            "Plain FedAvg would be slow at this size, and is left out. For its score, run again "
-            "with --aggregation plain --noise off."
+            "Plain FedAvg, and each site alone with noise, would be slow at this size, and are "
+            "left out. For the first, run again with --aggregation plain --noise off."
         )
     return baselines
 
@@ -59,12 +66,26 @@ def _train_alone(baselines: Baselines, problem: Problem, seed: int) -> None:
             f"{len(problem.sites)}."
         )
     if len(able) > MOST_SITES_ALONE:
-        able.sort(key=lambda place: -len(problem.sites[place]))
-        able = [able[round(at)] for at in np.linspace(0, len(able) - 1, MOST_SITES_ALONE)]
+        able = _largest(problem, able, MOST_SITES_ALONE)
         baselines.left_out.append(
-            f"Only {MOST_SITES_ALONE} of the {len(problem.sites):,} sites were trained alone, "
-            "evenly spaced from the largest to the smallest."
+            f"Only the largest {MOST_SITES_ALONE} of the {len(problem.sites):,} sites were trained "
+            "alone. They have the least to gain."
         )
     baselines.alone = {
         place: problem.model.pooled_weights(problem.sites[place], seed) for place in able
     }
+
+
+def _train_privately_alone(baselines: Baselines, problem: Problem, settings: Settings) -> None:
+    """Train what a site could publish by itself at the run's ε."""
+    model, recipe, test = problem.model, problem.recipe, problem.test
+    first, last = recipe.learning_rates
+    recipes = [replace(recipe, learning_rates=(first * x, last * x)) for x in _OWN_RATES]
+    for place in _largest(problem, list(baselines.alone), MOST_PRIVATE_SITES):
+        tries = [rehearse([problem.sites[place]], model, each, settings) for each in recipes]
+        aucs = [score(model.logits(each, test.features), test.labels).auc for each in tries]
+        baselines.private_alone[place] = tries[int(np.argmax(aucs))]
+
+
+def _largest(problem: Problem, places: list[int], count: int) -> list[int]:
+    return sorted(sorted(places, key=lambda place: -len(problem.sites[place]))[:count])

@@ -24,12 +24,17 @@ class Rival:
 
 @dataclass(frozen=True)
 class SiteAlone:
-    """A site's own model on all test rows, and on the site's own if there are enough."""
+    """A site's own model on all test rows, and on the site's own if there are enough.
+
+    `share` is the site's of all patients, and `private` its model at the run's ε.
+    """
 
     name: str
     rows: int
     overall: Rival
     at_home: Rival | None
+    share: float
+    private: Rival | None = None
 
 
 @dataclass(frozen=True)
@@ -41,24 +46,32 @@ class Comparison:
     left_out: Sequence[str]
     training_rows: int
     test_rows: int
+    all_sites: int
 
 
 def compare(problem: Problem, weights: Weights, baselines: Baselines) -> Comparison:
     others = [baselines.pooled, baselines.fedavg, *baselines.alone.values()]
+    others += baselines.private_alone.values()
     auc, rivals = _race(problem, _test_rows(problem), weights, [each for each in others if each])
     pooled = None if baselines.pooled is None else rivals.pop(0)
     fedavg = None if baselines.fedavg is None else rivals.pop(0)
+    private = dict(zip(baselines.private_alone, rivals[len(baselines.alone) :], strict=True))
+    patients = [site.count_patients() for site in problem.sites]
     sites = [
         SiteAlone(
             problem.names[place] if problem.names else f"site {place + 1}",
             len(problem.sites[place]),
             overall,
             _at_home(problem, place, weights, own),
+            patients[place] / sum(patients),
+            private.get(place),
         )
-        for (place, own), overall in zip(baselines.alone.items(), rivals, strict=True)
+        for (place, own), overall in zip(baselines.alone.items(), rivals, strict=False)
     ]
     rows = sum(map(len, problem.sites))
-    return Comparison(auc, pooled, fedavg, sites, baselines.left_out, rows, len(problem.test))
+    return Comparison(
+        auc, pooled, fedavg, sites, baselines.left_out, rows, len(problem.test), len(patients)
+    )
 
 
 def _test_rows(problem: Problem) -> Patients:

@@ -1,32 +1,21 @@
 """The report's opening sentences. A difference counts only if its whole interval is on one side."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from flower_secure.simulations.report.guarantee import guarantee
+from flower_secure.simulations.report.verdict import Finding, Summary, Tone
 
 if TYPE_CHECKING:
-    from flower_secure.simulations.report.comparison import Comparison, Rival
+    from flower_secure.simulations.report.comparison import Comparison, Rival, SiteAlone
     from flower_secure.simulations.report.evidence import Evidence
     from flower_secure.simulations.report.leakage.canaries import CanaryAudit
     from flower_secure.simulations.report.leakage.membership import Attack
 
-Summary = Mapping[str, Any]
-Tone = Literal["good", "open", "bad"]
 
-HOLDS_AGAINST = {
-    "local": "everyone, the coordinator included",
-    "distributed": "those who see no more than the secure sum",
-    "central": "those who get the model, but not against the coordinator",
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    question: str
-    answer: str
-    detail: str
-    tone: Tone = "open"
+_SMALL_LOSS = 0.01
+NO_BETTER = "No: it is no better than chance."
 
 
 def findings(summary: Summary, evidence: "Evidence | None") -> list[Finding]:
@@ -34,6 +23,7 @@ def findings(summary: Summary, evidence: "Evidence | None") -> list[Finding]:
         return [guarantee(summary)]
     return [
         benefit(evidence.comparison),
+        *filter(None, [private_benefit(summary, evidence.comparison)]),
         cost(summary, evidence.comparison),
         guarantee(summary),
         leakage(summary, evidence.attack, evidence.control_attack, evidence.canaries),
@@ -49,26 +39,58 @@ def caveats(summary: Summary) -> Iterator[str]:
 
 
 def benefit(comparison: "Comparison") -> Finding:
-    question, sites = "Is the joint model better than a site's own?", comparison.sites
+    question, sites = (
+        "Is the joint model better than one that a site keeps to itself?",
+        comparison.sites,
+    )
     detail = f"Its AUC on the test rows is {comparison.auc.value:.3f}."
+    if comparison.auc.side_of(0.5) <= 0:
+        return Finding(question, NO_BETTER, f"{detail} A coin toss scores 0.5.", "bad")
     if not sites:
         return Finding(question, "Not measured.", f"{detail} No site was trained alone.")
     overall = [site.overall for site in sites]
-    detail += f" Against sites that train alone, with no privacy, {_tally(overall)}."
+    detail += f" Against sites that train alone, with no noise, {_tally(overall)}."
     if at_home := [site.at_home for site in sites if site.at_home]:
         detail += f" On their own test rows, {_tally(at_home)}."
-    better, _, worse = _count_sides(overall)
-    if worse:
-        answer = f"For {better} of {len(sites)} sites, and worse for {worse}."
-        if not better:
-            answer = f"Not clearly for any site, and worse for {worse}."
-        return Finding(question, "No." if worse == len(sites) else answer, detail, "bad")
-    if not better:
-        return Finding(question, "The test rows cannot tell.", detail)
-    if _count_sides(at_home)[2]:
+    answer, tone = _answer(sites, overall, comparison.all_sites)
+    if tone == "good" and _count_sides(at_home)[2]:
         return Finding(question, "Overall, but not on every site's own rows.", detail)
-    answer = "Yes." if better == len(sites) else f"For {better} of {len(sites)} sites."
-    return Finding(question, answer, detail, "good")
+    return Finding(question, answer, detail, tone)
+
+
+def private_benefit(summary: Summary, comparison: "Comparison") -> Finding | None:
+    question = "Is it better than what a site could publish alone?"
+    sites = [site for site in comparison.sites if site.private]
+    if not (rivals := [site.private for site in sites if site.private]):
+        return None
+    aucs = [rival.auc.value for rival in rivals]
+    detail = (
+        f"Alone, at the same ε of {summary['epsilon']:.3g}, the sites' models score from "
+        f"{min(aucs):.3f} to {max(aucs):.3f}. Against them {_tally(rivals)}."
+    )
+    if comparison.auc.side_of(0.5) <= 0:
+        return Finding(question, NO_BETTER, detail, "bad")
+    answer, tone = _answer(sites, rivals, comparison.all_sites)
+    return Finding(question, answer, detail, tone)
+
+
+def _answer(
+    sites: Sequence["SiteAlone"], rivals: Sequence["Rival"], total: int
+) -> tuple[str, Tone]:
+    """A count of sites alone would let many small ones outvote those with most of the patients."""
+    better, _, worse = _count_sides(rivals)
+    sides = [(site.share, rival.gain.side_of(0)) for site, rival in zip(sites, rivals, strict=True)]
+    gaining, losing = (sum(share for share, side in sides if side == own) for own in (1, -1))
+    if total in (better, worse):
+        return ("Yes, for every site.", "good") if better else ("No.", "bad")
+    of = f"of {total:,} sites" if len(sites) == total else f"of the {len(sites)} sites compared"
+    lost = f"worse for {worse}{f' {of}' * (not better)}, with {losing:.0%} of the patients"
+    if not better:
+        return (f"No: it is {lost}.", "bad") if worse else ("The test rows cannot tell.", "open")
+    won = f"For {better} {of}, with {gaining:.0%} of the patients"
+    if worse:
+        return f"{won}; {lost}.", "bad"
+    return f"{won}.", "good" if gaining > 0.5 else "open"
 
 
 def cost(summary: Summary, comparison: "Comparison") -> Finding:
@@ -87,27 +109,13 @@ def cost(summary: Summary, comparison: "Comparison") -> Finding:
         detail += f" Federated training with no privacy gives {comparison.fedavg.auc.value:.3f}."
     if gain.side_of(0) < 0:
         lost = f"{-gain.value:.3f}" if gain.value <= -0.0005 else "under 0.001"
-        return Finding(question, f"The model is worse, by {lost} of AUC.", detail, "bad")
+        tone: Tone = "bad" if gain.value < -_SMALL_LOSS else "open"
+        return Finding(question, f"The model is worse, by {lost} of AUC.", detail, tone)
+    if comparison.auc.side_of(0.5) <= 0:
+        return Finding(question, "The model is no better than chance.", detail, "bad")
     if gain.side_of(0) > 0:
         return Finding(question, "Nothing: it beat the pooled model.", detail, "good")
     return Finding(question, "No loss that the test rows can show.", detail)
-
-
-def guarantee(summary: Summary) -> Finding:
-    question, settings = "What is guaranteed?", summary["settings"]
-    plain = settings["aggregation"] == "plain"
-    sees = "every site's update" if plain else "only sums of the sites' updates"
-    detail = f"The coordinator saw {sees}."
-    if not plain and len(summary["sites"]) == 2:
-        detail += " With two sites, each can work out the other's update."
-    if summary["epsilon"] is None:
-        answer = "Nothing about the model: it had no noise, and may reveal patients."
-        return Finding(question, answer, detail, "bad")
-    answer = (
-        f"ε = {summary['epsilon']:.3g}, δ = {summary['delta']:g}, per {summary['privacy_unit']}."
-    )
-    detail = f"This holds against {HOLDS_AGAINST[settings['noise']]}. {detail}"
-    return Finding(question, answer, detail, "open" if plain else "good")
 
 
 def leakage(

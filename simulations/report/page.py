@@ -9,8 +9,10 @@ from flower_secure import __version__
 from flower_secure.files import write_output
 from flower_secure.simulations.app.output import REPORT_FILE
 from flower_secure.simulations.overhead.units import duration, size
-from flower_secure.simulations.report.findings import HOLDS_AGAINST, Summary, caveats, findings
+from flower_secure.simulations.report.findings import caveats, findings
+from flower_secure.simulations.report.guarantee import holds_against
 from flower_secure.simulations.report.trust import parties
+from flower_secure.simulations.report.verdict import Summary
 
 if TYPE_CHECKING:
     from flower_secure.simulations.report.comparison import Rival
@@ -33,7 +35,7 @@ def write_report(folder: Path, summary: Summary, evidence: "Evidence | None" = N
         findings=findings(summary, evidence),
         caveats=list(caveats(summary)),
         parties=parties(summary),
-        holds_against=HOLDS_AGAINST,
+        holds_against=holds_against(summary),
         version=__version__,
         **({} if evidence is None else _measured(evidence)),
     )
@@ -51,11 +53,12 @@ def _measured(evidence: "Evidence") -> dict[str, Any]:
     rivals = [each for each in (comparison.pooled, comparison.fedavg, *at_sites) if each]
     aucs = [comparison.auc, *(rival.auc for rival in rivals)]
     at_home = [site.at_home for site in comparison.sites if site.at_home]
+    private = [site.private for site in comparison.sites if site.private]
     return {
         "roc": roc_chart(evidence.qualities),
         "calibration": calibration_chart(evidence.qualities),
         "auc_scale": (min(a.low for a in aucs) - 0.005, max(a.high for a in aucs) + 0.005),
-        "gain_scales": (_around_zero(at_sites), _around_zero(at_home)),
+        "gain_scales": [*map(_around_zero, (at_sites, at_home, private))],
         "false_alarm_rates": FALSE_ALARM_RATES,
     }
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 from sklearn.calibration import calibration_curve
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, roc_curve
 
 FALSE_POSITIVE_RATES = np.linspace(0, 1, 51)
@@ -27,6 +28,8 @@ class Quality:
         Counts, with a row for each true class.
     threshold
         The risk above which a row is called positive. None with more than two classes.
+    slope
+        That of a logistic fit of the outcome on the logit. None with more classes, or equal logits.
     """
 
     true_positive_rates: NDArray[Any]
@@ -34,6 +37,7 @@ class Quality:
     observed: NDArray[Any]
     confusion: list[list[int]]
     threshold: float | None
+    slope: float | None
 
 
 def assess(logits: NDArray[Any], labels: NDArray[Any]) -> Quality:
@@ -54,7 +58,20 @@ def assess(logits: NDArray[Any], labels: NDArray[Any]) -> Quality:
     )
     classes = np.arange(max(2, logits.shape[1]))
     confusion = confusion_matrix(labels, called.astype(np.intp), labels=classes)
-    return Quality(np.mean(curves, axis=0), predicted, observed, confusion.tolist(), threshold)
+    return Quality(
+        np.mean(curves, axis=0),
+        predicted,
+        observed,
+        confusion.tolist(),
+        threshold,
+        _slope(logits, labels),
+    )
+
+
+def _slope(logits: NDArray[Any], labels: NDArray[Any]) -> float | None:
+    if logits.shape[1] > 1 or not (spread := logits.std()):
+        return None
+    return float(LogisticRegression(C=1e6).fit(logits / spread, labels).coef_[0, 0] / spread)
 
 
 def _roc(positive: NDArray[Any], scores: NDArray[Any]) -> NDArray[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flower_secure.simulations.app.settings import SUM_NOISES
-from flower_secure.simulations.report.findings import Summary
+from flower_secure.simulations.report.verdict import Summary
 
 
 class Party(NamedTuple):
@@ -16,6 +16,7 @@ class Party(NamedTuple):
 def parties(summary: Summary) -> Iterator[Party]:
     settings = summary["settings"]
     aggregation, noise = settings["aggregation"], settings["noise"]
+    is_pinned = summary.get("trust_level") == "pinned"
     if aggregation == "plain":
         saw, trusted = "Every site's update and weight", "To keep the updates to itself"
     else:
@@ -23,6 +24,8 @@ def parties(summary: Summary) -> Iterator[Party]:
         if noise not in SUM_NOISES:
             saw += ", and rough counts of the updates' magnitudes"
         trusted = "To follow the protocol, and hand out the sites' keys unchanged"
+        if is_pinned:
+            trusted = "Not with the updates: the sites check its requests against their roster"
     if noise == "central":
         trusted += "; to add the noise, and reveal no sum without it"
     yield Party("The coordinator", saw, trusted)
@@ -39,8 +42,10 @@ def parties(summary: Summary) -> Iterator[Party]:
 
     if aggregation == "paillier":
         trusted = "To forget the key, and not side with the coordinator"
-        yield Party("The dealer, one of the sites", "The whole key, while making it", trusted)
-        enough = "a majority" if settings["threshold"] == "auto" else settings["threshold"]
+        dealer = "The dealer, at the key ceremony" if is_pinned else "The dealer, one of the sites"
+        yield Party(dealer, "The whole key, while making it", trusted)
+        usual = "the ceremony's threshold" if is_pinned else "a majority"
+        enough = usual if settings["threshold"] == "auto" else settings["threshold"]
         trusted = f"That fewer than {enough} of them side with the coordinator"
         yield Party("The key holders", "A share of the key, and the encrypted sum", trusted)
     if settings["scheme"] == "lattice":

@@ -52,6 +52,7 @@ def load(source: Source) -> Problem:
         recipe=RECIPE,
         names=[f"site {number + 1}" for number in range(source.sites)],
         site_tests=deal(test, source.sites),
+        columns_used=list(SCALES),
         metadata={"scales": json.dumps(SCALES)},
     )
 

@@ -67,6 +67,8 @@ def load(settings: Settings) -> Problem:
 def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
     if not feature_names(schema):
         raise FileError("the schema leaves no number or category to learn from")
+    used = [column.name for column in schema.feature_columns]
+    read = {*used, schema.label_column.name}
     return Problem(
         title=f"Predicting {schema.label!r} from your tables",
         generated=False,
@@ -75,6 +77,9 @@ def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
         model=table_model(settings.model, schema),
         recipe=table_recipe(settings, size),
         classes=schema.classes,
+        columns_used=used,
+        columns_left_out=[c.name for c in schema.columns if c.name not in read],
+        drafted_schema=schema.drafted,
         unit_name=None if schema.patient_column else "row at one site",
         notes=list(_notes(schema)),
         metadata={

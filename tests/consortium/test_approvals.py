@@ -191,6 +191,7 @@ def test_a_training_spends_its_approved_epsilon_once(parties):
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
     coordinate(grid_for(parties, job), replace(job.settings, **own))
+    assert "at the pinned level" in (parties.folder / "out/report.html").read_text(encoding="utf-8")
     with pytest.raises(RoundError, match="3 × approval-used"):
         coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert 0.49 < parties.statement("north").epsilon <= 0.5

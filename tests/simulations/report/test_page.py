@@ -14,6 +14,7 @@ from flower_secure.simulations.overhead.units import size
 from flower_secure.simulations.report.baselines import train_baselines
 from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios.loading import load_problem
+from tests.grid import RUN
 from tests.simulation_grid import grid_for
 
 HOSTILE = ["<script>alert(1)</script>", "=1+1", "$\\frac{$ {{7*7}}"]
@@ -56,6 +57,9 @@ def test_a_private_run_gets_every_section_in_one_file_and_keeps_its_model(tmp_pa
     assert f"no privacy gives {summary['pooled_auc']:.3f}" in page.text
     for words in ("Plain FedAvg", "site 3 alone", "200 of 200", "not covered by ε", "Confusion"):
         assert words in page.text
+    for words in (f"Run {RUN} · 20", "calibration slope is", "publish alone", "Used: age, male"):
+        assert words in page.text
+    assert f"{len(problem.sites[0]):,}" not in page.text
     assert [link[:11] for link in page.links] == ["data:image/"] * 2
     assert not page.tags & {"script", "link", "iframe"}
     assert "url(" not in page.text
@@ -83,10 +87,15 @@ def test_names_from_a_table_stay_text(tmp_path):
 
 @pytest.mark.slow
 def test_a_report_on_many_devices_says_what_it_leaves_out(tmp_path):
-    problem, settings = run(tmp_path, scenario="iot", sites=14, noise="off", dropout=0.0)
+    problem, settings = run(tmp_path, scenario="iot", sites=42, noise="off", dropout=0.0)
     complete_report(tmp_path, problem, settings, leakage_audit=True)
     text = Page(tmp_path).text
-    for words in ("data are generated", "Only 12 of the 14", "protects whole devices", "no noise"):
+    for words in (
+        "data are generated",
+        "largest 40 of the 42",
+        "protects whole devices",
+        "no noise",
+    ):
         assert words in text
 
 
