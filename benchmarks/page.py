@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/performance.md from the figures in out/bench/."""
+"""Rewrite the tables of docs/explanation/performance.md from the figures in out/bench/."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import sys
 
 from benchmarks.figures import BENCHMARKS, OUT, ROOT, Figure
 
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs/explanation/performance.md"
 
 
 def replace_block(page: str, name: str, lines: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""From a hospital's own files to arrays. docs/tables.md describes each step."""
+"""From a hospital's own files to arrays. docs/reference/tables.md describes each step."""
 
 from flower_secure.tables.features import encode_features, feature_names
 from flower_secure.tables.schema import Schema

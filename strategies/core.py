@@ -65,8 +65,8 @@ class StrategyCore(Generic[Wrapped]):
     min_sites
         No sum of fewer sites is opened. By default, more than half of the cohort.
     bits
-        Bits for each value of a site, with unbiased rounding. By default, as many as keep the
-        mean within 1e-6.
+        Bits for each value of a site, from 8 to 44, with unbiased rounding. By default, as many as
+        keep the mean within 1e-6.
     keep
         The share of each weight matrix that is sent in a round. The rest follows in later ones.
     noise
@@ -94,7 +94,7 @@ class StrategyCore(Generic[Wrapped]):
         For each metric whose largest and smallest value you want: (lowest, highest, step). They
         come back as NAME-max and NAME-min, if every site allows the name.
     timeout
-        Seconds to wait in one exchange.
+        Seconds to wait in one exchange. `start(timeout=...)` replaces it.
     checkpoint
         A file to write after each round.
     resume

@@ -44,7 +44,7 @@ EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
 class SecureStrategy(StrategyCore[Strategy], Strategy):
-    """Wraps a strategy in the protocol that `protocol` names. `StrategyCore` has the parameters."""
+    """The general form of the secure strategies, in which `protocol` names the protocol."""
 
     _default, _base, _hook = FedAvg, Strategy, "aggregate_train"
 
@@ -157,9 +157,8 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         Raises RoundError if it cannot be opened.
         """
         mean = self._averaging(grid, self._query(grid, config, everyone)).run()
-        return MetricRecord(
-            {shown(n): x for n, x in mean.metrics.items()} | {Keys.weight: mean.weight}
-        )
+        totals = {shown(name): value for name, value in mean.metrics.items()}
+        return MetricRecord({**totals, Keys.weight: mean.weight})
 
     def add_up(
         self,
@@ -241,7 +240,7 @@ def _as_replies(driver: Driver[Mean], means: Sequence[Mean]) -> list[Message]:
     for site, mean in zip(driver.report.counted, means, strict=False):
         metrics = {name: value for name, value in mean.metrics.items() if not parts_of(name)}
         own: dict[str, Any] = {
-            keys.metrics: MetricRecord(metrics | {work.keys.weight: mean.weight})
+            keys.metrics: MetricRecord({**metrics, work.keys.weight: mean.weight})
         }
         if work.purpose == TRAIN:
             names = [name for name in mean.tensors if not parts_of(name)]

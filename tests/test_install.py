@@ -94,14 +94,31 @@ def wheel(source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def environment(wheel, tmp_path_factory):
-    """A new environment with the wheel, which borrows this one's other packages."""
-    folder = tmp_path_factory.mktemp("environment")
+    return environment_with(wheel, tmp_path_factory.mktemp("environment"))
+
+
+@pytest.fixture(scope="module")
+def environment_from_git(source, tmp_path_factory):
+    clone = shutil.copytree(
+        source,
+        tmp_path_factory.mktemp("git") / "repository",
+        ignore=shutil.ignore_patterns("build", "*.egg-info"),
+    )
+    shutil.copy(ROOT / ".gitignore", clone)
+    git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "--message", "All"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    return environment_with(f"git+{clone.as_uri()}", tmp_path_factory.mktemp("environment"))
+
+
+def environment_with(package, folder):
+    """Make a new environment, which borrows this one's other packages."""
     venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
-    pip("--python", python, "install", wheel)
     # The .pth files in a folder that is added this way are not run, so no editable install is.
     (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
+    pip("--python", python, "install", "--no-build-isolation", "--ignore-installed", package)
     # Flower starts its parts by name, and this environment's would see the checkout.
     for entry in distribution("flwr").entry_points.select(group="console_scripts"):
         script = folder / "bin" / entry.name
@@ -141,7 +158,12 @@ def test_the_environment_cannot_see_the_checkout(environment, tmp_path):
     )
 
 
-def test_simulate_runs_from_another_folder(environment, tmp_path):
+@pytest.mark.parametrize("installed", ["environment", "environment_from_git"])
+def test_simulate_and_study_run_from_another_folder(installed, request, tmp_path):
+    environment, data = request.getfixturevalue(installed), ROOT / "simulations/data/nhanes.csv"
+    plan = ROOT / "examples/study/plan.toml"
+    run(environment, tmp_path, "flower-secure", "study", plan, "--data", data, "--out", "study")
+    assert "Methods" in (tmp_path / "study/report.html").read_text(encoding="utf-8")
     run(environment, tmp_path, "flower-secure", "simulate", "--rounds", "2", "--sites", "3")
     out = tmp_path / "out"
     assert json.loads((out / "summary.json").read_bytes())["rounds"] == 2

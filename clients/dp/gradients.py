@@ -9,13 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from opacus.grad_sample import GradSampleModule
-from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
-from opacus.layers import DPGRU, DPLSTM, DPRNN
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
+
+from flower_secure.clients.dp.opacus_parts import (
+    DPGRU,
+    DPLSTM,
+    DPRNN,
+    GradSampleModule,
+    ft_compute_per_sample_gradient,
+    prepare_layer,
+)
 
 _FORMULAS = GradSampleModule.GRAD_SAMPLERS
 

@@ -3,10 +3,10 @@
 from typing import NoReturn
 
 import torch
-from opacus.grad_sample.gsm_base import AbstractGradSampleModule
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flower_secure.clients.dp.opacus_parts import AbstractGradSampleModule
 from flower_secure.clients.dp.trained import frozen_layers
 from flower_secure.errors import Refusal, SettingError
 

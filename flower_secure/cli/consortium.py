@@ -100,7 +100,7 @@ def serve(
     if systemd:
         from flower_secure.consortium.systemd import unit
 
-        words = ["consortium", "serve", own.folder, *(["--listen", listen] if listen else [])]
+        words = ["consortium", "serve", str(own.folder), *(["--listen", listen] if listen else [])]
         return echo(unit("flower-secure SuperLink", words))
     from flower_secure.consortium import serving
 

@@ -5,7 +5,7 @@ the message's head.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Self, cast
 
@@ -33,7 +33,7 @@ from flower_secure.flower.task_identity import send_as
 class _Packed:
     def to_bytes(self) -> bytes:
         """Write the fields."""
-        return cast(bytes, msgpack.packb([vars(self)[name] for name in self.__match_args__]))
+        return cast(bytes, msgpack.packb([vars(self)[each.name] for each in fields(self)]))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -19,7 +19,7 @@ _log = logging.getLogger("flwr.secure")
 def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
     """Name the metrics of these records for the sum."""
     return {
-        qualified(kind, name, own): value
+        qualified(kind, name, own): cast(float, value)
         for name, record in records.items()
         if isinstance(record, MetricRecord)
         for own, value in record.items()
@@ -28,7 +28,7 @@ def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
 
 def further_arrays(records: Mapping[str, Any]) -> dict[str, Tensor]:
     """Name the arrays of these records for the sum. One that is not numbers stays at the site."""
-    arrays = {}
+    arrays: dict[str, Tensor] = {}
     for name, record in records.items():
         try:
             tensors = to_model(record) if isinstance(record, ArrayRecord) else {}

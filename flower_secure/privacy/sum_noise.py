@@ -17,7 +17,7 @@ from flower_secure.setting_checks import (
 
 @dataclass(frozen=True, kw_only=True)
 class SumNoise:
-    """What `SiteNoise` and `PatientNoise` have in common.
+    """`SiteNoise` and `PatientNoise` have these settings in common.
 
     Parameters
     ----------

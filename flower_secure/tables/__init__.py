@@ -1,1 +1,1 @@
-"""A hospital's files, read against a schema. docs/tables.md describes each step."""
+"""A hospital's files, read against a schema. docs/reference/tables.md describes each step."""

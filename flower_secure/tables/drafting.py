@@ -66,11 +66,11 @@ def draft_schema(
     spelled = {name_key(name): name for name in sheets[0].names}
     roles = {role: name and spelled[name_key(name)] for role, name in roles.items()}
     settled = {spelled[name_key(name)]: unused("Dropped on request.") for name in drop}
-    for key, name in spelled.items():
-        if sheets[0].count(name) > 1:
-            settled[name] = unused("Several columns have this name, so none of them is read.")
+    for key, each in spelled.items():
+        if sheets[0].count(each) > 1:
+            settled[each] = unused("Several columns have this name, so none of them is read.")
         elif one_row_a_patient and key.removeprefix("redcap ") in _OF_A_ROW:
-            settled[name] = unused("Differs among a patient's rows, which are merged.")
+            settled[each] = unused("Differs among a patient's rows, which are merged.")
     patients = None
     if name := roles["patient_column"]:
         as_text = any(sheet.column(name).merged_codes().any() for sheet in sheets)

@@ -37,7 +37,7 @@ class _Fields(BaseModel):
 
 
 class Column(_Fields):
-    """One column. docs/tables.md explains each key."""
+    """One column. docs/reference/tables.md explains each key."""
 
     name: Annotated[str, Field(min_length=1)]
     type: Literal["number", "category", "text", "unused"]

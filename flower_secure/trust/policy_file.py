@@ -43,7 +43,7 @@ class DPTable(_Table):
 
 
 class PolicyFile(_Table):
-    """The file as it is written. docs/keys.md explains each key."""
+    """The file as it is written. docs/reference/keys.md explains each key."""
 
     format: int
     roster: _Text

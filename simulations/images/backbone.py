@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.extras import import_extra
-from flower_secure.simulations.images.collection import Images
+from flower_secure.simulations.images.collection import Images, Picture
 
 _CONFIG, _PREPARATION, _WEIGHTS = "config.json", "preprocessor_config.json", "*.safetensors"
 _IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
@@ -62,7 +62,7 @@ class Backbone:
     @cached_property
     def width(self) -> int:
         """The number of features of an image."""
-        return self._describe([np.zeros((1, 1, 1), np.float32)]).shape[1]
+        return len(self._describe([np.zeros((1, 1, 1), np.float32)])[0])
 
     def features(self, images: Images) -> NDArray[np.float32]:
         """Give a row of length 1 for each image, which depends on that image alone."""
@@ -75,11 +75,11 @@ class Backbone:
                 bar.update(len(places))
         return rows
 
-    def _describe(self, pictures: Any) -> NDArray[np.float32]:
+    def _describe(self, pictures: Iterable[Picture]) -> NDArray[np.float32]:
         import torch
         from torch.nn.functional import interpolate, normalize
 
-        def resized(picture: NDArray[np.float32]) -> torch.Tensor:
+        def resized(picture: Picture) -> torch.Tensor:
             planes = torch.from_numpy(picture).permute(2, 0, 1)[None]
             square = interpolate(planes, self._side, mode="bilinear", antialias=True)
             return torch.as_tensor(square).expand(1, 3, -1, -1)

@@ -31,7 +31,7 @@ def read_picture(path: Path) -> Picture:
         raise FileError(f"{path} cannot be read as an image: {reason}") from None
     if not np.isfinite(values).all():
         raise FileError(f"{path} has pixels that are not numbers")
-    return np.atleast_3d(values).astype(np.float32)
+    return np.asarray(np.atleast_3d(values), np.float32)
 
 
 def _read_photograph(path: Path) -> NDArray[Any]:

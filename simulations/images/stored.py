@@ -2,6 +2,7 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -29,7 +30,7 @@ def features_of(images: Images, backbone: Backbone, folder: Path | None) -> NDAr
 
 def store(path: Path, rows: Patients, encoding: str) -> None:
     """Write rows for their owner's eyes alone. Patients become numbers."""
-    arrays = {"features": rows.features, "labels": rows.labels}
+    arrays: dict[str, NDArray[Any]] = {"features": rows.features, "labels": rows.labels}
     if rows.ids is not None:
         arrays["patients"] = np.unique(rows.ids, return_inverse=True)[1]
     make_folder(path.parent)

@@ -32,7 +32,7 @@ _SITES_TO_SHARE_NOISE = 5
 
 @dataclass(frozen=True)
 class Situation:
-    """What `flower-secure advise` is told. docs/overhead.md explains each field."""
+    """What `flower-secure advise` is told. docs/how-to/overhead.md explains each field."""
 
     sites: int
     values: int
@@ -161,7 +161,7 @@ def _choose(situation: Situation, seconds: Mapping[str, float]) -> tuple[str, st
         method = LATTICE
         scheme = (
             f"The packed scheme would take {duration(seconds[PACKED])} a round. The lattice "
-            "scheme adds the Ring-LWE assumption: see docs/security.md before you accept it."
+            "scheme adds the Ring-LWE assumption: see docs/explanation/security.md first."
         )
     if situation.homomorphic:
         return method, f"Homomorphic encryption is required. {scheme}"
@@ -176,7 +176,7 @@ def _trust_reasons(situation: Situation, setup: Setup) -> Iterator[str]:
         dealt = "" if method == SECRET_SHARE else " and a key dealt in a ceremony"
         yield (
             "An untrusted coordinator could substitute keys or invent sites, so the sites need "
-            f"the pinned level of trust, with a roster{dealt}: see docs/consortium.md."
+            f"the pinned level of trust, with a roster{dealt}: see docs/tutorials/consortium.md."
         )
         quorum = Shape(setup, pinned=True).pinned_quorum
         too_few = " That is more than this dropout leaves." * (quorum > situation.survivors)

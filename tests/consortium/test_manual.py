@@ -1,4 +1,4 @@
-"""docs/consortium.md as it stands, for three hospitals on loopback, and then what may go wrong."""
+"""docs/tutorials/consortium.md, for three hospitals on loopback, and what may then go wrong."""
 
 import json
 import os
@@ -24,18 +24,13 @@ from flower_secure.trust.passphrase import VARIABLE
 from tests.consortium.parties import NAMES
 from tests.consortium_files import PASSPHRASE
 from tests.deployment.federation import PATIENCE_SECONDS, Process
+from tests.tutorials import pattern_of
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/consortium.md").read_text(encoding="utf-8")
+MANUAL = (ROOT / "docs/tutorials/consortium.md").read_text(encoding="utf-8")
 APP = ROOT / "tests/consortium/app"
-
-
-def pattern_of(line):
-    """Hashes, figures and folders differ from run to run."""
-    parts = re.split(r"/srv|\b[0-9a-f]{12,}\b|\d[\d,.]*\d|\d", line)
-    return r"\S+".join(map(re.escape, parts))
 
 
 class Manual:

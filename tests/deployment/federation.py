@@ -1,4 +1,4 @@
-"""A real SuperLink and SuperNodes on loopback, set up by the commands of docs/deployment.md.
+"""A real SuperLink and SuperNodes on loopback, set up by the commands of docs/how-to/deployment.md.
 
     with Federation(folder) as federation:
         sites = [federation.add_site(name, {"weight": 10}) for name in ("a", "b", "c")]

@@ -1,10 +1,11 @@
-"""The shell commands of docs/deployment.md and docs/consortium-by-hand.md."""
+"""The shell commands of docs/how-to/deployment.md and docs/how-to/consortium-by-hand.md."""
 
 import re
 from pathlib import Path
 
 PAGES = [
-    Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "consortium-by-hand.md")
+    Path(__file__).parents[2] / "docs/how-to" / name
+    for name in ("deployment.md", "consortium-by-hand.md")
 ]
 
 

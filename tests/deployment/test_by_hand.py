@@ -1,4 +1,4 @@
-"""docs/consortium-by-hand.md, from the first command to the last."""
+"""docs/how-to/consortium-by-hand.md, from the first command to the last."""
 
 import json
 import re

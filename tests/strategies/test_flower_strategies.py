@@ -29,7 +29,7 @@ from tests.grid import (
 
 CLIENT_SIDE = "DifferentialPrivacyClientSideFixedClipping"
 SECURE = {message_api: SecretShareStrategy, legacy_api: legacy.SecretShareStrategy}
-DOCS = (Path(__file__).parents[2] / "docs/strategies.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/reference/strategies.md").read_text()
 ROWS = re.findall(r"^\| `(\w+)` \| (both|message|legacy) \| (wrapped|refused) \|", DOCS, re.M)
 DOCUMENTED = {
     (api, name): verdict

@@ -23,7 +23,7 @@ _MOST_CELLS, _MOST_NUMBERS = 1 << 16, 1000
 
 
 class DescribeOptions(StudyOptions):
-    """docs/describe.md explains each key."""
+    """docs/reference/describe.md explains each key."""
 
     columns: tuple[str, ...] = ()
     by: str | None = None

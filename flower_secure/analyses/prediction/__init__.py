@@ -1,1 +1,4 @@
-"""A risk model for a yes-or-no outcome, validated at the sites. docs/prediction.md explains it."""
+"""A risk model for a yes-or-no outcome, validated at the sites.
+
+See docs/reference/prediction.md.
+"""

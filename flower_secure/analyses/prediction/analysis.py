@@ -32,7 +32,7 @@ _MOST_TERMS = 1000
 
 
 class PredictionOptions(StudyOptions):
-    """docs/prediction.md explains each key."""
+    """docs/reference/prediction.md explains each key."""
 
     outcome: str
     positive: Values = ()

@@ -22,7 +22,7 @@ from flower_secure.tables.table import Table
 
 
 class RegressionOptions(StudyOptions):
-    """docs/regression.md explains each key."""
+    """docs/reference/regression.md explains each key."""
 
     family: Literal["logistic", "linear", "poisson"] = "logistic"
     outcome: str

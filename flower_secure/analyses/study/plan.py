@@ -47,7 +47,7 @@ class PlannedAnalysis(BaseModel):
 
 
 class StudyPlan(BaseModel):
-    """The file as it is written. docs/studies.md explains each key."""
+    """The file as it is written. docs/reference/studies.md explains each key."""
 
     model_config = ConfigDict(
         frozen=True,

@@ -19,7 +19,7 @@ class Dates(BaseModel):
 
 
 class SurvivalOptions(StudyOptions):
-    """docs/survival.md explains each key."""
+    """docs/reference/survival.md explains each key."""
 
     time: str | Dates
     event: str

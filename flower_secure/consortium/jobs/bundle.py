@@ -33,7 +33,7 @@ class BundleJob(Job):
     def allow(self, epsilon: float, delta: float, noise: Mode, node_config: Config) -> None:
         """Set a site's own terms."""
         own = {"epsilon": epsilon, "delta": delta, "noise": noise, "node_config": node_config}
-        self.terms = Terms(**self.terms.model_dump() | own)
+        self.terms = Terms.model_validate(self.terms.model_dump() | own)
 
     def override(self, run_config: Config) -> None:
         """Set the coordinator's run config."""

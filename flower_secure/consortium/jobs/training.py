@@ -34,7 +34,7 @@ _KEYS = (
 
 
 class TrainingPlan(BaseModel):
-    """The file as it is written. docs/running-a-consortium.md explains each key."""
+    """The file as it is written. docs/how-to/running-a-consortium.md explains each key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, alias_generator=str)
 

@@ -17,7 +17,7 @@ MOST_PATIENTS = 1 << 24
 """The scale allows for this many patients at a site, so that it says nothing of the real number."""
 
 _MOST_ASKS = 4096
-# As for a model: see "Why ε holds for the integers that are sent" in docs/noise.md.
+# As for a model: see "Why ε holds for the integers that are sent" in docs/how-to/noise.md.
 _LEAST_STEPS, _USUAL_STEPS, _TAIL = 16, 1024, 10
 _LEAST_EXACT_STEPS = 1 << 16
 

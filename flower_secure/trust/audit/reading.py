@@ -30,7 +30,7 @@ class OpenedSum(BaseModel):
 
 
 class Line(BaseModel):
-    """The fields that the checks read. docs/audit.md lists all."""
+    """The fields that the checks read. docs/reference/audit.md lists all."""
 
     log: Hex
     line: int

@@ -82,7 +82,7 @@ def test_an_untrusted_coordinator_gets_the_pinned_level(homomorphic, tmp_path, m
     assert execute(code)["strategy"].reports == []
     assert 'roster="roster.json"' in code
     assert ('key="key.json"' in code) == homomorphic
-    for words in ("docs/consortium.md", "a lower bound", "does not cover signatures"):
+    for words in ("docs/tutorials/consortium.md", "a lower bound", "does not cover signatures"):
         assert words in text_of(advice)
 
 

@@ -1,0 +1,69 @@
+"""The files of a consortium, a study and a training on images open. Never write them again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from flower_secure.analyses import rehearse_study
+from flower_secure.consortium.founding import AUTHORITY_CONTEXT
+from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.consortium.records import JobRecord
+from flower_secure.errors import FileError
+from flower_secure.simulations.images import stored
+from flower_secure.trust.approval import Approval
+from flower_secure.trust.documents import read
+from flower_secure.trust.invitation import AuthorityKey, Invitation, SiteCard
+from flower_secure.trust.roster import Roster
+from tests.consortium.parties import write_patients
+from tests.consortium_files import PASSPHRASE
+
+SAMPLES = Path(__file__).parent / "2" / "consortium"
+KINDS = {
+    "approval.json": Approval,
+    "ca-key.json": AuthorityKey,
+    "card.json": SiteCard,
+    "invitation.json": Invitation,
+    "job.json": JobRecord,
+    "roster.json": Roster,
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_document_opens_and_a_newer_one_is_refused(name, tmp_path):
+    fields = json.loads((SAMPLES / name).read_bytes())
+    assert read(SAMPLES / name, KINDS[name]).fingerprint == fields["fingerprint"]
+    (tmp_path / name).write_text(json.dumps(fields | {"format": 2}))
+    with pytest.raises(FileError, match="upgrade"):
+        read(tmp_path / name, KINDS[name])
+
+
+def test_the_authoritys_key_unlocks():
+    lock = read(SAMPLES / "ca-key.json", AuthorityKey).lock
+    assert b"PRIVATE KEY" in lock.open(AUTHORITY_CONTEXT, PASSPHRASE)
+
+
+def test_the_plans_still_are_the_jobs_that_were_approved():
+    roster, approval = (
+        read(SAMPLES / "roster.json", Roster),
+        read(SAMPLES / "approval.json", Approval),
+    )
+    assert read_job(SAMPLES / "plan.toml", roster).terms.job == approval.terms.job
+    assert read_job(SAMPLES / "training.toml", roster).settings.rounds == 2
+
+
+def test_a_studys_results_keep_their_keys(tmp_path):
+    folder = shutil.copytree(SAMPLES, tmp_path / "study")
+    files = [write_patients(tmp_path / f"{seed}.csv", seed) for seed in range(3)]
+    rehearse_study(folder / "plan.toml", files, out=tmp_path / "out")
+    for name in ("results.json", "outside-epsilon.json"):
+        then, now = (json.loads((each / name).read_bytes()) for each in (SAMPLES, tmp_path / "out"))
+        assert then["format"] == now["format"]
+        assert then.keys() <= now.keys()
+
+
+def test_features_open():
+    rows, encoding = stored.load(SAMPLES.with_name("features.safetensors"))
+    assert (rows.features.trace(), rows.labels.tolist(), rows.count_patients()) == (3, [0, 1, 1], 2)
+    assert encoding == "0" * 64
