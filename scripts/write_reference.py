@@ -73,7 +73,11 @@ def _signature(name: str, function: Any) -> str:
         for each in inspect.signature(function).parameters.values()
         if each.name != "self"
     ]
-    text = re.sub(r"<(?:built-in )?function (\w+).*?>", r"\1", str(inspect.Signature(parameters)))
+    text = re.sub(
+        r"<built-in function (\w+)>|<function .*? at \w+>",
+        lambda m: m[1] or "...",
+        str(inspect.Signature(parameters)),
+    )
     lines = textwrap.wrap(name + text, 100, subsequent_indent="    ", break_long_words=False)
     return "\n".join(["```python", *lines, "```\n"])
 

@@ -29,6 +29,7 @@ _PRELOADED = (
     "flower_secure.simulations.app.own_site",
     "flower_secure.simulations.app.site_training",
     "flower_secure.simulations.client_app",
+    "dp_accounting",
     # torch imports this when the first optimiser is made, and it takes longer than torch itself.
     "torch._dynamo",
 )

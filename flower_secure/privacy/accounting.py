@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from decimal import ROUND_FLOOR, Context
 from functools import lru_cache
 
-import dp_accounting
-
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import (
     require_count,
@@ -131,6 +129,8 @@ def _as_one(unsampled: list[GaussianEvent]) -> GaussianEvent:
 
 @lru_cache(maxsize=1024)
 def _compose(events: tuple[GaussianEvent, ...], delta: float) -> float:
+    import dp_accounting  # It takes a second, and many a process only names events.
+
     if len(events) == 1 and events[0].sample_rate == 1:
         # One Gaussian release has a formula, so it needs no grid.
         return float(dp_accounting.get_epsilon_gaussian(events[0].noise_multiplier, delta))

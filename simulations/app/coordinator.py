@@ -16,8 +16,9 @@ from flower_secure.simulations.app.output import (
     AUDIT_FILE,
     keep_site_logs,
     prepare_results,
-    write_results,
+    write_model,
     write_schema,
+    write_summary,
 )
 from flower_secure.simulations.app.participation import DroppingGrid
 from flower_secure.simulations.app.progress import announce, telling_failure, telling_warnings
@@ -91,11 +92,13 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
         )
     if not scores:
         raise FileError(f"{settings.checkpoint} holds the model of the last round: none is left")
+    # It is paid for, so it must outlast a failure of the baseline.
+    write_model(folder, _weights(result.arrays), problem.metadata)
     pooled = None
     if problem.sites:
         pooled = _score(problem, problem.model.pooled_weights(pool(problem.sites), settings.seed))
     summary = summarise(settings, problem, strategy.reports, scores, pooled, grid.run.run_id)
-    write_results(folder, _weights(result.arrays), problem.metadata, summary)
+    write_summary(folder, summary)
     write_report(folder, summary)  # `simulate` then adds what takes the rows.
     announce(*narration.describe_result(problem, scores[-1], pooled))
     announce(f"The model and its summary are in {folder}")

@@ -65,16 +65,14 @@ def prepare_results(out: str, inputs: Sequence[Path]) -> Path:
     return folder
 
 
-def write_results(
-    folder: Path,
-    weights: Mapping[str, Any],
-    metadata: Mapping[str, str],
-    summary: Mapping[str, Any],
-) -> None:
-    """Save the summary, and the model with a description of the input that it expects."""
+def write_model(folder: Path, weights: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """Save the model, with a description of the input that it expects."""
     model = safetensors.numpy.save(dict(weights), {**metadata, MODEL_FORMAT_KEY: str(MODEL_FORMAT)})
-    text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_output(folder / MODEL_FILE, model)
+
+
+def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
+    text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
     write_output(folder / SUMMARY_FILE, text.encode())
 
 

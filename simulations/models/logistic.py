@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegression
 
 from flower_secure.simulations.models.problem import Weights
 from flower_secure.tables.patients import Patients
@@ -37,6 +36,9 @@ class Logistic:
         return np.asarray(features @ weights["weight"].T + weights["bias"])
 
     def pooled_weights(self, patients: Patients, seed: int) -> Weights:
+        # Loading it takes a second, which no site and no round should wait for.
+        from sklearn.linear_model import LogisticRegression
+
         fitted = LogisticRegression(max_iter=1000).fit(patients.features, patients.labels)
         if self.outputs == 1:
             return {"weight": fitted.coef_, "bias": fitted.intercept_}

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
-from sklearn.metrics import roc_auc_score
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,18 @@ def score(logits: NDArray[Any], labels: NDArray[Any]) -> Score:
     if logits.shape[1] == 1:
         margins = logits[:, 0]
         return Score(
-            auc=float(roc_auc_score(labels, margins)),
+            auc=_auc(labels == 1, margins),
             accuracy=float(np.mean((margins > 0) == labels)),
             mean_risk=float(expit(margins).mean()),
             prevalence=float(labels.mean()),
         )
     chances = softmax(logits, axis=1)
-    aucs = [roc_auc_score(labels == label, chances[:, int(label)]) for label in np.unique(labels)]
+    aucs = [_auc(labels == label, chances[:, int(label)]) for label in np.unique(labels)]
     return Score(float(np.mean(aucs)), float(np.mean(logits.argmax(axis=1) == labels)))
+
+
+def _auc(is_case: NDArray[np.bool_], scores: NDArray[Any]) -> float:
+    """scikit-learn's would hold the first round up for a second, to be loaded."""
+    others, cases = np.sort(scores[~is_case]), scores[is_case]
+    below = np.searchsorted(others, cases, "left") + np.searchsorted(others, cases, "right")
+    return float(below.mean() / 2 / len(others))

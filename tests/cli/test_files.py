@@ -138,7 +138,7 @@ def test_simulate_runs_into_the_folder_of_the_first_release(run):
     draft = output.safetensors.safe_open(RELEASED / output.MODEL_FILE, "numpy").metadata()
     Path("out/schema.toml").write_text(draft[output.SCHEMA_KEY])
     assert "launched" in run(SIMULATE).stderr
-    output.write_results(Path("out"), {}, {}, {"format": 1})
+    output.write_summary(Path("out"), {"format": 1})
     assert json.loads(Path("out/summary.json").read_text()) == {"format": 1}
     assert Path("out/summary.kept-1.json").read_bytes() == (RELEASED / "summary.json").read_bytes()
 
@@ -218,7 +218,9 @@ def test_a_full_standard_output_gets_one_line(monkeypatch):
     assert line.endswith("standard output cannot be written: No space left on device")
 
 
-@pytest.mark.parametrize("step", ["pandas.read_csv", "flower_secure.tables.sites.read_sites"])
+@pytest.mark.parametrize(
+    "step", ["flower_secure.tables.formats._read_text", "flower_secure.tables.sites.read_sites"]
+)
 def test_too_little_memory_gets_one_line(refused, monkeypatch, step):
     monkeypatch.setattr(step, lambda *_, **__: np.empty(2**60, np.uint8))
     line = refused(STATS)

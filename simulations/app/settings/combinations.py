@@ -50,7 +50,7 @@ def _check_data(settings: Declared) -> None:
         takers = " or ".join(name for name, each in SCENARIOS.items() if each.module_for_files)
         raise SettingError("data", settings.data, f"left unset, unless the scenario is {takers}")
     most = settings.preset.most_sites
-    if not (isinstance(settings.data, str) and len(settings.named_files) <= most):
+    if not (isinstance(settings.data, str) and settings.data and len(settings.named_files) <= most):
         raise SettingError("data", settings.data, f"from 1 to {most} files")
     files = settings.named_files
     # Only a table can say which site a row is from.

@@ -19,7 +19,7 @@ from flower_secure.cli.main import app
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.output import write_results
+from flower_secure.simulations.app.output import write_model
 from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
 from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios import own_tables, public_size
@@ -122,7 +122,7 @@ def save_pooled(settings):
     problem = load_problem(settings)
     weights = problem.model.pooled_weights(problem.sites[0], 0)
     weights = {name: np.ascontiguousarray(values) for name, values in weights.items()}
-    write_results(Path(settings.out), weights, problem.metadata, {})
+    write_model(Path(settings.out), weights, problem.metadata)
     return Path(settings.out, "model.safetensors")
 
 
@@ -229,7 +229,7 @@ def test_a_note_on_a_file_is_in_no_result(deployment, tmp_path):
     rows.loc[4, "age"] = 900
     data = join_files([write(tmp_path / "south.csv", rows), sites[0]["data"], sites[1]["data"]])
     settings = replace(settings, data=data, rounds=1)
-    (note,) = (note for note in load_problem(settings).file_notes if "'age'" in note)
+    (note,) = (note for note in load_problem(settings).file_notes if "column 'age'" in note)
     assert "south.csv, row 6" in note
     assert "row 6" not in json.dumps(run(settings))
 

@@ -40,8 +40,14 @@ from flower_secure.simulations.launch.simulate import write_app
         ({"schema": "/s", "noise": "off"}, "noise = 'off'", "their own tables"),
         ({"schema": "/s", "noise": "distributed"}, "public-size = None", "how many patients"),
         ({"schema": "/s", "data": "/a.csv", "skew": 0}, "skew = 0", "above 0"),
-        ({"scenario": "imaging", "data": "/a.npz"}, "data = '/a.npz'", "from 2 to 500 files"),
-        ({"scenario": "imaging", "data": "/a:/b", "sites": 3}, "sites = 3", "number of files, 2"),
+        ({"scenario": "imaging", "data": ":" * 500}, "data = ':", "from 1 to 500 files"),
+        ({"backbone": "/b"}, "data = None", "your images, or else classes"),
+        ({"scenario": "mlp", "backbone": "/b"}, "backbone = '/b'", "left unset in scenario mlp"),
+        (
+            {"scenario": "imaging", "data": "/a.npz:/b.npz", "sites": 3},
+            "sites = 3",
+            "number of files, 2",
+        ),
         ({"ledger": "none", "ledger-cap": 1}, "ledger-cap = 1", "unset"),
         ({"delta": 1.0}, "delta = 1.0", "below 1"),
         ({"rounds": True}, "rounds = True", "whole number"),
@@ -85,9 +91,7 @@ def test_settings_survive_the_run_config(settings):
 def test_no_setting_goes_unchecked(key):
     tables = {"scenario": "tables", "data": "/a.csv", "label": "died", "noise": "distributed"}
     with pytest.raises(SettingError, match=f"^{key} = '' is not allowed"):
-        Settings.from_run_config(
-            tables | {key: ""} | ({"scenario": "imaging"} if key == "data" else {})
-        )
+        Settings.from_run_config(tables | {key: ""})
 
 
 def configured(**overrides):

@@ -20,7 +20,7 @@ def test_dropouts_and_failed_rounds_keep_what_was_spent():
     failed.public = {1: spent(0.3, 10)}
     reports = [first, failed]
     summary = summarise(
-        Settings(), load_problem(Settings()), reports, [Score(0.7, 0.8)] * 2, Score(0.8, 0.9)
+        Settings(), load_problem(Settings()), reports, [Score(0.7, 0.8)] * 2, Score(0.8, 0.9), 1
     )
     assert (summary["rounds"], summary["epsilon"]) == (1, 0.3)
     assert [entry["epsilon"] for entry in summary["history"]] == [0.2, 0.3]
@@ -42,7 +42,7 @@ def test_training_that_no_site_timed_is_the_coordinator_s_wait(
     report = RoundReport(1, "train", (1, 2), 52, (1, 2), bytes_up={1: 60, 2: 60}, seconds=seconds)
     report.public = {1: spent(0.1, 5)}
     settings, score = Settings(sites=2), Score(0.7, 0.8)
-    summary = summarise(settings, load_problem(settings), [report], [score], score)
+    summary = summarise(settings, load_problem(settings), [report], [score], score, 1)
     assert summary["training_timed_by"] == timed_by
     assert summary["history"][0]["seconds"] == seconds | {"train": train}
     page = write_report(tmp_path, summary).read_text(encoding="utf-8")
