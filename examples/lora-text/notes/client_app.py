@@ -5,14 +5,14 @@ from flwr.client import Client
 from flwr.clientapp import ClientApp
 
 from flower_secure.clients import DPClient, secure_mod
-from notes.task import CLIPPING_NORM, SAMPLE_RATE, load_texts, make_model
+from notes.task import CLIPPING_NORM, SAMPLE_RATE, Classifier, load_texts
 
 
 def client_fn(context: Context) -> Client:
     config = context.run_config
     tokens, labels, patients = load_texts(config, int(context.node_config["partition-id"]))
     return DPClient(
-        make_model(config),
+        Classifier(config),
         tokens,
         labels,
         patients=patients,

@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.clients import trainable_part
 from flower_secure.strategies import PatientNoise, SecretShareStrategy
-from notes.task import CLIPPING_NORM, SAMPLE_RATE, load_texts, make_model
+from notes.task import CLIPPING_NORM, SAMPLE_RATE, Classifier, load_texts
 
 app = ServerApp()
 
@@ -15,7 +15,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    sites, rounds, model = int(config["sites"]), int(config["rounds"]), make_model(config)
+    sites, rounds, model = int(config["sites"]), int(config["rounds"]), Classifier(config)
     noise = PatientNoise(
         mode="distributed",
         epsilon=float(config["epsilon"]),
@@ -23,7 +23,7 @@ def main(grid: Grid, context: Context) -> None:
         public_size=int(config["public-size"]),
         sample_rate=SAMPLE_RATE,
         clipping_norm=CLIPPING_NORM,
-        learning_rate=30.0,
+        learning_rate=10.0,
         momentum=0.8,
     )
     fedavg = FedAvg(fraction_evaluate=0.0, min_train_nodes=sites, min_available_nodes=sites)
@@ -34,7 +34,7 @@ def main(grid: Grid, context: Context) -> None:
 
     tokens, labels, _ = load_texts(config, None)
     with torch.no_grad():
-        right = model.eval()(**tokens).logits.argmax(dim=1) == labels
+        right = model.eval()(**tokens).argmax(dim=1) == labels
     trained = sum(weights.nbytes for weights in model.parameters() if weights.requires_grad)
     upload = max(max(report.bytes_up.values()) for report in strategy.reports)
     print(f"test accuracy {right.float().mean():.3f}")

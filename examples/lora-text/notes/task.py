@@ -6,21 +6,34 @@ import pandas as pd
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 TOKENS, TEST_PARTS = 64, 5
 # The sites and the coordinator must agree on these.
 SAMPLE_RATE, CLIPPING_NORM = 0.5, 0.1
+# The head must move far, and the same steps with their noise would spoil the encoder.
+HEAD_SCALE = 30
 
 
-def make_model(config: Any) -> nn.Module:
-    """The seed makes every party's model the same, also where it has no pretrained weights."""
-    torch.manual_seed(0)
-    encoder = AutoModelForSequenceClassification.from_pretrained(
-        config["encoder"], num_labels=config["classes"], use_safetensors=True
-    )
-    lora = LoraConfig(task_type="SEQ_CLS", r=4, target_modules=["query", "value"])
-    return get_peft_model(encoder, lora)
+class Classifier(nn.Module):
+    """LoRA on the encoder's last two layers, and a linear head on its mean token."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        # Every party must draw the same first weights.
+        torch.manual_seed(0)
+        encoder = AutoModel.from_pretrained(config["encoder"], use_safetensors=True)
+        last = list(range(encoder.config.num_hidden_layers))[-2:]
+        lora = LoraConfig(r=8, target_modules=["query", "value"], layers_to_transform=last)
+        self.encoder = get_peft_model(encoder, lora)
+        self.head = nn.Linear(encoder.config.hidden_size, config["classes"], bias=False)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, attention_mask: Tensor, **tokens: Tensor) -> Tensor:
+        states = self.encoder(attention_mask=attention_mask, **tokens).last_hidden_state
+        text = nn.functional.normalize((states * attention_mask[..., None]).sum(1))
+        logits: Tensor = self.head(HEAD_SCALE * text)
+        return logits
 
 
 def load_texts(config: Any, site: int | None) -> tuple[dict[str, Tensor], Tensor, Any]:
