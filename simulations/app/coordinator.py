@@ -11,6 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app import narration
 from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.events import Finished, send
 from flower_secure.simulations.app.ledgers import virtual_ledgers
 from flower_secure.simulations.app.output import (
     AUDIT_FILE,
@@ -49,6 +50,7 @@ def main(grid: Grid, context: Context) -> None:
             return coordinate_study(grid, run, _count_sites(grid, None, len(run.load()[1])))
         settings = Settings.from_run_config(context.run_config)
         coordinate(grid, replace(settings, sites=_count_sites(grid, settings.sites)))
+    send(Finished())
 
 
 def coordinate(grid: Grid, settings: Settings) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import get_args
 
 FILE_VARIABLE = "FLOWER_SECURE_EVENTS"
 
@@ -31,8 +32,13 @@ class Failed:
     cause: str
 
 
-Event = Progressed | Warned | Failed
-_TYPES: dict[str, type[Event]] = {each.__name__: each for each in (Progressed, Warned, Failed)}
+@dataclass(frozen=True)
+class Finished:
+    """Every result is on disk."""
+
+
+Event = Progressed | Warned | Failed | Finished
+_TYPES: dict[str, type[Event]] = {each.__name__: each for each in get_args(Event)}
 
 
 LISTENER: ContextVar[Callable[[Event], object] | None] = ContextVar("listener", default=None)

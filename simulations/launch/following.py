@@ -16,7 +16,8 @@ def follow(
 ) -> int:
     """Run a command, and give its exit status. Both callbacks run in the caller's thread.
 
-    `poll` is called between lines, during silence, and once more after the command has ended.
+    `poll` is called between lines, during silence, and once more after the command has ended. If it
+    returns True, the command is ended, and counts as a success.
     """
     lines: SimpleQueue[str | None] = SimpleQueue()
     process = subprocess.Popen(
@@ -31,7 +32,8 @@ def follow(
     try:
         threading.Thread(target=_read, args=(process, lines), daemon=True).start()
         while True:
-            poll()
+            if poll() is True:
+                return 0
             try:
                 line = lines.get(timeout=POLL_SECONDS)
             except Empty:

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -15,14 +16,14 @@ import tomli_w
 from typer import unstyle
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations.app.events import EventFile, Failed, Progressed, Warned
+from flower_secure.simulations.app.events import EventFile, Failed, Finished, Progressed, Warned
 from flower_secure.simulations.app.settings import RunConfig
 from flower_secure.simulations.launch.following import follow, last_line
 from flower_secure.simulations.launch.offline import prepare_offline_home
 from flower_secure.simulations.launch.superlink import RunError as RunError
 from flower_secure.simulations.launch.superlink import private_superlink
 
-CONNECT_SECONDS = 10
+CONNECT_SECONDS, LAST_LINES_SECONDS = 10, 1
 # Ray's sockets lie about 85 characters below the temporary folder, and a path may have 103.
 LONGEST_TEMPORARY_ROOT = 16
 # Flower gives this as the status of a simulation whose engine failed. The cause is in its log.
@@ -94,13 +95,18 @@ def launch(
         environment |= events.environment
         failures: list[Failed] = []
         causes: list[str] = []
+        ends: list[float] = []
 
-        def take_events() -> None:
+        def take_events() -> bool:
+            """Tell whether to stop waiting. Flower and Ray take seconds to wind themselves up."""
             for event in events.take():
                 if isinstance(event, Failed):
                     failures.append(event)  # The rest of the log is still to come.
+                elif isinstance(event, Finished):
+                    ends.append(time.monotonic() + LAST_LINES_SECONDS)
                 else:
                     on_event(event)
+            return bool(ends) and ray_address is None and time.monotonic() > ends[0]
 
         def note(line: str) -> None:
             causes.extend(_CAUSE.findall(line))
@@ -110,7 +116,8 @@ def launch(
             _stream(command, environment, note, take_events)
             if failures:
                 raise RunError(f"the run failed: {failures[0].cause}")
-            _require_completed(environment, causes)
+            if not ends:
+                _require_completed(environment, causes)
 
 
 def require_ray_head(address: str) -> None:

@@ -14,7 +14,7 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.privacy.terms import Mode
 from flower_secure.setting_checks import require_choice
-from flower_secure.simulations.app.events import LISTENER, Failed
+from flower_secure.simulations.app.events import LISTENER, Failed, Finished
 from flower_secure.simulations.app.settings import MODELS, Settings, join_values
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.schema_file import schema_text
@@ -87,7 +87,7 @@ class TrainingJob(Job):
         settings = replace(
             self.settings, out=str(out), timeout=session.timeout, checkpoint=checkpoint
         )
-        LISTENER.set(lambda event: isinstance(event, Failed) or session.show(event.text))
+        LISTENER.set(lambda event: isinstance(event, Failed | Finished) or session.show(event.text))
         bundle, overrides = fab.without_code({JOB_KEY: ""}), {JOB_KEY: self.terms.job}
         session.attempt(
             bundle, {**overrides}, lambda grid, _: coordinate(grid, settings), self._least
