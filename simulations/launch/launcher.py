@@ -28,7 +28,7 @@ CONNECT_SECONDS, LAST_LINES_SECONDS = 10, 1
 LONGEST_TEMPORARY_ROOT = 16
 # Flower gives this as the status of a simulation whose engine failed. The cause is in its log.
 _NO_CAUSE = "An error was encountered"
-_CAUSE = re.compile(r"An exception occurred !! (.+)")
+_CAUSE = re.compile(r"An exception occurr?ed ?!! (.+)")
 
 
 def run_flower_app(

@@ -62,3 +62,11 @@ def test_the_cause_of_a_failure_is_the_one_that_the_app_sent(tmp_path):
 def test_a_folder_that_is_no_app_is_an_error(tmp_path):
     with pytest.raises(RunError, match=r"^flwr run failed: .*pyproject\.toml"):
         run_flower_app(tmp_path, {})
+
+
+def test_a_ray_that_cannot_start_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", "1")
+    (tmp_path / "pyproject.toml").write_text(PYPROJECT)
+    (tmp_path / "probe.py").write_text(APP.replace('raise ValueError("the probe gives up")', ""))
+    with pytest.raises(RunError, match=r"^the run failed: .*object store memory"):
+        run_flower_app(tmp_path, {}, nodes=1, on_line=lambda line: None)
