@@ -161,7 +161,7 @@ def _choose(situation: Situation, seconds: Mapping[str, float]) -> tuple[str, st
         method = LATTICE
         scheme = (
             f"The packed scheme would take {duration(seconds[PACKED])} a round. The lattice "
-            "scheme adds the Ring-LWE assumption: see docs/explanation/security.md first."
+            "scheme adds the Ring-LWE assumption: see docs/security.md first."
         )
     if situation.homomorphic:
         return method, f"Homomorphic encryption is required. {scheme}"
