@@ -106,7 +106,7 @@ def test_reading_a_policy_loads_nothing_heavy(files):
 
 
 def test_the_manual_has_every_key_and_a_valid_example(tmp_path):
-    manual = Path(__file__).parents[2].joinpath("docs", "keys.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs", "reference", "keys.md").read_text()
     example = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1]
     (tmp_path / "policy.toml").write_text(example)
     assert read_policy_file(tmp_path / "policy.toml").roster == tomllib.loads(example)["roster"]
