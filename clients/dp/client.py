@@ -274,6 +274,7 @@ class DPClient(NumPyClient):
     def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
         plan, offer = self._plan, handoff.current()
         require_no_terms(offer)
+        self._descent.require_unused()
         if offer is not None:
             offer.gate.require_noise("local", "patient")
         clipper = self._checked_clipper(parameters, offer, self._table)

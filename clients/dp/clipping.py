@@ -127,6 +127,8 @@ class Clipper:
         features = batch.inputs_on(self.device, copy=self.drops_failures)
         with FullDropout() if self.draws_full_masks else nullcontext():
             outputs = call(self._model, features)
+        if batch.has_new_labels:
+            self._loss.check_labels(outputs, batch.labels)
         return self._loss(outputs, batch.labels.to(self.device))
 
     def _unit_gradients(self, batch: Batch) -> _ByParameter:

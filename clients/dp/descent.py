@@ -26,6 +26,9 @@ class Descent:
     def __init__(self, parameters: Sequence[nn.Parameter], learning_rate: float) -> None:
         self.parameters, self._learning_rate = parameters, learning_rate
 
+    def require_unused(self) -> None:
+        """Refuse state that may come from gradients without noise."""
+
     def resume(self, steps: int) -> None:
         """Go on after so many steps of earlier rounds."""
 
@@ -71,8 +74,17 @@ class OptimizerDescent(Descent):
         if self._scheduler is not None:
             _check_scheduler(self._scheduler, self._optimizer)
 
+    def require_unused(self) -> None:
+        # The run's own state replaces any other. Some optimisers begin with state, at step 0.
+        states = () if self._key in self._state else self._optimizer.state.values()
+        if any(state and state.get("step", 1) for state in states):
+            allowed = "one that has taken no step, since its state could hold gradients of the rows"
+            raise SettingError("optimizer", type(self._optimizer).__name__, allowed)
+
     def resume(self, steps: int) -> None:
-        if self._key in self._state and not self._optimizer.state:
+        # A frozen parameter's gradient from outside would be applied at every step.
+        self._optimizer.zero_grad()
+        if self._key in self._state:
             values: dict[str, Any] = json.loads(str(self._state[f"{self._key}.numbers"]["json"]))
             arrays = to_model(self._state.array_records[self._key])
             state: dict[int, dict[str, Any]] = {}
@@ -82,8 +94,8 @@ class OptimizerDescent(Descent):
             self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the optimiser has not stepped in this process.
-            while self._scheduler is not None and self._scheduler.last_epoch < steps:
-                self._scheduler.step()
+            while self._scheduler is not None and _steps_taken(self._scheduler) < steps:
+                _advance(self._scheduler)
 
     def step(self, gradient_sum: Tensor, batch_size: float) -> None:
         for parameter, part in zip(
@@ -94,7 +106,7 @@ class OptimizerDescent(Descent):
         for parameter in self.parameters:
             parameter.grad = None
         if self._scheduler is not None:
-            self._scheduler.step()
+            _advance(self._scheduler)
 
     def keep(self) -> None:
         state = self._optimizer.state_dict()["state"]
@@ -103,6 +115,17 @@ class OptimizerDescent(Descent):
         numbers = {k: v for k, v in flat.items() if v is None or isinstance(v, int | float)}
         self._state[self._key] = to_record(tensors)
         self._state[f"{self._key}.numbers"] = ConfigRecord({"json": json.dumps(numbers)})
+
+
+def _steps_taken(scheduler: LRScheduler) -> int:
+    return getattr(scheduler, "last_epoch", 0)
+
+
+def _advance(scheduler: LRScheduler) -> None:
+    """`ChainedScheduler` does not count its own steps."""
+    taken = _steps_taken(scheduler)
+    scheduler.step()
+    scheduler.last_epoch = taken + 1
 
 
 def _built(name: str, given: Any, kind: type[Any], argument: object) -> Any:

@@ -27,6 +27,8 @@ def withheld_errors(code: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if isinstance(error, Refusal) and error.code == "bad-data":
+            raise
         raise Refusal(
             code,
             f"the model or the loss raised {type(error).__name__} on the site's rows (its text "

@@ -67,7 +67,10 @@ class Scorer:
 
     @torch.no_grad()
     def _losses(self, batch: Batch) -> Tensor:
-        return self._loss(self._outputs(batch), batch.labels.to(self._device)).double().cpu()
+        outputs = self._outputs(batch)
+        if batch.has_new_labels:
+            self._loss.check_labels(outputs, batch.labels)
+        return self._loss(outputs, batch.labels.to(self._device)).double().cpu()
 
     def _losses_or_nan(self, rows: Rows) -> Tensor:
         """The weights could be chosen so that one patient's presence decides whether it raises."""

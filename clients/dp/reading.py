@@ -61,7 +61,11 @@ class _Stored(Rows):
         return replace(self, places=self.places[rows], sizes=sizes)
 
     def load(self) -> Batch:
-        items = default_collate([_as_item(self.dataset[at]) for at in self.places.tolist()])
+        read = [_as_item(self.dataset[at]) for at in self.places.tolist()]
+        # Collating follows the first item's keys and the widest type, so one could change all.
+        if any(_form(item) != _form(read[0]) for item in read[1:]):
+            raise Refusal("bad-data", "all items of a Dataset must have the same keys and dtypes")
+        items = default_collate(read)
         if self.labels is not None:
             labels = self.labels[self.places]
         elif isinstance(items, dict) and (key := next((k for k in _LABEL_KEYS if k in items), "")):
@@ -72,7 +76,8 @@ class _Stored(Rows):
             allowed = "given, unless each item ends with its label or has the key 'labels'"
             raise SettingError("labels", None, allowed)
         features = items[0] if isinstance(items, list) and len(items) == 1 else items
-        return Batch(_as_inputs(self.model, features), _as_tensor("labels", labels), self.sizes)
+        inputs = _as_inputs(self.model, features)
+        return Batch(inputs, _as_tensor("labels", labels), self.sizes, self.labels is None)
 
     def example(self) -> Batch:
         assert self.first is not None
@@ -91,7 +96,7 @@ def _open_dataset(model: nn.Module, dataset: Any, labels: Array | None) -> _Stor
     stored = _Stored(model, dataset, targets, None, torch.arange(count), ones)
     try:
         first = stored.select(torch.arange(min(count, _EXAMPLE_ROWS))).load()
-    except SettingError:
+    except (SettingError, Refusal):
         raise
     except Exception as error:
         raise Refusal(
@@ -116,6 +121,14 @@ def _as_item(item: object) -> object:
     if isinstance(item, list) and all(isinstance(part, int | float) for part in item):
         return torch.tensor(item)
     return [*map(_as_item, item)] if isinstance(item, tuple | list) else item
+
+
+def _form(item: object) -> object:
+    if isinstance(item, dict):
+        return {name: _form(part) for name, part in item.items()}
+    if isinstance(item, list):
+        return [*map(_form, item)]
+    return getattr(item, "dtype", type(item))
 
 
 def _as_inputs(model: nn.Module, features: Any) -> Inputs:

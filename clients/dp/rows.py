@@ -70,11 +70,12 @@ class Rows(ABC):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Batch(Rows):
-    """Rows in memory."""
+    """Rows in memory. A `Dataset`'s own labels can be checked only as they are read."""
 
     features: Inputs
     labels: Tensor
     sizes: Tensor
+    has_new_labels: bool = False
 
     @property
     def count(self) -> int:
@@ -82,7 +83,8 @@ class Batch(Rows):
 
     def take(self, rows: Tensor, sizes: Tensor) -> Self:
         features = map_inputs(lambda each: each.index_select(0, rows), self.features)
-        return type(self)(features, self.labels.index_select(0, rows), sizes)
+        labels = self.labels.index_select(0, rows)
+        return type(self)(features, labels, sizes, self.has_new_labels)
 
     def load(self) -> Self:
         return self

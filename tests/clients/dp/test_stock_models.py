@@ -14,6 +14,8 @@ from torch.utils.data import TensorDataset
 from flower_secure.clients import trainable_part
 from flower_secure.clients.dp.calling import call, main_output, map_inputs
 from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.clipping import Clipper
+from flower_secure.clients.dp.descent import OptimizerDescent
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
 from flower_secure.errors import Refusal, SettingError
@@ -195,6 +197,79 @@ def test_an_optimiser_and_its_schedule_see_noise_and_last_across_rounds(make_cli
         client.fit(client.get_parameters({}), {})
     assert [each[:2] for each in seen] == [(0, 1), (1, 0.5), (2, 0.25), (3, 0.125)]
     assert all(each[2] for each in seen)  # That column's true gradient is zero.
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam])
+def test_two_rounds_descend_as_one_of_their_steps_does(new_context, kind):
+    schedules, gradients = torch.optim.lr_scheduler, torch.randn(4, 5)
+
+    def chained(optimizer):
+        return schedules.ChainedScheduler([schedules.ExponentialLR(optimizer, 0.7)])
+
+    def descend(*rounds):
+        context, weights, done = new_context(), [nn.Parameter(torch.zeros(5))], 0
+        for steps in rounds:
+            descent = OptimizerDescent(weights, 0.1, kind, chained, context)
+            descent.require_unused()
+            descent.resume(done)
+            for gradient in gradients[done : (done := done + steps)]:
+                descent.step(gradient, 1)
+            descent.keep()
+        return weights[0]
+
+    torch.testing.assert_close(descend(2, 2), descend(4))
+
+
+def test_an_optimiser_brings_no_gradient_from_outside(fit):
+    model = nn.Sequential(Linear(4, 3), Linear(3, 1))
+    model(rows(4)).sum().backward()
+    frozen = model[0].requires_grad_(False).weight.clone()
+    sent, _, _ = fit(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
+    np.testing.assert_array_equal(sent[0], frozen)
+
+    warmed = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(rows(4)).sum().backward()
+    warmed.step()
+    with pytest.raises(SettingError, match="has taken no step"):
+        fit(model, optimizer=warmed)
+
+
+class Listed(torch.utils.data.Dataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, at):
+        return self.items[at]
+
+
+@pytest.mark.parametrize(
+    "odd", [{}, {"mask": torch.ones(4, dtype=torch.long)}], ids=["key", "type"]
+)
+def test_one_odd_item_of_a_dataset_does_not_change_the_others(odd):
+    def forward(net, x, mask=None):
+        return net.a(x if mask is None else x * mask if mask.dtype == torch.bool else -x)
+
+    model, kept = Net(forward, a=Linear(4, 2)), torch.tensor([True, False, False, False])
+    items = [{"x": torch.ones(4), "mask": kept, "labels": 1}] * 40
+    stored = read_table(model, Listed([*items, {"x": torch.ones(4), "labels": 0, **odd}]))
+    clipper = Clipper(model, RowLoss(None), BOUND, torch.device("cpu"))
+    clipper.drops_failures = True
+    without = clipper.clipped_sum(stored.select(torch.arange(40)))
+    moved = clipper.clipped_sum(stored.select(torch.arange(41).flip(0))) - without
+    assert moved.norm() <= 1.001 * BOUND < without.norm()
+
+
+def test_a_datasets_late_labels_are_checked_too(fit, make_client):
+    labels = torch.cat([torch.ones(20), torch.full((380,), 2.0)])
+    late = TensorDataset(torch.randn(400, 4), labels)
+    with pytest.raises(Refusal, match="labels must be between 0 and 1"):
+        fit(Linear(4, 1), late, None)
+    client = make_client(Linear(4, 1), held_out=late)
+    with pytest.raises(Refusal, match="labels must be between 0 and 1"):
+        client.evaluate(client.get_parameters({}), {})
 
 
 def test_an_optimiser_that_would_see_the_rows_again_is_refused(fit):
