@@ -74,6 +74,8 @@ class Review:
         for key in terms.node_config:
             if key.startswith(("secure-", "dp-")):
                 raise SettingError("--node-config", key, "an app's own key: rules go in the policy")
+        if "data" in terms.node_config:
+            raise SettingError("--node-config", "data", "given as --data, which the approval binds")
 
     def _cost(self, terms: Terms) -> Iterator[str]:
         ledger = self._ledger

@@ -33,6 +33,8 @@ class Terms(Fields):
         A hash of the plan and the schema, or of the bundle.
     epsilon, delta, noise
         The budget and who adds the noise. An exact study has no `epsilon`.
+    colluders, min_sites
+        The fewest colluders that shared noise allows for, and the fewest sites in a sum.
     exact
         The analyses that may be answered without noise.
     app, run_config
@@ -46,6 +48,8 @@ class Terms(Fields):
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     noise: Mode = "local"
+    colluders: int = 0
+    min_sites: int = 2
     exact: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
     app: str = ""
@@ -119,6 +123,11 @@ class Approval(Document):
             rules,
             ledger=replace(rules.ledger, allowance=self.allowance),
             noise=modes if rules.noise is None else modes & {*rules.noise},
+            colluders=max(rules.colluders, self.terms.colluders),
+            min_sites=max(rules.min_sites, self.terms.min_sites),
+            # The site was told that only noised figures leave.
+            evaluate="refuse" if rules.evaluate == "refuse" else "noised",
+            changed_update="refuse",
             exact=self.terms.exact,
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from flwr.app import UserConfig
 
+from flower_secure.clients.mod_rules import APPROVAL
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.simulations.app.settings import MODELS, Settings, split_values
 from flower_secure.simulations.images import stored
@@ -54,6 +55,8 @@ def load_own(
         patients = _read(data, schema, fingerprint([data]))
     except (FileError, SettingError) as error:
         raise Refusal("no-data", str(error)) from None
+    if (approval := APPROVAL.get()) is not None:
+        approval.require_same_data()
     return patients, model, table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
 
 

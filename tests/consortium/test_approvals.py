@@ -14,9 +14,11 @@ from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, 
 from flower_secure.flower import fab
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.simulations.app import own_site
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.sums.bounded.inquiry import Execution, Shape
+from flower_secure.sums.rules import SiteRules
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JOB_KEY, all_approvals, approval_file
 from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command, write_patients
@@ -28,8 +30,8 @@ from tests.images import write_backbone, write_listing
 RUNS = count(1)
 
 
-def grid_for(parties, job, bundle=None):
-    policies = [parties.site(name).policy for name in NAMES]
+def grid_for(parties, job, bundle=None, names=NAMES):
+    policies = [parties.site(name).policy for name in names]
     bundle = bundle or fab.without_code({JOB_KEY: ""})
     return WorkerGrid(policies, bundle, next(RUNS), override_config={JOB_KEY: job.terms.job})
 
@@ -195,6 +197,49 @@ def test_a_training_spends_its_approved_epsilon_once(parties):
     with pytest.raises(RoundError, match="3 × approval-used"):
         coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert 0.49 < parties.statement("north").epsilon <= 0.5
+
+
+def test_a_training_reads_no_file_that_changed_after_the_approval_was_checked(parties, monkeypatch):
+    parties.approve(plan := parties.plan(training={"label": "died", "rounds": 1}))
+    job, read_table = read_job(plan, parties.hub.read_roster()), own_site.read_table
+
+    def replacing(path, schema):
+        write_patients(path, seed=99)
+        return read_table(path, schema)
+
+    monkeypatch.setattr(own_site, "read_table", replacing)
+    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    with pytest.raises((RoundError, MismatchError)):
+        coordinate(grid_for(parties, job), replace(job.settings, **own))
+    assert not parties.statement("north").runs
+
+
+@pytest.mark.parametrize(
+    ("lie", "code"), [({"colluders": 1}, "unsafe-noise"), ({"min_sites": 3}, "too-few-sites")]
+)
+def test_a_training_is_held_to_the_colluders_and_sites_that_were_shown(parties, lie, code):
+    parties.admit(parties.join("east"))
+    for name in (names := (*NAMES, "east")):
+        parties.accept(name)
+    training = {"label": "died", "rounds": 1, "public-size": 1000, "noise": "distributed"}
+    plan = parties.plan(epsilon=0.5, training=training | {"colluders": 2})
+    assert "at most 2 of them" in parties.approve(plan, at=names)
+    job = read_job(plan, parties.hub.read_roster())
+    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    with pytest.raises((RoundError, MismatchError)):
+        coordinate(grid_for(parties, job, names=names), replace(job.settings, **own, **lie))
+    assert code in parties.refusals("north")
+    assert nothing_left(parties)
+
+
+def test_an_approval_lets_only_noised_figures_leave_whatever_the_policy_omits(parties):
+    app = MarkingApp(parties.folder / "app")
+    with pytest.raises(SettingError, match="given as --data"):
+        parties.approve(app.folder, "--epsilon", 1, "--node-config", "data='/other.csv'")
+    parties.approve(app.folder, "--epsilon", 1, at=["north"])
+    (approval,) = all_approvals(parties.site("north").approvals)
+    rules = approval.narrow(SiteRules(ledger=Ledger(parties.site("north").ledger, "north", 3)))
+    assert (rules.evaluate, rules.changed_update) == ("noised", "refuse")
 
 
 @pytest.mark.slow

@@ -45,6 +45,7 @@ class StudyJob(Job):
             epsilon=protection.epsilon,
             delta=protection.delta,
             noise=protection.noise,
+            min_sites=self._sites,
             exact=(STUDY,) * (protection.epsilon is None),
             columns=tuple(self.study.columns),
             app="flower_secure.clients.node.study_app:app",

@@ -51,7 +51,7 @@ class TrainingJob(Job):
 
     def __init__(self, plan: TrainingPlan, settings: Settings, roster: Roster) -> None:
         self._plan, self.settings = plan, settings
-        self._least = settings.min_sites or consortium_of(roster, None).quorum
+        self._least = settings.min_sites or len(roster.full)
         self.needs_ceremony = settings.aggregation == "paillier"
 
     def _terms(self, shared: Settings, inputs: str, **more: Any) -> Terms:
@@ -64,6 +64,8 @@ class TrainingJob(Job):
             epsilon=plan.epsilon,
             delta=plan.delta,
             noise=cast(Mode, shared.noise),
+            colluders=shared.colluders,
+            min_sites=self._least,
             app="flower_secure.simulations.client_app:app",
             run_config=run_config,
             **more,
@@ -136,7 +138,8 @@ def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:
     """Fill a plan's settings in from the roster."""
     for key in plan.training:
         require_choice(f"a key of [{TABLE}]", key, _KEYS)
-    config: Config = {"aggregation": "secret-share"}
+    quorum = consortium_of(roster, None).quorum
+    config: Config = {"aggregation": "secret-share", "min-sites": quorum}
     if is_shared := plan.training.get("noise") == "distributed":
         config |= {"colluders": roster.colluders, "min-sites": len(roster.full)}
     config |= {
