@@ -28,10 +28,11 @@ server = ServerApp()
 @client.train()
 def train(message, context):
     site, number = context.node_config, message.content["config"]["server-round"]
+    model = message.content["arrays"]["values"].numpy()
     Path(context.run_config["out"], f"{site['name']}-trains-{number}").touch()
     if (site["name"], number) == (context.run_config["stalling"], 2):
         threading.Event().wait()
-    values = message.content["arrays"]["values"].numpy() + site["step"] * number
+    values = model + site["step"] * number
     content = {
         "arrays": ArrayRecord({"values": Array(values)}),
         "metrics": MetricRecord({"num-examples": site["weight"]}),

@@ -129,7 +129,7 @@ def test_the_user_s_images_train_under_the_lattice_scheme(run, hospitals, tmp_pa
     assert summary["history"][0]["sites_counted"] == 2
     assert summary["history"][0]["expansion"] < 1.3
     assert 0.49 < summary["epsilon"] <= 0.5
-    assert summary["notes"][0].startswith("south.npz has no 'patients' array")
+    assert any(note.startswith("south.npz names no patients") for note in summary["notes"])
     assert str(tmp_path) not in json.dumps(summary)
     saved = load_file(tmp_path / "out/model.safetensors")
     assert saved["9.bias"].shape == (3,)
