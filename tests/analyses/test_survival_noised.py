@@ -126,6 +126,17 @@ def test_a_rehearsal_forecasts_and_counts_patients_not_rows(tmp_path):
     assert "times as wide" in " ".join(result.outside.forecast)
 
 
+@pytest.mark.parametrize("levels_off", [False, True])
+def test_a_rehearsal_warns_of_a_ratio_that_weighing_down_shifts(tmp_path, levels_off):
+    random = np.random.default_rng(0)
+    nodes = np.minimum(50, random.lognormal(1, 1, 3000)).round()
+    effect = np.log1p(nodes) if levels_off else 0.03 * nodes
+    days = random.exponential(3 * HORIZON / np.exp(effect)).round() + 1
+    frame = draw().assign(nodes=nodes, days=days, died=1)
+    result = rehearse(tmp_path, frame, CURVES | {"covariates": ["nodes"]}, epsilon=50.0)
+    assert ("'nodes' will differ" in " ".join(result.outside.forecast)) == levels_off
+
+
 def test_a_site_refuses_a_clock_that_is_out_of_bounds(tmp_path):
     study, sites = load(tmp_path, draw(), MODEL, epsilon=1.0)
     first, fit = asks_of(study, sites)[:2]

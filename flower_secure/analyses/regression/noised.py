@@ -11,7 +11,7 @@ from flower_secure.analyses.noised_family import Cases, Moments, Placed
 from flower_secure.analyses.noised_fit import STEPS, NoisedEstimate, NoisedFit
 from flower_secure.analyses.regression.model import Fit, Model, Sample
 from flower_secure.analyses.study_analysis import require_ask
-from flower_secure.analyses.terms import Term
+from flower_secure.analyses.terms import SWAMPED, WEIGHED_DOWN, Term
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Bins, Dense, Floats, Rows
@@ -124,18 +124,15 @@ class NoisedMethod:
             )
         if not estimate.has_settled:
             raise AnalysisError(
-                "the fit did not converge, as with separation or a schema whose centres and "
-                "spreads are far off: correct the schema, or use fewer covariates"
+                "the fit did not converge, as with too few patients for this ε, separation, or a "
+                "schema whose centres and spreads are far off: use fewer covariates, or correct it"
             )
         values, errors = estimate.coefficients + constant, np.sqrt(np.diag(estimate.covariance))
         figures = zip(self.model.names, values, errors, estimate.is_swamped, strict=True)
         terms = [Term.withheld(n) if lost else Term.wald(n, v, se) for n, v, se, lost in figures]
         warnings = []
-        if lost := [repr(term.term) for term in terms if term.is_withheld]:
-            warnings.append(
-                f"There is no estimate for {', '.join(lost)}: the noise swamps the information, as "
-                "with a rare or empty level, collinear covariates or separation."
-            )
+        if lost := [repr(term.term) for term in terms[1:] if term.is_withheld]:
+            warnings.append(f"There is no estimate for {', '.join(lost)}: {SWAMPED}")
         is_level = np.array([False, *(c.type == "category" for c in self.model.design.sources)])
         is_extreme = is_level & ~estimate.is_swamped & (np.abs(values) > _EXTREME)
         if self.model.family.is_ratio and is_extreme.any():
@@ -157,7 +154,7 @@ class NoisedMethod:
             numbers | {"left_out": max(0, round(left_out))},
             f"{show_count(patients, 0, counts.deviation * 2**0.5)} patients",
             "It was fitted by Newton's method on sums with Gaussian noise. Each patient counted "
-            "once, and those with unusual covariates were weighed down whatever their outcome."
+            f"once. {WEIGHED_DOWN}"
             f"{capped} The errors are robust (sandwich) errors with each patient as a cluster, "
             "and include the noise.",
             [

@@ -24,7 +24,7 @@ def guarantee(study: Study) -> list[str]:
     belief = "all but sure" if sure == 0.999 else f"at most about {sure:.0%} sure"
     return [
         f"The whole study has ε = {protection.epsilon:g} and δ = {protection.delta:g} for each "
-        f"{_unit(study)} at one hospital.",
+        f"{_unit(study)}. A patient who is in two hospitals' data spends that at each.",
         f"Someone who thinks it an even chance that a given {_unit(study)} is in the data can be "
         f"{belief} after seeing every result, even knowing all the other rows.",
         f"This holds against {_adversary(study)}.",

@@ -79,7 +79,8 @@ class Survival(StudyAnalysis[SurvivalOptions]):
             )
             if found <= len(trials) / 5:
                 lines.append("warning: the test will be little or no better than chance")
-        return lines + forecast_terms(pooled["terms"], [each["terms"] for each in trials])
+        terms = [each["terms"] for each in trials]
+        return lines + forecast_terms(pooled["terms"], terms, "the hazard ratios")
 
 
 def _largest_error(pooled: Mapping[str, Any], noised: Mapping[str, Any]) -> float:

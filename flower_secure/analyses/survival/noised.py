@@ -14,7 +14,7 @@ from flower_secure.analyses.survival.follow_up import FollowUp
 from flower_secure.analyses.survival.noised_curves import BINS, CELLS, Histogram, cells_of
 from flower_secure.analyses.survival.outcome import Outcome
 from flower_secure.analyses.survival.piecewise import Clock, Hazards
-from flower_secure.analyses.terms import Term
+from flower_secure.analyses.terms import SWAMPED, Term
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Bins, Rows
@@ -137,14 +137,11 @@ class NoisedSurvival:
             estimate = done.value.in_units(slopes)
         if not estimate.has_settled:
             return list(map(Term.withheld, self._terms)), [
-                "There are no hazard ratios: the fit did not converge, as with separation or a "
-                "schema whose centres and spreads are far off."
+                "There are no hazard ratios: the fit did not converge, as with too few patients "
+                "for this ε, separation, or a schema whose centres and spreads are far off."
             ]
         errors = np.sqrt(np.diag(estimate.covariance))
         figures = zip(self._terms, estimate.coefficients, errors, estimate.is_swamped, strict=True)
         terms = [Term.withheld(n) if lost else Term.wald(n, v, se) for n, v, se, lost in figures]
         names = ", ".join(repr(term.term) for term in terms if term.is_withheld)
-        return terms, [
-            f"There is no hazard ratio for {names}: the noise swamps the information, as with few "
-            "events, a rare or empty level, collinear covariates or separation."
-        ] * bool(names)
+        return terms, [f"There is no hazard ratio for {names}: {SWAMPED}"] * bool(names)

@@ -10,7 +10,7 @@ from flower_secure.analyses.survival.follow_up import FollowUp
 from flower_secure.analyses.survival.life_table import Curve
 from flower_secure.analyses.survival.noised_curves import BINS, CELLS
 from flower_secure.analyses.survival.outcome import Outcome
-from flower_secure.analyses.terms import show_p, show_terms
+from flower_secure.analyses.terms import WEIGHED_DOWN, show_p, show_terms
 
 _BAND = ("95% band from", "to")
 
@@ -26,8 +26,9 @@ class WriteUp:
     def findings(self) -> Findings:
         """Put it all together."""
         outcome = self.outcome
+        prefix = f"{self.follow_up.by.name}: " if self.follow_up.by else ""
         lines = [
-            Line(group, *(each.tolist() for each in (c.time, c.survival, c.low, c.high)))
+            Line(prefix + group, *(each.tolist() for each in (c.time, c.survival, c.low, c.high)))
             for group, c in outcome.curves.items()
         ]
         title = f"Survival by {self.follow_up.by.name}" if self.follow_up.by else "Survival"
@@ -35,7 +36,8 @@ class WriteUp:
         charts: list[Forest | Curves] = [Curves(title, *axes, lines, steps=not outcome.deviation)]
         listings = [self._summary(title), self._life_table()]
         if outcome.terms:
-            listing, forest = show_terms(outcome.terms, "Hazard ratio", True, note=self._units)
+            note = self._units + f" {WEIGHED_DOWN}" * bool(outcome.deviation)
+            listing, forest = show_terms(outcome.terms, "Hazard ratio", True, note=note)
             listings.insert(1, listing)
             charts.append(forest)
         left_out = [("Patients with a missing value", self._count(outcome.incomplete))]
