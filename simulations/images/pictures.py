@@ -41,7 +41,8 @@ def _read_photograph(path: Path) -> NDArray[Any]:
     # Pillow would turn every value above 255 white.
     if image.mode.startswith("I"):
         return _stretched(np.asarray(image))
-    return np.asarray(np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")) / 255)
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    return np.asarray(image.convert(mode), np.float64) / 255
 
 
 def _read_dicom(path: Path) -> NDArray[Any]:
