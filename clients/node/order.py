@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.trust.approval import Config
+from flower_secure.trust.passphrase import Stretched
 
 
 class Order(BaseModel):
@@ -18,3 +19,4 @@ class Order(BaseModel):
     node_config: Config
     folder: Path
     passphrase: bytes | None = Field(default=None, repr=False)
+    stretched: Stretched | None = Field(default=None, repr=False)

@@ -60,6 +60,7 @@ class Node:
         self._id_file = policy.keyring.folder / _NODE_ID_FILE
         self._states: dict[int, bytes] = {}
         self._warm = WarmProcess()
+        self._stretched = policy.stretch(lambda: os.fsdecode(passphrase or b""))
 
     def run(self, uplink: Uplink) -> NoReturn:
         """Connect, and connect again whenever the SuperLink has lost the node."""
@@ -85,6 +86,7 @@ class Node:
             node_config=self._config,
             folder=folder,
             passphrase=self._passphrase,
+            stretched=self._stretched,
         )
         try:
             with self._warm.worker() as worker:

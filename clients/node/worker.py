@@ -18,7 +18,7 @@ from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.node_task import NodeTask
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.trust.approval import JOB_KEY, Approval, find_approval
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.passphrase import STRETCHED, VARIABLE
 from flower_secure.trust.policy import load_policy
 
 _log = logging.getLogger("flwr.secure")
@@ -29,6 +29,7 @@ def answer(written_order: bytes, written_task: bytes) -> bytes:
     order, task = Order.model_validate_json(written_order), NodeTask.from_bytes(written_task)
     if order.passphrase is not None:
         os.environb[VARIABLE.encode()] = order.passphrase
+    STRETCHED.set(order.stretched)
     message, context = task.open(order.node_config)
     reply = dated_as(message.metadata, _reply(task, order, message, context))
     return task.answer(reply, context.state).to_bytes()

@@ -22,7 +22,7 @@ from flower_secure.trust.certificates import read_point
 from flower_secure.trust.documents import read_bytes
 
 _LOOPBACK = "127.0.0.1"
-_WATCH_SECONDS = 1
+_WATCH_SECONDS = 3
 # Longer than a client keeps a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
 

@@ -1,8 +1,10 @@
 """Where a passphrase or PIN comes from, and a secret locked under a passphrase."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -15,7 +17,7 @@ from flower_secure.trust.documents import Fields, Hex, read_bytes
 
 VARIABLE = "FLOWER_SECURE_PASSPHRASE"
 SHORTEST = 12
-# RFC 9106's choice for little memory. A node pays it for each message that it signs.
+# RFC 9106's choice for little memory.
 MEMORY_KIB, _PASSES, _LANES = 64 * 1024, 3, 4
 
 Ask = Callable[[], str]
@@ -33,6 +35,17 @@ def find_passphrase(file: Path | None, ask: Ask | None = None) -> str:
     if ask is None:
         raise FileError(f"there is no passphrase or PIN: name a passphrase-file or set {VARIABLE}")
     return ask()
+
+
+class Stretched(Fields):
+    """A lock's key, and a hash of what it was derived from. It is as secret as the passphrase."""
+
+    inputs: Annotated[Hex, Field(repr=False)]
+    key: Annotated[Hex, Field(repr=False)]
+
+
+STRETCHED: ContextVar[Stretched | None] = ContextVar("stretched", default=None)
+"""What the site's own node derived as it started. Argon2id would be most of each task's time."""
 
 
 class PassphraseLock(Fields):
@@ -54,11 +67,21 @@ class PassphraseLock(Fields):
 
     def open(self, context: bytes, passphrase: str) -> bytes:
         """Return the secret."""
-        key = _stretch(passphrase, bytes.fromhex(self.salt), self.memory_kib)
+        key = bytes.fromhex(self.stretched(passphrase).key)
         try:
             return channel.open_envelope(key, bytes.fromhex(self.ciphertext), context)
         except WireError:
             raise FileError("the passphrase is wrong") from None
+
+    def stretched(self, passphrase: str) -> Stretched:
+        """Derive the key that this passphrase gives, unless that has been done."""
+        inputs = hashlib.sha256(
+            ascii((self.salt, self.memory_kib, passphrase)).encode()
+        ).hexdigest()
+        if (known := STRETCHED.get()) is not None and known.inputs == inputs:
+            return known
+        key = _stretch(passphrase, bytes.fromhex(self.salt), self.memory_kib)
+        return Stretched(inputs=inputs, key=key.hex())
 
 
 def _stretch(passphrase: str, salt: bytes, memory_kib: int) -> bytes:

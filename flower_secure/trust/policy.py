@@ -1,5 +1,6 @@
 """What a site demands of a consortium's runs. It is read for each message, and unlocks lazily."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from flower_secure.trust.ceremony import open_share
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import IdentityFile, UnlockedIdentity, unlock_identity
 from flower_secure.trust.keyring import Keyring
-from flower_secure.trust.passphrase import Ask
+from flower_secure.trust.passphrase import Ask, PassphraseLock, Stretched, find_passphrase
 from flower_secure.trust.policy_file import PolicyFile, read_policy_file
 from flower_secure.trust.roster import Roster, consortium_of, read_key
 
@@ -58,7 +59,8 @@ class Policy:
             )
         self._identity_path = self._beside(written.identity)
         self.keyring = Keyring(self._identity_path.parent)
-        card = read(self._identity_path, IdentityFile).card
+        stored = read(self._identity_path, IdentityFile)
+        card, self._lock = stored.card, stored.lock
         if card not in self.roster.full + self.roster.light:
             raise FileError(f"the identity {self._identity_path} is not a member of the roster")
         self.name = card.name
@@ -98,6 +100,13 @@ class Policy:
         """The file with the passphrase or PIN, if the policy names one."""
         file = self._written.passphrase_file
         return self._beside(file) if file else None
+
+    def stretch(self, ask: Ask) -> Stretched | None:
+        """Derive the key of the identity's lock, if that takes a passphrase and there is one."""
+        if isinstance(self._lock, PassphraseLock):
+            with suppress(FileError):  # A task that needs the identity says so.
+                return self._lock.stretched(find_passphrase(self.passphrase_file, ask))
+        return None
 
     def key_share(self) -> KeyShare | None:
         """Unlock and verify the site's share, or give None if it holds none."""
