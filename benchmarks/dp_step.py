@@ -17,6 +17,9 @@ from transformers import BertConfig, BertForSequenceClassification
 
 from benchmarks.figures import Sheet, median_ratio
 from flower_secure.clients import DPClient
+from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.reading import read_table
 from flower_secure.privacy.noise import poisson_sample
 
 ROWS, TRIALS, CLASSES = 1280, 5, 10
@@ -84,6 +87,12 @@ def our_steps(case: Case) -> Steps:
     return lambda: client.fit(first, {})
 
 
+def our_check(case: Case) -> Steps:
+    """The check before training, which each `fit` makes once."""
+    rows = read_table(case.model, case.features, case.labels)
+    return lambda: choose_clipper(case.model, RowLoss(None), rows, by_patient=False)
+
+
 def opacus_steps(case: Case, mode: str) -> Steps:
     """Batches come by indexing, which spares it the loader."""
     model, loss = copy.deepcopy(case.model).train(), nn.CrossEntropyLoss()
@@ -125,14 +134,15 @@ def race(sheet: Sheet, name: str, case: Case) -> None:
             print(f"{name}: Opacus's {mode} mode fails with {type(error).__name__}")
     close = [mode for mode, took in first_times.items() if took < 1.3 * min(first_times.values())]
     # Taking turns spreads the machine's drift over all.
-    turns = [
-        [seconds(run) for run in (ours, *map(theirs.get, close)) if run] for _ in range(TRIALS)
-    ]
-    own, *others = zip(*turns, strict=True)
+    runs = [ours, our_check(case), *(theirs[mode] for mode in close)]
+    turns = [[seconds(run) for run in runs] for _ in range(TRIALS)]
+    own, checks, *others = zip(*turns, strict=True)
     mode, best = min(zip(close, others, strict=True), key=lambda each: statistics.median(each[1]))
     for who, times in (("`DPClient`", own), (f"Opacus's best mode, {mode}", best)):
         sheet.add(f"{name}: {who}", 1000 * statistics.median(times) / case.steps, "ms")
     sheet.add(f"{name}: ours over Opacus's", median_ratio(own, best), "×", at_most=1)
+    steps = [whole - check for whole, check in zip(own, checks, strict=True)]
+    sheet.add(f"{name}: the same without the check", median_ratio(steps, best), "×")
 
 
 def main() -> None:
