@@ -92,7 +92,7 @@ class Courier:
             if end == limit and is_enough():
                 end = min(limit, waited + max(grace, waited))
             self.watch(awaited.values(), waited)
-            backoff.pause(end - waited)
+            backoff.pause(end - waited, len(awaited))
             for reply in self._pull(awaited):
                 backoff.reset()
                 yield reply

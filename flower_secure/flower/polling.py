@@ -2,7 +2,7 @@
 
 import time
 
-_SHORTEST_SECONDS = 0.02
+_SHORTEST_SECONDS, _SECONDS_A_MESSAGE = 0.02, 0.002
 # Flower's own interval.
 LONGEST_SECONDS = 3.0
 _SHARE_OF_WAIT = 0.15
@@ -24,9 +24,9 @@ class Backoff:
         """The seconds since then."""
         return time.monotonic() - self._since
 
-    def pause(self, at_most: float = LONGEST_SECONDS) -> None:
-        """Sleep until it is time to ask again."""
-        due = _SHORTEST_SECONDS + _SHARE_OF_WAIT * self.waited
+    def pause(self, at_most: float = LONGEST_SECONDS, awaited: int = 1) -> None:
+        """Sleep until it is time to ask again. Asking for many messages is itself work."""
+        due = max(_SHORTEST_SECONDS + _SHARE_OF_WAIT * self.waited, _SECONDS_A_MESSAGE * awaited)
         time.sleep(max(0, min(due, self._longest, at_most)))
 
 
