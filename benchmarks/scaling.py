@@ -94,26 +94,23 @@ def measure(sheet: Sheet, name: str) -> dict[str, object]:
         turns = [(*small.cpu_seconds(), *large.cpu_seconds()) for _ in range(TURNS)]
         few, many = small.peak_bytes(), large.peak_bytes()
     short, short_user, long, long_user = zip(*turns, strict=True)
+    most_growth, most_sizes = (None, None) if name == PLAIN else (MOST_GROWTH, 4)
     sheet.add(f"A round's CPU time at 50M: {name}", statistics.median(long), "s")
-    sheet.add(f"Growth in time: {name}", median_ratio(long, short), "×", at_most=MOST_GROWTH)
+    sheet.add(f"Growth in time: {name}", median_ratio(long, short), "×", at_most=most_growth)
     sheet.add(
         f"The same without the kernel's time: {name}", median_ratio(long_user, short_user), "×"
     )
     growth = max(more / less for more, less in zip(many, few, strict=True))
-    sheet.add(f"Growth in memory: {name}", growth, "×", at_most=MOST_GROWTH)
+    sheet.add(f"Growth in memory: {name}", growth, "×", at_most=most_growth)
     site, coordinator = (peak / (4 * LARGE) for peak in many)
     sheet.add(f"A site's peak: {name}", site, "model sizes")
-    sheet.add(f"The coordinator's peak: {name}", coordinator, "model sizes", at_most=4)
+    sheet.add(f"The coordinator's peak: {name}", coordinator, "model sizes", at_most=most_sizes)
     return {"seconds": turns, "peak_bytes": [few, many]}
 
 
 def main() -> None:
     sheet = Sheet("scaling")
-    samples = {name: measure(sheet, name) for name in (SECRET_SHARING, LATTICE)}
-    site, coordinator = (peak / (4 * LARGE) for peak in Federation(PLAIN, LARGE).peak_bytes())
-    sheet.add(f"A site's peak: {PLAIN}", site, "model sizes")
-    sheet.add(f"The coordinator's peak: {PLAIN}", coordinator, "model sizes")
-    sheet.finish(**samples)
+    sheet.finish(**{name: measure(sheet, name) for name in (SECRET_SHARING, LATTICE, PLAIN)})
 
 
 if __name__ == "__main__":
