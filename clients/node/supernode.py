@@ -34,6 +34,8 @@ _log = logging.getLogger("flwr.secure")
 
 _NODE_ID_FILE = "node-id"
 _KEPT_SERIES = 8
+# Each poll costs the SuperLink about 15 ms.
+_IDLE_SECONDS = 4.5
 
 
 def run_supernode(address: str, authority: Path, key: Path, node_config: str) -> NoReturn:
@@ -109,12 +111,12 @@ class Node:
         with suppress(FileError):  # It only spares a wait after a kill.
             write_atomically(self._id_file, fleet.node.to_bytes(8))
         _log.info("Connected. SuperNode ID: %d", fleet.node)
-        backoff = Backoff()
+        backoff = Backoff(_IDLE_SECONDS)
         while True:
             if (task := fleet.receive()) is not None:
                 fleet.send(self.answer(task))
                 backoff.reset()
-            backoff.pause()
+            backoff.pause(_IDLE_SECONDS)
 
     def _earlier_id(self) -> int | None:
         with suppress(OSError):

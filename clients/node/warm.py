@@ -19,6 +19,10 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from pydantic import BaseModel
+
+from flower_secure.protocol.wire import Message
+from flower_secure.trust.documents import Fields
 from flower_secure.trust.passphrase import VARIABLE
 
 _PRELOADED = (
@@ -77,6 +81,8 @@ def _serve(node: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for name in _PRELOADED:
         import_module(name)
+    for kind in (*_subclasses(Message), *_subclasses(Fields)):
+        kind.model_rebuild()  # Or each worker builds the validators again.
     gc.freeze()  # Or each worker's collector would copy all these pages.
     while handed := socket.recv_fds(node, 1, 1)[1]:
         if not (worker := os.fork()):
@@ -84,6 +90,12 @@ def _serve(node: socket.socket) -> None:
             _work(Connection(handed[0]))
         os.close(handed[0])
         os.waitpid(worker, 0)
+
+
+def _subclasses(kind: type[BaseModel]) -> Iterator[type[BaseModel]]:
+    for each in kind.__subclasses__():
+        yield each
+        yield from _subclasses(each)
 
 
 def _work(node: Connection) -> NoReturn:
