@@ -128,6 +128,7 @@ class Approval(Document):
             # The site was told that only noised figures leave.
             evaluate="refuse" if rules.evaluate == "refuse" else "noised",
             changed_update="refuse",
+            allow=(),
             exact=self.terms.exact,
         )
 

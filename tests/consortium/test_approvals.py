@@ -232,14 +232,15 @@ def test_a_training_is_held_to_the_colluders_and_sites_that_were_shown(parties, 
     assert nothing_left(parties)
 
 
-def test_an_approval_lets_only_noised_figures_leave_whatever_the_policy_omits(parties):
+def test_an_approval_lets_only_noised_figures_leave_whatever_the_policy_says(parties):
     app = MarkingApp(parties.folder / "app")
     with pytest.raises(SettingError, match="given as --data"):
         parties.approve(app.folder, "--epsilon", 1, "--node-config", "data='/other.csv'")
     parties.approve(app.folder, "--epsilon", 1, at=["north"])
     (approval,) = all_approvals(parties.site("north").approvals)
-    rules = approval.narrow(SiteRules(ledger=Ledger(parties.site("north").ledger, "north", 3)))
-    assert (rules.evaluate, rules.changed_update) == ("noised", "refuse")
+    ledger = Ledger(parties.site("north").ledger, "north", 3)
+    rules = approval.narrow(SiteRules(ledger=ledger, allow=["query"]))
+    assert (rules.evaluate, rules.changed_update, rules.allow) == ("noised", "refuse", ())
 
 
 @pytest.mark.slow
