@@ -1,25 +1,16 @@
-"""Runs on a user's tables, simulated and deployed, with the app's halves joined in this process."""
+"""Simulations on a user's tables."""
 
-import csv
 import json
-import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord
 from sklearn.metrics import roc_auc_score
-from typer.testing import CliRunner
 
-from flower_secure.cli.main import app
 from flower_secure.errors import FileError, RoundError, SettingError
-from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.output import write_model
 from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
 from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios import own_tables, public_size
@@ -29,105 +20,9 @@ from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
 from flower_secure.tables.patients import Patients
-from flower_secure.tables.schema_file import load_schema, schema_text
+from flower_secure.tables.schema_file import load_schema
 from tests.simulation_grid import grid_for
-
-FACTORY = """
-from torch import nn
-
-def build(features, outputs):
-    return nn.Sequential(nn.Linear(features, 3), nn.Tanh(), nn.Linear(3, outputs))
-
-def too_wide(features, outputs):
-    return nn.Linear(features, outputs + 1)
-"""
-QUICK = {"aggregation": "secret-share", "rounds": 2}
-
-
-def visits(patients, first=0):
-    """Two rows for each patient. Age tells patients apart, and decides both labels."""
-    rng = np.random.default_rng(first)
-    age = np.repeat(rng.permutation(np.linspace(30, 80, patients)), 2)
-    ids = first + np.arange(2 * patients) // 2
-    return pd.DataFrame(
-        {
-            "patient": ids,
-            "ward": np.array(["<script>", "=1+1", "west"])[ids % 3],
-            "age": age.round(3),
-            "pulse": rng.normal(70, 10, len(age)).round(),
-            "died": np.where(age > 60, "yes", "no"),
-            "stage": np.array(["=1+1", "b", "c"])[np.digitize(age, [45, 62])],
-        }
-    )
-
-
-def write(path, frame):
-    frame.to_csv(path, index=False)
-    return str(path)
-
-
-@pytest.fixture(autouse=True)
-def _private_and_single_threaded(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def one_file(tmp_path):
-    data, out = write(tmp_path / "all.csv", visits(300)), str(tmp_path / "out")
-    roles = {"label": "died", "patient_column": "patient", "drop": "stage"}
-    return Settings(data=data, sites=3, out=out, **roles, **QUICK)
-
-
-@pytest.fixture
-def staged(one_file):
-    return replace(one_file, label="stage", drop="died")
-
-
-@pytest.fixture
-def factory(tmp_path, monkeypatch):
-    (tmp_path / "ward_models.py").write_text(FACTORY)
-    monkeypatch.syspath_prepend(tmp_path)
-    yield "ward_models:build"
-    sys.modules.pop("ward_models", None)
-
-
-@pytest.fixture
-def deployment(tmp_path, one_file):
-    """The coordinator's settings, and three sites' node configs."""
-    schema = tmp_path / "agreed.toml"
-    schema.write_text(schema_text(run_schema(one_file)))
-    sites = [
-        {
-            "data": write(tmp_path / f"own-{site}.csv", visits(60, first=1000 * site)),
-            "schema": str(schema),
-            "dp-ledger": str(tmp_path / f"own-{site}.sqlite"),
-            "dp-dataset": "ward",
-            "dp-epsilon-cap": 1.0,
-        }
-        for site in range(3)
-    ]
-    return Settings(schema=str(schema), sites=3, min_sites=3, out=one_file.out, **QUICK), sites
-
-
-def run(settings, grid=None):
-    coordinate(grid or grid_for(settings), settings)
-    return json.loads(Path(settings.out, "summary.json").read_text())
-
-
-def save_pooled(settings):
-    problem = load_problem(settings)
-    weights = problem.model.pooled_weights(problem.sites[0], 0)
-    weights = {name: np.ascontiguousarray(values) for name, values in weights.items()}
-    write_model(Path(settings.out), weights, problem.metadata)
-    return Path(settings.out, "model.safetensors")
-
-
-def command(*words):
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+from tests.simulations.app.own_tables.runs import command, run, visits, write
 
 
 def test_one_file_trains_with_a_drafted_schema_and_scores_new_rows(one_file, tmp_path):
@@ -266,66 +161,6 @@ def test_a_virtual_site_reads_no_schema_that_the_coordinator_does_not_have(deplo
         SecretShareStrategy().start(grid_for(settings), arrays, 1, train_config=config)
 
 
-@pytest.mark.parametrize("noise", ["local", "distributed"])
-def test_deployed_sites_train_on_their_own_files(deployment, noise):
-    settings, sites = deployment
-    settings = replace(settings, noise=noise, public_size=200)
-    grid = grid_for(settings, sites, schema="/at/the/coordinator.toml", sites="auto")
-    summary = run(settings, grid)
-    assert (summary["rounds"], summary["auc"], summary["pooled_auc"]) == (2, None, None)
-    assert not (Path(settings.out) / "site-logs").exists()
-    for site in sites:
-        assert 0.99 < read_statements(Path(site["dp-ledger"]))[0].epsilon <= 1
-
-
-def test_a_site_with_its_own_data_declines_without_a_ledger(deployment):
-    settings, sites = deployment
-    sites[0] = {key: sites[0][key] for key in ("data", "schema")}
-    with pytest.raises(RoundError, match="1 × no-ledger"):
-        run(settings, grid_for(settings, sites))
-
-
-@pytest.mark.parametrize(
-    ("run_config", "code"),
-    [
-        ({"epsilon": 50.0}, "budget-spent"),
-        ({"data": "/another.csv"}, "no-data"),
-        ({"scenario": "nhanes", "schema": "auto"}, "no-data"),
-        ({"model": "ward_models:build"}, "not-allowed"),
-    ],
-)
-def test_the_run_config_chooses_no_budget_file_or_code(deployment, factory, run_config, code):
-    settings, sites = deployment
-    with pytest.raises(RoundError, match=f"3 × {code}"):
-        run(settings, grid_for(settings, sites, **run_config))
-    assert "ward_models" not in sys.modules
-
-
-def test_a_site_runs_the_model_that_its_node_config_names(deployment, factory):
-    settings, sites = deployment
-    settings = replace(settings, model=factory, rounds=1)
-    assert run(settings, grid_for(settings, [site | {"model": factory} for site in sites]))[
-        "rounds"
-    ]
-
-
-def test_a_site_with_another_schema_declines(deployment, tmp_path):
-    settings, sites = deployment
-    text = Path(settings.schema).read_text().replace('positive = ["yes"]', 'positive = ["no"]')
-    (tmp_path / "other.toml").write_text(text)
-    sites[0]["schema"] = str(tmp_path / "other.toml")
-    with pytest.raises(RoundError, match="1 × schema-mismatch"):
-        run(settings, grid_for(settings, sites))
-
-
-@pytest.mark.parametrize("noise", ["local", "distributed"])
-def test_a_deployed_site_with_one_patient_trains(deployment, noise):
-    settings, sites = deployment
-    write(sites[0]["data"], visits(1))
-    settings = replace(settings, noise=noise, public_size=200, rounds=1)
-    assert run(settings, grid_for(settings, sites))["history"][0]["sites_counted"] == 3
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -363,42 +198,3 @@ def test_a_size_from_the_rows_is_said_to_be_outside_epsilon(one_file):
 def test_a_size_that_one_patient_decides_is_warned_of(patients, size, warned):
     site = Patients(np.zeros((patients, 1)), np.zeros(patients))
     assert public_size.choose(None, [site]) == (size, [public_size.ON_THE_EDGE] * warned)
-
-
-def test_a_file_s_error_stays_at_the_site(deployment, caplog):
-    settings, sites = deployment
-    write(sites[0]["data"], visits(60).assign(ward="east"))
-    with pytest.raises(RoundError, match="1 × no-data") as failure:
-        run(settings, grid := grid_for(settings, sites))
-    assert "column 'ward'" in caplog.text
-    assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
-
-
-def test_a_row_with_no_usable_feature_is_flagged(one_file, tmp_path):
-    new = visits(3, first=5000).astype(object)
-    new.iloc[1] = "NA"
-    scored = command("score", save_pooled(one_file), write(tmp_path / "new.csv", new))
-    flags = [row["flag"] for row in csv.DictReader(scored.stdout.splitlines())]
-    assert flags == ["", "no usable feature", *[""] * 4]
-    assert "row 3: no usable feature" in scored.stderr
-
-
-def test_formulas_stay_text_in_the_scores(staged):
-    printed = command("score", save_pooled(staged), staged.data, "--copy", "ward").stdout
-    header, *rows = csv.reader(printed.splitlines())
-    assert header == ["row", "ward", "class", "chance of =1+1", "chance of b", "chance of c"]
-    assert {row[1] for row in rows} == {"<script>", "'=1+1", "west"}
-    assert {row[2] for row in rows} == {"'=1+1", "b", "c"}
-
-
-def test_a_model_file_alone_imports_no_code(one_file, factory):
-    saved = save_pooled(replace(one_file, model=factory))
-    del sys.modules["ward_models"]
-    with pytest.raises(SettingError, match="needs code"):
-        command("score", saved, one_file.data)
-    assert "ward_models" not in sys.modules
-    assert len(command("score", saved, one_file.data, "--model", factory).stdout.split()) == 601
-    with pytest.raises(FileError, match="do not fit"):
-        command("score", saved, one_file.data, "--model", "mlp")
-    with pytest.raises(FileError, match="safetensors"):
-        command("score", one_file.data, one_file.data)

@@ -1,0 +1,81 @@
+"""Runs in which each site reads a table of its own."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from flower_secure.errors import RoundError
+from flower_secure.privacy.ledger_statement import read_statements
+from tests.simulation_grid import grid_for
+from tests.simulations.app.own_tables.runs import run, visits, write
+
+
+@pytest.mark.parametrize("noise", ["local", "distributed"])
+def test_deployed_sites_train_on_their_own_files(deployment, noise):
+    settings, sites = deployment
+    settings = replace(settings, noise=noise, public_size=200)
+    grid = grid_for(settings, sites, schema="/at/the/coordinator.toml", sites="auto")
+    summary = run(settings, grid)
+    assert (summary["rounds"], summary["auc"], summary["pooled_auc"]) == (2, None, None)
+    assert not (Path(settings.out) / "site-logs").exists()
+    for site in sites:
+        assert 0.99 < read_statements(Path(site["dp-ledger"]))[0].epsilon <= 1
+
+
+def test_a_site_with_its_own_data_declines_without_a_ledger(deployment):
+    settings, sites = deployment
+    sites[0] = {key: sites[0][key] for key in ("data", "schema")}
+    with pytest.raises(RoundError, match="1 × no-ledger"):
+        run(settings, grid_for(settings, sites))
+
+
+@pytest.mark.parametrize(
+    ("run_config", "code"),
+    [
+        ({"epsilon": 50.0}, "budget-spent"),
+        ({"data": "/another.csv"}, "no-data"),
+        ({"scenario": "nhanes", "schema": "auto"}, "no-data"),
+        ({"model": "ward_models:build"}, "not-allowed"),
+    ],
+)
+def test_the_run_config_chooses_no_budget_file_or_code(deployment, factory, run_config, code):
+    settings, sites = deployment
+    with pytest.raises(RoundError, match=f"3 × {code}"):
+        run(settings, grid_for(settings, sites, **run_config))
+    assert "ward_models" not in sys.modules
+
+
+def test_a_site_runs_the_model_that_its_node_config_names(deployment, factory):
+    settings, sites = deployment
+    settings = replace(settings, model=factory, rounds=1)
+    assert run(settings, grid_for(settings, [site | {"model": factory} for site in sites]))[
+        "rounds"
+    ]
+
+
+def test_a_site_with_another_schema_declines(deployment, tmp_path):
+    settings, sites = deployment
+    text = Path(settings.schema).read_text().replace('positive = ["yes"]', 'positive = ["no"]')
+    (tmp_path / "other.toml").write_text(text)
+    sites[0]["schema"] = str(tmp_path / "other.toml")
+    with pytest.raises(RoundError, match="1 × schema-mismatch"):
+        run(settings, grid_for(settings, sites))
+
+
+@pytest.mark.parametrize("noise", ["local", "distributed"])
+def test_a_deployed_site_with_one_patient_trains(deployment, noise):
+    settings, sites = deployment
+    write(sites[0]["data"], visits(1))
+    settings = replace(settings, noise=noise, public_size=200, rounds=1)
+    assert run(settings, grid_for(settings, sites))["history"][0]["sites_counted"] == 3
+
+
+def test_a_file_s_error_stays_at_the_site(deployment, caplog):
+    settings, sites = deployment
+    write(sites[0]["data"], visits(60).assign(ward="east"))
+    with pytest.raises(RoundError, match="1 × no-data") as failure:
+        run(settings, grid := grid_for(settings, sites))
+    assert "column 'ward'" in caplog.text
+    assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
