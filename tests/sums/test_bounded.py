@@ -287,3 +287,13 @@ def test_a_light_site_joins_under_local_noise_only(tmp_path, protection, sites):
     federation = with_ledgers(Pinned("secret-share", {6: 2}), tmp_path, 50, 6, exact=["fixed"])
     (total,) = add(federation, Fixed(protection), sites=6)
     assert (total.sites, total.values[0]) == (sites, pytest.approx(8 * sites, abs=3.9))
+
+
+@pytest.mark.parametrize("has_ledger", [False, True])
+def test_a_declined_exact_step_cannot_be_probed_with_other_parameters(tmp_path, has_ledger):
+    federation, inquiry = Federation("secret-share"), Fixed(EXACT)
+    with_ledgers(federation, tmp_path, sites=3 * has_ledger, exact=["fixed"])
+    huge = [respondent(inquiry, Dense(np.full((len(PATIENTS), 3), 1e12)))] * 3
+    for probe, code in enumerate(["too-large", "not-approved"]):
+        with pytest.raises(RoundError, match=f"3 × {code}"):
+            federation.add_up(huge, inquiry, ONCE, [Ask(parameters=np.full(1, float(probe)))])

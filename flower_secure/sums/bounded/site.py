@@ -109,6 +109,10 @@ class BoundedWork(Work[BoundedLayout]):
             raise WireError("the plan's length is not that of its asks")
         deviations = [inquiry.protection.site_deviation(shape, layout.sites) for shape in shapes]
         steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
+        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution.number)
+        if inquiry.protection.epsilon is None:
+            # Before the rows are used: whether a total fits is an answer too.
+            account.note_exact(asks, _cohort_of(plan))
         try:
             parts = [np.zeros(0)]
             for ask, shape, deviation, step in zip(asks, shapes, deviations, steps, strict=True):
@@ -120,9 +124,7 @@ class BoundedWork(Work[BoundedLayout]):
             words = _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites))
         except Exception as error:
             raise gate.failure(error) from None
-        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution.number)
         if inquiry.protection.epsilon is None:
-            account.note_exact(asks, _cohort_of(plan))
             exact = Exact(words, "analysis", [inquiry.name, *respondent.about])
             return gate.release(exact) if asks else words
         paid = account.pay(shapes, words.tobytes(), self._occasion(plan))
