@@ -111,6 +111,17 @@ def declining(message: Message, request: Request | None, code: str) -> Message:
     return Message(error, reply_to=message)
 
 
+def record_failure(message: Message, context: Context) -> None:
+    """Put a failure outside the mod in the ledger and the audit log, as far as they can be had."""
+    code, rules = "site-error", None
+    try:
+        rules = read_rules(context, allow=(), min_sites=2)
+        Gate(rules.site, context.run_id).release(Exact(None, "refusal", [code]))
+    except Exception as problem:
+        _log.error("The refusal is in no ledger: %s", problem)
+    _log_refusal(message.metadata.message_type, code, context, rules)
+
+
 def _take_part(
     message: Message,
     context: Context,

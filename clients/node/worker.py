@@ -8,7 +8,7 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from flower_secure.clients.clock import dated_as
-from flower_secure.clients.mod import declining
+from flower_secure.clients.mod import declining, record_failure
 from flower_secure.clients.mod_rules import APPROVAL, RUNNING_BUNDLE, read_rules
 from flower_secure.clients.node.bundle import Bundle
 from flower_secure.clients.node.order import Order
@@ -37,6 +37,8 @@ def answer(written_order: bytes, written_task: bytes) -> bytes:
 
 def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> Message:
     def failure(code: int, reason: str) -> Message:
+        # An app may read its data on import or in a lifespan, so no exception's text is sent.
+        record_failure(message, context)
         return Message(Error(code, reason), reply_to=message)
 
     try:
@@ -45,21 +47,21 @@ def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> 
         _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
         _audit_refusal(message, context, refusal)
         if refusal.code == UNAPPROVED:
-            return failure(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
+            error = Error(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
+            return Message(error, reply_to=message)
         return declining(message, envelope.read_request(message.content), refusal.code)
     except (FileError, SettingError) as problem:
         _log.error("This site cannot take part: %s", problem)
         return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
     except Exception:
-        # An app may read its data on import, so the exception's text stays here.
         _log.exception("The app failed to load.")
         return failure(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, "the app failed to load")
     try:
         return app(message, context)
-    except Exception as error:
-        # Only what is raised outside `secure_mod` gets here. Flower reports it the same way.
+    except Exception:
+        # Only what is raised outside `secure_mod` gets here.
         _log.exception("The app raised an exception.")
-        return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{type(error).__name__}: {error}")
+        return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{envelope.NAME}: site-error")
 
 
 def _load(task: NodeTask, order: Order, context: Context) -> ClientApp:

@@ -1,0 +1,38 @@
+"""An approved app that fails where `secure_mod` cannot catch it."""
+
+import sys
+
+import pytest
+from flwr.app import Message, RecordDict
+
+from flower_secure.clients.node.bundle import Bundle
+from tests.consortium.worker_grid import WorkerGrid
+from tests.deployment.marking_app import MarkingApp
+
+APP = """
+from flwr.clientapp import ClientApp
+from flower_secure.clients import secure_mod
+from flower_secure.errors import FileError
+
+app = ClientApp(mods=[secure_mod])
+"""
+FAULTS = {
+    "lifespan": "@app.lifespan()\ndef read(context):\n    float('patient 4711')\n    yield\n",
+    "import": "float('patient 4711')\n",
+    "file on import": "raise FileError('patient 4711')\n",
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_its_text_stays_at_the_site_and_the_refusal_is_recorded(parties, caplog, request, fault):
+    request.addfinalizer(lambda: sys.modules.pop("marking_client", None))
+    app = MarkingApp(parties.folder / "app")
+    app.client.write_text(APP + FAULTS[fault])
+    parties.approve(app.folder, "--epsilon", 1, at=["north"])
+    grid = WorkerGrid([parties.site("north").policy], Bundle.build(app.folder).content, 77)
+    (reply,) = grid.send_and_receive([Message(RecordDict(), 101, "train")])
+    assert "patient 4711" in caplog.text
+    assert "4711" not in reply.error.reason
+    (recorded,) = parties.statement("north").exact
+    assert (recorded.kind, recorded.names) == ("refusal", ("site-error",))
+    assert parties.refusals("north") == ["site-error"]
