@@ -14,7 +14,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -45,23 +44,30 @@ class WarmProcess:
     def __init__(self) -> None:
         self._start()
 
-    @contextmanager
-    def worker(self) -> Iterator[Connection]:
+    def worker(self) -> Connection:
         """Connect to a new process. It ends when the connection does."""
-        if self._process.poll() is not None:
+        try:
+            return self._fork()
+        except (EOFError, OSError):
             self.close()
             self._start()
-        ours, theirs = socket.socketpair()
-        with Connection(ours.detach()) as connection:
-            with theirs:
-                socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
-            yield connection
+            return self._fork()
 
     def close(self) -> None:
         """End it."""
         self._socket.close()
         self._process.kill()
         self._process.wait()
+
+    def _fork(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(self._socket, [b"+"], [theirs.fileno()])
+            # A killed process looks alive until its memory is freed, so only a greeting will do.
+            if not ours.recv(1):
+                raise EOFError
+            return Connection(ours.detach())
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -106,6 +112,7 @@ def _work(node: Connection) -> NoReturn:
         from flower_secure.clients.node.worker import answer
 
         os.set_inheritable(node.fileno(), False)
+        os.write(node.fileno(), b"+")
         # Python's own generator is seeded anew by the fork.
         np.random.seed()
         torch.seed()

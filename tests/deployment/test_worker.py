@@ -1,6 +1,7 @@
 """A node's workers, given tasks as a lying SuperLink could make them."""
 
 import json
+import threading
 
 import psutil
 import pytest
@@ -164,3 +165,13 @@ def test_a_task_that_kills_its_process_or_the_warm_one_does_not_stop_the_node(no
     other.client.write_text(WITNESS)
     node.approve(other)
     assert not node.ask(other).has_error()
+
+
+def test_a_task_is_not_lost_to_a_warm_process_that_is_slow_to_die(node, other):
+    other.client.write_text(WITNESS)
+    node.approve(other)
+    warm = psutil.Process(node.ask(other).content["told"]["parent"])
+    # Stopped, it looks alive and takes no task, as a killed one does while its memory is freed.
+    warm.suspend()
+    threading.Timer(2, warm.kill).start()
+    assert node.ask(other).content["told"]["parent"] != warm.pid
