@@ -9,7 +9,10 @@ from flower_secure.trust.passphrase import Stretched
 
 
 class Order(BaseModel):
-    """`folder` is the task's own. `passphrase` is set unless the policy names a file for it."""
+    """`folder` is the task's own. `passphrase` is set unless the policy names a file for it.
+
+    With `has_failed`, the task's first worker died, and this one only records that.
+    """
 
     model_config = ConfigDict(
         frozen=True, hide_input_in_errors=True, ser_json_bytes="hex", val_json_bytes="hex"
@@ -18,5 +21,6 @@ class Order(BaseModel):
     policy: Path
     node_config: Config
     folder: Path
+    has_failed: bool = False
     passphrase: bytes | None = Field(default=None, repr=False)
     stretched: Stretched | None = Field(default=None, repr=False)

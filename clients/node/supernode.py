@@ -82,11 +82,27 @@ class Node:
     def answer(self, task: NodeTask) -> Answer:
         """Have a new process answer a task, and keep the state that it leaves."""
         task = replace(task, state=self._states.pop(task.series, b""))
+        if (answer := self._ask_worker(task)) is None:
+            _log.error("A task's process ended with no answer, as it does if memory runs out.")
+            # The rows may have caused that, and the node itself opens no ledger.
+            answer = self._ask_worker(task, has_failed=True)
+        if answer is None:
+            _log.error("The refusal is in no ledger: the process that was to record it ended too.")
+            answer = task.failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
+        self._states = _latest({**self._states, task.series: answer.state})
+        return answer
+
+    def close(self) -> None:
+        """End the processes that it started."""
+        self._warm.close()
+
+    def _ask_worker(self, task: NodeTask, has_failed: bool = False) -> Answer | None:
         folder = Path(tempfile.mkdtemp(prefix="flower-secure-"))
         order = Order(
             policy=self._policy,
             node_config=self._config,
             folder=folder,
+            has_failed=has_failed,
             passphrase=self._passphrase,
             stretched=self._stretched,
         )
@@ -94,18 +110,11 @@ class Node:
             with self._warm.worker() as worker:
                 worker.send_bytes(order.model_dump_json().encode())
                 worker.send_bytes(task.to_bytes())
-                answer = Answer.from_bytes(worker.recv_bytes())
+                return Answer.from_bytes(worker.recv_bytes())
         except (EOFError, OSError):
-            _log.error("A task's process ended with no answer, as it does if memory runs out.")
-            answer = task.failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
+            return None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-        self._states = _latest({**self._states, task.series: answer.state})
-        return answer
-
-    def close(self) -> None:
-        """End the processes that it started."""
-        self._warm.close()
 
     def _serve(self, fleet: Fleet) -> NoReturn:
         with suppress(FileError):  # It only spares a wait after a kill.

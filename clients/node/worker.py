@@ -41,6 +41,8 @@ def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> 
         record_failure(message, context)
         return Message(Error(code, reason), reply_to=message)
 
+    if order.has_failed:
+        return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
     try:
         app = _load(task, order, context)
     except Refusal as refusal:

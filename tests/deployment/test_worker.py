@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -175,3 +176,11 @@ def test_a_task_is_not_lost_to_a_warm_process_that_is_slow_to_die(node, other):
     warm.suspend()
     threading.Timer(2, warm.kill).start()
     assert node.ask(other).content["told"]["parent"] != warm.pid
+
+
+def test_a_task_that_no_worker_can_open_gets_an_error(node, approved):
+    send_as(RUN, 1)
+    query = Message(RecordDict(), dst_node_id=NODE, message_type="query")
+    task = replace(task_of(query, Bundle.build(approved.folder).content), objects={})
+    assert reply_in(node.node.answer(task)).error.reason == "flower-secure: site-error"
+    assert not approved.ran
