@@ -232,6 +232,15 @@ def test_a_step_of_an_exact_inquiry_is_answered_once_or_alike(tmp_path, has_ledg
             add(federation, Fixed(EXACT), **changes)
 
 
+def test_a_step_of_an_exact_inquiry_is_not_answered_again_on_another_grid(monkeypatch):
+    federation = Federation("secret-share")
+    add(federation, Fixed(EXACT))
+    monkeypatch.setattr("flower_secure.sums.bounded.coordinator.choose_bits", lambda *_: 50)
+    add(federation, Fixed(EXACT), execution=8)
+    with pytest.raises(RoundError, match="5 × not-approved"):
+        add(federation, Fixed(EXACT))
+
+
 @pytest.mark.parametrize("rules", [{"noise": ["local"]}, {"colluders": 2}])
 def test_a_site_refuses_weaker_noise_than_it_accepts(tmp_path, rules):
     with pytest.raises(RoundError, match="5 × unsafe-noise"):

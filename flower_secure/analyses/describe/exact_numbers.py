@@ -15,7 +15,7 @@ from flower_secure.analyses.describe.cells import Cells
 from flower_secure.analyses.describe.summary import Estimate
 from flower_secure.analyses.design import number_scale
 from flower_secure.analyses.study_analysis import require_ask
-from flower_secure.analyses.wide_total import read_wide, wide_shape, wide_total
+from flower_secure.analyses.wide_total import all_or_none, is_spoilt, wide_shape
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Floats, Rows, Total
 from flower_secure.tables.table import Table
@@ -57,7 +57,9 @@ class NumberSums:
         if ask.part.startswith(MOMENTS):
             centred = [values[pool_of == pool] / self.unit - rest[pool] for pool in range(count)]
             powers = range(1, ask.step + 1)
-            return wide_total(np.array([(each**k).sum() for k in powers for each in centred]))
+            return Total(
+                all_or_none(np.array([(each**k).sum() for k in powers for each in centred]))
+            )
         points = self.grid.points(values)
         members = [points[pool_of == pool] for pool in range(count)] + [points] * (count > 1)
         pairs = zip(members, rest.reshape(len(members), -1), strict=True)
@@ -88,10 +90,10 @@ class NumberSurvey:
         """Read the totals of `asks`."""
         self._search.narrow(totals[0].values)
         for total in totals[1:]:
-            if (powers := read_wide(total)) is None:
+            if is_spoilt(total.values):
                 self.is_too_large = True
                 return
-            first, *second = powers.reshape(-1, len(self._sizes))
+            first, *second = total.values.reshape(-1, len(self._sizes))
             self._means = self._means + first / self._sizes
             if second:
                 self._squares = np.maximum(second[0] - first**2 / self._sizes, 0)

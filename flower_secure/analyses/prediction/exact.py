@@ -63,7 +63,9 @@ class ExactFit:
         require_ask(len(homes) == features.state_count)
         require_ask(all(set(homes[own.start : own.stop]) <= set(own) for own in features.states))
         lengths = (1, features.width, symmetric_length(features.width))
-        return Shape(lengths[_PARTS.index(ask.part)], 4.0, share, self.among)
+        length = lengths[_PARTS.index(ask.part)]
+        # Only the loss grows with the weights. Were it declined, they could probe a site's own.
+        return Shape(length, 4.0, share, self.among, is_wide=ask.part == "loss")
 
     def contribute(self, ask: Ask, rows: Examples) -> Rows:
         """Give each row's part."""

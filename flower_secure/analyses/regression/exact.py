@@ -20,9 +20,9 @@ from flower_secure.analyses.regression.exact_sums import derivatives, rough_sums
 from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.terms import Term
-from flower_secure.analyses.wide_total import read_wide, wide_shape, wide_total
+from flower_secure.analyses.wide_total import all_or_none, is_spoilt, wide_shape
 from flower_secure.errors import AnalysisError
-from flower_secure.sums.bounded.inquiry import Ask, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Floats, Rows, Total, symmetric_length, unpack_symmetric
 from flower_secure.tables.table import Table
 
@@ -50,9 +50,7 @@ class ExactMethod:
         census.check(self.model)
         is_robust = self.model.options.robust or census.rows > census.patients
         (total,) = yield [Ask(_ROUGH)]
-        values = read_wide(total)
-        size = len(self.model.names)
-        rough = require_summed(None if values is None else Derivatives.unpack(values, size))
+        rough = require_summed(_read(total, len(self.model.names)))
         centres, start, guess, usual, weight = self._begin(rough)
         evaluate = partial(self._evaluate, centres, _ROBUST if is_robust else _PLAIN)
         if self.is_linear:
@@ -89,10 +87,11 @@ class ExactMethod:
             return Total(Census.take(self.model, table))
         sample = self.model.sample(table)
         if ask.step == _ROUGH:
-            return wide_total(rough_sums(self.model, sample).pack())
+            return Total(all_or_none(rough_sums(self.model, sample).pack()))
         centres, coefficients = np.split(ask.parameters, [len(self.model.design.terms)])
         is_robust = self._parts[ask.part] == _ROBUST
-        return wide_total(derivatives(self.model, sample, centres, coefficients, is_robust).pack())
+        found = derivatives(self.model, sample, centres, coefficients, is_robust)
+        return Total(all_or_none(found.pack()))
 
     def _begin(self, rough: Derivatives) -> tuple[Floats, Floats, Floats, Floats, float]:
         """Return the centres, the fit with no effects, a step from there, and its information."""
@@ -113,8 +112,7 @@ class ExactMethod:
     ) -> Coordination[Sequence[Derivatives | None]]:
         given = [np.concatenate([centres, point]).clip(-_LARGEST, _LARGEST) for point in points]
         sums = yield [Ask(step, f"{kind} {number}", each) for number, each in enumerate(given)]
-        size = len(self.names)
-        return [None if v is None else Derivatives.unpack(v, size) for v in map(read_wide, sums)]
+        return [_read(total, len(self.names)) for total in sums]
 
     def _conclude(
         self, census: Census, solution: Solution, centres: Floats, is_robust: bool
@@ -177,3 +175,7 @@ class ExactMethod:
                 f"With under {_FEW_CLUSTERS} patients, robust intervals are too narrow."
             )
         return warnings
+
+
+def _read(total: Sum, size: int) -> Derivatives | None:
+    return None if is_spoilt(total.values) else Derivatives.unpack(total.values, size)

@@ -18,6 +18,7 @@ from flower_secure.analyses.survival.cox import RiskSets, efron
 from flower_secure.analyses.survival.follow_up import FollowUp, Spells
 from flower_secure.analyses.survival.grid import Grid
 from flower_secure.analyses.terms import Term
+from flower_secure.analyses.wide_total import all_or_none, is_spoilt, wide_shape
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.layout import MOST_PATIENTS
@@ -25,7 +26,7 @@ from flower_secure.sums.bounded.rows import Floats, Rows, Total
 
 MOMENTS, POINTS = "moments", "points"
 _FIRST_STEP, LAST_STEP = 2, 9
-_LARGEST = 1e6
+_LARGEST, _LARGEST_TOTAL = 1e6, 2.0**23
 # Variances under this share of the usual are within the sums' rounding.
 _ROUNDING = 1e-8
 # Risk sets are rounded before they are divided, so they settle less finely than a summed score.
@@ -48,9 +49,9 @@ class _Asked:
         return np.concatenate([part.ravel() for part in parts])
 
     @property
-    def bound(self) -> float:
-        """Leave room for a mean risk of some thousands."""
-        return max(1.0, float(self.histogram.sum()) / 1000)
+    def largest(self) -> float:
+        """The most that a site may add. It leaves room for a mean risk of some thousands."""
+        return _LARGEST_TOTAL * max(1.0, float(self.histogram.sum()) / 1000)
 
 
 class ExactFit:
@@ -65,9 +66,9 @@ class ExactFit:
     ) -> Coordination[list[Term]]:
         """Fit, given the fine histogram of all patients and the sum of `MOMENTS`."""
         names, patients, ended = self.design.terms, (events + censored).sum(), events.sum()
-        if moments.values[0] > 0.5:
+        if is_spoilt(moments.values):
             raise AnalysisError("a covariate is too far outside its range to be summed: correct it")
-        sums, squares, of_events = moments.values[1:].reshape(3, -1)
+        sums, squares, of_events = moments.values.reshape(3, -1)
         means, squares = sums / patients, squares / patients
         variances = squares - means**2
         require_independent(np.diag(variances - _ROUNDING * (squares + 1e-4)), names)
@@ -87,7 +88,7 @@ class ExactFit:
             asked = _Asked(means, deviations, histogram, np.clip(points, -_LARGEST, _LARGEST))
             (total,) = yield [Ask(step, POINTS, asked.pack())]
             pairs = zip(total.values.reshape(len(points), -1), points, strict=True)
-            found = [None if each[0] > 0.5 else read(each[1:], point) for each, point in pairs]
+            found = [None if is_spoilt(each) else read(each, point) for each, point in pairs]
             if step == _FIRST_STEP and found[0] is not None:
                 rounding = _ROUNDING * ended * np.eye(self.size)
                 require_independent(found[0].information - rounding, names)
@@ -107,21 +108,23 @@ class ExactFit:
         return [Term.wald(*each) for each in figures]
 
     def shape(self, ask: Ask) -> Shape:
-        """Describe an ask's sum, or refuse it. Each total begins with a count of overflows."""
+        """Describe an ask's sum, or refuse it."""
         if ask.part == MOMENTS:
             require_ask(ask.step == _FIRST_STEP - 1 and not len(ask.parameters))
-            return Shape(1 + 3 * self.size, 1.0, 0.01)
+            return wide_shape(3 * self.size)
         require_ask(ask.part == POINTS and _FIRST_STEP <= ask.step <= LAST_STEP)
         asked, sets = self._read(ask)
         length = Derivatives.length(self.size) if sets is None else sets.length(self.size)
-        return Shape(len(asked.points) * (1 + length), asked.bound, 0.1)
+        return wide_shape(len(asked.points) * length)
 
     def contribute(self, ask: Ask, spells: Spells) -> Rows:
         """Give the site's total."""
         terms = (spells.terms - self.design.centres) / self.design.spreads
         if ask.part == MOMENTS:
             parts = terms, terms**2, terms[spells.events]
-            return Total(_flagged(np.concatenate([part.sum(axis=0) for part in parts]), 1.0))
+            return Total(
+                all_or_none(np.ravel([part.sum(axis=0) for part in parts]), _LARGEST_TOTAL)
+            )
         asked, sets = self._read(ask)
         terms, points = (terms - asked.means) / asked.deviations, asked.points
         if sets is None:
@@ -130,7 +133,7 @@ class ExactFit:
             ]
         else:
             totals = list(sets.totals(self.grid.bins(spells.times), spells.events, terms, points))
-        return Total(np.concatenate([_flagged(total, asked.bound) for total in totals]))
+        return Total(np.concatenate([all_or_none(total, asked.largest) for total in totals]))
 
     def _read(self, ask: Ask) -> tuple[_Asked, RiskSets | None]:
         size, cells = self.size, 0 if self.by_site else 2 * len(self.grid)
@@ -145,9 +148,3 @@ class ExactFit:
         events, censored = asked.histogram
         require_ask(events.sum() >= self.least and counts.sum() <= MOST_PATIENTS)
         return asked, RiskSets(events, censored, self.least)
-
-
-def _flagged(total: Floats, bound: float) -> Floats:
-    """Put a 0 before a total. One that would not fit becomes a 1, and zeros."""
-    fits = (np.abs(total) < bound * MOST_PATIENTS / 2).all()
-    return np.append(not fits, total if fits else np.zeros(len(total)))

@@ -62,25 +62,28 @@ class ExecutionAccount:
                 account.keep(f"{name}/{occasion}", noised)
         return Noised(noised, receipt)
 
-    def note_exact(self, asks: Sequence[Ask], cohort: bytes) -> None:
-        """Refuse to answer a step of an exact inquiry twice, unless it is the very same sum."""
+    def note_exact(self, asks: Sequence[Ask], setting: bytes) -> None:
+        """Refuse to answer a step of an exact inquiry twice, unless it is the very same sum.
+
+        `setting` names the sites and the grid. Each other grid would show more of their roundings.
+        """
         if (ledger := self.gate.rules.ledger) is None:
-            return self._note(asks, cohort, self.memory.get, self.memory.__setitem__)
+            return self._note(asks, setting, self.memory.get, self.memory.__setitem__)
         with ledger.transaction() as account:
             if ledger.allowance is not None:
                 ledger.allowance.hold_to(account, self.execution, begins=bool(asks))
-            self._note(asks, cohort, account.recall, account.keep)
+            self._note(asks, setting, account.recall, account.keep)
 
     @property
     def _name(self) -> str:
         return f"inquiry/{self.respondent.inquiry.digest.hex()}/{self.execution}"
 
-    def _note(self, asks: Sequence[Ask], cohort: bytes, recall: _Recall, keep: _Keep) -> None:
+    def _note(self, asks: Sequence[Ask], setting: bytes, recall: _Recall, keep: _Keep) -> None:
         answered = json.loads(recall(self._name) or b"{}")
         for ask in asks:
-            asked = hashlib.sha256(cohort + ask.parameters.tobytes()).hexdigest()
+            asked = hashlib.sha256(setting + ask.parameters.tobytes()).hexdigest()
             if answered.setdefault(repr((ask.analysis, ask.step, ask.part)), asked) != asked:
-                detail = "this step was answered before, with other parameters or other sites"
+                detail = "this step was answered before, with other parameters, sites or bits"
                 raise Refusal("not-approved", detail)
         keep(self._name, json.dumps(answered).encode())
 

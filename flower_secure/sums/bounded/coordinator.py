@@ -9,7 +9,14 @@ from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.summing import require_sites
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
-from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk, choose_bits, step_size
+from flower_secure.sums.bounded.layout import (
+    BoundedLayout,
+    WrittenAsk,
+    choose_bits,
+    lengths_of,
+    step_size,
+)
+from flower_secure.sums.bounded.wide_values import read_wide
 from flower_secure.sums.coordinator import Call, Coordinator, Needs
 from flower_secure.sums.round import Round
 
@@ -28,7 +35,7 @@ def add_up(
     needs everyone, unless it has local noise and `min_sites` is given.
     """
     protection, shapes = inquiry.protection, [inquiry.shape(ask) for ask in asks]
-    length = sum(shape.length for shape in shapes)
+    length, wide = lengths_of(shapes)
 
     def sums(current: Round) -> Steps[list[Sum]]:
         sites = len(current.cohort)
@@ -49,7 +56,7 @@ def add_up(
             raise RoundError("imprecise", detail) from None
         if asks:
             yield from current.gather_parcels(layout)
-        plan = current.plan(current.sum_id, current.cohort, length, layout.bits, layout)
+        plan = current.plan(current.sum_id, current.cohort, length, layout.bits, layout, wide)
         replies = yield from current.collect(plan)
         if not asks:
             require_sites(current.link, len(replies), plan.min_sites)
@@ -57,11 +64,13 @@ def add_up(
         total, summed = yield from current.open(plan, replies)
         current.count(summed)
         counted = len(current.report.counted)
-        parts = np.split(total.words, np.cumsum([shape.length for shape in shapes])[:-1])
-        return [
-            Sum(part.astype(np.float64) * step, deviation * counted**0.5, counted)
-            for part, step, deviation in zip(parts, steps, deviations, strict=True)
-        ]
+        rest, found = [total.words.astype(np.float64), read_wide(total.wide)], []
+        for shape, step, deviation in zip(shapes, steps, deviations, strict=True):
+            part, rest[shape.is_wide] = np.split(rest[shape.is_wide], [shape.length])
+            found.append(
+                Sum(part if shape.is_wide else part * step, deviation * counted**0.5, counted)
+            )
+        return found
 
     call = replace(call, everyone=min_sites is None or not protection.is_local)
-    return coordinator.conduct(call, Needs(length, min_sites), sums)
+    return coordinator.conduct(call, Needs(length + wide, min_sites), sums)

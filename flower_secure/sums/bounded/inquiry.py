@@ -46,12 +46,16 @@ class Shape:
     among
         Each patient has a lot from 0 to 1, and the ask reads those whose lot is in this range.
         Asks that read different patients can each have the whole budget.
+    is_wide
+        For an exact sum whose size cannot be foretold. A value that is too large or not finite
+        at a site is then not declined, but comes out as NaN.
     """
 
     length: int
     bound: float
     share: float = 1.0
     among: tuple[float, float] = (0.0, 1.0)
+    is_wide: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,4 +1,4 @@
-"""What the integers of a bounded sum stand for: one word a value, on a public scale."""
+"""What the integers of a bounded sum stand for: one number a value, on a public scale."""
 
 import math
 from collections.abc import Sequence
@@ -59,6 +59,12 @@ class BoundedLayout(Message):
     sites: int
     """The plan's bits and number of sites, which a light site needs too."""
     instructions: bytes = b""
+
+
+def lengths_of(shapes: Sequence[Shape]) -> tuple[int, int]:
+    """Count the words and the wide numbers of a sum."""
+    wide = sum(shape.length for shape in shapes if shape.is_wide)
+    return sum(shape.length for shape in shapes) - wide, wide
 
 
 def choose_bits(

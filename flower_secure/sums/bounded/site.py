@@ -13,8 +13,9 @@ from flower_secure.protocol.messages import Plan, SumId, site_limit
 from flower_secure.sums import relay
 from flower_secure.sums.bounded.account import ExecutionAccount
 from flower_secure.sums.bounded.inquiry import Respondent
-from flower_secure.sums.bounded.layout import BoundedLayout, step_size
+from flower_secure.sums.bounded.layout import BoundedLayout, lengths_of, step_size
 from flower_secure.sums.bounded.rows import Floats
+from flower_secure.sums.bounded.wide_values import write_wide
 from flower_secure.sums.gate import Exact
 from flower_secure.sums.handoff import Handoff
 from flower_secure.sums.messages import (
@@ -38,14 +39,14 @@ class BoundedWork(Work[BoundedLayout]):
     def contribute(self, request: Contribute) -> Contribution:
         """Add the site's totals, and those of its light sites."""
         plan, member, layout = request.plan, self.member, self.layout
-        if plan.wide or (layout.bits, layout.sites) != (plan.bits, len(plan.cohort)):
+        if (layout.bits, layout.sites) != (plan.bits, len(plan.cohort)):
             raise WireError("the layout is not that of its plan")
         label = self._check_task(plan.sum_id)
         member.admit(plan)
         respondent = self._respondent(plan.sum_id, plan)
         if request.parcels and not respondent.inquiry.protection.is_local:
             raise Refusal("unsafe-noise", "a relay works under local noise only")
-        words, settings = self._answer(respondent, plan), _settings(respondent)
+        (words, wide), settings = self._answer(respondent, plan), _settings(respondent)
         if not layout.asks:
             return Contribution(share=None, dp_settings=settings)
         read = partial(_read_words, plan.length, plan.limit)
@@ -54,7 +55,7 @@ class BoundedWork(Work[BoundedLayout]):
             words = _fitted(words + others, plan.limit)
         values = member.blank(plan)
         values[:] = words
-        share = member.protect(plan, request.brief, values)
+        share = member.protect(plan, request.brief, values, wide)
         return Contribution(share=share, dp_settings=settings, relayed=tuple(relayed))
 
     def hand_over(self, request: HandOver) -> HandedOver:
@@ -63,7 +64,7 @@ class BoundedWork(Work[BoundedLayout]):
             raise WireError("the layout's bits do not fit its sites")
         label = self._check_task(request.sum_id)
         respondent = self._respondent(request.sum_id, None)
-        words = self._answer(respondent, None)
+        words, _ = self._answer(respondent, None)
         parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, words.tobytes())
         return HandedOver(parcel=parcel, dp_settings=_settings(respondent))
 
@@ -101,22 +102,27 @@ class BoundedWork(Work[BoundedLayout]):
             self.require_everyone(plan)
         return respondent
 
-    def _answer(self, respondent: Respondent, plan: Plan | None) -> Words:
+    def _answer(self, respondent: Respondent, plan: Plan | None) -> tuple[Words, list[int]]:
         inquiry, layout, gate = respondent.inquiry, self.layout, self.gate
         asks = [written.read() for written in layout.asks]
         shapes = [inquiry.shape(ask) for ask in asks]
-        if plan is not None and plan.length != sum(shape.length for shape in shapes):
+        if plan is not None and (plan.length, plan.wide) != lengths_of(shapes):
             raise WireError("the plan's length is not that of its asks")
+        if inquiry.protection.epsilon is not None and any(shape.is_wide for shape in shapes):
+            raise Refusal("wrong-shape", "a wide sum has no noise")
         deviations = [inquiry.protection.site_deviation(shape, layout.sites) for shape in shapes]
         steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
         account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution.number)
         if inquiry.protection.epsilon is None:
             # Before the rows are used: whether a total fits is an answer too.
-            account.note_exact(asks, _cohort_of(plan))
+            account.note_exact(asks, _cohort_of(plan) + bytes([layout.bits]))
         try:
-            parts = [np.zeros(0)]
+            parts, wide = [np.zeros(0)], []
             for ask, shape, deviation, step in zip(asks, shapes, deviations, steps, strict=True):
                 total = respondent.total(ask, shape)
+                if shape.is_wide:
+                    wide += write_wide(total)
+                    continue
                 if deviation:
                     total = total + deviation * noise.gaussian(shape.length)
                 # The sum's grid must be the only one that a share of noise is rounded to.
@@ -125,10 +131,10 @@ class BoundedWork(Work[BoundedLayout]):
         except Exception as error:
             raise gate.failure(error) from None
         if inquiry.protection.epsilon is None:
-            exact = Exact(words, "analysis", [inquiry.name, *respondent.about])
-            return gate.release(exact) if asks else words
+            exact = Exact((words, wide), "analysis", [inquiry.name, *respondent.about])
+            return gate.release(exact) if asks else (words, [])
         paid = account.pay(shapes, words.tobytes(), self._occasion(plan))
-        return np.frombuffer(gate.release(paid), np.int64)
+        return np.frombuffer(gate.release(paid), np.int64), []
 
     def _occasion(self, plan: Plan | None) -> str | None:
         """Name the asks and the whole cohort, in a way that outlasts the run."""
