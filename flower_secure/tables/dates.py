@@ -12,6 +12,7 @@ from flower_secure.tables.sheet import Sheet
 _ANY_DAY = datetime(2024, 11, 23, tzinfo=UTC)
 _TIME = r"(?:[ T:,]+\d\d?[:.]\d\d.*)?"
 _YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?(?:[ T].*)?"
+_WITH_OFFSET = r".*[ T].*[-+].*"
 _COMPACT = r"(?:19|20)\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
 _WORD, _DAY, _GAP = r"[A-Za-zÀ-ž]{3,10}\.?", r"\d\d?(?:st|nd|rd|th|\.)?", "(?:[-/ ,]*| de )"
 _MONTHS = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
@@ -53,7 +54,11 @@ def read_days(sheet: Sheet, name: str, marks: set[str], layout: str | None) -> N
     # A mark may look like a date, and pandas takes "today" for one.
     texts = pd.Series(cells.listed, dtype=object).where(~is_missing & cells.matches(r".*\d.*"))
     # A workbook's or Parquet file's own dates come year first, whatever the layout says.
-    days = _days(texts.where(cells.matches(f"{_YEAR_FIRST}|{_COMPACT}")), "ISO8601")
+    year_first = texts.where(cells.matches(f"{_YEAR_FIRST}|{_COMPACT}"))
+    # Read together, a time without an offset would take that of an earlier cell.
+    zoned = cells.matches(_WITH_OFFSET)
+    days = _days(year_first.where(~zoned), "ISO8601")
+    days[zoned] = _days(year_first[zoned], "ISO8601")
     if (named := cells.matches(_NAMED + _TIME)).any():
         # SAS puts a colon between the year and the hour.
         spaced = texts.where(named).str.replace(r"(?<=\d{4}):", " ", regex=True)

@@ -80,3 +80,12 @@ def test_a_doubtful_date_is_refused_by_its_row_and_not_its_value(tmp_path, text,
 def test_a_layout_that_loses_part_of_the_date_is_refused(layout):
     with pytest.raises(ValueError, match="the day, the month and the year"):
         check_layout(layout)
+
+
+def test_no_cell_changes_how_another_is_read(tmp_path):
+    cells = ["2024-02-29T08:00:00+10:00", "2024-02-29 06:00", "2024-02-29 07:00 -05", "2024-02-29"]
+    cells += ["2024-02-29T06:00:00", "2024-02-29T08:00Z", "29 Feb 2024 09:00+03:00", "29 Feb 2024"]
+    alone = np.array([days(tmp_path, [cell])[0] for cell in cells])
+    for seed in range(10):
+        order = np.random.default_rng(seed).permutation(len(cells))
+        np.testing.assert_array_equal(days(tmp_path, np.array(cells)[order]), alone[order])
