@@ -19,6 +19,7 @@ from flower_secure.analyses.noised_estimate import (
     NoisedEstimate,
 )
 from flower_secure.analyses.noised_family import Cases, Family, Placed, by_patient
+from flower_secure.analyses.row_products import row_products
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Dense, Floats, Outer, Rows, symmetric_length
@@ -111,13 +112,15 @@ class NoisedFit:
     def contribute(self, ask: Ask, table: Table, cases: Cases) -> Rows:
         """Give each row's part. The cases are those of this table."""
         point = self._read(ask)
-        moments = cases.moments(cases.matrix @ point.coefficients, point.scale)
+        products = row_products(
+            cases.matrix, np.column_stack([point.coefficients, point.whitening.T])
+        )
+        moments, terms = cases.moments(products[:, 0], point.scale), products[:, 1:]
         if ask.part == SCALE and moments.pearson is not None:
             squares = np.minimum((moments.pearson / MOST_DEVIATIONS) ** 2, 1)
             is_clipped = np.abs(moments.residual) >= moments.reach
             parts = np.column_stack([squares, is_clipped]) * cases.portions[:, None]
             return Placed(Dense(parts), cases.rows, len(table))
-        terms = cases.matrix @ point.whitening.T
         squares = np.einsum("ij,ij->i", terms, terms)
         score, information = self._bounds(point)
         excess = np.maximum(

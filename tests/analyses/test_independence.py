@@ -144,9 +144,8 @@ def assert_same(one, other, where):
     elif isinstance(one, list | tuple):
         for pair in zip(one, other, strict=True):
             assert_same(*pair, where)
-    elif not np.array_equal(one, other, equal_nan=True):
-        # A matrix product may round differently with one row fewer.
-        np.testing.assert_allclose(one, other, rtol=1e-10, atol=1e-12, err_msg=where)
+    else:
+        np.testing.assert_array_equal(one, other, where)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -216,3 +215,17 @@ def test_an_ask_that_the_plan_does_not_make_is_refused(run_of, kind, at, epsilon
                 continue
             accepted.append((ask.step, ask.part, fault))
     assert not accepted
+
+
+@pytest.mark.parametrize("kind", ["regression", "survival", "prediction"])
+def test_a_rows_place_in_the_table_changes_no_bit_of_its_part(run_of, kind):
+    """Parameters that cancel would magnify a difference in rounding to the whole bound."""
+    run = run_of(kind, 0, True, EPSILON)
+    twins = pd.concat([run.frame.iloc[[ORDINARY]]] * 23).assign(id=range(23))
+    many, one = (run.programme.respondent(run.read(frame)) for frame in (twins, twins[:1]))
+    for ask in run.asks:
+        shape = run.programme.shape(ask)
+        rows, alone = (part_and_total(site, ask, shape)[0].rows for site in (many, one))
+        for place in range(len(twins)):
+            found = rows.take(np.array([place])).total(shape.length)
+            np.testing.assert_array_equal(found, alone.total(shape.length), ask.part)

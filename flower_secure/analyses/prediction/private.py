@@ -19,6 +19,7 @@ from flower_secure.analyses.prediction.examples import (
 )
 from flower_secure.analyses.prediction.features import Features
 from flower_secure.analyses.prediction.gram import denoised, tilt
+from flower_secure.analyses.row_products import row_products
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape
@@ -117,7 +118,7 @@ class PrivateFit:
             shrink = _GRAM_NORM / np.maximum(_lengths(rows.matrix, self.scales), _GRAM_NORM)
             return Outer(rows.matrix * self.scales, rows.weights * shrink**2)
         weights, emphasis = split_parameters(ask, self.features.width)
-        risks = expit(rows.matrix @ weights)
+        risks = expit(row_products(rows.matrix, weights))
         errors, variances = rows.labels - risks, risks * (1 - risks)
         if ask.part == "intercept":
             return Dense(np.column_stack([errors, variances]) * rows.weights[:, None])

@@ -9,6 +9,7 @@ from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.prediction.examples import UNKNOWN, Examples, Fit, split_parameters
 from flower_secure.analyses.prediction.performance import Histogram, group_starts
 from flower_secure.analyses.prediction.private import COUNTS_SHARE
+from flower_secure.analyses.row_products import row_products
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Bins, Floats, Rows
@@ -82,7 +83,8 @@ class Validation:
     def contribute(self, ask: Ask, rows: Examples) -> Rows:
         """Give each row's part: its count, and its position, which is summed over both outcomes."""
         weights, edges = split_parameters(ask, self.width)
-        risks, count = expit(rows.matrix @ weights), len(edges) + 1
+        logits = rows.matrix @ weights if self.is_exact else row_products(rows.matrix, weights)
+        risks, count = expit(logits), len(edges) + 1
         bins = np.searchsorted(edges, risks)
         if ask.part == SIZES:
             return Bins(bins[:, None], rows.weights[:, None])
