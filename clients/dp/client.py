@@ -252,7 +252,7 @@ class DPClient(NumPyClient):
         if self._by_patient and not self._held_out_by_patient:
             raise Refusal("ledger-unit", "give held_out as (features, labels, patients)")
         rows.note()
-        # The check refuses a model in which one row could move another's loss.
+        # The check refuses a model that keeps state, by which one row could move another's loss.
         at_once = self._checked_clipper(parameters, offer, rows).rows_at_once
         multiplier, receipt = charge_evaluation(
             ledger,

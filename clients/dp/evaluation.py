@@ -50,16 +50,15 @@ class Scorer:
         Both come from one noised sum, to which a patient adds a vector no longer than 1.
         """
         rows = rows.select(torch.arange(len(rows)), most_rows)
-        pieces = map(self._losses_or_nan, rows.apart().pieces(self._rows_at_once))
-        losses = torch.cat([torch.zeros(0, dtype=torch.float64), *pieces]).numpy()
-        sizes = rows.sizes.numpy()
+        # One at a time: in company, even a patient's rounding could be made to depend on another.
+        patients = (each for piece in rows.pieces(self._rows_at_once) for each in piece.pieces(1))
+        means = np.fromiter(map(self._mean_or_nan, patients), np.float64, len(rows))
         with np.errstate(all="ignore"):
-            means = np.bincount(np.repeat(np.arange(len(sizes)), sizes), losses, len(sizes)) / sizes
             shares = np.nan_to_num(means / bound, nan=1).clip(0, 1)
         lost, spared = add_noise(np.array([shares.sum(), (1 - shares).sum()]), multiplier)
-        patients = max(1, round(lost + spared))
+        count = max(1, round(lost + spared))
         # Left unclamped, so that the sites' weighted mean is that of their sums.
-        return float(bound * lost / patients), patients
+        return float(bound * lost / count), count
 
     @torch.no_grad()
     def _outputs(self, batch: Batch) -> object:
@@ -72,15 +71,12 @@ class Scorer:
             self._loss.check_labels(outputs, batch.labels)
         return self._loss(outputs, batch.labels.to(self._device)).double().cpu()
 
-    def _losses_or_nan(self, rows: Rows) -> Tensor:
+    def _mean_or_nan(self, patient: Rows) -> float:
         """The weights could be chosen so that one patient's presence decides whether it raises."""
         try:
-            return self._losses(rows.load())
+            return float(self._losses(patient.load()).mean())
         except Exception:
-            if len(rows) < 2:
-                return torch.full((len(rows),), math.nan, dtype=torch.float64)
-            halves = map(rows.select, torch.arange(len(rows)).tensor_split(2))
-            return torch.cat([*map(self._losses_or_nan, halves)])
+            return math.nan
 
 
 def charge_evaluation(
