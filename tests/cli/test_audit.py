@@ -265,3 +265,13 @@ def test_the_command_exits_non_zero_with_one_line(files):
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith(f"flower-secure: {path}, line 3 was edited")
     assert result.stderr.count("\n") == 1
+
+
+def test_a_sum_in_a_run_that_no_sites_log_has_is_pointed_out(files):
+    assert "no line of that run" not in verify(files, *PARTIES)
+    lines = lines_of(log_of(files, COORDINATOR))
+    outcome = next(line for line in lines if line.get("opened"))
+    opened = [{"plan": "ab" * 32, "summed": outcome["opened"][0]["summed"]}]
+    rewrite(files, COORDINATOR, [*lines, outcome | {"run": "777", "heads": {}, "opened": opened}])
+    assert "no line of that run" in verify(files, *PARTIES)
+    assert "no line of that run" not in verify(files, COORDINATOR)

@@ -39,7 +39,12 @@ def test_a_trained_model_has_another_outline_and_a_broken_one_none():
     large = rng.normal(size=50_000)
     moved = large + 0.02 * rng.normal(size=large.size)
     assert not are_close(outline({"w": large}), outline({"w": moved}))
-    assert outline({"w": np.array([np.inf, 1])}) is None
+    assert outline({"w": np.array([np.nan, 1])}) is None
+
+
+def test_a_masks_infinities_leave_the_outline_to_the_other_values():
+    masked = {"w": W, "mask": np.array([0, -np.inf, np.inf])}
+    assert outline(masked) == outline({"w": W})
 
 
 def notes(*paths):

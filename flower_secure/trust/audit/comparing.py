@@ -13,7 +13,7 @@ def compare(logs: Sequence[Log]) -> list[str]:
     notes = list(_check_heads(logs))
     notes += _check_endings(logs)
     _check_one_story(logs)
-    _check_plans(logs)
+    notes += _check_plans(logs)
     return [*notes, *differing_sums(logs)]
 
 
@@ -85,7 +85,7 @@ def _check_one_story(logs: Sequence[Log]) -> None:
             agree(opened.plan, opened.summed, log.at(line), "list of the sites in a sum")
 
 
-def _check_plans(logs: Sequence[Log]) -> None:
+def _check_plans(logs: Sequence[Log]) -> Iterator[str]:
     """What a site answered was asked, and who is in a sum contributed to it."""
     asked, contributed = defaultdict(set), defaultdict(set)
     for _, line in _lines(logs, "request"):
@@ -94,9 +94,15 @@ def _check_plans(logs: Sequence[Log]) -> None:
         contributed[line.run, line.party or line.node].add(line.plan if line.contributed else None)
         if line.plan is not None and line.run in asked and line.plan not in asked[line.run]:
             raise AuditError(log.at(line), "has a plan that the coordinator's log lacks")
+    given, unconfirmed = {site for _, site in contributed}, dict[str, str]()
     for log, line in _lines(logs):
         for opened in line.opened:
             for site in opened.summed:
+                if site in given and (line.run, site) not in contributed:
+                    unconfirmed.setdefault(line.run, f"{log.at(line)} has {site!a} in a sum")
                 if opened.plan not in contributed.get((line.run, site), {opened.plan}):
                     detail = f"has {site!a} in a sum, and that site's log has no such contribution"
                     raise AuditError(log.at(line), detail)
+    # It is no contradiction, since a site may have begun a new log.
+    for claim in unconfirmed.values():
+        yield f"{claim}, and the logs given for that site have no line of that run."

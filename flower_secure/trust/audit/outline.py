@@ -22,6 +22,7 @@ def outline(model: Model) -> list[float] | None:
         for values in (tensor.ravel() for tensor in model.values() if tensor.dtype.kind == "f"):
             for number, start in enumerate(range(0, values.size, _BLOCK)):
                 block = values[start : start + _BLOCK].astype(np.float64)
+                block[np.isinf(block)] = 0  # A mask's infinities would drown the rest.
                 sums += signs[:, number % _BLOCK] * (signs[:, : block.size] @ block)
     rounded = [float(f"{value:.4e}") for value in sums]
     return rounded if model and all(map(math.isfinite, rounded)) else None
