@@ -124,6 +124,10 @@ class AppCall:
             fit = legacy_api.recorddict_to_fitres(content, keep_input=True)
             status, weight, reported = fit.status, fit.num_examples, fit.metrics
             tensors = to_model(content.array_records["fitres.parameters"])
+            sent = self._request.task.array_records[self._arrays] if self._arrays else {}
+            # A list's names are only its positions, even if the model's are the same numbers.
+            if tensors.keys() == sent.keys():
+                tensors = dict(zip(sent, tensors.values(), strict=True))
         else:
             scores = legacy_api.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics

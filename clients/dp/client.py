@@ -319,7 +319,11 @@ class DPClient(NumPyClient):
         pool = self._table if self._limit is None else self._limit.admit_now(self._table)
         with withheld_errors("training-failed"), fresh_generators(self._device):
             total = clipper.clipped_sum(self._sampling.draw(pool))
-        offer.clipped_sum = as_descent(self._model, self._weights.entries.values(), total)
+        entries, sent = self._weights.entries, offer.task.model
+        parts = dict(zip(entries, as_descent(self._model, entries.values(), total), strict=True))
+        offer.clipped_sum = [
+            parts[name] for name in (sent if sent.keys() == parts.keys() else parts)
+        ]
 
     def _checked_clipper(
         self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Rows

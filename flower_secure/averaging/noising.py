@@ -80,8 +80,12 @@ def _check_terms(terms: NoiseTerms) -> None:
 
 
 def _clipped_sum(offer: Handoff) -> Sequence[Tensor | None]:
-    sums = offer.clipped_sum
-    if sums is None or len(sums) != len(offer.task.model):
+    sums, starts = offer.clipped_sum, offer.task.model.values()
+    if (
+        sums is None
+        or len(sums) != len(starts)
+        or any(p is not None and np.size(p) != s.size for p, s in zip(sums, starts, strict=True))
+    ):
         # The app may have stopped short of DPClient because of its rows.
         offer.gate.release(Exact(None, "refusal", ["noise-mismatch"]))
         detail = "the coordinator uses PatientNoise: train with a DPClient of the same noise mode"

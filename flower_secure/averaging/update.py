@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from itertools import zip_longest
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from flower_secure.averaging.form import fits, form_of, starts_of, without_constants
-from flower_secure.encoding import fixed_point, ranges
+from flower_secure.encoding import fixed_point, ranges, scalars
 from flower_secure.encoding.model import Model, Tensor, is_real, match_tensors, named_as
 from flower_secure.errors import Refusal
 from flower_secure.sums.messages import TRAIN, Form, Metrics
@@ -46,6 +47,8 @@ class Update:
             raise Refusal("nothing-to-add", "the weight is 0")
         if not 1e-9 <= weight <= 1e18:
             raise Refusal("bad-weight", "the weight must be 0, or from 1e-9 to 1e18")
+        # The changes must be weighed by the very number that their sum is divided by.
+        weight = float(scalars.decode(scalars.encode([Fraction(weight)]))[0])
         if task.purpose != TRAIN:
             return cls(weight, result.metrics)
         given, form = _tensors_to_sum(task, result)

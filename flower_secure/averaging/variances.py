@@ -17,7 +17,7 @@ _NAMES = ("running_var", "moving_variance")
 
 
 class VarianceFloor:
-    """Raises a variance to the deviation of the round's noise, below which it says nothing."""
+    """Raises a variance to the least deviation of a round's noise, below which it says nothing."""
 
     def __init__(self, noise: SumNoise | None) -> None:
         # Noise for patients goes only to trained weights.

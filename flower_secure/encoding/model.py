@@ -51,8 +51,7 @@ def match_tensors(model: Model, trained: Model) -> list[Tensor]:
         if tensor.shape != start.shape:
             detail = f"tensor {name!r} has the shape {tensor.shape}, not the model's {start.shape}"
             raise Refusal("wrong-shape", detail)
-        fractional = start.dtype.kind != "f" and tensor.dtype.kind == "f"
-        if not is_real(tensor) or (fractional and np.any(np.modf(tensor)[0])):
+        if not (is_real(tensor) and _can_hold(start.dtype, tensor)):
             detail = (
                 f"tensor {name!r} is {tensor.dtype}, which the model's {start.dtype} cannot hold"
             )
@@ -69,3 +68,19 @@ def cast_like(values: Tensor, dtype: np.dtype[Any]) -> Tensor:
     limits = np.iinfo(dtype)
     largest = np.nextafter(float(limits.max), 0) if dtype.itemsize == 8 else limits.max
     return np.asarray(np.clip(np.rint(values), limits.min, largest)).astype(dtype)
+
+
+def _can_hold(dtype: np.dtype[Any], tensor: Tensor) -> bool:
+    """NaN and infinity have their own rules."""
+    if np.can_cast(tensor.dtype, dtype) or not tensor.size:
+        return True
+    if dtype.kind != "f" and tensor.dtype.kind == "f" and np.any(np.modf(tensor)[0]):
+        return False
+    ends = np.array([tensor.min(), tensor.max()])
+    if not np.isfinite(ends).all():
+        return _can_hold(dtype, tensor[np.isfinite(tensor)])
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return bool(np.isfinite(ends.astype(dtype)).all())
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= int(ends[0]) and int(ends[1]) <= high

@@ -243,3 +243,9 @@ def test_a_cohort_that_shrinks_to_the_colluders_loses_only_its_round():
     federation.average(model, results)
     with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
         federation.average(model, results[:2])
+
+
+def test_a_clipped_sum_of_other_sizes_than_the_models_is_refused():
+    results = [Result(1, {"w": np.zeros(1)})] * 5
+    with pytest.raises(RoundError, match="5 × noise-mismatch"):
+        Hospitals("secret-share", noise=patient_noise("distributed")).average(zeros()[0], results)

@@ -188,3 +188,31 @@ def test_unbiased_rounding():
     fixed_point.quantize(np.full(out.size, -2.3), None, 1.0, out, Stream(bytes(32)))
     assert set(out) == {-3, -2}
     assert out.mean() == pytest.approx(-2.3, abs=0.005)
+
+
+@pytest.mark.parametrize("weight", [1e-9, 3e-9, 1e-8])
+def test_the_least_weights_keep_the_precision_of_a_large_change(weight):
+    results = [Result(weight, {"w": np.full(2, 0.5)})] * 5
+    mean = Federation("secret-share").average({"w": np.full(2, 1e6)}, results)
+    np.testing.assert_allclose(mean.tensors["w"], 0.5, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "beyond"),
+    [
+        ("i4", 2**31 - 1, 2**31),
+        ("u1", 0, -5),
+        ("i2", -(2.0**15), 4e4),
+        ("?", 1, 2),
+        ("f2", 65504.0, 7e4),
+        ("f2", -65504, -70_000),
+    ],
+)
+def test_a_value_that_the_models_type_cannot_hold_is_refused(dtype, fitting, beyond):
+    def mean_of(value):
+        results = [Result(1, {"w": np.array([0, value])})] * 3
+        return Federation("secret-share").average({"w": np.zeros(2, dtype)}, results)
+
+    assert mean_of(fitting).tensors["w"][1] == pytest.approx(fitting, rel=1e-6)
+    with pytest.raises(RoundError, match="3 × wrong-type"):
+        mean_of(beyond)

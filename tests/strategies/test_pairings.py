@@ -232,3 +232,14 @@ def test_metrics_are_means_or_totals_and_one_that_a_site_lacks_is_left_out():
         assert "rare" not in metrics
     for name in result.train_metrics_clientapp[1]:
         assert name in ("errors", "recall", "loss") or name.startswith("secure-")
+
+
+def test_a_numpy_clients_list_keeps_its_order_where_the_names_are_numbers_sorted_as_text():
+    class Adds(StepClient):
+        def fit(self, parameters, config):
+            return [array + 1 for array in parameters], 10, {}
+
+    model = {name: np.full(2, float(name)) for name in sorted(map(str, range(12)))}
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0))
+    result = strategy.start(LocalGrid(numpy_app(client=Adds), 3), record(model), 1)
+    assert_close(result.arrays, [array + 1 for array in model.values()])

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,15 @@ def test_local_noise_tells_the_mod(fit, tmp_path):
     with offering(None, SiteRules(ledger=ledger)) as handoff:
         fit(nn.Linear(4, 1))
     assert (handoff.clipped_sum, handoff.noised.receipt.ledger) == (None, ledger)
+
+
+def test_the_sum_follows_the_global_models_order_of_names(make_client):
+    model = nn.Linear(1, 1)
+    client = make_client(
+        model, np.array([[2.0]]), np.zeros(1), noise="distributed", sample_rate=1.0, loss=pull
+    )
+    weight, bias = client.get_parameters({})
+    with offering(terms(sample_rate=1.0)) as handoff:
+        handoff.task = replace(handoff.task, model={"bias": bias, "weight": weight})
+        client.fit([weight, bias], {})
+    assert [part.tolist() for part in handoff.clipped_sum] == [[1], [[2]]]
