@@ -1,5 +1,6 @@
 """The loss on a site's held-out rows: exact, or clipped for each patient and noised."""
 
+import logging
 import math
 from collections.abc import Sequence
 from operator import methodcaller
@@ -12,6 +13,7 @@ from flower_secure.clients.dp.calling import call
 from flower_secure.clients.dp.clipping import MOST_ROWS
 from flower_secure.clients.dp.device import withheld_errors
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.randomness import FullDropout
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.clients.dp.trained import light_copy
 from flower_secure.errors import Refusal
@@ -19,6 +21,8 @@ from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise
 from flower_secure.privacy.ledger import Ledger, Receipt
 from flower_secure.privacy.noise import add_noise
 from flower_secure.sums.messages import EVALUATE
+
+_log = logging.getLogger("flwr.secure")
 
 
 class Scorer:
@@ -52,7 +56,13 @@ class Scorer:
         rows = rows.select(torch.arange(len(rows)), most_rows)
         # One at a time: in company, even a patient's rounding could be made to depend on another.
         patients = (each for piece in rows.pieces(self._rows_at_once) for each in piece.pieces(1))
-        means = np.fromiter(map(self._mean_or_nan, patients), np.float64, len(rows))
+        with FullDropout():
+            means = np.fromiter(map(self._mean_or_nan, patients), np.float64, len(rows))
+        if np.isnan(means).any():
+            _log.warning(
+                "Some held-out patients count as loss_bound, since they cannot be read, or the "
+                "model or the loss raises or gives NaN on them: run them outside Flower to see why."
+            )
         with np.errstate(all="ignore"):
             shares = np.nan_to_num(means / bound, nan=1).clip(0, 1)
         lost, spared = add_noise(np.array([shares.sum(), (1 - shares).sum()]), multiplier)

@@ -43,6 +43,9 @@ class FullDropout(TorchFunctionMode):
     """Draws each entry of a dropout mask from torch's generator.
 
     Built with MKL, torch itself draws one 32-bit word and expands it into the whole mask.
+
+    Under any such mode torch also takes no shortcut for a transformer's padded rows. One row's
+    mask could end that for all the others, and it fails on a row that is all padding.
     """
 
     def __torch_function__(

@@ -66,9 +66,6 @@ def training_copy(model: nn.Module) -> nn.Module:
         # Opacus gives the padding row a gradient, and noise moves it in any case.
         if isinstance(layer, nn.Embedding):
             layer.padding_idx = None
-        # Its fast path gives other outputs, and one row with a gap in its mask ends it for all.
-        if isinstance(layer, nn.TransformerEncoder):
-            layer.use_nested_tensor = False
     return twin
 
 

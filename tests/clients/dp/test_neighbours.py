@@ -74,7 +74,9 @@ def test_one_patient_moves_a_noised_evaluation_by_at_most_its_bound(monkeypatch,
 
 def test_a_gap_in_one_mask_changes_no_other_gradient_under_a_frozen_encoder():
     def total_of(model, table):
-        return Clipper(model, RowLoss(None), 1.0, CPU).clipped_sum(table).numpy()
+        clipper = Clipper(model, RowLoss(None), 1.0, CPU)
+        clipper.draws_full_masks = True  # As DPClient has it.
+        return clipper.clipped_sum(table).numpy()
 
     assert 0 < moved_by_the_first_row(Visits, total_of) <= 1 + 1e-3
 
@@ -90,3 +92,25 @@ def test_with_a_physical_batch_of_one_every_patient_has_a_pass_alone(fit):
     settings = {"sample_rate": 1.0, "steps_per_round": 1, "physical_batch_size": 1}
     fit(nn.Linear(4, 1), np.ones((17, 4)), patients, patients=patients, loss=spy, **settings)
     assert [batch for batch in batches if min(batch) >= 2] == [{each} for each in range(2, 12)]
+
+
+def test_a_patient_with_no_visits_has_the_loss_that_training_gives(monkeypatch, caplog):
+    monkeypatch.setattr(evaluation, "add_noise", lambda total, _: total)
+    model, (visits, padding) = with_odd_first_row(Visits)
+    padding[::5] = True
+    table, loss = read_table(model, (visits, padding), LABELS, None), RowLoss(None)
+    found, _ = evaluation.Scorer(model, loss, CPU).noised_loss(table, 32, 100.0, 1.0)
+    # With weights that train, plain torch takes no shortcut.
+    outputs = model.requires_grad_(True).eval()(*table.features)
+    expected = loss(outputs, table.labels).mean()
+    assert found == pytest.approx(expected.item(), rel=1e-4)
+    assert not caplog.text
+
+
+def test_the_sites_log_tells_of_patients_who_cannot_be_scored(monkeypatch, caplog):
+    monkeypatch.setattr(evaluation, "add_noise", lambda total, _: total)
+    model = nn.Linear(4, 1)
+    scorer = evaluation.Scorer(model, RowLoss(lambda outputs, labels: outputs[9]), CPU)
+    table = read_table(model, np.ones((ROWS, 4)), LABELS, None)
+    assert scorer.noised_loss(table, 32, 4.0, 1.0) == (4, ROWS)
+    assert caplog.text.count("count as loss_bound") == 1
