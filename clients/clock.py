@@ -41,10 +41,11 @@ def dated_as(request: Metadata, reply: Message) -> Message:
 
 
 class Padding:
-    """Holds one reply back, counting from when it was made."""
+    """Holds one reply back, counting from when it was made or from an earlier `time.monotonic`."""
 
-    def __init__(self) -> None:
-        self._started, self._has_waited = time.monotonic(), False
+    def __init__(self, started: float | None = None) -> None:
+        self._started = time.monotonic() if started is None else started
+        self._has_waited = False
 
     def wait(self, seconds: float) -> None:
         """Wait, once, until a whole multiple of `seconds` has passed."""

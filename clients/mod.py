@@ -111,7 +111,7 @@ def declining(message: Message, request: Request | None, code: str) -> Message:
     return Message(error, reply_to=message)
 
 
-def record_failure(message: Message, context: Context) -> None:
+def record_failure(message: Message, context: Context, padding: Padding) -> None:
     """Put a failure outside the mod in the ledger and the audit log, as far as they can be had."""
     code, rules = "site-error", None
     try:
@@ -119,6 +119,8 @@ def record_failure(message: Message, context: Context) -> None:
         Gate(rules.site, context.run_id).release(Exact(None, "refusal", [code]))
     except Exception as problem:
         _log.error("The refusal is in no ledger: %s", problem)
+    if rules is not None:
+        padding.wait(rules.site.reply_seconds)
     _log_refusal(message.metadata.message_type, code, context, rules)
 
 

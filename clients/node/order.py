@@ -11,7 +11,8 @@ from flower_secure.trust.passphrase import Stretched
 class Order(BaseModel):
     """`folder` is the task's own. `passphrase` is set unless the policy names a file for it.
 
-    With `has_failed`, the task's first worker died, and this one only records that.
+    With `failed_start`, a worker that was given the task at that `time.monotonic` has died, and
+    this one only records that.
     """
 
     model_config = ConfigDict(
@@ -21,6 +22,6 @@ class Order(BaseModel):
     policy: Path
     node_config: Config
     folder: Path
-    has_failed: bool = False
+    failed_start: float | None = None
     passphrase: bytes | None = Field(default=None, repr=False)
     stretched: Stretched | None = Field(default=None, repr=False)

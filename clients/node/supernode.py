@@ -82,10 +82,11 @@ class Node:
     def answer(self, task: NodeTask) -> Answer:
         """Have a new process answer a task, and keep the state that it leaves."""
         task = replace(task, state=self._states.pop(task.series, b""))
+        started = time.monotonic()
         if (answer := self._ask_worker(task)) is None:
             _log.error("A task's process ended with no answer, as it does if memory runs out.")
             # The rows may have caused that, and the node itself opens no ledger.
-            answer = self._ask_worker(task, has_failed=True)
+            answer = self._ask_worker(task, failed_start=started)
         if answer is None:
             _log.error("The refusal is in no ledger: the process that was to record it ended too.")
             answer = task.failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
@@ -96,13 +97,13 @@ class Node:
         """End the processes that it started."""
         self._warm.close()
 
-    def _ask_worker(self, task: NodeTask, has_failed: bool = False) -> Answer | None:
+    def _ask_worker(self, task: NodeTask, failed_start: float | None = None) -> Answer | None:
         folder = Path(tempfile.mkdtemp(prefix="flower-secure-"))
         order = Order(
             policy=self._policy,
             node_config=self._config,
             folder=folder,
-            has_failed=has_failed,
+            failed_start=failed_start,
             passphrase=self._passphrase,
             stretched=self._stretched,
         )

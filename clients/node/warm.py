@@ -112,6 +112,8 @@ def _work(node: Connection) -> NoReturn:
         from flower_secure.clients.node.worker import answer
 
         os.set_inheritable(node.fileno(), False)
+        # An app's child that kept the socket would hide this process's death from the node.
+        os.register_at_fork(after_in_child=node.close)
         os.write(node.fileno(), b"+")
         # Python's own generator is seeded anew by the fork.
         np.random.seed()

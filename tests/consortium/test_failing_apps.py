@@ -1,6 +1,7 @@
 """An approved app that fails where `secure_mod` cannot catch it."""
 
 import sys
+import time
 from contextlib import closing
 
 import pytest
@@ -43,17 +44,36 @@ def test_its_text_stays_at_the_site_and_the_refusal_is_recorded(parties, caplog,
     assert parties.refusals("north") == ["site-error"]
 
 
+DIES = """
+import os, time
+print(file=open({tally!r}, "a", 1))
+# As a worker of a pool, the child outlives its parent. It ends when the tally is removed.
+if not os.fork():
+    deadline = time.monotonic() + 120
+    while os.path.exists({tally!r}) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    print("gave up", file=open({tally!r}, "r+", 1))
+os._exit(1)
+"""
+
+
 @pytest.mark.slow
-def test_the_death_of_its_process_is_recorded_and_it_is_not_run_again(parties):
+def test_the_death_of_its_process_is_recorded_and_padded_and_it_is_not_run_again(parties, request):
     app, tally = MarkingApp(parties.folder / "app"), parties.folder / "tally"
-    app.client.write_text(f"import os\nprint(file=open({str(tally)!r}, 'a', 1))\nos._exit(1)")
+    request.addfinalizer(tally.unlink)
+    app.client.write_text(DIES.format(tally=str(tally)))
     parties.approve(app.folder, "--epsilon", 1, at=["north"])
-    policy = load_policy(parties.site("north").policy)
+    policy, seconds = load_policy(parties.site("north").policy), 5
+    config = {"secure-policy": str(policy.path), "secure-reply-seconds": seconds}
     send_as(77, 1)
     task = task_of(Message(RecordDict(), 101, "train"), Bundle.build(app.folder).content)
-    with closing(Node(policy, {"secure-policy": str(policy.path)}, PASSPHRASE.encode())) as node:
-        assert reply_in(node.answer(task)).error.reason == "flower-secure: site-error"
-    assert tally.read_text() == "\n"
+    with closing(Node(policy, config, PASSPHRASE.encode())) as node:
+        # Only the second is sure not to have waited for the warm process's imports.
+        for _ in range(2):
+            started = time.monotonic()
+            assert reply_in(node.answer(task)).error.reason == "flower-secure: site-error"
+        assert time.monotonic() - started >= seconds
+    assert tally.read_text() == "\n\n"
     (recorded,) = parties.statement("north").exact
     assert (recorded.kind, recorded.names) == ("refusal", ("site-error",))
-    assert parties.refusals("north") == ["site-error"]
+    assert parties.refusals("north") == ["site-error"] * 2
