@@ -111,16 +111,19 @@ def declining(message: Message, request: Request | None, code: str) -> Message:
     return Message(error, reply_to=message)
 
 
-def record_failure(message: Message, context: Context, padding: Padding) -> None:
-    """Put a failure outside the mod in the ledger and the audit log, as far as they can be had."""
+def record_failure(message: Message, context: Context, started: float | None) -> None:
+    """Put a failure outside the mod in the ledger and the audit log, as far as they can be had.
+
+    `started` is given for a task that died, and so could not wait out its own padding.
+    """
     code, rules = "site-error", None
     try:
         rules = read_rules(context, allow=(), min_sites=2)
         Gate(rules.site, context.run_id).release(Exact(None, "refusal", [code]))
     except Exception as problem:
         _log.error("The refusal is in no ledger: %s", problem)
-    if rules is not None:
-        padding.wait(rules.site.reply_seconds)
+    if rules is not None and started is not None:
+        Padding(started).wait(rules.site.reply_seconds)
     _log_refusal(message.metadata.message_type, code, context, rules)
 
 

@@ -41,7 +41,7 @@ class Method:
 
 def choose_clipper(model: nn.Module, loss: RowLoss, table: Rows, *, by_patient: bool) -> Method:
     """Give the fastest method that clips this model correctly, or refuse and name the cause."""
-    with same_randomness():
+    with same_randomness(), _without_fused_attention():
         return _Trial(model, loss, table.example()).run(by_patient)
 
 
@@ -193,6 +193,17 @@ class _Trial:
                 detail = f"with the loss {self._loss.name} lets one row exceed the bound"
                 refuse_layer(model, "", detail)
         return method
+
+
+@contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """Training never takes that shortcut, because of `FullDropout`."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 @contextmanager

@@ -30,7 +30,12 @@ from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.randomness import fresh_generators
 from flower_secure.clients.dp.reading import Features, read_table
 from flower_secure.clients.dp.rows import Rows
-from flower_secure.clients.dp.shared_noise import as_descent, require_no_terms, require_terms
+from flower_secure.clients.dp.shared_noise import (
+    as_descent,
+    require_no_terms,
+    require_same_order,
+    require_terms,
+)
 from flower_secure.clients.dp.step import Sampling, train_round
 from flower_secure.clients.dp.trained import trainable
 from flower_secure.clients.dp.weights import Weights
@@ -314,16 +319,13 @@ class DPClient(NumPyClient):
 
     def _hand_over_sum(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
+        require_same_order(offer.task.model, self._weights.entries)
         offer.charge(self._by_patient)
         clipper = self._checked_clipper(parameters, offer, self._table)
         pool = self._table if self._limit is None else self._limit.admit_now(self._table)
         with withheld_errors("training-failed"), fresh_generators(self._device):
             total = clipper.clipped_sum(self._sampling.draw(pool))
-        entries, sent = self._weights.entries, offer.task.model
-        parts = dict(zip(entries, as_descent(self._model, entries.values(), total), strict=True))
-        offer.clipped_sum = [
-            parts[name] for name in (sent if sent.keys() == parts.keys() else parts)
-        ]
+        offer.clipped_sum = as_descent(self._model, self._weights.entries.values(), total)
 
     def _checked_clipper(
         self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Rows

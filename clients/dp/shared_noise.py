@@ -1,6 +1,6 @@
 """The client's half of distributed and central noise, which `secure_mod` adds and accounts for."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,13 @@ def require_terms(
     if handoff.clipped_sum is not None:
         raise _mismatch(f"a round of {mode} noise holds one gradient sum: call fit once")
     return handoff
+
+
+def require_same_order(sent: Collection[str], own: Collection[str]) -> None:
+    """The sum goes by position, and an app may have given `fit` its arrays by name or not."""
+    if set(sent) == set(own) and list(sent) != list(own):
+        detail = "the global model has this model's names in another order: keep state_dict's order"
+        raise Refusal("model-mismatch", detail)
 
 
 def as_descent(

@@ -7,7 +7,7 @@ from pathlib import Path
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
-from flower_secure.clients.clock import Padding, dated_as
+from flower_secure.clients.clock import dated_as
 from flower_secure.clients.mod import declining, record_failure
 from flower_secure.clients.mod_rules import APPROVAL, RUNNING_BUNDLE, read_rules
 from flower_secure.clients.node.bundle import Bundle
@@ -36,11 +36,9 @@ def answer(written_order: bytes, written_task: bytes) -> bytes:
 
 
 def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> Message:
-    padding = Padding(order.failed_start)
-
     def failure(code: int, reason: str) -> Message:
         # An app may read its data on import or in a lifespan, so no exception's text is sent.
-        record_failure(message, context, padding)
+        record_failure(message, context, order.failed_start)
         return Message(Error(code, reason), reply_to=message)
 
     if order.failed_start is not None:

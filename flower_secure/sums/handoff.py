@@ -42,7 +42,7 @@ class Handoff:
         Set when a `DPClient` is built, whose refusals may reach the coordinator.
     clipped_sum
         Set by `DPClient` under terms: minus the sum of the sampled, clipped gradients, in
-        the global model's order, with None for a tensor that is not trained.
+        `state_dict` order, with None for a tensor that is not trained.
     noised
         Set by `DPClient` once it has charged and noised its own training or evaluation.
     changed_start

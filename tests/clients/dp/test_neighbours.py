@@ -114,3 +114,17 @@ def test_the_sites_log_tells_of_patients_who_cannot_be_scored(monkeypatch, caplo
     table = read_table(model, np.ones((ROWS, 4)), LABELS, None)
     assert scorer.noised_loss(table, 32, 4.0, 1.0) == (4, ROWS)
     assert caplog.text.count("count as loss_bound") == 1
+
+
+@pytest.mark.parametrize("length", [2, 6, 20])
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_a_frozen_encoder_passes_the_check_and_trains(fit, length, has_mask):
+    class ZeroPadded(Visits):
+        def forward(self, visits):
+            return super().forward(visits, (visits == 0).all(-1))
+
+    model, (visits, padding) = with_odd_first_row(Visits)
+    features = (visits[:, :length], padding[:, :length])[: 1 + has_mask]
+    trained, _, _ = fit(model if has_mask else ZeroPadded(), features, LABELS, steps_per_round=1)
+    assert all(np.isfinite(array).all() for array in trained)
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -108,13 +108,14 @@ def test_local_noise_tells_the_mod(fit, tmp_path):
     assert (handoff.clipped_sum, handoff.noised.receipt.ledger) == (None, ledger)
 
 
-def test_the_sum_follows_the_global_models_order_of_names(make_client):
-    model = nn.Linear(1, 1)
-    client = make_client(
-        model, np.array([[2.0]]), np.zeros(1), noise="distributed", sample_rate=1.0, loss=pull
-    )
+def test_a_global_model_with_its_names_in_another_order_is_refused(make_client):
+    client = make_client(nn.Linear(4, 1), noise="distributed")
     weight, bias = client.get_parameters({})
-    with offering(terms(sample_rate=1.0)) as handoff:
+    with offering(terms()) as handoff:
         handoff.task = replace(handoff.task, model={"bias": bias, "weight": weight})
+        with pytest.raises(Refusal, match="state_dict's order") as refused:
+            client.fit([weight, bias], {})
+        assert (refused.value.code, handoff.clipped_sum) == ("model-mismatch", None)
+        handoff.task = replace(handoff.task, model={"weight": weight, "bias": bias})
         client.fit([weight, bias], {})
-    assert [part.tolist() for part in handoff.clipped_sum] == [[1], [[2]]]
+    assert [part.shape for part in handoff.clipped_sum] == [(1, 4), (1,)]
