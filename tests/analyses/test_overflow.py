@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from flower_secure.sums.bounded.inquiry import Execution
+from flower_secure.tables.table import read_columns
 from tests.analyses.test_survival import COX, cohort
 from tests.engine import Federation
 from tests.studies import asks_of, load
@@ -59,3 +60,15 @@ def test_no_weights_make_a_site_decline_its_loss(tmp_path, monkeypatch):
     own = [study.respondent(site).total(ask, study.shape(ask))[0] for site in sites]
     assert max(own) > 2 * 4 * 256
     assert opened(study, sites, ask)[0] == pytest.approx(sum(own))
+
+
+def test_an_outlier_spoils_the_whole_of_a_regressions_first_sum(tmp_path):
+    linear = {"kind": "regression", "family": "linear", "outcome": "months", "covariates": ["age"]}
+    study, sites = load(tmp_path, cohort(), linear, site_column="site")
+    ask = next(ask for ask in asks_of(study, sites) if study.shape(ask).is_wide)
+    assert np.isfinite(opened(study, sites, ask)).all()
+    frame = cohort()
+    frame.loc[0, "months"] = 1e30
+    frame[frame.site == frame.site[0]].to_csv(tmp_path / "odd.csv", index=False)
+    odd = read_columns(tmp_path / "odd.csv", study.schema, study.reading)
+    assert np.isnan(opened(study, [*sites, odd], ask)).all()

@@ -216,3 +216,13 @@ def test_a_value_that_the_models_type_cannot_hold_is_refused(dtype, fitting, bey
     assert mean_of(fitting).tensors["w"][1] == pytest.approx(fitting, rel=1e-6)
     with pytest.raises(RoundError, match="3 × wrong-type"):
         mean_of(beyond)
+
+
+def test_a_masks_infinity_does_not_hide_a_value_that_the_type_cannot_hold():
+    def mean_of(value):
+        results = [Result(1, {"w": np.array([-np.inf, value])})] * 3
+        return Federation("secret-share").average({"w": np.array([-np.inf, 0], "f2")}, results)
+
+    assert mean_of(2.0).tensors["w"][1] == 2
+    with pytest.raises(RoundError, match="3 × wrong-type"):
+        mean_of(7e4)
