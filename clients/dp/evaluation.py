@@ -55,6 +55,7 @@ class Scorer:
         """
         rows = rows.select(torch.arange(len(rows)), most_rows)
         # One at a time: in company, even a patient's rounding could be made to depend on another.
+        # Taking a patient passes over all the rows that they are among, so pieces come first.
         patients = (each for piece in rows.pieces(self._rows_at_once) for each in piece.pieces(1))
         with FullDropout():
             means = np.fromiter(map(self._mean_or_nan, patients), np.float64, len(rows))

@@ -1,6 +1,6 @@
 """The coordinator's part in a bounded sum."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,8 @@ import numpy as np
 from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.summing import require_sites
-from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
+from flower_secure.protocol.values import Values
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Shape, Sum
 from flower_secure.sums.bounded.layout import (
     BoundedLayout,
     WrittenAsk,
@@ -16,6 +17,7 @@ from flower_secure.sums.bounded.layout import (
     lengths_of,
     step_size,
 )
+from flower_secure.sums.bounded.rows import Floats
 from flower_secure.sums.bounded.wide_values import read_wide
 from flower_secure.sums.coordinator import Call, Coordinator, Needs
 from flower_secure.sums.round import Round
@@ -64,13 +66,22 @@ def add_up(
         total, summed = yield from current.open(plan, replies)
         current.count(summed)
         counted = len(current.report.counted)
-        rest, found = [total.words.astype(np.float64), read_wide(total.wide)], []
-        for shape, step, deviation in zip(shapes, steps, deviations, strict=True):
-            part, rest[shape.is_wide] = np.split(rest[shape.is_wide], [shape.length])
-            found.append(
-                Sum(part if shape.is_wide else part * step, deviation * counted**0.5, counted)
-            )
-        return found
+        return [
+            Sum(part, deviation * counted**0.5, counted)
+            for part, deviation in zip(_parts(total, shapes, steps), deviations, strict=True)
+        ]
 
     call = replace(call, everyone=min_sites is None or not protection.is_local)
     return coordinator.conduct(call, Needs(length + wide, min_sites), sums)
+
+
+def _parts(total: Values, shapes: Sequence[Shape], steps: Sequence[float]) -> Iterator[Floats]:
+    """Give each ask its values, from the words or from the wide numbers."""
+    words, wide = total.words.astype(np.float64), read_wide(total.wide)
+    for shape, step in zip(shapes, steps, strict=True):
+        if shape.is_wide:
+            part, wide = np.split(wide, [shape.length])
+            yield part
+        else:
+            part, words = np.split(words, [shape.length])
+            yield part * step
