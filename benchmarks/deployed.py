@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks.figures import ROOT, Sheet
+from flower_secure.simulations.launch.offline import prepare_offline_home
 from flower_secure.trust.passphrase import MEMORY_KIB, VARIABLE
 from tests import consortium_files
 from tests.consortium.parties import NAMES, Parties
@@ -66,10 +67,11 @@ def idle_shares(folder: Path) -> dict[str, float]:
     Parties.form(folder, f"127.0.0.1:{free_port()}")
     scripts = {name: f"exec flower-secure site start --dir {name}" for name in NAMES}
     scripts["hub"] = "exec flower-secure consortium serve hub"
+    environment = os.environ | prepare_offline_home(folder)
     with ExitStack() as cleanup:
         running = {}
         for name, script in scripts.items():
-            running[name] = Process(script, folder / f"{name}.log", dict(os.environ))
+            running[name] = Process(script, folder / f"{name}.log", environment)
             cleanup.callback(running[name].kill)
         running["hub"].wait_until(lambda: running["hub"].log.count("is connected") == len(NAMES))
         time.sleep(SETTLING_SECONDS)
