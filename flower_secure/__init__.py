@@ -3,7 +3,7 @@
 from pathlib import Path
 
 __all__ = ["__version__"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, strategies/, clients/ and simulations/ lie beside this folder, not inside it.
 _root = Path(__file__).resolve().parent.parent
