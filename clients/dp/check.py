@@ -39,6 +39,28 @@ class Method:
         return self.clipper.name
 
 
+def checked_clipper(
+    model: nn.Module,
+    loss: RowLoss,
+    table: Rows,
+    bound: float,
+    device: torch.device,
+    *,
+    by_patient: bool,
+    rows_at_once: int | None,
+    has_policy: bool,
+    has_ledger: bool,
+) -> Clipper:
+    """Check a model, and give the clipper with which a site trains it."""
+    method = choose_clipper(model, loss, table, by_patient=by_patient)
+    clipper = method.clipper(model, loss, bound, device)
+    clipper.rows_at_once = rows_at_once or min(clipper.rows_at_once, method.rows_at_once)
+    # The weights could be chosen so that one patient's presence decides whether it raises.
+    clipper.drops_failures = has_ledger or has_policy
+    clipper.draws_full_masks = True
+    return clipper
+
+
 def choose_clipper(model: nn.Module, loss: RowLoss, table: Rows, *, by_patient: bool) -> Method:
     """Give the fastest method that clips this model correctly, or refuse and name the cause."""
     with same_randomness(), _without_fused_attention():

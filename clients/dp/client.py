@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flower_secure.clients.dp.budget import Budget
 from flower_secure.clients.dp.budget_settings import BudgetSettings
 from flower_secure.clients.dp.calling import tensors_in
-from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
 from flower_secure.clients.dp.descent import (
     Descent,
@@ -333,14 +333,17 @@ class DPClient(NumPyClient):
         self._weights.load(parameters)
         if offer is not None and offer.gate.rules.ledger is not None:
             offer.note_start(self._weights.shared())
-        method = choose_clipper(self._model, self._loss, rows, by_patient=self._by_patient)
-        clipper = method.clipper(self._model, self._loss, self._clipping_norm, self._device)
-        usual = min(clipper.rows_at_once, method.rows_at_once)
-        clipper.rows_at_once = self._physical_batch_size or usual
-        # The weights could be chosen so that one patient's presence decides whether it raises.
-        clipper.drops_failures = self._has_ledger
-        clipper.draws_full_masks = True
-        return clipper
+        return checked_clipper(
+            self._model,
+            self._loss,
+            rows,
+            self._clipping_norm,
+            self._device,
+            by_patient=self._by_patient,
+            rows_at_once=self._physical_batch_size,
+            has_policy=offer is not None and offer.gate.rules.pin is not None,
+            has_ledger=self._has_ledger,
+        )
 
 
 def _descent(
