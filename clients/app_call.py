@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.common import Code
+from flwr.common import Code, GetParametersRes, Status
 
 from flower_secure.encoding import scalars
 from flower_secure.errors import Refusal
 from flower_secure.flower import envelope, legacy_api
-from flower_secure.flower.arrays import to_model
+from flower_secure.flower.arrays import from_parameters, to_model, to_parameters
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
 from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics
 from flower_secure.sums.messages import QUERY, TRAIN, Metrics
@@ -146,6 +147,25 @@ class AppCall:
         self.shared = {name: value for name, value in extras.items() if name in self._allowed}
         if kept := sorted(extras.keys() - self.shared.keys()):
             _log.info("These cannot be summed and stay here, unless in secure-allow: %s.", kept)
+
+
+def blank_model(content: RecordDict) -> RecordDict:
+    """Write a reply to `get_parameters` anew, or refuse it unless each tensor is all 0 or all 1.
+
+    Of no other model can a site tell that it holds nothing of the patients.
+    """
+    given = legacy_api.recorddict_to_getparametersres(content, keep_input=True).parameters
+    blank = {}
+    for name, tensor in from_parameters(given).items():
+        blank[name] = np.full_like(tensor, tensor.any())
+        if not np.array_equal(tensor, blank[name]):
+            detail = (
+                "get_parameters returned a model that could have been learnt here. Give the "
+                "strategy initial_parameters, or allow 'get_parameters' by name at this site"
+            )
+            raise Refusal("not-allowed", detail)
+    reply = GetParametersRes(Status(Code.OK, "Success"), to_parameters(blank))
+    return legacy_api.getparametersres_to_recorddict(reply, keep_input=True)
 
 
 class _EitherApi(RecordDict):

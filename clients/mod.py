@@ -11,7 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from flwr.common import MessageTypeLegacy
 
 from flower_secure.averaging.site import SUM_KINDS
-from flower_secure.clients.app_call import AppCall
+from flower_secure.clients.app_call import AppCall, blank_model
 from flower_secure.clients.clock import EXPIRED, Padding, dated_as, require_unexpired
 from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
@@ -75,11 +75,13 @@ class SecureMod:
             rules.require_approval()
             if request is not None:
                 return _take_part(message, context, request, call_next, rules, padding)
-            _check_plain(message_type, context, rules)
+            _check_plain(message_type, rules)
             # Recorded first, since even a failure can say something of the rows.
             Gate(rules.site, context.run_id).release(Exact(None, "clear", [message_type]))
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
+            if message_type not in rules.site.allow:
+                reply = Message(blank_model(reply.content), reply_to=message)
             padding.wait(rules.site.reply_seconds)
             rules.audit.plain(message_type, refusal=None)
             return reply
@@ -184,14 +186,13 @@ def _log_refusal(message_type: str, code: str, context: Context, rules: ModRules
         _log.error("The refusal is in no audit log: %s", problem)
 
 
-def _check_plain(message_type: str, context: Context, rules: ModRules) -> None:
+def _check_plain(message_type: str, rules: ModRules) -> None:
     """Refuse a message that is no part of a secure sum, unless the site allows its type."""
     if message_type.partition(".")[0] in ("train", "evaluate"):
         raise Refusal("plain-request", _ONLY_SUMS)
-    # A legacy server with no initial parameters asks one site for its untrained model.
+    # A legacy server with no initial parameters asks a site for a model: a blank one may leave.
     unguarded = rules.policy is None and rules.site.ledger is None
-    untrained = envelope.NAME not in context.state
-    if message_type == MessageTypeLegacy.GET_PARAMETERS and unguarded and untrained:
+    if message_type == MessageTypeLegacy.GET_PARAMETERS and unguarded:
         return
     if message_type not in rules.site.allow:
         detail = f"to answer {message_type!r} messages in clear, the site must allow that name"

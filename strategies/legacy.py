@@ -157,23 +157,24 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     def _ask_for_model(self, client_manager: ClientManager) -> Parameters:
         """Do what Flower would, but with a timeout, and with each site in turn."""
         client_manager.sample(1)  # Waits for the first site.
-        answered = False
+        failure = None
         for proxy in list(client_manager.all().values()):
             limit_exchanges(legacy_api.grid_of(proxy), self._timeout)
             try:
                 result = proxy.get_parameters(GetParametersIns({}), timeout=None, group_id=0)
             except ValueError as error:
-                _log.warning("Site %d gave no initial parameters: %s", proxy.node_id, error)
+                failure = error
                 continue
             if result.status.code == Code.OK and result.parameters.tensors:
                 return result.parameters
-            answered = True
-        if answered:
-            _log.warning(
-                "No site gave a model, and there are no initial_parameters: it starts empty."
-            )
+        if failure is None:  # No site has a model, and Flower too would start with none.
             return Parameters([], "")
-        raise RoundError("no-model", "no site gave a model: give the strategy initial_parameters")
+        detail = (
+            "no site gave a first model: give the strategy initial_parameters. A site sends one "
+            "that is not blank only with SecureMod(allow=['get_parameters']), since it leaves in "
+            f"clear. The last site's answer was: {failure}"
+        )
+        raise RoundError("no-model", detail)
 
     def _protect(
         self,

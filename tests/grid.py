@@ -21,6 +21,7 @@ from flwr.serverapp import ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.clients import secure_mod
+from flower_secure.strategies.wrappable import layers
 
 RUN = 2**63 + 11
 
@@ -196,5 +197,8 @@ def workflow_app(strategy, rounds):
     return app
 
 
-def run_legacy(strategy, grid, rounds=1, server_app=components_app):
+def run_legacy(strategy, grid, rounds=1, server_app=components_app, asks_a_site=False):
+    inner = list(layers(strategy))[-1]
+    if inner.initial_parameters is None and not asks_a_site:
+        inner.initial_parameters = first_parameters()
     server_app(strategy, rounds)(grid, Context(grid.run.run_id, 1, {}, RecordDict(), {}))

@@ -3,8 +3,10 @@
 from flwr.compat.common.recorddict_compat import (
     evaluateins_to_recorddict,
     fitins_to_recorddict,
+    getparametersres_to_recorddict,
     recorddict_to_evaluateres,
     recorddict_to_fitres,
+    recorddict_to_getparametersres,
 )
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.compat.grid_client_proxy import GridClientProxy
@@ -15,9 +17,11 @@ from flower_secure.errors import MismatchError
 __all__ = [
     "evaluateins_to_recorddict",
     "fitins_to_recorddict",
+    "getparametersres_to_recorddict",
     "grid_of",
     "recorddict_to_evaluateres",
     "recorddict_to_fitres",
+    "recorddict_to_getparametersres",
 ]
 
 

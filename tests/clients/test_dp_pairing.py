@@ -5,6 +5,7 @@ import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
 from flwr.server import strategy as legacy_api
 
 from flower_secure.clients import DPClient, secure_mod
@@ -22,7 +23,9 @@ def under_message_api(grid):
 
 def under_legacy_api(grid):
     models = Models()
-    strategy = legacy.SecretShareStrategy(legacy_api.FedAvg(evaluate_fn=models))
+    first = ndarrays_to_parameters([np.zeros((1, 4), "f4"), np.zeros(1, "f4")])
+    wrapped = legacy_api.FedAvg(evaluate_fn=models, initial_parameters=first)
+    strategy = legacy.SecretShareStrategy(wrapped)
     run_legacy(strategy, grid, 2)
     return models[-1], strategy.reports
 

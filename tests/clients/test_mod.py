@@ -205,11 +205,27 @@ def test_other_message_types_are_answered_only_if_allowed_and_training_never():
     assert "plain-request" in ask(grid, "train", {"arrays": record(first_model())}).error.reason
 
 
-def test_a_site_gives_its_parameters_only_before_it_has_taken_part():
-    grid, request = LocalGrid(numpy_app()), {"getparametersins.config": ConfigRecord()}
-    assert ask(grid, "get_parameters", request).has_content()
-    under_message_api(grid)
-    assert ask(grid, "get_parameters", request).error.reason == "flower-secure: not-allowed"
+def first_model_from(model, mod=secure_mod):
+    class Given(StepClient):
+        def get_parameters(self, config):
+            return model
+
+    strategy = legacy.SecretShareStrategy(legacy_api.FedAvg(evaluate_fn=(models := Models())))
+    run_legacy(strategy, LocalGrid(numpy_app([mod], Given)), asks_a_site=True)
+    return models[0]
+
+
+@pytest.mark.parametrize("learnt", [[0.37, 0.37], [0.0, 1.0], [np.nan]])
+def test_a_first_model_that_could_be_learnt_leaves_only_if_allowed(learnt):
+    with pytest.raises(RoundError, match=r"initial_parameters.*allow=.*not-allowed"):
+        first_model_from([np.zeros(2), np.array(learnt)])
+
+
+def test_a_blank_or_allowed_first_model_leaves():
+    blank = first_model_from([np.array([-0.0, 0.0], "f4"), np.ones((2, 2), "f8")])
+    assert [part.tobytes() for part in blank] == [bytes(8), np.ones(4).tobytes()]
+    own = list(first_model().values())
+    assert_close(first_model_from(own, SecureMod(allow=["get_parameters"])), own, 0)
 
 
 @pytest.mark.parametrize(

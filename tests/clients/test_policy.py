@@ -78,11 +78,11 @@ def test_a_policy_gives_no_parameters_unless_it_allows_that(tmp_path):
     files = make_consortium(tmp_path)
     strategy = pinned_strategy(files, "secret-share", legacy_api.FedAvg(), legacy)
     with pytest.raises(RoundError, match="no-model"):
-        run_legacy(strategy, grid_of(files, numpy_app()))
+        run_legacy(strategy, grid_of(files, numpy_app()), asks_a_site=True)
     (line,) = lines_of(log_of(files, "site-0"))
     assert (line["message_type"], line["code"]) == ("get_parameters", "not-allowed")
     files.edit_policy("site-2", allow=["get_parameters"])
-    run_legacy(strategy, grid_of(files, numpy_app()))
+    run_legacy(strategy, grid_of(files, numpy_app()), asks_a_site=True)
     assert len(strategy.reports[0].counted) == 3
 
 

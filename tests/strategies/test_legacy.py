@@ -3,7 +3,7 @@ from flwr.client import NumPyClient
 from flwr.server import strategy as flower
 from flwr.simulation import run_simulation
 
-from flower_secure.clients import secure_mod
+from flower_secure.clients import SecureMod
 from flower_secure.errors import RoundError
 from flower_secure.strategies.legacy import PaillierStrategy, SecretShareStrategy
 from tests.grid import (
@@ -22,6 +22,7 @@ from tests.grid import (
     workflow_app,
 )
 
+GIVES_A_MODEL = SecureMod(allow=["get_parameters"])
 either_loop = pytest.mark.parametrize("server_app", [components_app, workflow_app])
 
 
@@ -46,8 +47,8 @@ class Recording(flower.FedAvg):
 def test_each_round_gives_fedavgs_model_and_every_wait_has_a_limit(server_app, initial):
     plain, wrapped = Recording(initial_parameters=initial), Recording(initial_parameters=initial)
     run_legacy(plain, LocalGrid(numpy_app(mods=[])), 2, server_app)
-    grid = LocalGrid(numpy_app())
-    run_legacy(SecretShareStrategy(wrapped, timeout=77), grid, 2, server_app)
+    grid = LocalGrid(numpy_app([GIVES_A_MODEL]))
+    run_legacy(SecretShareStrategy(wrapped, timeout=77), grid, 2, server_app, asks_a_site=True)
     assert len(wrapped.models) == 3
     for ours, theirs in zip(wrapped.models, plain.models, strict=True):
         assert_close(ours, theirs)
@@ -68,7 +69,7 @@ def test_the_wrapped_strategy_gets_one_result_with_the_means_and_the_total_weigh
 
 @either_loop
 def test_a_silent_site_costs_neither_the_initial_model_nor_the_round(server_app):
-    grid, strategy = LocalGrid(numpy_app()), SecretShareStrategy(Recording())
+    grid, strategy = LocalGrid(numpy_app([GIVES_A_MODEL])), SecretShareStrategy(Recording())
 
     def loses(message):
         if not silent:
@@ -76,7 +77,7 @@ def test_a_silent_site_costs_neither_the_initial_model_nor_the_round(server_app)
         return message.metadata.dst_node_id in silent
 
     silent, grid.loses = [], loses
-    run_legacy(strategy, grid, 1, server_app)
+    run_legacy(strategy, grid, 1, server_app, asks_a_site=True)
     assert strategy.reports[0].left_out == {silent[0]: "no-reply"}
     assert_close(strategy.models[1], exact_mean([p for p in range(5) if 101 + p not in silent]))
 
@@ -85,7 +86,7 @@ def test_a_silent_site_costs_neither_the_initial_model_nor_the_round(server_app)
 def test_a_run_with_no_model_to_start_from_names_the_fix(server_app):
     grid = LocalGrid(numpy_app(client=lambda partition: 1 / 0))
     with pytest.raises(RoundError, match="give the strategy initial_parameters"):
-        run_legacy(SecretShareStrategy(), grid, 1, server_app)
+        run_legacy(SecretShareStrategy(), grid, 1, server_app, asks_a_site=True)
 
 
 class FailsFrom(StepClient):
@@ -179,7 +180,7 @@ def test_default_workflow_on_the_ray_engine():
     everyone = Recording(min_available_clients=3, min_fit_clients=3, min_evaluate_clients=3)
     start, strategy = exact_mean([0]), SecretShareStrategy(everyone)
     backend = {"client_resources": {"num_cpus": 1}, "init_args": {"num_cpus": 1}}
-    app = numpy_app([secure_mod], Shifts)
+    app = numpy_app([GIVES_A_MODEL], Shifts)
     run_simulation(workflow_app(strategy, 2), app, 3, backend_config=backend)
     assert_close(strategy.models[2], [part + 2 * 8 / 6 for part in start])
     assert [scores.loss for scores in strategy.scores] == pytest.approx([8 / 6] * 2)

@@ -190,7 +190,9 @@ def test_a_legacy_run_may_start_from_nothing():
             return super().fit(parameters or list(first_model().values()), config)
 
     wrapped = legacy_flower.FedAvg(evaluate_fn=(models := Models()))
-    run_legacy(legacy.SecretShareStrategy(wrapped), LocalGrid(numpy_app(client=Fresh)))
+    grid = LocalGrid(numpy_app(client=Fresh))
+    run_legacy(legacy.SecretShareStrategy(wrapped), grid, asks_a_site=True)
+    assert models[0] == []
     assert_close(models[-1], exact_mean(range(5)))
 
 

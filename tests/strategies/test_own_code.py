@@ -233,7 +233,8 @@ def test_a_method_of_the_wrapped_strategy_is_not_given_protected_replies():
 
 
 def test_flowers_secure_aggregation_left_in_is_refused():
-    grid, strategy = LocalGrid(numpy_app(), 3), legacy.SecretShareStrategy()
+    wrapped = legacy_api.FedAvg(initial_parameters=first_parameters())
+    grid, strategy = LocalGrid(numpy_app(), 3), legacy.SecretShareStrategy(wrapped)
     context = LegacyContext(Context(RUN, 1, {}, RecordDict(), {}), ServerConfig(1), strategy)
     with pytest.raises(MismatchError, match="replaces SecAggPlusWorkflow"):
         DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(3, 2))(grid, context)

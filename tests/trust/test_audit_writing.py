@@ -70,7 +70,7 @@ def test_under_the_legacy_api_both_sides_note_the_others_head(logs):
     run_legacy(strategy, LocalGrid(numpy_app(), 3))
     assert compare([read(path) for path in logs.iterdir()]) == []
     for line in lines_of(logs / "site-101.jsonl"):
-        assert "heads" in line or line["message_type"] == "get_parameters"
+        assert "heads" in line
     assert not any(report.shared for report in strategy.reports)
 
 
