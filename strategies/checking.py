@@ -43,17 +43,11 @@ def naming_absences(strategy: object, hook: str) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        raise MissingKey(
+        raise MismatchError(
             f"{type(strategy).__name__}.{hook} or its metrics function looked for {error}. If that "
             "is the sites': a text comes only if they allow its name, with SecureMod(allow=[...]). "
             "A number or an array only if all have it and their rules let it into the sum"
         ) from error
-
-
-class MissingKey(MismatchError, KeyError):
-    """Code that expects the KeyError still gets one."""
-
-    __str__ = MismatchError.__str__
 
 
 def _judge(trial: Trial) -> frozenset[str]:

@@ -33,13 +33,12 @@ def stats(
     encoding: Encoding = None,
 ) -> None:
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
-    from flower_secure.analyses.figures import Figure
     from flower_secure.analyses.statistics import Question
     from flower_secure.files import require_replaceable
     from flower_secure.simulations.app.ledgers import ledger_files
     from flower_secure.simulations.launch import joint_statistics
     from flower_secure.tables.drafting import draft_schema
-    from flower_secure.tables.export import has_header, write_csv
+    from flower_secure.tables.export import write_csv
     from flower_secure.tables.schema_file import load_schema
     from flower_secure.tables.sites import read_sites
 
@@ -58,8 +57,7 @@ def stats(
         echo(note, err=True)
     if out is not None:
         ledgers = [] if ledger is None else ledger_files(ledger, len(sites))
-        inputs = [*files, schema, *ledgers]
-        require_replaceable(out, inputs, lambda path: has_header(path, Figure._fields))
+        require_replaceable(out, [*files, schema, *ledgers])
     figures = joint_statistics.statistics_of(sites, question, ledger, ledger_cap)
     frame = joint_statistics.as_frame(figures)
     lines = [frame.to_string(index=False), *joint_statistics.describe(sites, question)]

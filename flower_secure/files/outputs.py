@@ -7,7 +7,7 @@ SHA-256 and the name. A line that cannot be read vouches for nothing.
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from urllib.parse import quote
@@ -22,26 +22,14 @@ RECORD_FILE = ".flower-secure-outputs"
 _log = logging.getLogger("flwr.secure")
 
 
-def require_replaceable(
-    path: Path,
-    inputs: Iterable[Path | None] = (),
-    looks_own: Callable[[Path], bool] = lambda _path: False,
-) -> None:
-    """`require_writable`, which also refuses to replace anything but an untouched result.
-
-    `looks_own` recognises the result of a release that kept no record.
-    """
+def require_replaceable(path: Path, inputs: Iterable[Path | None] = ()) -> None:
+    """`require_writable`, which also refuses to replace anything but an untouched result."""
     require_writable(path, inputs)
     require_writable(path.parent / RECORD_FILE)
     with naming_failure(path):
         if _is_expendable(path):
             return
-        if _recorded(path):
-            reason = "was changed after flower-secure wrote it"
-        elif not looks_own(path):
-            reason = "exists already"
-        else:
-            return
+        reason = "was changed after flower-secure wrote it" if _recorded(path) else "exists already"
     raise FileError(f"{path} {reason}, and is not overwritten: move it, or write elsewhere")
 
 

@@ -1,7 +1,6 @@
 """Tables that people will open in a spreadsheet."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -25,10 +24,3 @@ def csv_bytes(texts: pd.DataFrame) -> bytes:
 def write_csv(path: Path, texts: pd.DataFrame) -> None:
     """Write a table of texts, as a result that a later run may replace."""
     write_output(path, csv_bytes(texts))
-
-
-def has_header(path: Path, columns: Sequence[str]) -> bool:
-    """Tell whether a file begins as `write_csv` begins a table of these plain names."""
-    header = f"{','.join(columns)}\n".encode()
-    with path.open("rb") as file:
-        return file.read(len(header)) == header

@@ -22,7 +22,7 @@ from flower_secure.files import (
     write_output,
 )
 from flower_secure.flower.home import run_folder
-from flower_secure.simulations.models.problem import MODEL_FORMAT, MODEL_FORMAT_KEY, SCHEMA_KEY
+from flower_secure.simulations.models.problem import MODEL_FORMAT, MODEL_FORMAT_KEY
 from flower_secure.trust.audit.chain import Chain
 
 SUMMARY_FORMAT = 1
@@ -56,7 +56,7 @@ def prepare_results(out: str, inputs: Sequence[Path]) -> Path:
     """Make the output folder, and refuse one in which a run would fail or destroy something."""
     folder = prepare_folder(out)
     for name in (MODEL_FILE, SUMMARY_FILE, REPORT_FILE):
-        require_replaceable(folder / name, inputs, lambda _path: _holds_a_run(folder))
+        require_replaceable(folder / name, inputs)
     require_writable(folder / AUDIT_FILE, inputs)
     if (folder / AUDIT_FILE).exists():
         Chain(folder / AUDIT_FILE, durable=True).require_appendable()
@@ -78,9 +78,8 @@ def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
 
 def write_schema(folder: Path, text: str, inputs: Sequence[Path]) -> Path:
     """Save a drafted schema, for review and for later runs. A reviewed one stops the run."""
-    path, draft = folder / SCHEMA_FILE, text.encode()
-    require_replaceable(path, inputs, lambda _: path.read_bytes() in (draft, _last_draft(folder)))
-    write_output(path, draft)
+    require_replaceable(path := folder / SCHEMA_FILE, inputs)
+    write_output(path, text.encode())
     return path
 
 
@@ -114,22 +113,3 @@ def read_summary(folder: Path) -> dict[str, Any]:
     summary = dict(json.loads((folder / SUMMARY_FILE).read_bytes()))
     check_format(folder / SUMMARY_FILE, "summary", summary.get("format"), SUMMARY_FORMAT)
     return summary
-
-
-def _holds_a_run(folder: Path) -> bool:
-    try:
-        return "settings" in read_summary(folder)
-    except (OSError, ValueError, TypeError, FileError):
-        return False
-
-
-def _last_draft(folder: Path) -> bytes | None:
-    """Give the schema that the folder's model was trained with, if nobody had reviewed it."""
-    with (
-        suppress(OSError, safetensors.SafetensorError),
-        safetensors.safe_open(folder / MODEL_FILE, "numpy") as model,
-    ):
-        text: str = (model.metadata() or {}).get(SCHEMA_KEY, "")
-        if "\ndrafted = true\n" in text:
-            return text.encode()
-    return None

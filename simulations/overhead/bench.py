@@ -16,20 +16,13 @@ STUDY_FILE = "overhead.json"
 
 def bench(out: Path, network: Network, seconds: float, say: Callable[[str], None]) -> None:
     for name in (STUDY_FILE, *plots.FILES):
-        require_replaceable(out / name, looks_own=lambda _path: _holds_a_study(out))
+        require_replaceable(out / name)
     study = run_study(network, seconds, say)
     files = {STUDY_FILE: json.dumps(study, indent=2).encode() + b"\n"}
     files |= {name: plots.as_png(figure) for name, figure in plots.draw(study).items()}
     for name, content in files.items():
         write_output(out / name, content)
     say("\n".join(["", *_summary(study), "", f"Wrote {', '.join(files)} to {out}."]))
-
-
-def _holds_a_study(out: Path) -> bool:
-    try:
-        return "key_setup" in json.loads((out / STUDY_FILE).read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
 
 
 def _summary(study: Mapping[str, Any]) -> list[str]:

@@ -1,6 +1,5 @@
 """No command loses work: its inputs, a person's edits, or a budget. The tables are generated."""
 
-import json
 import os
 import resource
 import shutil
@@ -14,7 +13,6 @@ import pytest
 
 from flower_secure.cli.main import main
 from flower_secure.errors import FileError
-from flower_secure.simulations.app import output
 from flower_secure.simulations.launch.superlink import RunError
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.sites import read_sites
@@ -90,13 +88,10 @@ def test_stats_replaces_its_result_until_that_is_edited(run, refused):
     assert "was changed after" in refused(f"{SPEND} --out figures.csv")
 
 
-def test_stats_keeps_a_result_that_has_no_record_and_goes_on(run, refused):
+def test_stats_leaves_a_copy_of_a_result_alone(run, refused):
     run(f"{STATS} --bins 2 --out figures.csv")
     earlier = shutil.copy("figures.csv", "earlier.csv")
-    assert run(f"{STATS} --out {earlier}").returncode == 0
-    assert Path("earlier.kept-1.csv").read_bytes() == Path("figures.csv").read_bytes()
-    Path("notes.csv").write_text("my own")
-    assert "exists already" in refused(f"{STATS} --out notes.csv")
+    assert "exists already" in refused(f"{STATS} --out {earlier}")
 
 
 @pytest.mark.parametrize("out", [".", "north.csv/figures.csv", LONG], ids=["folder", "in", "long"])
@@ -129,18 +124,6 @@ def test_simulate_overwrites_no_input_through_its_log(run):
     os.symlink("north.csv", "flower.log")
     assert "is also an input" in run(f"{SIMULATE} --out .").stderr
     assert Path("north.csv").read_bytes() == rows
-
-
-def test_simulate_runs_into_the_folder_of_the_first_release(run):
-    os.mkdir("out")
-    for name in (output.MODEL_FILE, output.SUMMARY_FILE):
-        shutil.copyfile(RELEASED / name, Path("out", name))
-    draft = output.safetensors.safe_open(RELEASED / output.MODEL_FILE, "numpy").metadata()
-    Path("out/schema.toml").write_text(draft[output.SCHEMA_KEY])
-    assert "launched" in run(SIMULATE).stderr
-    output.write_summary(Path("out"), {"format": 1})
-    assert json.loads(Path("out/summary.json").read_text()) == {"format": 1}
-    assert Path("out/summary.kept-1.json").read_bytes() == (RELEASED / "summary.json").read_bytes()
 
 
 @pytest.mark.parametrize("command", ["stats", "schema", "simulate --label died --data"])

@@ -19,11 +19,11 @@ def test_an_untouched_result_is_replaced(path):
     assert [file.read_bytes() for file in path.parent.glob("*.csv")] == [b"first"]
 
 
-def test_an_edited_result_is_refused_however_it_looks(path):
+def test_an_edited_result_is_refused(path):
     write_output(path, b"first")
     path.write_bytes(b"fir5t")
     with pytest.raises(FileError, match="was changed after"):
-        require_replaceable(path, looks_own=lambda _: True)
+        require_replaceable(path)
 
 
 def test_a_copy_that_a_person_put_by_is_refused(path):
