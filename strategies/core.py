@@ -63,7 +63,8 @@ class StrategyCore(Generic[Wrapped]):
     protocol, protocol_options
         "secret-share" or "paillier", and that protocol's own settings.
     min_sites
-        No sum of fewer sites is opened. By default, more than half of the cohort.
+        No sum of fewer sites is opened. By default, more than half of the cohort, and two more
+        than the noise's colluders. Whatever is given, dropouts never leave a sum of two.
     bits
         Bits for each value of a site, from 8 to 44, with unbiased rounding. By default, as many as
         keep the mean within 1e-6.
@@ -87,7 +88,7 @@ class StrategyCore(Generic[Wrapped]):
         transcript can check the sum, and read it.
     dropout, corrupt
         For cohorts above 32 sites: the shares that may drop out, and that may side with the
-        coordinator.
+        coordinator. At least 16 colluders are allowed for.
     total_metrics
         Metrics to add up, such as counts and flags. All others come back as weighted means.
     extreme_metrics

@@ -14,6 +14,7 @@ from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
 from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
 from flower_secure.protocol.pinning import Pin, contribution_parts, vector_digest
 from flower_secure.protocol.registry import site_protocols
+from flower_secure.protocol.sizing import fewest_sites
 from flower_secure.protocol.values import Values, with_check
 from flower_secure.protocol.wire import Frame, Message
 
@@ -115,8 +116,8 @@ class Member:
     def _check(self, plan: Plan) -> None:
         protocol = self._protocol(plan.protocol)
         self.require_run(plan.sum_id)
-        if plan.min_sites < self._min_sites:
-            detail = f"the plan opens {plan.min_sites} sites, and this site needs {self._min_sites}"
+        if plan.min_sites < (needed := max(self._min_sites, fewest_sites(self._cohort(plan)))):
+            detail = f"the plan opens {plan.min_sites} sites, and this site needs {needed}"
             raise Refusal("too-few-sites", detail)
         if self.pin is not None:
             try:
@@ -124,3 +125,16 @@ class Member:
             except WireError as error:
                 raise Refusal("forged-cohort", str(error)) from None
         protocol.check(plan)
+
+    def _cohort(self, plan: Plan) -> int:
+        """Return the cohort's size before any dropouts, as far as a site can know it.
+
+        A plan lists only those who are left. So this is the roster's size, or else the largest
+        that the run has shown for the purpose, whose sums of counts ("train-ranges") belong to it.
+        """
+        if self.pin is not None:
+            return self.pin.consortium.full
+        name = f"cohort/{plan.sum_id.purpose.partition('-')[0]}"
+        largest = max(len(plan.cohort), int.from_bytes(self.memory.get(name, b"")))
+        self.memory[name] = largest.to_bytes(4)
+        return largest

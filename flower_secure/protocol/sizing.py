@@ -1,4 +1,4 @@
-"""How many neighbours or key holders a cohort needs (Bell et al. 2020)."""
+"""How many sites a sum needs, and how many neighbours or key holders (Bell et al. 2020)."""
 
 import math
 from dataclasses import dataclass
@@ -24,8 +24,12 @@ class Risks:
                 raise SettingError(name, share, "a share of the sites, from 0 to under 0.5")
 
     def counts(self, sites: int) -> tuple[int, int]:
-        """Return the most dropped and the most corrupt sites."""
-        return math.floor(self.dropout * sites + 1e-9), math.floor(self.corrupt * sites + 1e-9)
+        """Return the most dropped and the most corrupt sites.
+
+        A small cohort allows for all but a majority to be corrupt, and no larger one for fewer.
+        """
+        corrupt = max(min(sites, SMALL_COHORT) // 2, math.floor(self.corrupt * sites + 1e-9))
+        return math.floor(self.dropout * sites + 1e-9), corrupt
 
 
 def majority(sites: int) -> int:
@@ -33,13 +37,19 @@ def majority(sites: int) -> int:
     return max(2, sites // 2 + 1)
 
 
+def fewest_sites(cohort: int) -> int:
+    """Return the least sum that dropouts may leave. In one of two, each can read the other."""
+    return 3 if cohort > 2 else 2
+
+
 @cache
 def graph_size(sites: int, risks: Risks, sampled: int | None = None) -> tuple[int, int]:
     """Return the number of neighbours, and how many of them it takes to rebuild a seed.
 
-    `sampled` is the cohort's size before any site left, if some have.
+    `sampled` is the cohort's size before any site left, if some have. The corrupt are counted in
+    it, since those who leave may all be honest.
     """
-    dropped, corrupt = risks.counts(sites)[0], _most_colluders(sampled or sites, risks)
+    dropped, corrupt = risks.counts(sites)[0], risks.counts(sampled or sites)[1]
     for neighbours in range(2, sites - 1, 2) if sites > SMALL_COHORT else ():
         # The ring falls apart only if two runs of neighbours/2 sites are all gone or corrupt.
         cuts = sites * (sites - neighbours - 1) / 2
@@ -59,7 +69,7 @@ def committee_size(
     sites: int, threshold: int | None, risks: Risks, sampled: int | None = None
 ) -> tuple[int, int]:
     """Return the number of key holders and the threshold, by default a majority of them."""
-    dropped, corrupt = risks.counts(sites)[0], _most_colluders(sampled or sites, risks)
+    dropped, corrupt = risks.counts(sites)[0], risks.counts(sampled or sites)[1]
     for holders in range(threshold or 3, sites) if sites > SMALL_COHORT else ():
         needed = threshold or majority(holders)
         stalls = _at_least(holders - needed + 1, holders, dropped, sites) >= _STALL_CHANCE
@@ -67,11 +77,6 @@ def committee_size(
         if not (stalls or leaks):
             return holders, needed
     return sites, threshold or max(majority(sites), corrupt + 1)
-
-
-def _most_colluders(sampled: int, risks: Risks) -> int:
-    """Count them in the sampled cohort, since those who leave may all be honest."""
-    return majority(sampled) - 1 if sampled <= SMALL_COHORT else risks.counts(sampled)[1]
 
 
 def _at_least(least: int, drawn: int, marked: int, total: int) -> float:

@@ -13,11 +13,13 @@ from flower_secure.protocol.values import Values, checked
 def require_sites(link: Link, present: int, needed: int) -> None:
     """Give up on a round that too few sites are left in."""
     if present < needed:
-        raise RoundError(
-            "too-few-sites",
+        detail = (
             f"{present} sites took part and the sum needs {needed}, so nothing was opened "
-            f"({link.explain(link.failures)})",
+            f"({link.explain(link.failures)})"
         )
+        if (present, needed) == (2, 3):
+            detail += ". Of the two that are left, each could work out the other's part"
+        raise RoundError("too-few-sites", detail)
 
 
 def open_sum(

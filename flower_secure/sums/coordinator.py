@@ -21,7 +21,7 @@ from flower_secure.protocol.link import (
     Steps,
 )
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
-from flower_secure.protocol.sizing import majority
+from flower_secure.protocol.sizing import fewest_sites, majority
 from flower_secure.protocol.summing import require_sites
 from flower_secure.sums.report import RoundReport
 from flower_secure.sums.round import Round
@@ -74,7 +74,7 @@ class Needs:
     values
         About how many values a site adds.
     min_sites, colluders
-        By default a sum needs a majority of the cohort, and more sites than its noise's colluders.
+        By default a sum needs a majority of the cohort, and two sites beside its noise's colluders.
     model_values, model_bytes
         The size of the model that is sent along.
     """
@@ -85,9 +85,11 @@ class Needs:
     model_values: int = 0
     model_bytes: int = 0
 
-    def least_of(self, cohort: int) -> int:
-        """Return the fewest sites of this many whose sum may be opened."""
-        return self.min_sites or max(majority(cohort), self.colluders + 1)
+    def least_of(self, cohort: int, largest: int, everyone: bool) -> int:
+        """Return the fewest sites whose sum may be opened. The cohort was once `largest`."""
+        beside_colluders = max(self.colluders + 1, min(self.colluders + 2, largest))
+        wanted = cohort if everyone else self.min_sites or max(majority(cohort), beside_colluders)
+        return max(wanted, fewest_sites(largest))
 
 
 @dataclass
@@ -97,6 +99,7 @@ class _Series:
     run: int
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     last_round: dict[str, int] = field(default_factory=dict)
+    largest_cohort: dict[str, int] = field(default_factory=dict)
     directory: dict[int, Identity] = field(default_factory=dict)
     greeted: set[tuple[int, str]] = field(default_factory=set)
     silent: set[int] = field(default_factory=set)
@@ -113,7 +116,6 @@ class Coordinator:
         self.opened: list[Opened] = []
         """The sums of the latest round."""
         self._series: _Series | None = None
-        self._warned_of_pairs = False
 
     def conduct(
         self, call: Call, needs: Needs, sums: Callable[[Round], Steps[Outcome]]
@@ -126,6 +128,7 @@ class Coordinator:
         state.last_round[purpose] = call.round
         self.opened = []
         self._check(cohort, needs, first)
+        largest = self._largest_cohort(state, call)
         report = RoundReport(call.round, purpose, tuple(cohort), model_bytes=4 * needs.model_values)
         self.reports.append(report)
         link = Link({*call.online, *cohort}, task_bytes=needs.model_bytes)
@@ -135,12 +138,12 @@ class Coordinator:
         try:
             with link.timing("total"):
                 with link.timing("setup"):
-                    least = len(cohort) if call.everyone else needs.least_of(len(cohort))
+                    least = needs.least_of(len(cohort), largest, call.everyone)
                     present = yield from self._greet(state, link, call, least, first)
                     light = [site for site in present if self._is_light(state.directory[site])]
                     present = [site for site in present if site not in light]
                     full = len(cohort) - len(light)
-                    min_sites = max(2, full) if call.everyone else needs.least_of(full)
+                    min_sites = needs.least_of(full, largest, call.everyone)
                     require_sites(link, len(present), min_sites)
                     yield from self._protocol.prepare(link, state.directory, present, full)
                     present = [site for site in present if site not in link.silent]
@@ -162,7 +165,6 @@ class Coordinator:
             raise
         finally:
             self._close(state, link, report)
-        self._warn_of_pairs(report)
         return outcome
 
     def _check(self, cohort: Sequence[int], needs: Needs, first: bool) -> None:
@@ -175,6 +177,15 @@ class Coordinator:
                 allowed = f"from 2 to the {len(cohort)} sites"
                 raise SettingError("min_sites", needs.min_sites, allowed)
             self._protocol.review(len(cohort), needs.values)
+
+    def _largest_cohort(self, state: _Series, call: Call) -> int:
+        """A site that goes offline is no longer sampled, but has dropped out all the same."""
+        if self.consortium is not None:
+            return self.consortium.full
+        known, takes_all = state.largest_cohort, {*call.online} <= {*call.cohort}
+        earlier = known.get(call.purpose, max(known.values(), default=0) if takes_all else 0)
+        known[call.purpose] = max(earlier, len(call.cohort))
+        return known[call.purpose]
 
     def _greet(
         self, state: _Series, link: Link, call: Call, least: int, first: bool
@@ -253,11 +264,3 @@ class Coordinator:
         report.exchanges, report.seconds = link.exchanges, dict(link.seconds)
         report.bytes_up, report.bytes_down = dict(link.bytes_up), dict(link.bytes_down)
         report.traffic = {phase: dict(sizes) for phase, sizes in link.traffic.items()}
-
-    def _warn_of_pairs(self, report: RoundReport) -> None:
-        if len(report.counted) == 2 and not self._warned_of_pairs:
-            self._warned_of_pairs = True
-            _log.warning(
-                "A sum of only two sites was opened: each can subtract its own update and see "
-                "the other's. Use three or more sites, with min_sites of 3 or more."
-            )

@@ -191,6 +191,8 @@ def _trust_reasons(situation: Situation, setup: Setup) -> Iterator[str]:
             )
     if situation.survivors == 2:
         yield "In a sum of two sites, each can work out the other's update. Find more sites."
+        if situation.sites > 2:
+            yield "For that reason, a round that is left with two of these sites has no result."
 
 
 def _noise_reason(situation: Situation) -> str:

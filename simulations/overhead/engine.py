@@ -110,7 +110,7 @@ def _deal(request: Deal) -> Dealt:
 
 @contextmanager
 def _without_warnings() -> Iterator[None]:
-    """The engine's warning about sums of two sites is beside the point for generated data."""
+    """The engine's note on slow rounds is beside the point for generated data."""
     log = logging.getLogger("flwr.secure")
     level = log.level
     log.setLevel(logging.ERROR)

@@ -61,8 +61,6 @@ def _arguments(advice: Advice) -> list[str]:
         # Rounding the dropout up lets a small cohort lose a site too.
         least = situation.sites - math.ceil(situation.dropout * situation.sites - 1e-9)
         arguments.append(f"min_sites={max(least, majority(situation.sites))}")
-    elif majority(situation.sites) < 3 <= situation.survivors:
-        arguments.append("min_sites=3")
     if situation.sites > SMALL_COHORT and not situation.pinned:
         arguments.append(f"dropout={situation.dropout!r}")
     if setup.bits is not None:

@@ -82,7 +82,7 @@ def grid_of(sites, **settings):
     def query(message, context):
         return answer_statistics(message, context, sites[context.node_config["partition-id"]])
 
-    return LocalGrid(app, sites=3, **settings)
+    return LocalGrid(app, len(sites), **settings)
 
 
 def test_the_figures_are_those_of_the_pooled_patients(sites, patients):
@@ -143,15 +143,17 @@ def test_a_site_with_a_ledger_answers_with_noise_only(sites, ledgers):
 
 
 def test_without_ledgers_a_sum_is_opened_for_everyone_or_not_at_all(sites, ledgers):
+    sites = [*sites, sites[0]]
+
     def ask(question, site_options, **options):
         grid = grid_of(sites, **site_options)
         grid.loses = lambda message: message.metadata.dst_node_id == 103
         return joint_statistics(grid, SCHEMA, question, **options)
 
     for question in (Question(), Question(epsilon=1)):
-        with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+        with pytest.raises(RoundError, match="3 sites took part and the sum needs 4"):
             ask(question, {})
-    assert ask(Question(epsilon=1), {"node_config": ledgers}, min_sites=2)
+    assert ask(Question(epsilon=1), {"node_config": ledgers}, min_sites=3)
 
 
 @pytest.mark.parametrize("sites_asked", [4, 5])

@@ -53,7 +53,7 @@ class Network:
 def play(protocol, seed, seen):
     """Run one schedule. In every other one, a third of the sites at most are faulty."""
     rng = random.Random(seed)
-    sites, mild = rng.randint(3, 7 if protocol == "secret-share" else 5), seed % 2
+    sites, mild = rng.randint(4, 7 if protocol == "secret-share" else 5), seed % 2
     faulty = rng.sample(range(1, sites + 1), sites // 3 if mild else sites)
     federation = Federation(protocol)
     federation.carry = network = Network(rng, faulty, 0.5 if mild else 0.08)

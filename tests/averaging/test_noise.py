@@ -241,7 +241,7 @@ def test_a_cohort_that_shrinks_to_the_colluders_loses_only_its_round():
         zeros(),
     )
     federation.average(model, results)
-    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+    with pytest.raises(RoundError, match="2 sites took part and the sum needs 4"):
         federation.average(model, results[:2])
 
 

@@ -127,11 +127,11 @@ def test_weights(protocol, weights):
 @each_protocol
 def test_light_sites_keep_their_precision_when_the_heavy_one_drops(protocol):
     federation = Federation(protocol)
-    results = results_of([1, 1, 10**7], w=1)
+    results = results_of([1, 1, 10**7, 1], w=1)
     run_rounds(federation, [results])
     federation.lose({3})
     run_rounds(federation, [results])
-    assert federation.report.counted == (1, 2)
+    assert federation.report.counted == (1, 2, 4)
 
 
 @each_protocol
@@ -144,7 +144,7 @@ def test_weights_that_fall_between_rounds(protocol):
 @each_protocol
 def test_a_weight_of_zero(protocol):
     federation = Federation(protocol)
-    run_rounds(federation, [results_of([7, 0, 9], w=2)])
+    run_rounds(federation, [results_of([7, 0, 9, 8], w=2)])
     assert federation.report.left_out == {2: "nothing-to-add"}
 
 
@@ -157,7 +157,7 @@ def test_2100_sites_of_weight_100():
 
 def test_a_far_heavier_site_that_drops_out_costs_no_precision():
     federation = Federation("secret-share")
-    results = results_of([1, 1, 10**17], w=1)
+    results = results_of([1, 1, 10**17, 1], w=1)
     run_rounds(federation, [results])
     federation.lose({3})
     run_rounds(federation, [results])

@@ -208,7 +208,9 @@ def test_a_log_that_was_begun_anew_is_still_compared_by_plan(files, field, value
         verify(files, "site-0", other, roster=files.roster)
 
 
-def test_one_model_sent_twice_with_a_site_left_out_is_pointed_out(files):
+def test_one_model_sent_twice_with_a_site_left_out_is_pointed_out(tmp_path):
+    files = make_consortium(tmp_path, 4)
+    under_message_api(files, "secret-share", grid_of(files, message_app()))
     assert "overlapping" not in verify(files, "site-0")
     grid = grid_of(files, message_app(), 2)
     del grid.apps[103]

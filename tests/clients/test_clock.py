@@ -102,11 +102,11 @@ def test_an_expired_request_costs_no_work_and_no_budget(ahead, now, tmp_path):
         now.ahead = ahead + (900 if is_late else 0)
 
     worked = set()
-    grid = LocalGrid(message_app(amend=lambda content, site: worked.add(site)), 3, config)
+    grid = LocalGrid(message_app(amend=lambda content, site: worked.add(site)), 4, config)
     grid.loses = delay
     reports = train(grid, 2, noise=NOISE, timeout=600)
     assert [report.left_out for report in reports] == [{101: "expired"}] * 2
-    assert worked == {1, 2}
+    assert worked == {1, 2, 3}
     assert [len(Ledger.from_node_config(config(site)).events()) for site in range(3)] == [0, 2, 2]
 
 

@@ -75,7 +75,7 @@ def test_a_site_that_is_sent_one_more_array_declines_and_no_app_sees_a_ttl(tmp_p
         seen.append(message.metadata.ttl)
         return call_next(message, context)
 
-    files, seen = make_consortium(tmp_path), []
+    files, seen = make_consortium(tmp_path, 4), []
     grid = grid_of(files, message_app([secure_mod, watch]))
     grid.loses = meddle
     assert train(files, grid).left_out == {101: "wrong-model"}

@@ -32,13 +32,13 @@ def test_a_deleted_ledger_is_noticed_in_a_later_run(key, value, folder, tmp_path
 
     def train(run):
         strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), noise=NOISE)
-        return left_out(strategy, LocalGrid(message_app(), 3, config, run))
+        return left_out(strategy, LocalGrid(message_app(), 4, config, run))
 
     monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
     assert train(1) == {}
     (tmp_path / "0.db").unlink()
     assert train(2) == {101: "ledger-damaged"}
-    assert len(list((tmp_path / folder).glob("*.witness"))) == 3
+    assert len(list((tmp_path / folder).glob("*.witness"))) == 4
 
 
 def test_so_it_is_under_a_policy_whose_log_was_moved_aside(tmp_path):

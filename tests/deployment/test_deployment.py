@@ -12,6 +12,7 @@ APP = Path(__file__).with_name("app")
 CONFIGS = [
     {"name": "north", "step": 0.013, "weight": 120},
     {"name": "south", "step": -0.071, "weight": 450},
+    {"name": "east", "step": 0.042, "weight": 200},
     {"name": "west", "step": 0.097, "weight": 310},
 ]
 

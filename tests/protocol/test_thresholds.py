@@ -1,16 +1,23 @@
 """Innocent dropouts never lower the number of colluders that a sum withstands."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 from scipy.stats import hypergeom
 
 from flower_secure.errors import RoundError
+from flower_secure.privacy.sum_noise import SiteNoise
 from flower_secure.protocol import wire
-from flower_secure.protocol.messages import Hello
+from flower_secure.protocol.messages import Hello, Opening
 from flower_secure.protocol.paillier.messages import Terms
 from flower_secure.protocol.secret_share.messages import Graph
 from flower_secure.protocol.sizing import Risks, committee_size, graph_size
+from flower_secure.sums.coordinator import Needs
 from flower_secure.sums.messages import Contribute
+from flower_secure.sums.site import read_request
 from tests.engine import PROTOCOLS, Federation, assert_mean, random_round
+from tests.pinned import Pinned
 
 
 def thresholds(federation):
@@ -83,5 +90,59 @@ def test_only_min_sites_keeps_two_honest_sites_in_a_sum(protocol):
         strict.average(model, results)
 
 
-def test_the_documented_step_at_33_sites():
-    assert [graph_size(sites, Risks())[1] for sites in (32, 33)] == [17, 2]
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("purpose", ["train", "evaluate"])
+@pytest.mark.parametrize("step", [Hello, Contribute])
+@pytest.mark.parametrize("min_sites", [None, 2])
+def test_a_dropout_leaves_no_sum_of_two(protocol, purpose, step, min_sites):
+    federation = Federation(protocol, min_sites=min_sites)
+    federation.lose({3}, step)
+    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+        federation.average(*random_round(0, sites=3, size=2), purpose)
+    assert not federation.requests(Opening)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_site_lost_before_the_second_attempt_leaves_no_sum_of_two(protocol):
+    federation, (model, results) = Federation(protocol), random_round(0, 3, 2, change=1e9)
+
+    def carry(site, frame, deliver):
+        request = read_request(frame)
+        is_lost = site == 3 and isinstance(request, Contribute) and request.plan.sum_id.attempt
+        return [] if is_lost else [deliver(frame)]
+
+    federation.carry = carry
+    with pytest.raises(RoundError, match="2 sites took part and the sum needs 3"):
+        federation.average(model, results)
+    assert federation.requests(Contribute)[-1][1].plan.sum_id.attempt == 1
+
+
+@pytest.mark.parametrize(
+    ("protocol", "level"), [*product(PROTOCOLS, ["open", "open, later"]), ("packed", "pinned")]
+)
+def test_sites_refuse_a_sum_of_two_that_the_coordinator_would_open(protocol, level, monkeypatch):
+    """They know that there are more from the plan, from an earlier one, or from the roster."""
+    federation, (model, results) = Federation(protocol), random_round(0, sites=3, size=2)
+    if level == "pinned":
+        federation = Pinned(protocol)
+        federation.coordinator._protocol.least_sites = lambda *_: 2
+        for site in (1, 2):
+            lenient = replace(federation.consortium, colluders=0)
+            federation.repin(site, consortium=lenient)
+    elif level == "open, later":
+        federation.average(model, results)
+    monkeypatch.setattr(Needs, "least_of", lambda *_: 2)
+    with pytest.raises(RoundError, match=r"\d × too-few-sites"):
+        federation.average(model, results if level == "open" else results[:2])
+
+
+@pytest.mark.parametrize(
+    ("sites", "colluders", "needed"), [(2, 1, 2), (3, 1, 3), (5, 1, 3), (5, 2, 4), (4, 3, 4)]
+)
+def test_by_default_two_sites_of_a_sum_are_no_colluders_of_its_noise(sites, colluders, needed):
+    noise = SiteNoise(mode="distributed", epsilon=1, rounds=1, clipping_norm=1, colluders=colluders)
+    federation = Federation("secret-share", noise=noise)
+    federation.average(*random_round(0, sites=sites, size=2))
+    assert {request.plan.min_sites for _, request, *_ in federation.requests(Contribute)} == {
+        needed
+    }

@@ -10,6 +10,8 @@ from flower_secure.errors import RoundError, SettingError
 from flower_secure.strategies import PaillierStrategy, SecretShareStrategy
 from tests.grid import (
     LocalGrid,
+    assert_close,
+    exact_mean,
     first_model,
     local_step,
     loss_of,
@@ -92,9 +94,29 @@ def test_a_run_in_which_no_round_opens_raises(secure):
 
 
 @both
-def test_two_sites_work_and_are_warned_once(secure, caplog):
-    secure().start(LocalGrid(message_app(), sites=2), record(first_model()), 2)
-    assert caplog.text.count("only two sites") == 1
+def test_a_cohort_of_two_runs(secure):
+    result = secure().start(LocalGrid(message_app(), sites=2), record(first_model()), 1)
+    assert_close(result.arrays, exact_mean(range(2)))
+
+
+def test_two_may_be_sampled_for_evaluation_though_more_train():
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0.5))
+    strategy.start(LocalGrid(message_app(), sites=4), record(first_model()), 2)
+    assert [len(report.counted) for report in strategy.reports] == [4, 2, 4, 2]
+
+
+def test_a_site_that_goes_offline_leaves_no_cohort_of_two():
+    class LosesOne(FedAvg):
+        def configure_evaluate(self, *arguments):
+            grid.apps.pop(103, None)
+            return super().configure_evaluate(*arguments)
+
+    grid, strategy = LocalGrid(message_app(), sites=3), SecretShareStrategy(LosesOne())
+    strategy.start(grid, record(first_model()), 2)
+    assert [len(report.counted) for report in strategy.reports] == [3, 0, 0, 0]
+    assert all("2 sites took part" in report.error for report in strategy.reports[1:])
+    with pytest.raises(RoundError, match="the sum needs 3"):
+        strategy.query(grid, ConfigRecord())
 
 
 @pytest.mark.parametrize(

@@ -75,10 +75,10 @@ def test_the_model_is_plain_fedavgs(first, step, options):
     [({"w": ZERO, "mask": ZERO[[0, 0, 0]]}, "not-finite"), ({"w": ZERO}, "wrong-shape")],
 )
 def test_sites_that_differ_from_the_model_are_left_out_even_if_they_are_most(odd, code):
-    app = replying(lambda site, sent: odd if site > 1 else sent, [secure_mod])
-    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), min_sites=2)
-    strategy.start(LocalGrid(app, 3), record({"w": ZERO, "mask": MASK}), 1)
-    assert strategy.reports[0].left_out == {103: code}
+    app = replying(lambda site, sent: odd if site > 2 else sent, [secure_mod])
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), min_sites=3)
+    strategy.start(LocalGrid(app, 4), record({"w": ZERO, "mask": MASK}), 1)
+    assert strategy.reports[0].left_out == {104: code}
 
 
 class Reader(FedAvg):

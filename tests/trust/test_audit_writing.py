@@ -154,7 +154,7 @@ def test_a_site_that_cannot_log_its_contribution_does_not_send_it(logs):
 
 
 def test_a_site_that_cannot_sign_declines_and_logs_that_in_the_default_place(tmp_path, logs):
-    files = make_consortium(tmp_path)
+    files = make_consortium(tmp_path, 4)
     files.edit_policy("site-2", passphrase_file="missing")
     _, reports = under_message_api(files, "secret-share", grid_of(files, message_app()))
     assert reports[0].left_out == {103: "site-files"}

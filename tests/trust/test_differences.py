@@ -52,7 +52,7 @@ def notes(*paths):
 
 
 def train_twice(folder, second_model, absent):
-    files = make_consortium(folder, light={"clinic": "site-0"})
+    files = make_consortium(folder, 4, light={"clinic": "site-0"})
     for run, model in enumerate([first_model(), second_model], 1):
         grid = grid_of(files, message_app(), run)
         if run == 2:
@@ -62,7 +62,7 @@ def train_twice(folder, second_model, absent):
     return files
 
 
-@pytest.mark.parametrize("absent", [103, 104], ids=["full", "light"])
+@pytest.mark.parametrize("absent", [103, 105], ids=["full", "light"])
 def test_the_coordinators_log_or_the_relays_alone_shows_the_pair(tmp_path, absent):
     files = train_twice(tmp_path, DISGUISES["one ulp"], absent)
     for party in (COORDINATOR, "site-0"):

@@ -42,7 +42,7 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    everyone = FedAvg(fraction_evaluate=0.0, min_train_nodes=3, min_available_nodes=3)
+    everyone = FedAvg(fraction_evaluate=0.0, min_train_nodes=4, min_available_nodes=4)
     strategy = getattr(strategies, context.run_config["strategy"])(everyone)
 
     def record_round(number, arrays):

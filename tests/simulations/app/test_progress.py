@@ -27,14 +27,12 @@ def events(tmp_path, monkeypatch):
     return events
 
 
-def test_a_run_tells_its_rounds_and_warnings(events, tmp_path):
+def test_a_run_tells_its_rounds(events, tmp_path):
     settings = Settings(
         aggregation="secret-share", noise="off", sites=2, rounds=2, out=str(tmp_path)
     )
     coordinate(grid_for(settings), settings)
     told = events.take()
-    (warning,) = (event.text for event in told if isinstance(event, Warned))
-    assert "only two sites" in warning
     assert [e.text[:9] for e in told if e.text.startswith("Round")] == ["Round 1/2", "Round 2/2"]
     assert events.take() == []
 
