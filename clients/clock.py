@@ -1,7 +1,6 @@
 """A site's sense of time: whether a request is still wanted, and when its reply may leave."""
 
 import logging
-import math
 import struct
 import time
 
@@ -48,12 +47,11 @@ class Padding:
         self._has_waited = False
 
     def wait(self, seconds: float) -> None:
-        """Wait, once, until a whole multiple of `seconds` has passed."""
+        """Wait, once, until `seconds` have passed. Work that overruns doubles them."""
         if not seconds or self._has_waited:
             return
         self._has_waited = True
-        worked = time.monotonic() - self._started
-        padded = seconds * max(1, math.ceil(worked / seconds))
+        padded = _doubled(seconds, time.monotonic() - self._started)
         if padded > seconds:
             _log.warning(
                 "The work overran the site's reply-seconds of %g, so the reply leaves after %g s, "
@@ -61,4 +59,33 @@ class Padding:
                 seconds,
                 padded,
             )
-        time.sleep(max(0, self._started + padded - time.monotonic()))
+        wait_until(self._started + padded)
+
+
+def leaving_time(started: float, seconds: float) -> float:
+    """The `time.monotonic` at which our node sends the reply to a task that has just ended.
+
+    `Padding` hides only what happens inside the mod. A further tenth of its time hides the rest of
+    a task: checking the data's hash, and an app's import, `lifespan` and state.
+    """
+    if not seconds:
+        return started
+    took = time.monotonic() - started
+    in_mod = _doubled(seconds, took) / 2 if took > seconds else 0
+    return started + in_mod + _doubled(seconds / 10, took - in_mod)
+
+
+def wait_until(moment: float) -> None:
+    """Sleep until that `time.monotonic`."""
+    time.sleep(max(0, moment - time.monotonic()))
+
+
+def now() -> float:
+    """The clock that `leaving_time` goes by. All processes of a machine share it."""
+    return time.monotonic()
+
+
+def _doubled(seconds: float, least: float) -> float:
+    while seconds < least:
+        seconds *= 2
+    return seconds

@@ -28,9 +28,9 @@ APPROVAL: "ContextVar[Approval | None]" = ContextVar("approval", default=None)
 """What the site's own worker found for the running job, if the policy names approvals."""
 
 _POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
-_REPLY_SECONDS, _WITNESS = "secure-reply-seconds", "dp-witness"
+REPLY_SECONDS, _WITNESS = "secure-reply-seconds", "dp-witness"
 _KEYS = (
-    _REPLY_SECONDS,
+    REPLY_SECONDS,
     _WITNESS,
     _POLICY,
     _AUDIT_LOG,
@@ -76,7 +76,7 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     min_sites = max(min_sites, int(floor))
     if type(compression := config.get("secure-compression", True)) is not bool:
         raise SettingError("secure-compression", compression, "true or false")
-    seconds = _reply_seconds(config)
+    seconds = own_reply_seconds(config)
     if _POLICY not in config:
         names = {*allow, *listed(config.get("secure-allow", ""))}
         site = replace(
@@ -100,7 +100,7 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
         pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
         allow=policy.allow,
-        reply_seconds=max(seconds, policy.reply_seconds),
+        reply_seconds=max(seconds, policy.reply_seconds or 0),
     )
     _check_gate_spelling(config, site)
     if (approval := APPROVAL.get()) is not None:
@@ -110,10 +110,11 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
     return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)
 
 
-def _reply_seconds(config: UserConfig) -> float:
-    seconds = config.get(_REPLY_SECONDS, 0)
+def own_reply_seconds(config: UserConfig) -> float:
+    """Read the time to which the node config pads a reply."""
+    seconds = config.get(REPLY_SECONDS, 0)
     if isinstance(seconds, bool | str) or not 0 <= seconds <= MOST_REPLY_SECONDS:
-        raise SettingError(_REPLY_SECONDS, seconds, f"a number from 0 to {MOST_REPLY_SECONDS}")
+        raise SettingError(REPLY_SECONDS, seconds, f"a number from 0 to {MOST_REPLY_SECONDS}")
     return float(seconds)
 
 

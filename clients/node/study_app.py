@@ -6,13 +6,15 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from flower_secure.analyses.study.plan import read_plan
-from flower_secure.analyses.study.results import keeping_in
+from flower_secure.analyses.study.results import write_own_figures
 from flower_secure.analyses.study.study import Study
 from flower_secure.clients.analyses import hand_over
 from flower_secure.clients.mod import secure_mod
 from flower_secure.clients.mod_rules import APPROVAL
+from flower_secure.clients.node.worker import AFTERWARDS
 from flower_secure.errors import Refusal
 from flower_secure.protocol.link import UNAPPROVED_JOB
+from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.table import read_columns
 from flower_secure.trust.audit.dataset import note_dataset
@@ -31,4 +33,6 @@ def query(message: Message, context: Context) -> Message:
     table = read_columns(data, study.schema, study.reading)
     approval.require_same_data()
     note_dataset(data)
-    return hand_over(message, study.respondent(table, keeping_in(results)))
+    asks: list[Ask] = []
+    AFTERWARDS.get().append(lambda: write_own_figures(results, study.own_figures(table, asks)))
+    return hand_over(message, study.respondent(table, asks.append))

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from flower_secure.clients.clock import wait_until
 from flower_secure.clients.node.order import Order
 from flower_secure.clients.node.warm import WarmProcess
 from flower_secure.errors import FileError, LinkError, SettingError
@@ -80,7 +81,7 @@ class Node:
                     said = str(error)
 
     def answer(self, task: NodeTask) -> Answer:
-        """Have a new process answer a task, and keep the state that it leaves."""
+        """Have a new process answer a task, keep its state, and wait out its time."""
         task = replace(task, state=self._states.pop(task.series, b""))
         started = time.monotonic()
         if (answer := self._ask_worker(task)) is None:
@@ -91,6 +92,7 @@ class Node:
             _log.error("The refusal is in no ledger: the process that was to record it ended too.")
             answer = task.failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
         self._states = _latest({**self._states, task.series: answer.state})
+        wait_until(answer.leaves_at)
         return answer
 
     def close(self) -> None:

@@ -36,6 +36,7 @@ _PRELOADED = (
     # torch imports this when the first optimiser is made, and it takes longer than torch itself.
     "torch._dynamo",
 )
+_LOWEST_PRIORITY = 19
 
 
 class WarmProcess:
@@ -45,7 +46,7 @@ class WarmProcess:
         self._start()
 
     def worker(self) -> Connection:
-        """Connect to a new process. It ends when the connection does."""
+        """Connect to a new process. Until it has answered, it ends when the connection does."""
         try:
             return self._fork()
         except (EOFError, OSError):
@@ -90,12 +91,14 @@ def _serve(node: socket.socket) -> None:
     for kind in (*_subclasses(Message), *_subclasses(Fields)):
         kind.model_rebuild()  # Or each worker builds the validators again.
     gc.freeze()  # Or each worker's collector would copy all these pages.
+    # No task waits for the last one's process, whose remaining work and end follow the rows.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while handed := socket.recv_fds(node, 1, 1)[1]:
-        if not (worker := os.fork()):
+        if not os.fork():
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             node.close()
             _work(Connection(handed[0]))
         os.close(handed[0])
-        os.waitpid(worker, 0)
 
 
 def _subclasses(kind: type[BaseModel]) -> Iterator[type[BaseModel]]:
@@ -119,17 +122,25 @@ def _work(node: Connection) -> NoReturn:
         np.random.seed()
         torch.seed()
         order, task = node.recv_bytes(), node.recv_bytes()
-        threading.Thread(target=_end_with, args=(node,), daemon=True).start()
-        node.send_bytes(answer(order, task))
+        answered = threading.Event()
+        threading.Thread(target=_end_with, args=(node, answered), daemon=True).start()
+
+        def send(reply: bytes) -> None:
+            answered.set()
+            node.send_bytes(reply)
+            os.nice(_LOWEST_PRIORITY)
+
+        answer(order, task, send)
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
         _exit()
 
 
-def _end_with(node: Connection) -> None:
+def _end_with(node: Connection, answered: threading.Event) -> None:
     node.poll(None)
-    _exit()
+    if not answered.is_set():
+        _exit()
 
 
 def _exit() -> NoReturn:

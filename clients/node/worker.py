@@ -2,49 +2,89 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from flower_secure.clients.clock import dated_as
+from flower_secure.clients import clock
 from flower_secure.clients.mod import declining, record_failure
-from flower_secure.clients.mod_rules import APPROVAL, RUNNING_BUNDLE, read_rules
+from flower_secure.clients.mod_rules import (
+    APPROVAL,
+    REPLY_SECONDS,
+    RUNNING_BUNDLE,
+    own_reply_seconds,
+    read_rules,
+)
 from flower_secure.clients.node.bundle import Bundle
 from flower_secure.clients.node.order import Order
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope, fab
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.node_task import NodeTask
+from flower_secure.protocol import wire
 from flower_secure.protocol.link import UNAPPROVED
-from flower_secure.trust.approval import JOB_KEY, Approval, find_approval
+from flower_secure.protocol.messages import Declined
+from flower_secure.sums.messages import Contribution, HandedOver
+from flower_secure.trust.approval import JOB_KEY, Approval, find_approval, reply_seconds
 from flower_secure.trust.passphrase import STRETCHED, VARIABLE
-from flower_secure.trust.policy import load_policy
+from flower_secure.trust.policy import Policy, load_policy
 
 _log = logging.getLogger("flwr.secure")
 
+AFTERWARDS: ContextVar[list[Callable[[], None]]] = ContextVar("afterwards")
+"""Work that no reply waits for. It is done only if the task is answered."""
 
-def answer(written_order: bytes, written_task: bytes) -> bytes:
-    """Return the `Answer` to a `NodeTask`."""
+_OWNER = "flower-secure.owner"
+
+
+@dataclass
+class _Admission:
+    """Whose the task's state is, and its reply's time. No app can reach them here."""
+
+    owner: ConfigRecord | None
+    seconds: float = 0.0
+
+
+def answer(written_order: bytes, written_task: bytes, send: Callable[[bytes], object]) -> None:
+    """Give `send` the `Answer` to a `NodeTask`."""
     order, task = Order.model_validate_json(written_order), NodeTask.from_bytes(written_task)
+    started = clock.now() if order.failed_start is None else order.failed_start
     if order.passphrase is not None:
         os.environb[VARIABLE.encode()] = order.passphrase
     STRETCHED.set(order.stretched)
+    AFTERWARDS.set([])
     message, context = task.open(order.node_config)
-    reply = dated_as(message.metadata, _reply(task, order, message, context))
-    return task.answer(reply, context.state).to_bytes()
+    admission = _Admission(cast(ConfigRecord | None, context.state.pop(_OWNER, None)))
+    reply = clock.dated_as(message.metadata, _reply(task, order, message, context, admission))
+    if admission.owner is not None:
+        context.state[_OWNER] = admission.owner
+    later = AFTERWARDS.get() if AFTERWARDS.get() and _contributes(message, reply) else []
+    packed = task.answer(reply, context.state)
+    send(replace(packed, leaves_at=clock.leaving_time(started, admission.seconds)).to_bytes())
+    for work in later:
+        work()
 
 
-def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> Message:
+def _reply(
+    task: NodeTask, order: Order, message: Message, context: Context, admission: _Admission
+) -> Message:
     def failure(code: int, reason: str) -> Message:
         # An app may read its data on import or in a lifespan, so no exception's text is sent.
         record_failure(message, context, order.failed_start)
         return Message(Error(code, reason), reply_to=message)
 
     if order.failed_start is not None:
+        with suppress(Refusal, FileError, SettingError):  # Its only use here is the reply's time.
+            _admit(task, order, context, admission)
         return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
     try:
-        app = _load(task, order, context)
+        app = _load(task, order, context, admission)
     except Refusal as refusal:
         _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
         _audit_refusal(message, context, refusal)
@@ -66,15 +106,31 @@ def _reply(task: NodeTask, order: Order, message: Message, context: Context) -> 
         return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{envelope.NAME}: site-error")
 
 
-def _load(task: NodeTask, order: Order, context: Context) -> ClientApp:
-    """Find the app that the site allows for this task, and complete its context."""
+def _admit(
+    task: NodeTask, order: Order, context: Context, admission: _Admission
+) -> tuple[Policy, Approval | None]:
+    """Find the task's approval, if the policy has any, and give the context its state and time."""
     if not task.is_for_client_app:
         raise Refusal(UNAPPROVED, "it runs ClientApps only, and was sent another kind of task")
     # Read for each message, so that a withdrawn approval holds at once.
-    policy, bundle = load_policy(order.policy), Bundle(task.bundle)
-    approved = policy.approved_bundles
+    policy, approval, owner = load_policy(order.policy), None, Bundle(task.bundle).digest
+    due = reply_seconds(policy)
     if policy.approvals is not None:
-        approval = find_approval(policy.approvals, str(task.overrides.get(JOB_KEY, bundle.digest)))
+        approval = find_approval(policy.approvals, str(task.overrides.get(JOB_KEY, owner)))
+        owner, due = approval.nonce, reply_seconds(policy, approval.terms, approval.reply_seconds)
+    # The coordinator chooses which runs share a series, and so would choose who inherits a state.
+    if admission.owner != (mark := ConfigRecord({"name": owner})):
+        context.state, admission.owner = RecordDict(), mark
+    admission.seconds = max(own_reply_seconds(order.node_config), due)
+    context.node_config[REPLY_SECONDS] = admission.seconds
+    return policy, approval
+
+
+def _load(task: NodeTask, order: Order, context: Context, admission: _Admission) -> ClientApp:
+    """Find the app that the site allows for this task, and complete its context."""
+    (policy, approval), bundle = _admit(task, order, context, admission), Bundle(task.bundle)
+    approved = policy.approved_bundles
+    if approval is not None:
         approval.require_valid(policy.roster.fingerprint)
         APPROVAL.set(approval)
         _equip(context, approval, order.folder)
@@ -88,6 +144,14 @@ def _load(task: NodeTask, order: Order, context: Context) -> ClientApp:
     RUNNING_BUNDLE.set(bytes.fromhex(bundle.digest))
     context.run_config = task.run_config()
     return app
+
+
+def _contributes(message: Message, reply: Message) -> bool:
+    request = envelope.read_request(message.content)
+    if request is None or reply.has_error() or not (sent := envelope.read_reply(reply.content)):
+        return False
+    kinds, asked = (Contribution, HandedOver, Declined), wire.digest_of(request.frame)
+    return not isinstance(wire.decode(sent.frame, *kinds, reply_to=asked), Declined)
 
 
 def _equip(context: Context, approval: Approval, folder: Path) -> None:

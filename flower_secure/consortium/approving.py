@@ -1,5 +1,6 @@
 """`site approve`: what a site is shown before it agrees to a job, and the approval itself."""
 
+import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +16,17 @@ from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.strategies.membership import require_ceremony
 from flower_secure.tables.cells import name_key
 from flower_secure.trust import documents
-from flower_secure.trust.approval import Approval, DataFile, Terms, all_approvals, approval_file
+from flower_secure.trust.approval import (
+    Approval,
+    DataFile,
+    Terms,
+    all_approvals,
+    approval_file,
+    reply_seconds,
+)
 from flower_secure.trust.policy import Policy
+
+_HEAD = "personal-head"
 
 
 class Review:
@@ -41,11 +51,14 @@ class Review:
                 a for a in all_approvals(self._approvals) if not a.allowance.is_used(account)
             ]
         self._open = [each for each in self._open if each.terms.job != terms.job]
+        checked = job.check_data(Path(self._data.path))
+        self._seconds = None if checked is None else checked.reply_seconds()
         self.lines = [
             f"{quoted(terms.title)} ({terms.job[:12]})",
             *job.describe(),
-            *job.check_data(Path(self._data.path)),
+            *(checked.lines if checked else ()),
             *(self._exact_warnings(terms) if terms.epsilon is None else self._cost(terms)),
+            *self._describe_padding(terms),
         ]
 
     def grant(self) -> None:
@@ -59,6 +72,7 @@ class Review:
             data=self._data,
             granted=now(),
             nonce=secrets.token_hex(32),
+            reply_seconds=self._seconds,
         )
         approval.require_same_data()
         documents.replace({approval_file(self._approvals, terms.job): approval})
@@ -76,6 +90,11 @@ class Review:
                 raise SettingError("--node-config", key, "an app's own key: rules go in the policy")
         if "data" in terms.node_config:
             raise SettingError("--node-config", "data", "given as --data, which the approval binds")
+        if (head := terms.node_config.get(_HEAD)) is not None:
+            taken = [each.terms.node_config.get(_HEAD) for each in all_approvals(self._approvals)]
+            if not Path(str(head)).is_absolute() or os.path.lexists(str(head)) or head in taken:
+                allowed = "a new file's absolute path, or another approval's spend would steer this"
+                raise SettingError(_HEAD, head, allowed)
 
     def _cost(self, terms: Terms) -> Iterator[str]:
         ledger = self._ledger
@@ -87,13 +106,26 @@ class Review:
                 f"this job would take the ledger from ε = {before:.3f} to {after:.3f}, past its "
                 f"cap of {ledger.cap:g}",
             )
+        waiting = [each.terms for each in self._open if each.terms.epsilon is not None]
+        promised = [event for each in (terms, *waiting) for event in _as_events(each)]
+        if spent_epsilon([*self._spent, *promised], ledger.delta) > ledger.cap:
+            names = ", ".join(f"{quoted(each.title)} ({each.job[:12]})" for each in waiting)
+            raise Refusal(
+                "budget-spent",
+                f"the cap of {ledger.cap:g} has no room for this job beside those that are "
+                f"approved and have yet to run: first take one back with `site withdraw`: {names}",
+            )
         yield (
             f"It costs ε = {terms.epsilon:g}. The ledger goes from {before:.3f} to about "
             f"{after:.3f}, which leaves {ledger.cap - after:.3f} of its cap of {ledger.cap:g}."
         )
-        others = [event for each in self._open for event in _as_events(each.terms)]
-        if spent_epsilon([*self._spent, *_as_events(terms), *others], ledger.delta) > ledger.cap:
-            yield "Warning: there is no room for it and all the approved jobs that have yet to run."
+
+    def _describe_padding(self, terms: Terms) -> Iterator[str]:
+        source = "" if self._policy.reply_seconds is None else ", as the policy says"
+        if seconds := reply_seconds(self._policy, terms, self._seconds):
+            yield f"Each reply that reads the rows is padded to {seconds:g} s{source}."
+        elif terms.epsilon is not None:
+            yield f"Replies are not padded{source}, so their time can show what ε hides."
 
     def _exact_warnings(self, terms: Terms) -> Iterator[str]:
         yield "It costs no ε, because ε does not cover it. The ledger will list it as exact."

@@ -43,12 +43,16 @@ class _Packed:
 
 @dataclass(frozen=True, repr=False)
 class Answer(_Packed):
-    """A reply in the parts that a SuperLink takes, and the `Context.state` to keep."""
+    """A reply in the parts that a SuperLink takes, and the `Context.state` to keep.
+
+    The node holds it back until `leaves_at`, a `time.monotonic`.
+    """
 
     head: bytes
     tree: bytes
     objects: dict[str, bytes]
     state: bytes
+    leaves_at: float = 0.0
 
     @classmethod
     def of(cls, reply: Message, state: bytes) -> "Answer":

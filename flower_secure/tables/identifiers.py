@@ -1,14 +1,16 @@
 """Spot columns that may name a person. It is a first pass for a reviewer, and misses some."""
 
 import re
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.tables.cells import Cells
+from flower_secure.tables.cells import PACKAGE_MARKS, Cells, value_key
 from flower_secure.tables.dates import DATE
+from flower_secure.tables.sheet import Sheet
 
 _PERSON = "patient|pat|pt|subject|person|participant|member|encounter|visit|record|account|nhs"
 _KEY = "id|ids|nbr|no|nr|num|number|key|code"
@@ -19,6 +21,18 @@ _ALWAYS = re.compile(
     r"|^(name|id|pid|patient|subject)$"
 )
 _KEY_NAME = re.compile(rf"\b({_KEY})$|^id\b")
+# A stay or a sample that is in two rows has its patient in two as well.
+_OF_A_PATIENT = re.compile(
+    r"^(id|ids|pid|eid|patient|pat|subject|participant|person|seqn|u?subjid)$"
+    r"|\b(mrn|ssn|pseudonym)\b|^(patient|unique)\w*id$"
+    r"|\b(patient|pat|pt|subj|subject|person|participant|member|record|nhs)"
+    rf" ?({_KEY})$|\b(encounter|admission|hadm|stay) ?id$"
+)
+# Of the other columns that end in "id", these have many values and name no patient.
+_OF_A_GROUP = re.compile(
+    r"hospital|site|cent(re|er)|clinic|practice|ward|unit|doctor|physician|surgeon|provider"
+    r"|family|household|cluster|pair|match|type|source|code|concept"
+)
 _CONTACT = r"\S+@\S+\.\S+|https?://\S+|\d{3}-\d\d-\d{4}|(\+\d+ )?\(?\d{3}\)?[ -]\d{3}-\d{4}"
 
 
@@ -30,6 +44,32 @@ def words(name: str) -> str:
 
 def names_a_code(name: str) -> bool:
     return bool(re.search(r"\b(id|code|icd ?\d*)$", words(name)))
+
+
+def is_repeated_id(name: str, counts: Callable[[], NDArray[np.intp]]) -> bool:
+    """Whether a column looks like a patient's id, and has some value in several rows.
+
+    `counts` gives the rows of each value that is not missing. Most names do not need it.
+    """
+    is_clear = bool(_OF_A_PATIENT.search(said := words(name)))
+    if not is_clear and (not re.search(r"\bid$|^id\b", said) or _OF_A_GROUP.search(said)):
+        return False
+    rows = counts()
+    return bool((rows > 1).any() and (is_clear or len(rows) > max(rows.sum() / 20, 20)))
+
+
+def find_repeated_id(sheet: Sheet, missing: Iterable[str], site_column: str | None) -> str | None:
+    """Name the first such column of a file. Each of its sites may number its own patients."""
+
+    def counts(cells: Cells) -> NDArray[np.intp]:
+        keys = cells.codes.astype(np.int64)
+        if site_column is not None:
+            keys += len(cells.texts) * sheet.column(site_column).codes.astype(np.int64)
+        is_missing = cells.among({"", *PACKAGE_MARKS, *map(value_key, missing)})[cells.codes]
+        return np.unique(keys[~is_missing], return_counts=True)[1]
+
+    columns = zip(sheet.names, sheet.columns, strict=True)
+    return next((name for name, c in columns if is_repeated_id(name, partial(counts, c))), None)
 
 
 def identifier(reason: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import PACKAGE_MARKS, value_key
 from flower_secure.tables.dates import read_days
+from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.merging import merge_rows
 from flower_secure.tables.numbers import NumberReader
 from flower_secure.tables.schema import Schema
@@ -57,6 +58,10 @@ class Table:
         Each row's value in the site column, if the file has one.
     notes
         What was clipped, pooled or left out, one line each. Like errors, they stay at the site.
+    width
+        The number of the file's columns, read or not.
+    repeated_id
+        Without a patient column: one that looks like a patient's id, and whose values repeat.
     """
 
     schema: Schema
@@ -68,6 +73,8 @@ class Table:
     notes: tuple[str, ...]
     _numbers: Mapping[str, NDArray[np.float64]]
     _codes: Mapping[str, NDArray[np.int32]]
+    width: int = 0
+    repeated_id: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -172,9 +179,11 @@ def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bo
             numbers[column.name] = read_numbers(sheet, column, marks, reader, clip=study is None)
         else:
             codes[column.name] = read_codes(sheet, column, marks)
-    patients, sites = np.arange(len(sheet.rows), dtype=np.uint64), None
+    patients, sites, repeated = np.arange(len(sheet.rows), dtype=np.uint64), None, None
     if labelled and schema.patient_column:
         patients = _patients(sheet, schema)
+    elif labelled:
+        repeated = find_repeated_id(sheet, schema.missing, schema.site_column)
     if labelled and schema.site_column:
         sites = read_site_names(sheet, schema.site_column, schema.missing)
     is_kept = np.ones(len(sheet.rows), dtype=bool)
@@ -184,7 +193,8 @@ def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bo
         _refuse_if_alike(sheet, schema, features, is_kept)
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
     notes = tuple(dict.fromkeys(sheet.notes))
-    table = Table(schema, path, name, sheet.rows, patients, sites, notes, numbers, codes)
+    of_file = len(sheet.columns), repeated
+    table = Table(schema, path, name, sheet.rows, patients, sites, notes, numbers, codes, *of_file)
     return table if is_kept.all() else table.take(np.flatnonzero(is_kept))
 
 

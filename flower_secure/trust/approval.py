@@ -5,21 +5,24 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
 from flower_secure.errors import FileError, Refusal
 from flower_secure.privacy.terms import Mode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
-from flower_secure.sums.rules import SiteRules
+from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules
 from flower_secure.trust.documents import Document, Fields, Hex32, read
 
 if TYPE_CHECKING:
     from flower_secure.privacy.allowance import Allowance
+    from flower_secure.trust.policy import Policy
 
 JOB_KEY = "flower-secure-job"
 """The key of the run config that names a job which has no bundle of its own."""
+UNKNOWN_WORK_SECONDS = 60.0
+"""The padding for code whose work no public size foretells."""
 
 Config = dict[str, bool | int | float | str]
 
@@ -86,7 +89,15 @@ class DataFile(Fields):
 
 
 class Approval(Document):
-    """A job's terms, for one roster and one state of the data. `nonce` names it in the ledger."""
+    """A job's terms, for one roster and one state of the data.
+
+    Attributes
+    ----------
+    nonce
+        Names it in the ledger.
+    reply_seconds
+        What the job's public sizes say that a reply may take, or None if they say nothing.
+    """
 
     kind, mode = "approval", 0o600
 
@@ -95,6 +106,11 @@ class Approval(Document):
     data: DataFile
     granted: str
     nonce: Hex32
+    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
+
+    def content(self) -> dict[str, Any]:
+        """Leave out the site's own keys that are not set, so that a new one voids no approval."""
+        return self.model_dump(exclude_defaults=True) | {"terms": self.terms.model_dump()}
 
     @property
     def allowance(self) -> "Allowance":
@@ -131,6 +147,17 @@ class Approval(Document):
             allow=(),
             exact=self.terms.exact,
         )
+
+
+def reply_seconds(
+    policy: "Policy", terms: Terms | None = None, foretold: float | None = None
+) -> float:
+    """The time to which our node pads a job's replies. Only figures under ε need any."""
+    if policy.reply_seconds is not None:
+        return policy.reply_seconds
+    if policy.dp is None or (terms is not None and terms.epsilon is None):
+        return 0
+    return foretold or UNKNOWN_WORK_SECONDS
 
 
 def approval_file(folder: Path, job: str) -> Path:

@@ -41,7 +41,7 @@ class Policy:
     dp
         The required DP, or None if none is required.
     reply_seconds
-        See `SiteRules`.
+        See `SiteRules`. None leaves it to our node, which goes by the approval.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
     approvals, data

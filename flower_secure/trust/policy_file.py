@@ -59,7 +59,7 @@ class PolicyFile(_Table):
     compression: bool = True
     metrics: list[_Text] = Field(default_factory=list)
     allow: list[_Text] = Field(default_factory=list)
-    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] = 0.0
+    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
     audit_log: _Text = "audit.jsonl"
     approved_bundles: list[_Digest] = Field(default_factory=list)
     approvals: _Text | None = None

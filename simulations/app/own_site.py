@@ -1,7 +1,6 @@
 """A deployed site's own data. Its node config names every file and all code that it loads."""
 
 import logging
-from functools import lru_cache
 from pathlib import Path
 
 from flwr.app import UserConfig
@@ -15,7 +14,6 @@ from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
-from flower_secure.simulations.scenarios.data_files import fingerprint
 from flower_secure.simulations.scenarios.table_schema import encoding_digest
 from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
@@ -52,7 +50,7 @@ def load_own(
             detail = f"{schema_file} and the coordinator's schema differ in features or roles"
             raise Refusal("schema-mismatch", detail)
         model = table_model(settings.model, schema)
-        patients = _read(data, schema, fingerprint([data]))
+        patients = _read(data, schema)
     except (FileError, SettingError) as error:
         raise Refusal("no-data", str(error)) from None
     if (approval := APPROVAL.get()) is not None:
@@ -83,8 +81,7 @@ def _path(node_config: UserConfig, key: str) -> Path:
     return Path(value)
 
 
-@lru_cache(maxsize=1)
-def _read(path: Path, schema: Schema, _fingerprint: str) -> Patients:
+def _read(path: Path, schema: Schema) -> Patients:
     """Take every row, however few: a refusal would tell the coordinator how many there are."""
     table = read_table(path, schema)
     for note in table.notes:

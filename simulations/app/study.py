@@ -14,7 +14,7 @@ from flower_secure.analyses.study.rehearsal import load_rehearsal, rehearse_with
 from flower_secure.analyses.study.results import (
     REPORT_FILE,
     check_folder,
-    keeping_in,
+    write_own_figures,
     write_results,
 )
 from flower_secure.analyses.study.study import Study
@@ -92,7 +92,7 @@ def coordinate_study(grid: Grid, run: StudyRun, nodes: int) -> None:
     folder = prepare_folder(run.settings.out)
     check_folder(folder, study, run.inputs)
     strategy = SecureStrategy(protocol=study.plan.aggregation, audit_log=folder / AUDIT_FILE)
-    config = ConfigRecord({FINGERPRINT_KEY: fingerprint(run.inputs), "out": str(folder)})
+    config = ConfigRecord({FINGERPRINT_KEY: fingerprint(run.inputs)})
     try:
         # Ray gives its nodes new ids in each run, so a run is an execution of its own.
         add_up = partial(strategy.add_up, grid, config, study, Execution(number=grid.run.run_id))
@@ -100,6 +100,9 @@ def coordinate_study(grid: Grid, run: StudyRun, nodes: int) -> None:
     finally:
         keep_site_logs(folder, grid.run.run_id)
     write_results(folder, result)
+    own = result.outside.own if result.outside else {}
+    for number, site in enumerate(sites):
+        write_own_figures(folder / SITE_RESULTS_FOLDER / f"site-{number}", own.get(site.name, {}))
     announce(f"The report is {folder / REPORT_FILE}")
     for name, error in result.errors.items():
         raise AnalysisError(f"{name}: {error}")
@@ -111,8 +114,7 @@ def answer_study(message: Message, context: Context) -> Message:
     if config.get(FINGERPRINT_KEY) != fingerprint(run.inputs):
         raise Refusal("no-data", "the files that the run config names are not the coordinator's")
     (study, sites), site = run.load(), int(context.node_config["partition-id"])
-    keep = keeping_in(Path(str(config["out"]), SITE_RESULTS_FOLDER, f"site-{site}"))
-    return hand_over(message, study.respondent(sites[site], keep))
+    return hand_over(message, study.respondent(sites[site]))
 
 
 @lru_cache(maxsize=1)

@@ -3,6 +3,7 @@
 import hashlib
 import zipfile
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import MOST_CLASSES, Images
 from flower_secure.tables.cells import value_key
+from flower_secure.tables.identifiers import is_repeated_id
 from flower_secure.tables.lots import name_rows
 
 _ARRAYS = ("images", "labels", "patients", "classes")
@@ -40,7 +42,16 @@ def read_archive(path: Path, labelled: bool) -> Images:
         names=_name_images(images, labels) if ids is None else pd.util.hash_array(ids.astype("O")),
         classes=classes,
         version=version.digest(),
+        repeated_id=_repeated_id(path) if labelled and ids is None else None,
     )
+
+
+def _repeated_id(path: Path) -> str | None:
+    def counts(name: str) -> NDArray[np.intp]:
+        return np.unique(_read_array(path, archive, name), return_counts=True)[1]
+
+    with np.load(path, allow_pickle=False) as archive:
+        return next((name for name in archive if is_repeated_id(name, partial(counts, name))), None)
 
 
 def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[np.uint64]:

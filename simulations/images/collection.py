@@ -31,6 +31,8 @@ class Images:
         The classes, if the file states them.
     version
         Changes whenever a pixel may have.
+    repeated_id
+        Without `patients`: a column or an array that looks like them, and whose values repeat.
     """
 
     path: Path
@@ -43,6 +45,7 @@ class Images:
     names: NDArray[np.uint64]
     classes: tuple[str, ...] = ()
     version: bytes
+    repeated_id: str | None = None
 
     def __len__(self) -> int:
         return len(self.captions)

@@ -11,6 +11,7 @@ from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import Images
 from flower_secure.simulations.images.pictures import read_picture
 from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
+from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.sheet import Sheet, read_sheet
 
 FILE, LABEL, PATIENT, SITE = "file", "label", "patient", "site"
@@ -29,12 +30,14 @@ def read_listing(path: Path, labelled: bool) -> Images:
             raise FileError(f"{path}, row {row}: there is no file {file}")
         status = file.stat()
         version.update(repr((str(file.absolute()), status.st_size, status.st_ctime_ns)).encode())
-    labels = patients = sites = None
+    labels = patients = sites = repeated = None
     if labelled:
         repeats = pd.Series([file.resolve() for file in files]).duplicated().to_numpy()
         sheet.refuse(FILE, repeats, "the image is listed twice")
         labels = _keys(sheet, LABEL)
         patients, sites = (_keys(sheet, n) if _has(sheet, n) else None for n in (PATIENT, SITE))
+        if patients is None:
+            repeated = find_repeated_id(sheet, MISSING_MARKS, None if sites is None else SITE)
     if patients is not None and sites is not None:
         moved = pd.Series(sites).groupby(patients).transform("first").to_numpy() != sites
         advice = "keep a patient at one site, or put the site before ids that are its own"
@@ -49,6 +52,7 @@ def read_listing(path: Path, labelled: bool) -> Images:
         sites=sites,
         names=pd.util.hash_array(np.array(captions if patients is None else patients, object)),
         version=version.digest(),
+        repeated_id=repeated,
     )
 
 

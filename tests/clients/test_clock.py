@@ -120,9 +120,9 @@ def test_a_clock_that_is_off_stops_no_run_and_shows_in_no_reply(ahead, now):
         assert (reply.created_at, reply.ttl) == (request.created_at, request.ttl)
 
 
-def test_work_and_refusals_take_a_whole_number_of_periods(now, caplog):
+def test_work_and_refusals_take_the_period_or_a_doubling_of_it(now, caplog):
     def work(content, site):
-        now.sleep([1, 29, 31, 7][site])
+        now.sleep([1, 29, 61, 7][site])
         if site == 3:
             raise ValueError
 
@@ -133,7 +133,7 @@ def test_work_and_refusals_take_a_whole_number_of_periods(now, caplog):
     assert [each.took for each in seen if each.request.content.array_records][:4] == [
         30,
         30,
-        60,
+        120,
         30,
     ]
     assert {each.took for each in seen if not each.request.content.array_records} == {0}

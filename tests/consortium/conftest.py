@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 
+from flower_secure.clients import clock
 from flower_secure.trust import passphrase
+from tests.clients.test_clock import Clock
 from tests.consortium.parties import Parties
 from tests.consortium_files import PASSPHRASE
 
@@ -17,6 +19,15 @@ def _passphrase(monkeypatch):
     restore = partial(logger.setLevel, logger.level)
     yield
     restore()
+
+
+@pytest.fixture(autouse=True)
+def now(monkeypatch):
+    """A site in this process waits out its padding on a clock that only the tests move."""
+    monkeypatch.setattr(clock, "time", own := Clock())
+    # As a real one does, it oversleeps.
+    own.sleep = lambda seconds: Clock.sleep(own, seconds + 1e-6)
+    return own
 
 
 @pytest.fixture

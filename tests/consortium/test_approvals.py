@@ -42,11 +42,11 @@ class Coordinator:
     def __init__(self, parties, plan, claimed=None, execution=1, bundle=None):
         self.job = read_job(plan, parties.hub.read_roster())
         self.study, self._execution = self.job.study, Execution(number=execution, resumable=True)
-        self._grid = grid_for(parties, claimed or self.job, bundle)
+        self.grid = grid_for(parties, claimed or self.job, bundle)
         self._strategy = SecretShareStrategy(roster=parties.hub.roster)
 
     def add_up(self, asks):
-        return self._strategy.add_up(self._grid, ConfigRecord(), self.study, self._execution, asks)
+        return self._strategy.add_up(self.grid, ConfigRecord(), self.study, self._execution, asks)
 
     def first_asks(self):
         asks = next(self.study.analyses["odds"].coordinate())
@@ -303,3 +303,13 @@ def test_approve_refuses_what_the_site_could_not_do(parties):
     with pytest.raises(FileError, match="'age'"):
         parties.approve(parties.plan())
     assert not parties.site("north").approvals.exists()
+
+
+def test_approve_promises_no_more_than_the_cap_has_room_for(parties):
+    parties.approve(first := parties.plan(epsilon=2.5, title="First"), at=["north"])
+    parties.approve(first, at=["north"])
+    second = parties.plan(ODDS, epsilon=2.5, file="second.toml")
+    with pytest.raises(Refusal, match=r"site withdraw`: 'First' \((\w+)\)") as refusal:
+        parties.approve(second, at=["north"])
+    command("site", "withdraw", str(refusal.value)[-13:-1], "--dir", parties.folder / "north")
+    parties.approve(second, at=["north"])

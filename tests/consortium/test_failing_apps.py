@@ -13,7 +13,6 @@ from flower_secure.clients.node.supernode import Node
 from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.task_identity import send_as
 from flower_secure.trust.policy import load_policy
-from tests.clients.test_clock import Clock
 from tests.consortium.worker_grid import WorkerGrid, reply_in, task_of
 from tests.consortium_files import PASSPHRASE
 from tests.deployment.marking_app import MarkingApp
@@ -61,13 +60,17 @@ os._exit(1)
 
 
 @pytest.mark.slow
-def test_the_death_of_its_process_is_recorded_and_padded_and_it_is_not_run_again(parties, request):
+def test_the_death_of_its_process_is_recorded_and_padded_and_it_is_not_run_again(
+    parties, request, monkeypatch
+):
+    monkeypatch.setattr(clock, "time", time)
     app, tally = MarkingApp(parties.folder / "app"), parties.folder / "tally"
     request.addfinalizer(tally.unlink)
     app.client.write_text(DIES.format(tally=str(tally)))
     parties.approve(app.folder, "--epsilon", 1, at=["north"])
     policy, seconds = load_policy(parties.site("north").policy), 5
-    config = {"secure-policy": str(policy.path), "secure-reply-seconds": seconds}
+    policy.path.write_text(f"reply-seconds = {seconds}\n{policy.path.read_text()}")
+    config = {"secure-policy": str(policy.path)}
     send_as(77, 1)
     task = task_of(Message(RecordDict(), 101, "train"), Bundle.build(app.folder).content)
     with closing(Node(policy, config, PASSPHRASE.encode())) as node:
@@ -82,16 +85,14 @@ def test_the_death_of_its_process_is_recorded_and_padded_and_it_is_not_run_again
     assert parties.refusals("north") == ["site-error"] * 2
 
 
-def test_a_failure_after_the_mods_own_wait_is_not_padded_again(parties, request, monkeypatch):
+def test_a_failure_after_the_mods_own_wait_is_not_padded_again(parties, request, now):
     request.addfinalizer(lambda: sys.modules.pop("marking_client", None))
     app, site = MarkingApp(parties.folder / "app"), parties.site("north")
     fails_last = "@app.lifespan()\ndef read(context):\n    yield\n    float('late')\n"
     app.client.write_text(APP + fails_last + "@app.train()\ndef train(message, context): ...\n")
     parties.approve(app.folder, "--epsilon", 1, at=["north"])
     site.policy.write_text("reply-seconds = 10\n" + site.policy.read_text())
-    monkeypatch.setattr(clock, "time", now := Clock())
-    monkeypatch.setattr(now, "sleep", lambda seconds: Clock.sleep(now, seconds + 0.01))
     grid = WorkerGrid([site.policy], Bundle.build(app.folder).content, 77)
     (reply,) = grid.send_and_receive([Message(RecordDict(), 101, "train")])
     assert reply.error.code == ErrorCode.CLIENT_APP_RAISED_EXCEPTION
-    assert now.elapsed == pytest.approx(10, abs=0.1)
+    assert now.elapsed == pytest.approx(11, abs=0.1)

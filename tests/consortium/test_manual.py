@@ -121,6 +121,9 @@ def test_the_manuals_study_runs_once(manual):
     assert "each of north, south, west has not approved this job" in unapproved
     manual.follow("Each hospital approves the plan")
     manual.approve("plan.toml", at=NAMES[1:])
+    for policy in (manual.folder / name / "policy.toml" for name in NAMES):
+        # The default padding would make the jobs of this file take a quarter of an hour.
+        policy.write_text("reply-seconds = 0.5\n" + policy.read_text())
     manual.follow("The coordinator runs it")
     assert manual.results("out")["analyses"]["risk"]["auc"] > 0.7
     assert len(list(manual.folder.glob("*/results/*/risk.json"))) == 3

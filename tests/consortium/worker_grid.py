@@ -10,6 +10,7 @@ from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.run import Run
 
+from flower_secure.clients import clock
 from flower_secure.clients.node import worker
 from flower_secure.clients.node.order import Order
 from flower_secure.flower.node_task import Answer, NodeTask
@@ -32,7 +33,7 @@ class WorkerGrid:
     def __init__(self, policies, bundle, run_id, **claims):
         self.run = SimpleNamespace(run_id=run_id)
         self._policies, self._bundle, self._claims = dict(enumerate(policies, 101)), bundle, claims
-        self._states = {}
+        self._states, self.answers = {}, []
         send_as(run_id, 1)
 
     def get_node_ids(self):
@@ -41,14 +42,18 @@ class WorkerGrid:
     def send_and_receive(self, messages, *, timeout=None):
         return [self._deliver(message) for message in messages]
 
+    def _send(self, written):
+        self.answers.append(Answer.from_bytes(written))
+
     def _deliver(self, message):
         policy = self._policies[node := message.metadata.dst_node_id]
         task = task_of(message, self._bundle, self._states.get(node, b""), **self._claims)
         with tempfile.TemporaryDirectory() as folder:
             config = {"secure-policy": str(policy)}
             order = Order(policy=policy, node_config=config, folder=Path(folder))
-            written = copy_context().run(worker.answer, order.model_dump_json(), task.to_bytes())
-        answer = Answer.from_bytes(written)
+            copy_context().run(worker.answer, order.model_dump_json(), task.to_bytes(), self._send)
+        answer = self.answers[-1]
+        clock.wait_until(answer.leaves_at)
         self._states[node] = answer.state
         send_as(self.run.run_id, 1)
         return reply_in(answer)

@@ -1,11 +1,9 @@
 """A study in one process: each file is a virtual hospital, and the protocol is the real one."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.programme import AddUp
@@ -17,7 +15,7 @@ from flower_secure.analyses.study.results import Outside, StudyResult, check_fol
 from flower_secure.analyses.study.study import Study, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
-from flower_secure.sums.bounded.inquiry import Execution
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
@@ -57,24 +55,19 @@ def rehearse_study(
         check_folder(Path(out), study, [Path(plan), schema_file or None, *files])
     ledgers = None if ledger is None else Path(ledger)
     federation = virtual_federation(study, len(sites), study.plan.aggregation, ledgers, ledger_cap)
-    own: defaultdict[str, dict[str, Mapping[str, Any]]] = defaultdict(dict)
-    respondents = [study.respondent(site, own[site.name].__setitem__) for site in sites]
+    respondents = [study.respondent(site) for site in sites]
     execution = Execution(number=execution_of(study, sites), resumable=ledgers is not None)
     add_up = partial(federation.add_up, respondents, study, execution)
-    result = rehearse_with(study, sites, add_up, show, own)
+    result = rehearse_with(study, sites, add_up, show)
     if out is not None:
         write_results(Path(out), result)
     return result
 
 
 def rehearse_with(
-    study: Study,
-    sites: Sequence[Table],
-    add_up: AddUp,
-    show: Callable[[str], object],
-    own: Mapping[str, Mapping[str, Mapping[str, Any]]] | None = None,
+    study: Study, sites: Sequence[Table], add_up: AddUp, show: Callable[[str], object]
 ) -> StudyResult:
-    """Forecast, run and compare. `own` is where the sites put the figures that they keep."""
+    """Forecast, run and compare."""
     study.protection.require_honest_site(len(sites))
     for note in (note for site in sites for note in site.notes):
         show(note)
@@ -83,8 +76,14 @@ def rehearse_with(
         show(f"What ε = {study.protection.epsilon:g} will do, from trials that spend nothing:")
         for line in lines:
             show(f"  {line}")
-    findings, sums = conduct(study, add_up, show)
-    kept = {site: figures for site, figures in (own or {}).items() if figures}
+    answered: list[Ask] = []
+
+    def noting(asks: Sequence[Ask]) -> Sequence[Sum]:
+        answered.extend(asks)
+        return add_up(asks)
+
+    findings, sums = conduct(study, noting, show)
+    kept = {site.name: own for site in sites if (own := study.own_figures(site, answered))}
     outside = Outside(lines, _comparisons(study, sites, findings, pooled), kept)
     return StudyResult(study, findings, sums, len(sites), outside)
 

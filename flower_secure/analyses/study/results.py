@@ -12,7 +12,7 @@ import pandas as pd
 
 from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.registry import COHORT
-from flower_secure.analyses.study.study import KeepAtSite, Study
+from flower_secure.analyses.study.study import OwnFigures, Study
 from flower_secure.errors import FileError
 from flower_secure.files import require_replaceable, write_atomically, write_output
 from flower_secure.tables.export import csv_bytes
@@ -41,7 +41,7 @@ class Outside:
 
     forecast: Sequence[str] = ()
     comparisons: Mapping[str, Sequence[Findings]] = field(default_factory=dict)
-    own: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+    own: Mapping[str, OwnFigures] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -109,18 +109,14 @@ def write_results(folder: Path, result: StudyResult) -> None:
         write_output(folder / name, content)
 
 
-def keeping_in(folder: Path) -> KeepAtSite:
-    """Return what writes a site's own figures into a folder of its own, as ANALYSIS.json."""
-
-    def keep(name: str, figures: Mapping[str, Any]) -> None:
+def write_own_figures(folder: Path, own: OwnFigures) -> None:
+    """Write a site's own figures into a folder of its own, as ANALYSIS.json."""
+    for name, figures in own.items():
         try:
             content = _json({"format": FORMAT, "covered_by_epsilon": False, **figures})
             write_atomically(folder / f"{name}.json", content, mode=0o600)
         except (FileError, ValueError) as error:
-            # Whether there is anything to write depends on the rows, so this must stop nothing.
             _log.error("The site's own figures are not saved: %s", error)
-
-    return keep
 
 
 def _files(result: StudyResult) -> Iterator[tuple[str, bytes]]:

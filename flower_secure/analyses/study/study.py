@@ -24,7 +24,8 @@ from flower_secure.tables.table import Reading, Table
 STUDY = "study"
 _COHORT_SHARE = 0.02
 
-KeepAtSite = Callable[[str, Mapping[str, Any]], None]
+OwnFigures = Mapping[str, Mapping[str, Any]]
+"""By analysis, the figures that a site keeps on its own disk."""
 
 
 class Study(Programme):
@@ -92,20 +93,23 @@ class Study(Programme):
         cohort = self.analyses.get(COHORT)
         return table if cohort is None else cast(Cohort, cohort).included(table)
 
-    def respondent(self, table: Table, keep: KeepAtSite | None = None) -> Respondent:
-        """Make a site's table ready to answer. `keep` takes the figures that stay at the site."""
+    def respondent(self, table: Table, keep: Callable[[Ask], object] | None = None) -> Respondent:
+        """Make a site's table ready to answer. `keep` gets each ask, for `own_figures` later."""
         whole = super().respondent(table)
-        rows = cache(lambda: self.included(table))
-        included = cache(lambda: Programme.respondent(self, rows()))
+        included = cache(lambda: Programme.respondent(self, self.included(table)))
 
         def part(ask: Ask) -> Part:
-            if ask.analysis == COHORT:
-                return whole.part(ask)
-            if keep and (own := self.analyses[ask.analysis].keep_at_site(ask, rows())):
-                keep(ask.analysis, own)
-            return included().part(ask)
+            if keep is not None:
+                keep(ask)
+            return (whole if ask.analysis == COHORT else included()).part(ask)
 
         return replace(whole, part=part, about=(self.plan.title, *self.columns))
+
+    def own_figures(self, table: Table, asks: Sequence[Ask]) -> OwnFigures:
+        """Work out the figures that stay at a site. No reply may wait for this, as ε omits it."""
+        rows = self.included(table)
+        found = ((a.analysis, self.analyses[a.analysis].keep_at_site(a, rows)) for a in asks)
+        return {name: figures for name, figures in found if figures}
 
     def findings(self, add_up: AddUp) -> dict[str, Findings]:
         """Run every analysis. One that can have no result does not stop the others."""

@@ -1,19 +1,72 @@
 """What every kind of job offers to the site that approves it, and to the coordinator."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from secrets import SystemRandom
 from typing import TYPE_CHECKING
 
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema
-from flower_secure.trust.approval import Config, Terms
+from flower_secure.tables.table import Table
+from flower_secure.trust.approval import UNKNOWN_WORK_SECONDS, Config, Terms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
+
+
+# A reply's work grows with the rows. These are some four times what one busy core was measured to
+# take for a cell that is read, and for a value in a row of an analysis or a model.
+_SECONDS_A_CELL, _SECONDS_A_WORKBOOKS_CELL, _SECONDS_A_VALUE = 2e-6, 5e-5, 2e-6
+_FIXED_SECONDS, _LEAST_ROWS = 3, 100_000
+# Even doubled, this is within the coordinator's default timeout.
+_MOST_SECONDS = 1500
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What a site's file holds for a job.
+
+    Attributes
+    ----------
+    values
+        How many values the job works on in each row, or None if it runs code of unknown cost.
+    cell_seconds
+        The time allowed for reading one row's cells.
+    repeated_id
+        Without patient ids: a column that looks like them, and repeats.
+    """
+
+    lines: Sequence[str]
+    rows: int
+    values: int | None
+    has_ids: bool
+    repeated_id: str | None
+    cell_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, table: Table, line: str, values: int | None) -> "Checked":
+        """Describe a table, which each reply reads again."""
+        is_workbook = table.path.suffix.lower() in (".xlsx", ".xlsm")
+        reading = table.width * (_SECONDS_A_WORKBOOKS_CELL if is_workbook else _SECONDS_A_CELL)
+        has_ids = table.schema.patient_column is not None
+        return cls([line, *table.notes], len(table), values, has_ids, table.repeated_id, reading)
+
+    def reply_seconds(self) -> int:
+        """Allow for a public number of rows: 100,000, or for a larger file some doubling of that.
+
+        The rounding is random, so that no size has an edge at which one patient decides it.
+        """
+        doublings = math.log2(max(1, self.rows) / _LEAST_ROWS) + SystemRandom().random()
+        rows = _LEAST_ROWS * 2 ** max(0, math.ceil(doublings))
+        work = self.cell_seconds + (self.values or 0) * _SECONDS_A_VALUE
+        fixed = _FIXED_SECONDS if self.values else UNKNOWN_WORK_SECONDS
+        return min(_MOST_SECONDS, math.ceil(fixed + rows * work))
 
 
 class Job(ABC):
@@ -31,9 +84,9 @@ class Job(ABC):
         if folder is not None:
             raise SettingError("--backbone", str(folder), "left out, since this job has none")
 
-    def check_data(self, path: Path) -> Iterator[str]:
-        """Read a site's file as the job will, and say what is in it, or raise FileError."""
-        yield from ()
+    def check_data(self, path: Path) -> Checked | None:
+        """Read a site's file as the job will, or raise FileError. Only an app knows how it does."""
+        return None
 
     def prepare(self, folder: Path) -> Config:
         """Write what the job needs of the checked data, and give the node config that names it."""

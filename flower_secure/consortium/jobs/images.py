@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flower_secure.consortium.jobs.base import Checked
 from flower_secure.consortium.jobs.training import TrainingJob, TrainingPlan, plan_settings
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
@@ -50,13 +51,15 @@ class ImageTraining(TrainingJob):
         yield "It reads each image and its label. Their features stay in this site's folder."
         yield from self._describe_release("patient")
 
-    def check_data(self, path: Path) -> Iterator[str]:
+    def check_data(self, path: Path) -> Checked:
         """Count the images that it will train on."""
+        assert self._backbone is not None
         self._images = images = read_images(path)
         self._labels = images.classes_of(self._classes)
-        yield f"{path} fits the plan. The training uses {len(images):,} images."
-        if images.patients is None:
-            yield "Warning: it names no patients, so ε takes each image for one."
+        line = f"{path} fits the plan. The training uses {len(images):,} images."
+        # A feature is ready to use, and takes a tenth of what a table's value does.
+        values = self._backbone.width * len(self._classes) // 10 + 1
+        return Checked([line], len(images), values, images.patients is not None, images.repeated_id)
 
     def prepare(self, folder: Path) -> Config:
         """Compute the features, so that what was approved is what is trained on."""

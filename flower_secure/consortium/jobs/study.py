@@ -14,7 +14,7 @@ from flower_secure.analyses.study.results import (
 )
 from flower_secure.analyses.study.study import STUDY, Study
 from flower_secure.analyses.study.wording import cautions, guarantee
-from flower_secure.consortium.jobs.base import Job, require_colluders, shared_schema
+from flower_secure.consortium.jobs.base import Checked, Job, require_colluders, shared_schema
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
@@ -69,12 +69,14 @@ class StudyJob(Job):
         yield from guarantee(study)
         yield from cautions(study)
 
-    def check_data(self, path: Path) -> Iterator[str]:
+    def check_data(self, path: Path) -> Checked:
         """Count the rows that it will use."""
-        table = read_columns(path, self.study.schema, self.study.reading)
-        included = len(self.study.included(table))
-        yield f"{path} fits the schema. The study includes {included:,} of its {len(table):,} rows."
-        yield from table.notes
+        study = self.study
+        table = read_columns(path, study.schema, study.reading)
+        used = len(study.included(table))
+        line = f"{path} fits the schema. The study includes {used:,} of its {len(table):,} rows."
+        columns = [column for each in study.analyses.values() for column in each.columns]
+        return Checked.of(table, line, sum(len(column.levels) or 1 for column in columns))
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Open the sums, and write the results."""

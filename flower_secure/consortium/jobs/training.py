@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flower_secure.consortium.jobs.base import Job, holds_against, require_colluders, shared_schema
+from flower_secure.consortium.jobs.base import (
+    Checked,
+    Job,
+    holds_against,
+    require_colluders,
+    shared_schema,
+)
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.privacy.terms import Mode
@@ -17,6 +23,7 @@ from flower_secure.setting_checks import require_choice
 from flower_secure.simulations.app.events import LISTENER, Failed, Finished
 from flower_secure.simulations.app.settings import MODELS, Settings, join_values
 from flower_secure.simulations.scenarios.table_schema import run_schema
+from flower_secure.tables.features import feature_names
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.table import read_table
 from flower_secure.trust.approval import JOB_KEY, Config, Terms
@@ -31,6 +38,8 @@ _KEYS = (
     *("aggregation", "scheme", "noise", "schedule", "colluders", "min-sites", "bits"),
     *("backbone", "image-side", "classes"),
 )
+# A round's work on a row, in values: so many for each feature, and some for the row itself.
+_PASSES, _A_ROWS_OVERHEAD = {"logistic": 1, "mlp": 2}, 40
 
 
 class TrainingPlan(BaseModel):
@@ -127,11 +136,12 @@ class TableTraining(TrainingJob):
         if self._schema.drafted:
             yield "The schema was drafted from patients' rows, which no ε covers."
 
-    def check_data(self, path: Path) -> Iterator[str]:
+    def check_data(self, path: Path) -> Checked:
         """Count the rows that it will train on."""
-        table = read_table(path, self._schema)
-        yield f"{path} fits the schema. The training uses {len(table):,} rows."
-        yield from table.notes
+        table, model = read_table(path, self._schema), self.settings.model
+        line = f"{path} fits the schema. The training uses {len(table):,} rows."
+        values = _PASSES.get(model, 0) * len(feature_names(self._schema)) + _A_ROWS_OVERHEAD
+        return Checked.of(table, line, values if model in _PASSES else None)
 
 
 def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:
