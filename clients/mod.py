@@ -21,7 +21,7 @@ from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count
-from flower_secure.sums.gate import Exact, Gate
+from flower_secure.sums.gate import Gate
 from flower_secure.sums.messages import EVALUATE, Contribute, HandOver
 from flower_secure.sums.site import Response, Site
 from flower_secure.trust.audit import dataset
@@ -77,7 +77,7 @@ class SecureMod:
                 return _take_part(message, context, request, call_next, rules, padding)
             _check_plain(message_type, rules)
             # Recorded first, since even a failure can say something of the rows.
-            Gate(rules.site, context.run_id).release(Exact(None, "clear", [message_type]))
+            Gate(rules.site, context.run_id).let_out("clear", [message_type])
             if (reply := call_next(message, context)).has_error():
                 raise Refusal("site-error", f"the app returned an error: {reply.error.reason}")
             if message_type not in rules.site.allow:
@@ -121,7 +121,7 @@ def record_failure(message: Message, context: Context, started: float | None) ->
     code, rules = "site-error", None
     try:
         rules = read_rules(context, allow=(), min_sites=2)
-        Gate(rules.site, context.run_id).release(Exact(None, "refusal", [code]))
+        Gate(rules.site, context.run_id).let_out("refusal", [code])
     except Exception as problem:
         _log.error("The refusal is in no ledger: %s", problem)
     if rules is not None and started is not None:
@@ -157,9 +157,9 @@ def _take_part(
     # Beside a noised figure, the names and extras of the app's reply would show how it fared.
     is_exact = call.purpose == EVALUATE and rules.site.evaluate != "noised"
     if (rules.site.ledger is None or is_exact) and not isinstance(response.answer, Declined):
-        extras = Exact(call.shared, "clear", sorted(call.shared))
-        shared = Gate(rules.site, context.run_id).release(extras) if call.shared else {}
-        reply = replace(reply, keys=call.keys, shared=shared)
+        if call.shared:
+            Gate(rules.site, context.run_id).let_out("clear", sorted(call.shared))
+        reply = replace(reply, keys=call.keys, shared=call.shared)
     # Before the line is written: it holds the time, and the coordinator gets its hash.
     if isinstance(response.request, Contribute | HandOver):
         padding.wait(rules.site.reply_seconds)

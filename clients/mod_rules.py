@@ -1,7 +1,7 @@
 """A site's rules, gathered from its code, its node config and its policy file."""
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from flower_secure.flower import envelope
 from flower_secure.flower.home import audit_folder, run_folder
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.setting_checks import require_count
-from flower_secure.sums.rules import GATE_KEYS, MOST_REPLY_SECONDS, SiteRules, listed
+from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules, flag, listed
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.site_log import SiteLog
 
@@ -44,6 +44,11 @@ _KEYS = (
     "dp-unit",
     "dp-colluders",
     "dp-trust-coordinator",
+    "dp-evaluate",
+    "dp-noise",
+    "dp-changed-update",
+    "dp-exact",
+    "dp-one-row-per-patient",
 )
 
 
@@ -71,11 +76,10 @@ class ModRules:
 def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModRules:
     """Read them anew. A policy that is named but cannot be read is an error, never a fallback."""
     config = context.node_config
-    _check_spelling(config, _KEYS)
+    _check_spelling(config)
     require_count("secure-min-sites", floor := config.get("secure-min-sites", 2), least=2)
     min_sites = max(min_sites, int(floor))
-    if type(compression := config.get("secure-compression", True)) is not bool:
-        raise SettingError("secure-compression", compression, "true or false")
+    compression = flag(config, "secure-compression", True)
     seconds = own_reply_seconds(config)
     if _POLICY not in config:
         names = {*allow, *listed(config.get("secure-allow", ""))}
@@ -86,7 +90,6 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
             compression=compression,
             reply_seconds=seconds,
         )
-        _check_gate_spelling(config, site)
         audit = unsigned_log(context)
         return ModRules(_witnessed(site, config, audit.fingerprint_key.parent), audit)
     # A deployed site is a new process for each message, so the open level skips this import.
@@ -94,7 +97,7 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
 
     policy = load_policy(Path(str(config[_POLICY])))
     site = replace(
-        SiteRules.from_node_config(config) if policy.dp is None else policy.dp.beside(config),
+        policy.dp_rules(config),
         min_sites=max(min_sites, policy.min_sites),
         compression=compression and policy.compression,
         pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
@@ -102,7 +105,6 @@ def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModR
         allow=policy.allow,
         reply_seconds=max(seconds, policy.reply_seconds or 0),
     )
-    _check_gate_spelling(config, site)
     if (approval := APPROVAL.get()) is not None:
         site = approval.narrow(site)
     key = policy.keyring.folder / KEY_FILE
@@ -128,15 +130,10 @@ def _witnessed(site: SiteRules, config: UserConfig, audit_records: Path) -> Site
     return replace(site, ledger=replace(site.ledger, witness=folder))
 
 
-def _check_gate_spelling(config: UserConfig, site: SiteRules) -> None:
-    if site.ledger is not None:
-        _check_spelling(config, GATE_KEYS)
-
-
-def _check_spelling(config: UserConfig, keys: Sequence[str]) -> None:
+def _check_spelling(config: UserConfig) -> None:
     """A rule whose key is misspelt must not pass for no rule. Other keys are the app's own."""
-    for name in config.keys() - {*_KEYS, *GATE_KEYS}:
-        for meant in difflib.get_close_matches(name.lower().replace("_", "-"), keys, 1, 0.85):
+    for name in config.keys() - {*_KEYS}:
+        for meant in difflib.get_close_matches(name.lower().replace("_", "-"), _KEYS, 1, 0.85):
             raise SettingError("a key of the node config", name, f"spelt {meant!r}")
 
 

@@ -12,7 +12,7 @@ import safetensors.numpy
 from flower_secure.encoding.model import Model, model_digest
 from flower_secure.errors import FileError
 from flower_secure.files import check_format, write_atomically
-from flower_secure.privacy.resumption import Resumption
+from flower_secure.protocol.messages import EarlierSpend
 from flower_secure.strategies.strategy_state import StrategyState, classes_of
 
 FORMAT = 1
@@ -25,21 +25,17 @@ class Checkpoint:
 
     Attributes
     ----------
-    first_run, runs
-        The Flower run that began the training, and how many have added to it. Release 0.1.0 stored
-        neither.
+    first_run
+        The Flower run that began the training. The oldest files do not have it.
+    spent
+        The most that any site may have spent, also in rounds that gave no model.
     """
 
     round: int
     model: Model
     state: StrategyState
-    first_run: int | None = None
-    runs: int = 1
-
-    def resumption(self, run: int) -> Resumption:
-        """Return what the sites are told in a Flower run that goes on from here."""
-        first = run if self.first_run is None else self.first_run
-        return Resumption(first_run=first, runs=self.runs, rounds=self.round)
+    first_run: int | None
+    spent: EarlierSpend
 
     def require_strategy(self, strategy: object, path: Path) -> None:
         """Refuse to resume with a strategy to which the stored state means something else."""
@@ -68,7 +64,7 @@ class Checkpoint:
             "arrays": layout,
             # As text, since JSON readers round large numbers.
             "first_run": None if self.first_run is None else str(self.first_run),
-            "runs": self.runs,
+            "spent": self.spent.model_dump(),
         }
         header["digest"] = _digest(header, tensors)
         write_atomically(path, safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}))
@@ -91,7 +87,8 @@ class Checkpoint:
         }
         state = StrategyState(header["strategy"], header["numbers"], arrays)
         model, first = {name: tensors[name] for name in header["model"]}, header.get("first_run")
-        return cls(header["round"], model, state, first and int(first), header.get("runs", 1))
+        spent = EarlierSpend.model_validate(header.get("spent", {"rounds": header["round"]}))
+        return cls(header["round"], model, state, first and int(first), spent)
 
 
 def _state_name(attribute: str, key: str) -> str:

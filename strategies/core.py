@@ -40,6 +40,7 @@ from flower_secure.strategies.wrappable import (
     layers,
     reads_further_records,
 )
+from flower_secure.sums.history import SpendHistory
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.names import is_total
 from flower_secure.sums.report import RoundReport
@@ -239,9 +240,15 @@ class StrategyCore(Generic[Wrapped]):
     def _averaging(self, grid: Grid, assignment: Assignment) -> Driver[Mean]:
         further = reads_further_records(self.strategy)
         self._coordinator.options = replace(self._coordinator.options, further=further)
-        if self._resumed is not None:
-            resumes = self._resumed.resumption(grid.run.run_id)
-            self._coordinator.options = replace(self._coordinator.options, resumes=resumes)
+        if self._resumed is not None and self._coordinator.options.resumes is None:
+            first_run = self._resumed.first_run or grid.run.run_id
+            self._coordinator.options = replace(self._coordinator.options, resumes=first_run)
+            self._coordinator.history = SpendHistory(self._resumed.spent)
+        worst = self._coordinator.history.worst
+        if assignment.purpose == TRAIN and worst.epsilon and self._path and self._path.exists():
+            # The sites spend this round even if it never reaches the checkpoint.
+            spent = worst.model_copy(update={"rounds": worst.rounds + 1})
+            replace(Checkpoint.load(self._path), spent=spent).save(self._path)
         average = partial(self._coordinator.average, model=assignment.model)
         return Driver(self._coordinator, average, grid, assignment, self._timeout, self._auditing)
 
@@ -294,9 +301,9 @@ class StrategyCore(Generic[Wrapped]):
         )
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
-            past = self._coordinator.options.resumes
-            runs = (driver.run_id, 1) if past is None else (past.first_run, past.runs + 1)
-            Checkpoint(driver.assignment.round, model, state, *runs).save(self._path)
+            first_run = self._coordinator.options.resumes or driver.run_id
+            spent = self._coordinator.history.worst
+            Checkpoint(driver.assignment.round, model, state, first_run, spent).save(self._path)
         return model
 
 

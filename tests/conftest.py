@@ -52,3 +52,17 @@ def _primes(request, monkeypatch):
         stored_keys.search_in_earnest(monkeypatch)
     else:
         stored_keys.use_stored_primes(monkeypatch)
+
+
+@pytest.fixture
+def noiseless(monkeypatch):
+    """Release totals as they are, and list those that local noise would have been added to."""
+    totals = []
+
+    def add_noise(total, deviation):
+        totals.append(total.copy())
+        return total
+
+    monkeypatch.setattr("flower_secure.privacy.noise.add_noise", add_noise)
+    monkeypatch.setattr("flower_secure.privacy.noise.gaussian", lambda count: 0.0)
+    return totals

@@ -103,7 +103,8 @@ def assert_mean(mean, results, tolerance=1e-6):
         assert np.all(error <= tolerance * scale + np.asarray(rounding, float)), name
 
 
-def offering(terms, rules=None):
-    """Stand in for the mod around a call of DPClient."""
-    task = Task("train", {}, lambda: Result(1))
+def offering(terms, rules=None, model=None):
+    """Stand in for the mod around a call of DPClient on a torch model."""
+    sent = {} if model is None else {k: v.numpy().copy() for k, v in model.state_dict().items()}
+    task = Task("train", sent, lambda: Result(1))
     return handoff.offering(handoff.Handoff(Gate(rules or SiteRules(), 1), task, terms))

@@ -1,169 +1,290 @@
-"""Holds a run to its plan, in `Context.state` and, where the site has one, in its ledger."""
+"""What a run of `DPClient` may spend, the noise that keeps it to that, and each release's price."""
 
+import hashlib
 import json
-from dataclasses import asdict, replace
+import math
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from flwr.app import ConfigRecord, Context
+from flower_secure.averaging.noising import unseen_advice
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.account import Events, RunAccount
+from flower_secure.privacy.accounting import (
+    GaussianEvent,
+    calibrate_noise,
+    calibrate_scale,
+    spent_epsilon,
+)
+from flower_secure.privacy.schedule import SCHEDULES, noise_schedule
+from flower_secure.setting_checks import (
+    require_choice,
+    require_count,
+    require_delta,
+    require_positive,
+    require_rate,
+)
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.messages import EVALUATE, TRAIN
+from flower_secure.sums.release import Price
 
-from flower_secure.clients.dp.budget_settings import BudgetSettings, Spending
-from flower_secure.clients.dp.pool import RoundLimit
-from flower_secure.clients.dp.rows import Rows
-from flower_secure.errors import Refusal
-from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
-from flower_secure.privacy.ledger import Ledger, Receipt
-from flower_secure.privacy.ledger_file import damaged
-from flower_secure.privacy.resumption import Resumption
-from flower_secure.sums.messages import TRAIN
-
-# A run's records by name, "plan" and "spending". Empty before its first round. In the ledger,
-# "part" names the Flower run that charged last.
-_Progress = dict[str, dict[str, Any]]
+# The count gets this many times the noise that would use up the budget. Training then needs
+# about 2% more noise.
+_COUNT_NOISE_FACTOR = 5.0
+# Evaluation gets the noise of this share of ε. Training then needs about 10% more.
+_EVALUATION_SHARE = 0.4
+# After a restart, the remaining rounds make room for a second count by up to this much more noise.
+_MOST_MAKING_ROOM = 2.0
 
 
+@dataclass(frozen=True)
+class Spending:
+    """A run's calibrated noise, and how far the run has come. A ledger stores it as JSON.
+
+    Attributes
+    ----------
+    noise_multipliers
+        The noise of a training step in each round, in clipping norms.
+    count_noise
+        The standard deviation of the noise in `size`, or 0 if it is a public size.
+    size
+        The public stand-in for the number of units.
+    rounds
+        The rounds that are spent.
+    """
+
+    noise_multipliers: list[float]
+    count_noise: float
+    size: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class BudgetSettings:
+    """The settings that training's ε depends on. They are fixed for a run."""
+
+    epsilon: float
+    delta: float
+    rounds: int
+    steps_per_round: int
+    sample_rate: float
+    public_size: int | None
+    schedule: str
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("epsilon", self.epsilon)
+        require_delta(self.delta)
+        require_count("rounds", self.rounds)
+        require_count("steps_per_round", self.steps_per_round)
+        require_rate("sample_rate", self.sample_rate)
+        for name in ("public_size", "batch_size"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        require_choice("schedule", self.schedule, SCHEDULES)
+
+    def require_round(self, *names: str) -> None:
+        """Refuse a setting that leaves the site and looks computed from its number of rows."""
+        for name in names:
+            if not is_round(value := getattr(self, name)):
+                allowed = (
+                    "a constant of at most two significant digits, or a power of two, since it is "
+                    "sent in clear and could show the site's size"
+                )
+                hint = ". For a batch of so many patients, give batch_size"
+                raise SettingError(name, value, allowed + hint * (name == "sample_rate"))
+
+    @property
+    def stated_size(self) -> int | None:
+        """The public size, unless it is so precise that it may be a count of the rows."""
+        return int(self.public_size) if self.public_size and is_round(self.public_size) else None
+
+    def count(self) -> list[GaussianEvent]:
+        """List the release of the site's size, if one is needed."""
+        if self.stated_size is not None:
+            return []
+        return [
+            GaussianEvent(_COUNT_NOISE_FACTOR * calibrate_noise(self.epsilon, self.delta, 1, 1))
+        ]
+
+    def rate(self, size: int) -> float:
+        """Return the sampling rate at a site of this public or noised size."""
+        if self.batch_size is None:
+            return float(self.sample_rate)
+        return min(1.0, _two_digits(self.batch_size / size))
+
+    def calibrate(self, size: int, beside: Events = ()) -> Spending:
+        """Find the noise with which the count, all rounds and `beside` spend ε."""
+        count, steps = self.count(), int(self.steps_per_round)
+        multipliers = noise_schedule(
+            *(self.epsilon, self.delta, self.rate(size), int(self.rounds), steps, self.schedule),
+            beside=[*count, *beside],
+        )
+        return Spending(list(multipliers), count[0].noise_multiplier if count else 0.0, size, 0)
+
+    def events(self, spending: Spending) -> list[GaussianEvent]:
+        """List each round's release."""
+        rate, steps = self.rate(spending.size), int(self.steps_per_round)
+        return [GaussianEvent(noise, rate, steps) for noise in spending.noise_multipliers]
+
+
+@dataclass(frozen=True)
 class Budget:
-    """One run's budget under local noise."""
+    """Prices what one `DPClient` releases in a run.
 
-    def __init__(
-        self, plan: BudgetSettings, context: Context, ledger: Ledger | None, has_ids: bool
-    ) -> None:
-        self.receipt: Receipt | None = None
-        """That of the latest round's charge."""
-        self.cost: list[GaussianEvent] = []
-        """The events of all parts of the run, up to that round."""
-        self._has_ids = has_ids
-        self._plan, self._ledger = plan, ledger
-        self._state, self._run_id = context.state, context.run_id
-        # Flower carries the state over to the next run of a series.
-        self._keys = {
-            name: f"flower-secure.dp.{context.run_id}.{name}" for name in ("plan", "spending")
-        }
-        self._settings = {
-            name: value if isinstance(value, str) else float(value or 0)
-            for name, value in asdict(plan).items()
-        }
+    Attributes
+    ----------
+    evaluates
+        Whether the client gives noised evaluations.
+    evaluation_epsilon
+        Their own budget, or None if they are paid for out of the plan's ε.
+    """
 
-    def charge_round(
-        self, table: Rows, limit: RoundLimit | None, resumes: Resumption | None = None
-    ) -> tuple[Spending, Rows]:
-        """Record one more round, before it is trained, or refuse it. Give the round's pool too."""
-        remembered = self._recall()
-        if self._ledger is None:
-            spending = self._advance(remembered, len(table), resumes)
-            self.cost = self._plan.events(spending, 0, spending.rounds)
-            self.cost += self._at_worst(resumes, spending)
-        else:
-            spending, table = self._charge_ledger(self._ledger, remembered, table, limit, resumes)
-        for name, record in self._progress(spending).items():
-            self._state[self._keys[name]] = ConfigRecord(record)
-        return spending, table
+    plan: BudgetSettings
+    gate: Gate
+    flower_run: int
+    evaluates: bool
+    evaluation_epsilon: float | None
 
-    def public_metrics(self, spending: Spending) -> dict[str, float | int]:
-        """Describe what the model has cost up to the round just charged, in all parts of a run."""
-        epsilon = spent_epsilon(self.cost, self._plan.delta)
-        return self._plan.public_metrics(spending) | {"dp-epsilon": epsilon}
+    def begun(self) -> Spending | None:
+        """Give the run's spending under local noise, if it has had a round."""
+        with self.gate.account() as run:
+            return self._recall(run)
 
-    def rounds_ahead(self) -> list[GaussianEvent]:
-        """List what the run's training has yet to spend, as far as the state remembers."""
-        if not (progress := self._recall()):
-            return []
-        spending = Spending(**progress["spending"])
-        return self._plan.events(spending, spending.rounds, self._plan.rounds)
+    @property
+    def count_occasion(self) -> str:
+        """Names the run's noised size, so that a refused first round does not count again."""
+        return f"size/{self.flower_run}/{hashlib.sha256(repr(self.plan).encode()).hexdigest()}"
 
-    def _charge_ledger(
-        self,
-        ledger: Ledger,
-        remembered: _Progress,
-        table: Rows,
-        limit: RoundLimit | None,
-        resumes: Resumption | None,
-    ) -> tuple[Spending, Rows]:
-        plan, part = self._plan, {"run": self._run_id}
-        run = self._run_id if resumes is None else resumes.first_run
-        with ledger.transaction(create=not remembered) as account:
-            # The ledger decides, since a restart empties the state. The state is a witness.
-            kept: _Progress = json.loads(account.progress(run, _as_one) or "{}")
-            if _rounds(kept) < _rounds(remembered):
-                raise damaged(ledger.path, "it lacks rounds that this run has trained")
-            is_new_part = resumes is not None and kept.get("part") != part
-            if is_new_part and kept.get("plan") != self._settings:
-                kept = {}
-            unseen = resumes and resumes.unseen(account)
-            pool = table if limit is None else limit.admit(account, table)
-            spending = self._advance(kept, len(pool), unseen)
-            self.receipt = account.charge(
-                run,
-                plan.events(spending, spending.rounds - 1, spending.rounds),
-                unit="patient",
-                mode="local",
-                has_ids=self._has_ids,
-                # No budget goes to a plan that could not finish.
-                reserve=[] if kept else plan.events(spending, 1, self._still_due(unseen)),
-            )
-            account.keep_progress(run, json.dumps({**self._progress(spending), "part": part}))
-            self.cost = account.events(run, TRAIN) + self._at_worst(unseen, spending)
-        return spending, pool
+    def count_price(self, run: RunAccount) -> Price:
+        """Price the noised size, if training can follow it."""
+        self._require_round(run, run.unseen.rounds)
+        # The size is not known yet, and any size's rounds cost about the same.
+        rounds = self.plan.events(self.plan.calibrate(1, self._evaluations_within(run)))
+        return Price(self.plan.count(), reserve=rounds[run.unseen.rounds :])
 
-    def _still_due(self, unseen: Resumption | None) -> int:
-        """Count the plan's rounds that lie after a part which this site has no record of."""
-        rounds = int(self._plan.rounds)
-        return rounds if unseen is None else rounds - unseen.rounds % rounds
+    def round_price(self, run: RunAccount, size: int) -> tuple[Price, Spending]:
+        """Price the next round under local noise, and note it as spent."""
+        before = self._recall(run)
+        spending = before or self._begin(run, size)
+        self._require_round(run, spending.rounds)
+        this, *ahead = self.plan.events(spending)[spending.rounds :]
+        spending = replace(spending, rounds=spending.rounds + 1)
+        kept = {"plan": self._settings, "spending": asdict(spending), "part": self._part}
+        run.account.keep_progress(run.run, json.dumps(kept))
+        run.expect(ahead)
+        return Price([this], reserve=() if before else ahead), spending
 
-    def _begin(self, units: int, unseen: Resumption | None) -> Spending:
-        """Take up the schedule where the earlier part left it. Its start moves to the end."""
-        spending, due = self._plan.begin(units), self._still_due(unseen)
-        noise = spending.noise_multipliers
-        return replace(spending, noise_multipliers=noise[-due:] + noise[:-due])
+    def shared_weight(self, planned: Events) -> float:
+        """Return what to scale the site's sums by, so that these rounds leave room to evaluate."""
+        if self.evaluation_epsilon is not None or not self.evaluates:
+            return 1.0
+        plan = self.plan
+        return min(
+            1, 1 / calibrate_scale(plan.epsilon, plan.delta, (*planned,), (*self._evaluations(),))
+        )
 
-    def _at_worst(self, unseen: Resumption | None, spending: Spending) -> list[GaussianEvent]:
-        """List what that part cost if it had these settings, and the site was in all of it."""
-        if unseen is None:
-            return []
-        rounds, due = int(self._plan.rounds), self._still_due(unseen)
-        count = self._plan.events(spending, 0, 0)
-        training = self._plan.events(spending, 0, rounds)[len(count) :]
-        earlier = unseen.at_worst(lambda done: training[(due + done) % rounds], rounds)
-        return count * unseen.runs + earlier
+    def check_shared_round(self, run: RunAccount, planned: Events) -> None:
+        """Hold the rounds that the strategy plans, and the evaluations so far, to the plan's ε."""
+        self._assume_evaluations(run)
+        if evaluations := self._evaluations_within(run):
+            self._require_within([*run.training(), *evaluations, *planned])
 
-    def _advance(self, progress: _Progress, units: int, unseen: Resumption | None) -> Spending:
-        plan = self._plan
-        before = self._resume(progress) if progress else self._begin(units, unseen)
-        if before.rounds >= plan.rounds:
+    def evaluation_price(self, run: RunAccount) -> Price:
+        """Price one evaluation, which must leave training what it still needs."""
+        self._assume_evaluations(run)
+        done = len(run.events(EVALUATE)) + run.unseen.rounds
+        if done >= self.plan.rounds:
+            detail = f"the run has had its {self.plan.rounds} evaluations, one for each round"
+            raise Refusal("budget-spent", detail + unseen_advice(run))
+        if self.evaluation_epsilon is None:
+            self._require_within([*run.training(), *run.ahead(), *self._evaluations()])
+        return Price(self._evaluations(1), reserve=run.ahead())
+
+    def _begin(self, run: RunAccount, size: int) -> Spending:
+        plan, evaluations, unseen = self.plan, self._evaluations_within(run), run.unseen.rounds
+        spending = replace(plan.calibrate(size, evaluations), rounds=unseen)
+        rounds = plan.events(spending)
+        if not unseen or unseen >= plan.rounds:
+            return spending
+        run.assume(TRAIN, [*plan.count(), *rounds[:unseen]])
+        self._assume_evaluations(run)
+        beside, rest = (*run.training(), *evaluations), tuple(rounds[unseen:])
+
+        def fits(scale: float) -> bool:
+            scaled = (replace(e, noise_multiplier=scale * e.noise_multiplier) for e in rest)
+            return spent_epsilon([*beside, *scaled], plan.delta) <= plan.epsilon
+
+        if fits(1):
+            return spending
+        if not fits(_MOST_MAKING_ROOM):
+            raise Refusal("budget-spent", f"ε = {plan.epsilon} is used up{unseen_advice(run)}")
+        scale = calibrate_scale(plan.epsilon, plan.delta, rest, beside)
+        return replace(spending, noise_multipliers=[scale * x for x in spending.noise_multipliers])
+
+    def _recall(self, run: RunAccount) -> Spending | None:
+        if not (kept := json.loads(run.account.progress(run.run, _as_one) or "{}")):
+            return None
+        changed = [name for name, x in self._settings.items() if kept["plan"].get(name, 0) != x]
+        if not changed:
+            return Spending(**kept["spending"])
+        if self.gate.is_resumed and kept.get("part") != self._part:
+            return None
+        detail = f"{', '.join(changed)} changed during the run: keep the first round's settings"
+        raise Refusal("budget-changed", detail)
+
+    def _require_round(self, run: RunAccount, spent: int) -> None:
+        if spent >= (plan := self.plan).rounds:
             raise Refusal(
                 "budget-spent",
                 f"all {plan.rounds} rounds that ε = {plan.epsilon} was planned for are used: "
-                "give DPClient the number of rounds that the run will have",
+                f"give DPClient the number of rounds that the run will have{unseen_advice(run)}",
             )
-        return replace(before, rounds=before.rounds + 1)
 
-    def _resume(self, progress: _Progress) -> Spending:
-        first = progress["plan"]
-        if changed := [name for name, value in self._settings.items() if first.get(name) != value]:
+    def _require_within(self, events: Events) -> None:
+        if spent_epsilon(events, self.plan.delta) > self.plan.epsilon:
             raise Refusal(
-                "budget-changed",
-                f"{', '.join(changed)} changed during the run: keep the first round's settings",
+                "budget-spent",
+                f"training and evaluation together would pass ε = {self.plan.epsilon}: give "
+                "held_out to the DPClient that trains too, and its number of rounds. Or give "
+                "evaluation_epsilon, a budget of its own",
             )
-        return Spending(**progress["spending"])
 
-    def _progress(self, spending: Spending) -> _Progress:
-        return {"plan": self._settings, "spending": asdict(spending)}
+    def _evaluations(self, count: int | None = None) -> list[GaussianEvent]:
+        """List so many evaluations, by default one for each round."""
+        plan = self.plan
+        epsilon = self.evaluation_epsilon or _EVALUATION_SHARE * plan.epsilon
+        noise = calibrate_noise(epsilon, plan.delta, 1.0, int(plan.rounds))
+        return [GaussianEvent(noise, steps=int(plan.rounds) if count is None else count)]
 
-    def _recall(self) -> _Progress:
-        records = self._state.config_records
-        found = {name: dict(records[key]) for name, key in self._keys.items() if key in records}
-        if 0 < len(found) < len(self._keys):
-            raise Refusal(
-                "budget-damaged", "the app removed a 'flower-secure.dp' record from context.state"
-            )
-        return found
+    def _evaluations_within(self, run: RunAccount) -> list[GaussianEvent]:
+        is_within = self.evaluation_epsilon is None and (self.evaluates or run.events(EVALUATE))
+        return self._evaluations() if is_within else []
+
+    def _assume_evaluations(self, run: RunAccount) -> None:
+        if run.unseen.rounds and (self.evaluates or self.evaluation_epsilon):
+            run.assume(EVALUATE, self._evaluations(min(run.unseen.rounds, int(self.plan.rounds))))
+
+    @property
+    def _part(self) -> dict[str, int]:
+        return {"run": self.flower_run}
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        settings = asdict(self.plan).items()
+        return {name: x if isinstance(x, str) else float(x or 0) for name, x in settings}
 
 
-def _rounds(progress: _Progress) -> int:
-    return int(progress["spending"]["rounds"]) if progress else 0
+def is_round(value: float) -> bool:
+    """Tell whether a number has at most two significant digits, or is a power of two."""
+    return math.isclose(value, _two_digits(value), rel_tol=1e-7) or math.log2(value).is_integer()
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.1e}")
 
 
 def _as_one(stored: list[str]) -> str:
     """Add up the rounds of a run that went on under another spelling of the data set's name."""
-    parts: list[_Progress] = [json.loads(progress) for progress in stored]
-    parts[0]["spending"]["rounds"] = sum(map(_rounds, parts))
+    parts = [json.loads(progress) for progress in stored]
+    parts[0]["spending"]["rounds"] = sum(part["spending"]["rounds"] for part in parts)
     return json.dumps(parts[0])

@@ -1,17 +1,18 @@
 """`DPClient`: a Flower client that trains a torch model with DP-SGD."""
 
+import logging
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal, cast
 
 import torch
-from flwr.app import Context
+from flwr.app import ConfigRecord, Context
 from flwr.client import NumPyClient
 from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.budget import Budget
-from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.averaging.noising import planned_rounds, release_round
+from flower_secure.clients.dp.budget import Budget, BudgetSettings
 from flower_secure.clients.dp.calling import tensors_in
 from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
@@ -22,31 +23,39 @@ from flower_secure.clients.dp.descent import (
     OptimizerDescent,
 )
 from flower_secure.clients.dp.device import choose_device, withheld_errors
-from flower_secure.clients.dp.evaluation import Scorer, charge_evaluation
+from flower_secure.clients.dp.evaluation import Scorer
 from flower_secure.clients.dp.head_spend import HeadAccount
 from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
-from flower_secure.clients.dp.pool import RoundLimit
 from flower_secure.clients.dp.randomness import fresh_generators
 from flower_secure.clients.dp.reading import Features, read_table
 from flower_secure.clients.dp.rows import Rows
 from flower_secure.clients.dp.shared_noise import (
-    as_descent,
+    Placing,
     require_no_terms,
     require_same_order,
     require_terms,
 )
-from flower_secure.clients.dp.step import Sampling, train_round
+from flower_secure.clients.dp.step import Pool, RoundLimit, train_round
 from flower_secure.clients.dp.trained import trainable
 from flower_secure.clients.dp.weights import Weights
+from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.account import Events, RunAccount
+from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.terms import MODES
+from flower_secure.protocol.base import Memory
 from flower_secure.setting_checks import require_choice, require_count, require_positive
 from flower_secure.sums import handoff
-from flower_secure.sums.gate import Noised
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.messages import DP_SETTINGS, EVALUATE, TRAIN, Metrics
+from flower_secure.sums.release import Floats, Noised, Price, Request, Sums, release
 from flower_secure.sums.task import Result
 
+_log = logging.getLogger("flwr.secure")
+
+EXACT = "exact"
+_USUAL_SAMPLE_RATE = 0.2
 # An object of its own, so that a rate of 0.6 that was given can be told from the default.
 _USUAL_RATE = float("0.6")
 _INPUT_VALUES_TO_SCORE, _TOKENS_TO_SCORE = 1 << 22, 1 << 14
@@ -69,12 +78,13 @@ class DPClient(NumPyClient):
     context
         The context that Flower gave to `client_fn`.
     epsilon, delta
-        The budget of the whole run, for each row, or each patient if `patients` is given.
+        The budget of all that the client releases in the run, for each patient, or for each row
+        without `patients`.
     rounds
         How many times `fit` may be called in the run. A further call is refused.
     noise
-        "local": the client adds the noise. "distributed" or "central": `fit` hands one clipped
-        gradient sum to `secure_mod`, if the strategy's noise is of that mode, has this
+        "local": the client adds the noise. "distributed" or "central": `fit` hands one gradient
+        sum to `secure_mod`, if the strategy's noise is of that mode, has this
         `sample_rate` and `clipping_norm`, and keeps to `epsilon` and `delta`. `rounds`,
         `schedule`, `steps_per_round`, `learning_rate` and `public_size` then have no effect.
     schedule
@@ -82,7 +92,11 @@ class DPClient(NumPyClient):
     steps_per_round
         The steps of DP-SGD in one `fit`.
     sample_rate
-        The chance that a row or patient is in a step's batch.
+        The chance that a row or patient is in a step's batch. Like `delta` and `steps_per_round`,
+        it is sent in clear, so it must be a round constant and not computed from the rows.
+    batch_size
+        In place of `sample_rate`, under local noise: about how many rows or patients are in a
+        batch. The rate is this over the site's public or noised size.
     clipping_norm
         The most that one row or patient adds to a gradient sum.
     learning_rate
@@ -92,25 +106,30 @@ class DPClient(NumPyClient):
         A torch loss, or a function of outputs and labels that gives a value for each row. By
         default `BCEWithLogitsLoss` for one output and `CrossEntropyLoss` for more.
     patients
-        Each row's patient id. Needed whenever a patient can have several rows.
+        Each row's patient id. Needed whenever a patient can have several rows, and at a site with
+        a ledger unless it sets `dp-one-row-per-patient`.
     max_rounds_per_patient
         The rounds that a patient may be in the training pool, sampled or not, over all runs
         that set a limit. It needs `patients` and a ledger.
     public_size
-        The number of rows (of patients, with `patients`), or a round figure near it, that anyone
-        may know. It is the site's weight and sets the divisor. By default the true number is
-        noised once, which is charged to ε. A divisor that proves far too low is corrected.
+        A round figure near the number of rows (of patients, with `patients`) that anyone may know.
+        It is the site's weight and sets the divisor. By default, or if it has more than two
+        significant digits, the true number is noised once, which is charged to ε. A divisor that
+        proves far too low is corrected.
     held_out
-        Features and labels for `evaluate`, and with `patients` their ids. They are not covered by
-        ε, unless the site's `dp-evaluate` is "noised".
+        Features and labels for `evaluate`, and with `patients` their ids. Training then leaves
+        room in `epsilon` for one noised evaluation a round, and needs about 10% more noise.
     personal
         Names of layers that stay at this site, as `PersonalHead` describes. They are clipped and
         noised in the same step as the rest. It needs local noise.
     device
         Where to train. By default a CUDA GPU if there is one.
-    evaluation_epsilon, loss_bound
-        Where the site's `dp-evaluate` is "noised": the budget of one evaluation a round, beside
-        `epsilon` and by default half of it, and the most that a patient's loss counts for.
+    evaluation_epsilon
+        A budget for the evaluations that is spent beside `epsilon`, in place of a share of it. Or
+        "exact" for no noise, which a site with a ledger must allow by `dp-evaluate`.
+    loss_bound
+        The most that a patient's loss counts for in a noised evaluation. If many are above it, the
+        evaluation is refused.
     max_rows_per_patient
         A patient with more rows brings so many, drawn afresh, to a step or a noised evaluation.
         It bounds the time that one patient can add.
@@ -143,7 +162,7 @@ class DPClient(NumPyClient):
         noise: str = "local",
         schedule: str = "constant",
         steps_per_round: int = 5,
-        sample_rate: float = 0.2,
+        sample_rate: float = _USUAL_SAMPLE_RATE,
         clipping_norm: float = 3.0,
         learning_rate: float = _USUAL_RATE,
         loss: Loss | None = None,
@@ -153,28 +172,33 @@ class DPClient(NumPyClient):
         held_out: tuple[Any, ...] | None = None,
         personal: Collection[str] = (),
         device: str | torch.device | None = None,
-        evaluation_epsilon: float | None = None,
+        evaluation_epsilon: float | Literal["exact"] | None = None,
         loss_bound: float = 4.0,
         max_rows_per_patient: int = 32,
         optimizer: MakesOptimizer | None = None,
         lr_scheduler: MakesScheduler | None = None,
         trainable_only: bool = False,
         physical_batch_size: int | None = None,
+        batch_size: int | None = None,
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
         self._plan = BudgetSettings(
-            epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule
+            epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule, batch_size
         )
         require_choice("noise", noise, MODES)
+        self._plan.require_round("delta", *["sample_rate", "steps_per_round"] * (noise == "local"))
+        if batch_size is not None and (noise != "local" or sample_rate != _USUAL_SAMPLE_RATE):
+            raise SettingError("batch_size", batch_size, "given in place of a local sample_rate")
         require_positive("clipping_norm", clipping_norm)
         require_positive("learning_rate", learning_rate)
-        self._evaluation_epsilon = epsilon / 2 if evaluation_epsilon is None else evaluation_epsilon
-        require_positive("evaluation_epsilon", self._evaluation_epsilon)
+        if evaluation_epsilon not in (None, EXACT):
+            require_positive("evaluation_epsilon", evaluation_epsilon)
+        self._evaluation_epsilon = evaluation_epsilon
         require_positive("loss_bound", loss_bound)
         self._loss_bound = float(loss_bound)
         require_count("max_rows_per_patient", max_rows_per_patient)
-        self._sampling = Sampling(float(sample_rate), int(max_rows_per_patient))
+        self._most_rows = int(max_rows_per_patient)
         if not isinstance(context, Context):
             raise SettingError("context", type(context).__name__, "the node's flwr Context")
         check_layers(model)
@@ -190,9 +214,8 @@ class DPClient(NumPyClient):
         self._physical_batch_size = physical_batch_size
         self._descent = _descent(model, learning_rate, optimizer, lr_scheduler, context)
         self._weights = Weights(model, personal, context, trainable_only)
-        ledger = (offer and offer.gate.rules.ledger) or Ledger.from_node_config(context.node_config)
-        self._budget = Budget(self._plan, context, ledger, has_ids=patients is not None)
-        self._has_ledger = ledger is not None
+        self._context = context
+        has_ledger = self._gate().rules.ledger is not None
         self._clipping_norm = float(clipping_norm)
         self._device = choose_device(device)
         self._loss = RowLoss(loss)
@@ -201,7 +224,7 @@ class DPClient(NumPyClient):
         self._limit = (
             None
             if max_rounds_per_patient is None
-            else RoundLimit(max_rounds_per_patient, ledger, patients, self._table.count)
+            else RoundLimit(max_rounds_per_patient, has_ledger, patients, self._table.count)
         )
         if not isinstance(held_out, tuple | list | None):
             held_out = (held_out,)
@@ -225,113 +248,172 @@ class DPClient(NumPyClient):
             The new arrays, the site's public size, and its DP settings with the ε spent so far.
             Under distributed or central noise: the arrays as they came, 1, and no metrics.
         """
-        self._table.note()
         if self._noise == "local":
             return self._train_locally(parameters)
-        self._hand_over_sum(parameters)
+        self._take_shared_step(parameters)
         return parameters, 1, {}
 
     def evaluate(
         self, parameters: NDArrays, config: dict[str, Scalar]
     ) -> tuple[float, int, dict[str, Scalar]]:
-        """Give the mean loss on the held-out rows and their number, or weight 0 if there are none.
+        """Give the held-out patients' mean loss and their number, or weight 0 without `held_out`.
 
-        Both are exact, unless the site's `dp-evaluate` is "noised".
+        Both are noised, and the metrics have the run's ε so far. An exact evaluation, which must be
+        asked for, gives the mean over the rows.
         """
-        rows, offer = self._held_out, handoff.current()
-        if offer is not None and offer.gate.rules.evaluate == "noised":
-            return self._evaluate_with_noise(parameters, offer)
+        rows, gate, offer = self._held_out, self._gate(), handoff.current()
+        if gate.rules.evaluate == "refuse":
+            gate.require_allowed("evaluation")
+        if not self._is_exact(gate) and rows is not None:
+            return self._evaluate_with_noise(parameters, rows, gate)
+        if gate.rules.ledger is not None and gate.rules.evaluate == "noised":
+            raise Refusal("no-handler", "DPClient was given no held_out rows")
         if rows is None or not len(rows):
             return 0.0, 0, {}
+        if offer is None:
+            gate.let_out("evaluation", ["loss"])
         rows.note()
         self._weights.load(parameters)
         at_once = self._physical_batch_size or _rows_to_score(rows)
         return *Scorer(self._model, self._loss, self._device, at_once).mean_loss(rows), {}
 
     def _evaluate_with_noise(
-        self, parameters: NDArrays, offer: handoff.Handoff
+        self, parameters: NDArrays, rows: Rows, gate: Gate
     ) -> tuple[float, int, dict[str, Scalar]]:
-        rows, plan, ledger = self._held_out, self._plan, offer.gate.rules.ledger
-        if rows is None or ledger is None:
-            raise Refusal("no-handler", "DPClient was given no held_out rows")
         if self._by_patient and not self._held_out_by_patient:
-            raise Refusal("ledger-unit", "give held_out as (features, labels, patients)")
-        rows.note()
+            raise Refusal("no-patient-ids", "give held_out as (features, labels, patients)")
+        budget, offer = self._budget(gate), handoff.current()
         # The check refuses a model that keeps state, by which one row could move another's loss.
-        at_once = self._checked_clipper(parameters, offer, rows).rows_at_once
-        multiplier, receipt = charge_evaluation(
-            ledger,
-            offer.gate.run,
-            self._evaluation_epsilon,
-            plan.delta,
-            int(plan.rounds),
-            self._held_out_by_patient,
-            reserve=[*offer.reserved, *self._budget.rounds_ahead()],
-        )
+        at_once = self._checked_clipper(parameters, gate, rows).rows_at_once
         scorer = Scorer(self._model, self._loss, self._device, at_once)
-        with fresh_generators(self._device):
-            loss, size = scorer.noised_loss(
-                rows, self._sampling.most_rows, self._loss_bound, multiplier
-            )
-        offer.noised = Noised(Result(size, metrics={offer.task.loss_name: loss}), receipt)
-        return loss, size, {}
+
+        def compute(sums: Sums) -> Result:
+            rows.note()
+            with fresh_generators(self._device):
+                loss, size = scorer.noised_loss(
+                    sums, rows, self._most_rows, self._loss_bound, alone=gate.rules.pin is not None
+                )
+            name = "loss" if offer is None else offer.task.loss_name
+            return Result(size, metrics={name: loss, **self._spent(sums.spent)})
+
+        request = Request(EVALUATE, budget.evaluation_price, self._held_out_by_patient)
+        result = _hand_over(release(gate, request, compute))
+        loss, *_ = result.metrics.values()
+        return cast(float, loss), int(result.weight), _dp_settings(result)
 
     def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        plan, offer = self._plan, handoff.current()
-        require_no_terms(offer)
+        plan, gate = self._plan, self._gate()
+        require_no_terms(handoff.current())
         self._descent.require_unused()
-        if offer is not None:
-            offer.gate.require_noise("local", "patient")
-        clipper = self._checked_clipper(parameters, offer, self._table)
-        kept = self._weights.head
+        gate.require_noise("local", "patient")
+        gate.require_patients(self._by_patient)
+        clipper, budget = self._checked_clipper(parameters, gate, self._table), self._budget(gate)
+        pool, kept = Pool(self._table, self._most_rows, self._limit), self._weights.head
         head = None if kept is None else HeadAccount(kept, self._by_patient)
         if kept is not None:
             kept.require_room()
-        resumes = None if offer is None else offer.task.resumes
-        spending, pool = self._budget.charge_round(self._table, self._limit, resumes)
-        metrics = self._budget.public_metrics(spending)
-        if head is not None:
-            done = spending.rounds
-            head.add_round(plan.events(spending, done - 1, done), self._budget.cost)
-            # A round that fails has been spent too.
-            head.store(self._weights.whole())
-            metrics["dp-epsilon"] = head.epsilon(plan.delta, plan.epsilon)
-        with withheld_errors("training-failed"), fresh_generators(self._device):
-            self._descent.resume((spending.rounds - 1) * int(plan.steps_per_round))
-            size = train_round(
-                clipper,
-                self._descent,
-                pool,
-                self._sampling,
-                steps=int(plan.steps_per_round),
-                noise_multiplier=spending.noise_multiplier,
-                size=spending.size,
-            )
-        self._descent.keep()
-        if head is not None:
-            head.store(self._weights.whole())
-        weight = size if plan.public_size is None else spending.size
-        if offer is not None and offer.gate.rules.ledger is not None:
-            # The gate's own copy, which the app cannot change.
-            result = Result(weight, self._weights.shared(), {**metrics})
-            offer.noised = Noised(result, self._budget.receipt)
-        return list(self._weights.shared().values()), weight, {**metrics}
+        spending = budget.begun()
+        size = spending.size if spending else plan.stated_size or self._noised_size(budget, pool)
 
-    def _hand_over_sum(self, parameters: NDArrays) -> None:
+        def price(run: RunAccount) -> Price:
+            nonlocal spending
+            pool.admit(run.account)
+            price, spending = budget.round_price(run, size)
+            return price
+
+        def compute(sums: Sums) -> Result:
+            assert spending is not None
+            (event,) = sums.paid
+            self._table.note()
+            if head is not None:
+                head.add_round([*plan.count() * (spending.rounds == 1), event], sums.spent)
+                # A round that fails has been spent too.
+                head.store(self._weights.whole())
+            with withheld_errors("training-failed"), fresh_generators(self._device):
+                self._descent.resume((spending.rounds - 1) * event.steps)
+                divisor = train_round(sums, clipper, self._descent, pool, size)
+            self._descent.keep()
+            metrics: Metrics = {
+                **self._spent(sums.spent),
+                "dp-noise-multiplier": event.noise_multiplier,
+                "dp-sample-rate": event.sample_rate,
+                "dp-steps": spending.rounds * event.steps,
+            }
+            if head is not None:
+                head.store(self._weights.whole())
+                metrics["dp-epsilon"] = head.epsilon(plan.delta, plan.epsilon)
+            # The gate's own copy, which the app cannot change.
+            tensors = {} if gate.rules.ledger is None else self._weights.shared()
+            return Result(plan.stated_size or divisor, tensors, metrics)
+
+        result = _hand_over(release(gate, Request(TRAIN, price, self._by_patient), compute))
+        return list(self._weights.shared().values()), int(result.weight), _dp_settings(result)
+
+    def _noised_size(self, budget: Budget, pool: Pool) -> int:
+        if self._plan.public_size is not None:
+            _log.warning("public_size could be an exact count, so a noised one takes its place.")
+
+        def price(run: RunAccount) -> Price:
+            pool.admit(run.account)
+            return budget.count_price(run)
+
+        def compute(sums: Sums) -> bytes:
+            # A size that noise has taken to nearly zero would blow up the step.
+            size = max(pool.noised_size(sums), sums.paid[0].noise_multiplier, 1)
+            return round(size).to_bytes(8)
+
+        request = Request(TRAIN, price, self._by_patient, occasion=budget.count_occasion)
+        return int.from_bytes(release(budget.gate, request, compute).value)
+
+    def _take_shared_step(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
         require_same_order(offer.task.model, self._weights.entries)
-        offer.charge(self._by_patient)
-        clipper = self._checked_clipper(parameters, offer, self._table)
-        pool = self._table if self._limit is None else self._limit.admit_now(self._table)
-        with withheld_errors("training-failed"), fresh_generators(self._device):
-            total = clipper.clipped_sum(self._sampling.draw(pool))
-        offer.clipped_sum = as_descent(self._model, self._weights.entries.values(), total)
+        clipper = self._checked_clipper(parameters, offer.gate, self._table)
+        placing = Placing(self._model, self._weights.entries.values(), offer.task.model)
+        pool, budget = Pool(self._table, self._most_rows, self._limit), self._budget(offer.gate)
+        assert offer.terms is not None
+        weight = budget.shared_weight(planned_rounds(offer.terms, offer.gate.memory))
 
-    def _checked_clipper(
-        self, parameters: NDArrays, offer: handoff.Handoff | None, rows: Rows
-    ) -> Clipper:
+        def also(run: RunAccount, planned: Events) -> None:
+            budget.check_shared_round(run, planned)
+            pool.admit(run.account)
+
+        def draw(sums: Sums) -> Floats:
+            self._table.note()
+            with withheld_errors("training-failed"), fresh_generators(self._device):
+                return pool.noised_sum(sums, clipper, placing, weight)
+
+        offer.noised = release_round(offer, draw, placing.trained, self._by_patient, weight, also)
+
+    def _gate(self) -> Gate:
+        """Return the mod's gate, or without the mod one that remembers in `context.state`."""
+        if (offer := handoff.current()) is not None:
+            return offer.gate
+        context = self._context
+        # Flower carries the state over to the next run of a series.
+        memory = context.state.setdefault(f"flower-secure.dp.{context.run_id}", ConfigRecord())
+        return Gate(read_rules(context, (), 2).site, context.run_id, cast(Memory, memory))
+
+    def _is_exact(self, gate: Gate) -> bool:
+        """Exact figures need the word of the site, or of its app where it has no ledger."""
+        if self._evaluation_epsilon is None:
+            return gate.rules.evaluate == "exact"
+        is_allowed = gate.rules.ledger is None or gate.rules.evaluate == "exact"
+        return self._evaluation_epsilon == EXACT and is_allowed
+
+    def _budget(self, gate: Gate) -> Budget:
+        is_noised = gate.rules.evaluate != "refuse" and not self._is_exact(gate)
+        own = None if self._evaluation_epsilon in (None, EXACT) else float(self._evaluation_epsilon)
+        evaluates = is_noised and self._held_out is not None
+        return Budget(self._plan, gate, self._context.run_id, evaluates, own)
+
+    def _spent(self, events: Events) -> Metrics:
+        delta = float(self._plan.delta)
+        return {"dp-epsilon": spent_epsilon(events, delta), "dp-delta": delta}
+
+    def _checked_clipper(self, parameters: NDArrays, gate: Gate, rows: Rows) -> Clipper:
         self._weights.load(parameters)
-        if offer is not None and offer.gate.rules.ledger is not None:
+        if (offer := handoff.current()) is not None and gate.rules.ledger is not None:
             offer.note_start(self._weights.shared())
         return checked_clipper(
             self._model,
@@ -341,9 +423,19 @@ class DPClient(NumPyClient):
             self._device,
             by_patient=self._by_patient,
             rows_at_once=self._physical_batch_size,
-            has_policy=offer is not None and offer.gate.rules.pin is not None,
-            has_ledger=self._has_ledger,
+            has_policy=gate.rules.pin is not None,
+            has_ledger=gate.rules.ledger is not None,
         )
+
+
+def _hand_over(noised: Noised[Result]) -> Result:
+    if (offer := handoff.current()) is not None:
+        offer.noised = noised
+    return noised.value
+
+
+def _dp_settings(result: Result) -> dict[str, Scalar]:
+    return {name: cast(float, x) for name, x in result.metrics.items() if name in DP_SETTINGS}
 
 
 def _descent(

@@ -2,11 +2,12 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from contextlib import suppress
 from operator import methodcaller
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from flower_secure.clients.dp.calling import call
@@ -17,12 +18,13 @@ from flower_secure.clients.dp.randomness import FullDropout
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.clients.dp.trained import light_copy
 from flower_secure.errors import Refusal
-from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise
-from flower_secure.privacy.ledger import Ledger, Receipt
-from flower_secure.privacy.noise import add_noise
-from flower_secure.sums.messages import EVALUATE
+from flower_secure.sums.release import Floats, Sums
 
 _log = logging.getLogger("flwr.secure")
+
+# A loss is withheld once over this share of the patients, beyond the noise, is not in it whole.
+_MOST_OUTSIDE, _DEVIATIONS = 0.05, 3.5
+_ROUNDING = 1e-6
 
 
 class Scorer:
@@ -47,29 +49,38 @@ class Scorer:
         return (total / divisor, rows.count) if divisor else (0.0, 0)
 
     def noised_loss(
-        self, rows: Rows, most_rows: int, bound: float, multiplier: float
+        self, sums: Sums, rows: Rows, most_rows: int, bound: float, alone: bool
     ) -> tuple[float, int]:
-        """Return the mean of the patients' mean losses, each at most `bound`, and their number.
+        """Return the mean of the patients' mean losses, and their number.
 
-        Both come from one noised sum, to which a patient adds a vector no longer than 1.
+        A patient adds a vector no longer than 1 to one noised sum: their loss as a share of
+        `bound` and the rest of 1, or else a mark that it is above the bound or cannot be had.
+        `alone` gives each a pass of their own, where no other can sway their rounding.
         """
-        rows = rows.select(torch.arange(len(rows)), most_rows)
-        # One at a time: in company, even a patient's rounding could be made to depend on another.
-        # Taking a patient passes over all the rows that they are among, so pieces come first.
-        patients = (each for piece in rows.pieces(self._rows_at_once) for each in piece.pieces(1))
-        with FullDropout():
-            means = np.fromiter(map(self._mean_or_nan, patients), np.float64, len(rows))
-        if np.isnan(means).any():
-            _log.warning(
-                "Some held-out patients count as loss_bound, since they cannot be read, or the "
-                "model or the loss raises or gives NaN on them: run them outside Flower to see why."
+
+        def clipped_total(chosen: NDArray[np.intp]) -> Floats:
+            # Taking a patient passes over all the rows that they are among, so pieces come first.
+            pieces = rows.select(chosen, most_rows).pieces(self._rows_at_once)
+            with FullDropout(), np.errstate(all="ignore"):
+                means = [self._means(piece, alone) for piece in pieces]
+                shares = np.concatenate([np.zeros(0), *means]) / bound
+                inside = shares[(shares > -_ROUNDING) & (shares <= 1)].clip(0)
+                above = (shares > 1).sum()
+            if others := len(shares) - len(inside) - above:
+                _log.warning("Held-out patients whose loss is negative or fails are left out.")
+            return np.array([inside.sum(), (1 - inside).sum(), above, others], np.float64)
+
+        lost, spared, above, others = sums.add(len(rows), clipped_total, 1.0)
+        count = max(1, round(lost + spared + above))
+        if max(above, others) - _DEVIATIONS * sums.paid[0].noise_multiplier > _MOST_OUTSIDE * count:
+            raise Refusal(
+                "loss-out-of-bounds",
+                f"for many held-out patients the loss is not from 0 to loss_bound = {bound:g}, or "
+                "cannot be computed, so their mean would be wrong: raise loss_bound, or run them "
+                "outside Flower to see why",
             )
-        with np.errstate(all="ignore"):
-            shares = np.nan_to_num(means / bound, nan=1).clip(0, 1)
-        lost, spared = add_noise(np.array([shares.sum(), (1 - shares).sum()]), multiplier)
-        count = max(1, round(lost + spared))
         # Left unclamped, so that the sites' weighted mean is that of their sums.
-        return float(bound * lost / count), count
+        return float(bound * (lost + above) / count), count
 
     @torch.no_grad()
     def _outputs(self, batch: Batch) -> object:
@@ -82,39 +93,13 @@ class Scorer:
             self._loss.check_labels(outputs, batch.labels)
         return self._loss(outputs, batch.labels.to(self._device)).double().cpu()
 
-    def _mean_or_nan(self, patient: Rows) -> float:
-        """The weights could be chosen so that one patient's presence decides whether it raises."""
-        try:
-            return float(self._losses(patient.load()).mean())
-        except Exception:
-            return math.nan
-
-
-def charge_evaluation(
-    ledger: Ledger,
-    run_id: int,
-    epsilon: float,
-    delta: float,
-    rounds: int,
-    has_ids: bool,
-    reserve: Sequence[GaussianEvent],
-) -> tuple[float, Receipt]:
-    """Charge one of a run's evaluations, and return its noise multiplier.
-
-    `reserve` is what the run's training has yet to spend, which evaluation must not use up.
-    """
-    event = GaussianEvent(calibrate_noise(epsilon, delta, 1.0, rounds))
-    with ledger.transaction() as account:
-        if len(account.events(run_id, EVALUATE)) >= rounds:
-            detail = f"the run has had the {rounds} evaluations that evaluation_epsilon is for"
-            raise Refusal("budget-spent", detail)
-        receipt = account.charge(
-            run_id,
-            [event],
-            unit="patient",
-            mode="local",
-            purpose=EVALUATE,
-            has_ids=has_ids,
-            reserve=reserve,
-        )
-    return event.noise_multiplier, receipt
+    def _means(self, piece: Rows, alone: bool) -> Floats:
+        """Give each patient's mean loss, or NaN: weights could be chosen so that it raises."""
+        if len(piece) == 1 or not alone:
+            with suppress(Exception):
+                losses = self._losses(piece.load()).numpy()
+                sizes = piece.sizes.numpy()
+                return np.asarray(np.add.reduceat(losses, sizes.cumsum() - sizes) / sizes)
+        if len(piece) == 1:
+            return np.array([math.nan])
+        return np.concatenate([self._means(patient, True) for patient in piece.pieces(1)])

@@ -1,20 +1,21 @@
-"""The client's half of distributed and central noise, which `secure_mod` adds and accounts for."""
+"""The client's half of distributed and central noise, whose terms the round's plan sets."""
 
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
+from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.clients.dp.budget import BudgetSettings
 from flower_secure.clients.dp.trained import trainable
+from flower_secure.encoding.model import Model
 from flower_secure.errors import Refusal
 from flower_secure.sums.handoff import Handoff
+from flower_secure.sums.release import Floats
 
 
 def require_no_terms(handoff: Handoff | None) -> None:
-    """Refuse to add local noise in a round in which the mod would add its own."""
+    """Refuse to add local noise in a round whose plan has noise of its own."""
     if handoff is not None and (terms := handoff.terms) is not None:
         fix = (
             f"give DPClient noise={terms.mode!r}, or remove the strategy's noise"
@@ -30,9 +31,9 @@ def require_no_terms(handoff: Handoff | None) -> None:
 def require_terms(
     handoff: Handoff | None, mode: str, plan: BudgetSettings, clipping_norm: float
 ) -> Handoff:
-    """Refuse unless the mod will add noise that is at least as strict as the client's settings."""
+    """Refuse unless the round has noise that is at least as strict as the client's settings."""
     if handoff is None:
-        raise _mismatch(f"noise={mode!r} is added by the mod: use ClientApp(mods=[secure_mod])")
+        raise _mismatch(f"noise={mode!r} needs the mod: use ClientApp(mods=[secure_mod])")
     if (terms := handoff.terms) is None:
         raise _mismatch(
             f"the round has no noise: set the strategy to {mode} noise, "
@@ -55,7 +56,7 @@ def require_terms(
             raise _mismatch(
                 f"the run's {name} is {theirs} and DPClient allows {most}: lower the strategy's"
             )
-    if handoff.clipped_sum is not None:
+    if handoff.noised is not None:
         raise _mismatch(f"a round of {mode} noise holds one gradient sum: call fit once")
     return handoff
 
@@ -67,19 +68,32 @@ def require_same_order(sent: Collection[str], own: Collection[str]) -> None:
         raise Refusal("model-mismatch", detail)
 
 
-def as_descent(
-    model: nn.Module, entries: Iterable[Tensor], gradient_sum: Tensor
-) -> list[NDArray[Any] | None]:
-    """Negate a flat gradient sum and lay it out as the entries, with None where none belongs."""
-    parameters = trainable(model).values()
-    parts = (-gradient_sum.cpu().double()).split_with_sizes([p.numel() for p in parameters])
-    unplaced = {
-        id(parameter): np.reshape(part.numpy(), tuple(parameter.shape))
-        for parameter, part in zip(parameters, parts, strict=True)
-    }
-    # A tied weight has several entries. Filling two would pass the bound, and the last one is
-    # what load_state_dict keeps.
-    return [unplaced.pop(id(entry), None) for entry in reversed(list(entries))][::-1]
+class Placing:
+    """Lays a flat gradient sum out as a step over the model's entries.
+
+    Attributes
+    ----------
+    trained
+        For each entry, whether it gets a part.
+    """
+
+    def __init__(self, model: nn.Module, entries: Collection[Tensor], sent: Model) -> None:
+        if [entry.numel() for entry in entries] != [tensor.size for tensor in sent.values()]:
+            raise Refusal("model-mismatch", "the global model's tensors are not this model's")
+        starts = list(accumulate((entry.numel() for entry in entries), initial=0))
+        # A tied weight has several entries. Filling two would pass the bound, and the last one is
+        # what load_state_dict keeps.
+        last = {id(entry): at for at, entry in enumerate(entries)}
+        places = [last[id(parameter)] for parameter in trainable(model).values()]
+        self.trained = [at in places for at in range(len(entries))]
+        self._slices, self._size = [slice(starts[at], starts[at + 1]) for at in places], starts[-1]
+
+    def __call__(self, gradient_sum: Floats) -> Floats:
+        """Negate the sum, and put zeros where nothing is trained."""
+        step, at = np.zeros(self._size), 0
+        for place in self._slices:
+            np.negative(gradient_sum[at : (at := at + place.stop - place.start)], out=step[place])
+        return step
 
 
 def _mismatch(detail: str) -> Refusal:

@@ -1,77 +1,108 @@
-"""The steps of DP-SGD: sample, clip, sum, add noise, descend."""
+"""The steps of DP-SGD: who may be sampled, a noised sum of their gradients, and a round."""
 
 import logging
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from flower_secure.clients.dp.clipping import Clipper
 from flower_secure.clients.dp.descent import Descent
+from flower_secure.clients.dp.reading import number_patients
 from flower_secure.clients.dp.rows import Rows
-from flower_secure.privacy.noise import add_noise, poisson_sample
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.account import Account
+from flower_secure.privacy.ledger_account import LedgerAccount
+from flower_secure.privacy.sum_noise import BatchCounts
+from flower_secure.privacy.terms import COUNT_SHARE, GRADIENT_SHARE
+from flower_secure.setting_checks import require_count
+from flower_secure.sums.release import Floats, Sums
 
 _log = logging.getLogger("flwr.secure")
 
-# A step releases one vector, to which a unit adds at most 1 in norm: this much in an entry that
-# counts the batch, and the rest as its gradient. So the accountant's one event covers both.
-_COUNT_SHARE = 0.1
-_GRADIENT_SHARE = math.sqrt(1 - _COUNT_SHARE**2)
-# A size is replaced once the counts exceed this multiple of it by so many of their deviations.
-_TOO_LOW, _DEVIATIONS = 2.0, 3.0
+
+class RoundLimit:
+    """A limit on each patient's rounds in the pool, whether sampled or not."""
+
+    def __init__(
+        self, limit: int, has_ledger: bool, patients: ArrayLike | Tensor | None, rows: int
+    ) -> None:
+        require_count("max_rounds_per_patient", limit)
+        if patients is None:
+            raise SettingError("patients", None, "each row's id under max_rounds_per_patient")
+        if not has_ledger:
+            allowed = "in the node config, to keep max_rounds_per_patient's counts"
+            raise SettingError("dp-ledger", None, allowed)
+        self._limit = limit
+        self._patients = [_as_text(patient) for patient in number_patients(patients, rows)[0]]
+
+    def admit(self, account: Account) -> NDArray[np.intp]:
+        """Count a round, and give the places of the patients who may take part in it."""
+        assert isinstance(account, LedgerAccount)
+        return np.array(account.admit(self._patients, self._limit), np.intp)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """The chance that a unit is in a batch, and the most rows that it then brings."""
+class Pool:
+    """The patients of one round, each of whom brings at most `most_rows` rows to a step."""
 
-    rate: float
-    most_rows: int
+    def __init__(self, table: Rows, most_rows: int, limit: RoundLimit | None) -> None:
+        self._table, self._most_rows, self._limit = table, most_rows, limit
+        self._units = np.arange(len(table))
 
-    def draw(self, table: Rows) -> Rows:
-        """Draw a Poisson sample of units."""
-        return table.select(poisson_sample(len(table), self.rate), self.most_rows)
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def admit(self, account: Account) -> None:
+        """Leave out those who have had their rounds, as part of the round's first charge."""
+        if self._limit is not None:
+            self._units, self._limit = self._limit.admit(account), None
+
+    def noised_size(self, sums: Sums) -> float:
+        """Release the number of patients."""
+        return float(sums.add(len(self), lambda chosen: np.array([float(len(chosen))]), 1.0)[0])
+
+    def noised_sum(
+        self,
+        sums: Sums,
+        clipper: Clipper,
+        lay_out: Callable[[Floats], Floats] = np.asarray,
+        weight: float = 1.0,
+    ) -> Floats:
+        """Release a batch's summed gradients, as `lay_out` places them, and then its count."""
+        bound = clipper.bound / GRADIENT_SHARE
+
+        def clipped_total(chosen: NDArray[np.intp]) -> Floats:
+            batch = self._table.select(self._units[chosen], self._most_rows)
+            gradients = lay_out(clipper.clipped_sum(batch).cpu().double().numpy())
+            total = np.append(gradients, COUNT_SHARE * bound * len(chosen))
+            return total if weight == 1 else weight * total
+
+        return sums.add(len(self), clipped_total, weight * bound)
 
 
-def train_round(
-    clipper: Clipper,
-    descent: Descent,
-    table: Rows,
-    sampling: Sampling,
-    *,
-    steps: int,
-    noise_multiplier: float,
-    size: int,
-) -> int:
+def train_round(sums: Sums, clipper: Clipper, descent: Descent, pool: Pool, size: int) -> int:
     """Move the model's parameters, and the clipper's copies, against noised gradient sums.
 
     `size` is the public stand-in for the number of units. Return it, or the noised count that
     took its place because it was far too low.
     """
-    parameters = descent.parameters
+    (event,), parameters, counts = sums.paid, descent.parameters, BatchCounts()
     starts = [parameter.detach().clone() for parameter in parameters]
-    count_noise, counted = noise_multiplier / _COUNT_SHARE, 0.0
-    for step in range(1, steps + 1):
-        batch = sampling.draw(table)
-        total = clipper.clipped_sum(batch)
-        noised = add_noise(total.cpu().numpy(), noise_multiplier * clipper.bound / _GRADIENT_SHARE)
-        counted += float(add_noise(np.array([float(len(batch))]), count_noise)[0])
-
-        # From here on, only noised values are read.
-        margin = _DEVIATIONS * count_noise * math.sqrt(step)
-        if counted - margin > _TOO_LOW * size * sampling.rate * step:
-            stale, size = size, round(counted / (sampling.rate * step))
-            _shorten(parameters, starts, stale / size)
+    for _ in range(event.steps):
+        noised = pool.noised_sum(sums, clipper)
+        count = noised[-1] * GRADIENT_SHARE / (COUNT_SHARE * clipper.bound)
+        counts.add(count, event.noise_multiplier / COUNT_SHARE, event.sample_rate)
+        if (counted := counts.size(size)) != size:
             _log.warning(
-                "The site's size of %d is far too low, so this round's steps are divided by a "
-                "noised count, %d. Give DPClient a public_size near that.",
-                stale,
+                "The site's size of %d is far too low, so a noised count of %d takes its place.",
                 size,
+                counted,
             )
-        descent.step(torch.from_numpy(noised), sampling.rate * size)
+            _shorten(parameters, starts, size / counted)
+            size = counted
+        descent.step(torch.from_numpy(noised[:-1]), event.sample_rate * size)
         clipper.follow(parameters)
     return size
 
@@ -81,3 +112,17 @@ def _shorten(parameters: Sequence[torch.nn.Parameter], starts: list[Tensor], sha
     """Keep only a share of the way that the round's earlier, overlong steps have gone."""
     for parameter, start in zip(parameters, starts, strict=True):
         parameter.lerp_(start, 1 - share)
+
+
+def _as_text(patient: object) -> str:
+    """Spell 7, 7.0 and "7" alike: a column's type can change when a table gets new rows."""
+    if isinstance(patient, bytes):
+        return patient.decode(errors="backslashreplace")
+    if isinstance(patient, float | np.floating):
+        if not float(patient).is_integer():
+            raise Refusal("bad-data", "patient ids must be whole numbers or strings")
+        return str(int(patient))
+    # Any other object might print as its address, and so be a new patient in each process.
+    if not isinstance(patient, str | int | np.integer):
+        raise Refusal("bad-data", "patient ids must be whole numbers or strings")
+    return str(patient)

@@ -50,7 +50,7 @@ def virtual_rules(programme: Programme, ledgers: Path, site: int, cap: float | N
         ledger=kept_ledger(ledgers, site, cap, protection.epsilon or _USUAL_CAP, protection.delta),
         evaluate="refuse",
         noise=[protection.noise],
-        changed_update="refuse",
+        one_row_per_patient=True,
         exact=[programme.name] * (protection.epsilon is None),
     )
 

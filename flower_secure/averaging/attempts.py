@@ -224,6 +224,7 @@ class Averaging:
                 attempt.vector,
                 total,
                 len(counted),
+                attempt.plan.min_sites,
                 self._options,
                 self._earlier,
                 current.protocol.tolerance,

@@ -5,9 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from flower_secure.averaging.extremes import Scale
-from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.terms import NoiseTerms
-from flower_secure.protocol.messages import Bytes32
+from flower_secure.protocol.messages import Bytes32, SiteId
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import Form, MetricShapes
 
@@ -44,7 +43,8 @@ class Layout(Message):
     carries: bytes = b""
     """Names the round whose held-back values every site adds, if any."""
     noise: NoiseTerms | None = None
-    resumes: Resumption | None = None
+    resumes: SiteId | None = None
+    """The id of the Flower run that began the training, under which all its parts are booked."""
 
     @property
     def has_public_ranges(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flower_secure.averaging.held_back import Holders
-from flower_secure.averaging.noise_grid import central_deviation
+from flower_secure.averaging.noise_grid import central_deviation, share_deviation
 from flower_secure.averaging.options import AveragingOptions
 from flower_secure.averaging.precision import least_scale
 from flower_secure.averaging.vector import Vector
@@ -15,11 +15,12 @@ from flower_secure.encoding import fixed_point
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.encoding.ranges import Magnitudes
 from flower_secure.errors import RoundError
-from flower_secure.privacy.noise import add_noise
-from flower_secure.privacy.sum_noise import SumNoise
+from flower_secure.privacy.sum_noise import BatchCounts, SumNoise
+from flower_secure.privacy.terms import COUNT_SHARE
 from flower_secure.protocol.values import Values
 from flower_secure.sums.messages import TRAIN, Form, Metrics, MetricShape
 from flower_secure.sums.names import parts_of
+from flower_secure.sums.release import add_central_noise
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,14 @@ class EarlierRounds:
     """The form of the model that was sent, and that of the replies, if they differed."""
     velocity: dict[str, Tensor] = field(default_factory=dict)
     """Under momentum, each trained tensor's latest change."""
+    counts: BatchCounts = field(default_factory=BatchCounts)
 
 
 def read_mean(
     vector: Vector,
     opened: Values,
     sites: int,
+    min_sites: int,
     settings: AveragingOptions,
     earlier: EarlierRounds,
     tolerance: float,
@@ -58,7 +61,7 @@ def read_mean(
     if vector.sum_id.purpose != TRAIN:
         return Mean({}, weight, metrics)
     if settings.noise is not None and vector.layout.has_public_ranges:
-        trained = _noised_tensors(vector, total, sites, settings.noise)
+        trained = _noised_tensors(vector, total, sites, min_sites, settings.noise, earlier.counts)
         _check_norm({**vector.model, **trained}, vector.model, settings.max_norm)
         if momentum := getattr(settings.noise, "momentum", 0):
             for name, tensor in trained.items():
@@ -93,20 +96,31 @@ def _check_precision(
 
 
 def _noised_tensors(
-    vector: Vector, total: Integers, sites: int, noise: SumNoise
+    vector: Vector,
+    total: Integers,
+    sites: int,
+    min_sites: int,
+    noise: SumNoise,
+    counts: BatchCounts,
 ) -> dict[str, Tensor]:
-    terms, divisor = noise.terms(vector.sum_id.round), noise.divisor(vector.sum_id.round, sites)
-    tensors = {}
-    for at, (name, start) in enumerate(vector.model.items()):
-        if not total[vector.counts][at]:
-            continue
-        steps: Tensor = total[vector.tensors[at]]
-        if terms.mode == "central":
-            step = vector.layout.ranges[at] / vector.limit
-            deviation = central_deviation(terms, vector.counts.start, step)
-            steps = add_noise(steps.astype(float), deviation / step)
-        tensors[name] = vector.read_tensor(at, start, steps, divisor)
-    return tensors
+    terms, step = noise.terms(vector.sum_id.round), vector.layout.ranges[0] / vector.limit
+    deviation = share_deviation(terms, min_sites) * math.sqrt(sites)
+    if terms.mode == "central":
+        deviation = central_deviation(terms, vector.counts.start + 1, step)
+
+    def noised(steps: Tensor) -> Tensor:
+        is_due = terms.mode == "central"
+        return add_central_noise(steps.astype(float), deviation / step) if is_due else steps
+
+    patient = COUNT_SHARE * terms.bound
+    count = float(noised(total[vector.counts][-1:])[0]) * step / patient
+    counts.add(count, deviation / patient, terms.sample_rate)
+    divisor = noise.divisor(vector.sum_id.round, sites, counts)
+    return {
+        name: vector.read_tensor(at, start, noised(total[vector.tensors[at]]), divisor)
+        for at, (name, start) in enumerate(vector.model.items())
+        if total[vector.counts][at]
+    }
 
 
 def _check_norm(tensors: Model, model: Model, bound: float | None) -> None:

@@ -6,6 +6,7 @@ from flower_secure.encoding.ranges import Scaling, fitting_bits
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.protocol.messages import Plan, site_limit
+from flower_secure.sums.release import site_deviation
 
 # From 16 steps on, a sum of rounded Gaussians depends on the inputs only through their sum.
 # Beyond 2,048, the grid would begin to show the last bits of the floats that noise is made of.
@@ -19,15 +20,13 @@ _ROUNDING_SHARE = 1e-3
 
 def share_deviation(terms: NoiseTerms, min_sites: int) -> float:
     """Return the noise that a site adds: under distributed noise, for the fewest honest ones."""
-    whole = terms.noise_multiplier * terms.clipping_norm
-    if terms.mode == "distributed":
-        return whole / math.sqrt(min_sites - terms.colluders)
-    return whole if terms.mode == "local" else 0.0
+    whole = terms.noise_multiplier * terms.bound
+    return site_deviation(whole, terms.mode, min_sites, terms.colluders)
 
 
 def central_deviation(terms: NoiseTerms, values: int, step: float) -> float:
     """Return the coordinator's noise. Rounding can move each of the values by one more step."""
-    return terms.noise_multiplier * (terms.clipping_norm + math.sqrt(values) * step)
+    return terms.noise_multiplier * (terms.bound + math.sqrt(values) * step)
 
 
 def public_grid(

@@ -1,63 +1,102 @@
-"""A site's training under the noise that a plan calls for: charge, clip, add noise."""
+"""A round of training whose noise the plan sets: `PatientNoise` or `SiteNoise`."""
 
+import json
 import logging
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from flower_secure.averaging.noise_grid import share_deviation
-from flower_secure.averaging.run_account import RunAccount
 from flower_secure.averaging.update import Update
-from flower_secure.encoding.model import Tensor
 from flower_secure.errors import Refusal
-from flower_secure.privacy import noise
+from flower_secure.privacy.account import Events, RunAccount
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.schedule import noise_schedule
 from flower_secure.privacy.terms import NoiseTerms
-from flower_secure.sums.gate import Exact, Gate, Noised
+from flower_secure.protocol.base import Memory
+from flower_secure.sums.bounded.rows import Dense
 from flower_secure.sums.handoff import Handoff
-from flower_secure.sums.task import Result, Task
+from flower_secure.sums.messages import DP_SETTINGS, TRAIN
+from flower_secure.sums.release import Floats, Noised, Price, Request, Sums, release
+from flower_secure.sums.task import Result
 
 _log = logging.getLogger("flwr.secure")
 
 
-def noised_update(gate: Gate, task: Task, account: RunAccount, min_sites: int) -> Noised[Update]:
-    """Run the site's training, and add its share of the noise."""
-    terms = account.terms
+def release_round(
+    offer: Handoff,
+    draw: Callable[[Sums], Floats],
+    trained: Sequence[bool],
+    has_ids: bool | None = None,
+    weight: float = 1.0,
+    also: Callable[[RunAccount, Events], None] = lambda run, planned: None,
+) -> Noised[Update]:
+    """Release the round's one noised sum, as an update.
+
+    `draw` gives all the model's values in order, and for patients their count after them. A site
+    that scales those and their bound by a `weight` under 1 adds the same noise, and so pays less.
+    `also` adds the caller's own entries and checks to the charge, and is given the rounds to come.
+    """
+    terms = offer.terms
+    assert terms is not None
     _check_terms(terms)
-    gate.require_noise(terms.mode, terms.unit, terms.colluders)
-    offer = Handoff(gate, task, terms, account.charge)
-    if terms.unit == "patient":
-        changes = _patients_sum(offer, account)
-    else:
-        account.charge(None)
-        changes = _clipped(_device_update(offer), terms)
-    deviation = share_deviation(terms, min_sites)
-    noised = []
-    for change, start in zip(changes, task.model.values(), strict=True):
-        values = np.zeros(start.size) if change is None else change
-        if terms.mode == "distributed":
-            # The sum's grid must be the only one that a share is rounded to.
-            values = values + deviation * noise.gaussian(start.size)
-        elif terms.mode == "local" and change is not None:
-            values = noise.add_noise(values, deviation)
-        noised.append(values)
-    # The weight and the app's metrics describe the data, and have no noise.
-    trained = tuple(change is not None for change in changes)
-    return Noised(Update(1, account.settings, noised, trained=trained), account.receipt)
+    event, steps = GaussianEvent(terms.noise_multiplier / weight, terms.sample_rate), 0
+
+    def price(run: RunAccount) -> Price:
+        nonlocal steps
+        plan, past = planned_rounds(terms, offer.gate.memory, weight), run.events(TRAIN)
+        run.assume(TRAIN, plan[: run.unseen.rounds])
+        ahead = plan[(steps := run.unseen.rounds + len(past) + 1) :]
+        also(run, [event, *ahead])
+        if spent_epsilon([*run.training(), event], terms.delta) > terms.epsilon:
+            detail = f"another round would pass the run's ε of {terms.epsilon}"
+            raise Refusal("budget-spent", detail + unseen_advice(run))
+        run.expect(ahead)
+        return Price([event], reserve=() if past else ahead)
+
+    def compute(sums: Sums) -> Update:
+        ends = list(accumulate(tensor.size for tensor in offer.task.model.values()))
+        *changes, count = np.split(draw(sums), ends)
+        if terms.mode == "local":
+            changes = [
+                change * is_trained for change, is_trained in zip(changes, trained, strict=True)
+            ]
+        epsilon = spent_epsilon(sums.spent, terms.delta)
+        settings = (epsilon, terms.delta, event.noise_multiplier, terms.sample_rate, steps)
+        metrics = dict(zip(DP_SETTINGS, settings, strict=True))
+        return Update(1, {**metrics}, changes, trained=tuple(trained), count=float(count.sum()))
+
+    request = Request(
+        TRAIN, price, has_ids, terms.mode, terms.unit, terms.colluders, sites=offer.min_sites
+    )
+    return release(offer.gate, request, compute)
 
 
-def _patients_sum(offer: Handoff, account: RunAccount) -> Sequence[Tensor | None]:
-    """Take what `DPClient` clipped. The app's reply is not used."""
-    try:
-        try:
-            offer.run()
-        finally:
-            # Charged in any case, since even how the training fails can depend on the data.
-            account.charge(None)
-        changes = _clipped_sum(offer)
-    except Exception as error:
-        raise offer.gate.failure(error) from None
-    return offer.gate.release(Exact(changes, "changed-update")) if offer.changed_start else changes
+def unseen_advice(run: RunAccount) -> str:
+    """Explain a spent budget of which the account has not seen all."""
+    if not run.unseen.rounds:
+        return ""
+    return (
+        f". This site has no record of the run's first {run.unseen.rounds} rounds, so it counts "
+        "them as spent: with a ledger it would count only its own"
+    )
+
+
+def noised_device_update(offer: Handoff, terms: NoiseTerms) -> Noised[Update]:
+    """Run any app's training, and scale its whole update into the bound.
+
+    Counters and flags are not sent. Nor are the weight and the metrics, which have no noise.
+    """
+    trained = [start.dtype.kind == "f" for start in offer.task.model.values()]
+
+    def clipped_total(_: object) -> Floats:
+        changes = _device_update(offer).changes()
+        whole = np.concatenate(
+            [change * is_sent for change, is_sent in zip(changes, trained, strict=True)]
+        )
+        return Dense(whole[None]).clipped_total(len(whole), np.zeros(1, int), terms.bound)
+
+    return release_round(offer, lambda sums: sums.add(1, clipped_total, terms.bound), trained)
 
 
 def _device_update(offer: Handoff) -> Update:
@@ -79,27 +118,9 @@ def _check_terms(terms: NoiseTerms) -> None:
         raise Refusal("unsafe-noise", "the coordinator knows its sample, which so hides nothing")
 
 
-def _clipped_sum(offer: Handoff) -> Sequence[Tensor | None]:
-    sums, starts = offer.clipped_sum, offer.task.model.values()
-    if (
-        sums is None
-        or len(sums) != len(starts)
-        or any(p is not None and np.size(p) != s.size for p, s in zip(sums, starts, strict=True))
-    ):
-        # The app may have stopped short of DPClient because of its rows.
-        offer.gate.release(Exact(None, "refusal", ["noise-mismatch"]))
-        detail = "the coordinator uses PatientNoise: train with a DPClient of the same noise mode"
-        raise Refusal("noise-mismatch", detail)
-    return [None if part is None else np.ravel(part) for part in sums]
-
-
-def _clipped(update: Update, terms: NoiseTerms) -> Sequence[Tensor | None]:
-    """Scale the whole update into the clipping norm. Counters and flags are not sent."""
-    assert update.starts is not None
-    changes = [
-        change if start.dtype.kind == "f" else None
-        for change, start in zip(update.changes(), update.starts, strict=True)
-    ]
-    norm = math.sqrt(sum(np.square(change).sum() for change in changes if change is not None))
-    factor = min(1.0, terms.clipping_norm / (norm * (1 + 1e-9) or 1))
-    return [None if change is None else change * factor for change in changes]
+def planned_rounds(terms: NoiseTerms, memory: Memory, weight: float = 1.0) -> list[GaussianEvent]:
+    """List each round's release. The site remembers, since each message may get a new process."""
+    settings = terms.epsilon, terms.delta, terms.sample_rate, terms.rounds, 1, terms.schedule
+    if (name := f"noise-planned/{settings}") not in memory:
+        memory[name] = json.dumps(noise_schedule(*settings)).encode()
+    return [GaussianEvent(each / weight, terms.sample_rate) for each in json.loads(memory[name])]

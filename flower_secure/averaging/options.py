@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from flower_secure.averaging.extremes import Scale
 from flower_secure.averaging.layout import LEAST_KEEP
 from flower_secure.errors import SettingError
-from flower_secure.privacy.resumption import Resumption
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.setting_checks import use_python_numbers
 
@@ -21,7 +20,7 @@ class AveragingOptions:
     noise: SumNoise | None = None
     keep: float = 1.0
     max_norm: float | None = None
-    resumes: Resumption | None = None
+    resumes: int | None = None
     scales: tuple[Scale, ...] = ()
     further: bool = False
 

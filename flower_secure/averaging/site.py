@@ -21,7 +21,7 @@ from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol.messages import Plan, SumId
 from flower_secure.sums import relay
 from flower_secure.sums.bounded.site import BoundedWork
-from flower_secure.sums.gate import Exact
+from flower_secure.sums.handoff import Handoff
 from flower_secure.sums.messages import (
     QUERY,
     TRAIN,
@@ -129,8 +129,8 @@ class AveragingWork(Work[Layout]):
             if not isinstance(value := metrics.get(scale.name), int | float) or math.isnan(value):
                 continue
             if scale.name in self.gate.rules.allow:
-                counts = Exact(scale.count(value), "clear", [scale.name])
-                metrics[scale.metric] = self.gate.release(counts)
+                self.gate.let_out("clear", [scale.name])
+                metrics[scale.metric] = scale.count(value)
             else:
                 _log.warning("For the extremes of %r, the site must allow that name.", scale.name)
         return replace(update, metrics=metrics) if self.layout.scales else update
@@ -171,11 +171,11 @@ class AveragingWork(Work[Layout]):
 
         terms, resumes = self.layout.noise, self.layout.resumes
         is_plain = terms is None and self.layout.keep == 1 and self.gate.rules.ledger is None
-        task = replace(self.task, run=timed_run, resumes=resumes, takes_any_form=alone and is_plain)
+        task = replace(self.task, run=timed_run, takes_any_form=alone and is_plain)
         # All parts of a resumed run are booked as one, so that they share its budget.
-        gate = self.gate if resumes is None else replace(self.gate, run=resumes.first_run)
-        update = released_update(gate, task, terms, work_id, min_sites, self.member.memory)
-        return self._with_steps(update)
+        gate = self.gate if resumes is None else replace(self.gate, run=resumes, is_resumed=True)
+        terms = terms if task.purpose == TRAIN else None
+        return self._with_steps(released_update(Handoff(gate, task, terms, min_sites)))
 
 
 SUM_KINDS = (AveragingWork, BoundedWork)

@@ -5,7 +5,7 @@ Two data sets are neighbours when one has a unit (a row, or a patient) that the 
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from decimal import ROUND_FLOOR, Context
 from functools import lru_cache
@@ -23,6 +23,7 @@ LEAST_NOISE = 0.1
 MOST_NOISE = 1e6
 _CALIBRATION_TOLERANCE = 1e-3
 _FLOAT_ROUNDING = 1e-14
+_SAME_EPSILON = 1e-6
 _TEN_DIGITS_DOWN = Context(prec=10, rounding=ROUND_FLOOR)
 
 
@@ -117,6 +118,16 @@ def calibrate_scale(
         middle = math.sqrt(enough * too_little)
         enough, too_little = (middle, too_little) if fits(middle) else (enough, middle)
     return enough
+
+
+def shortfall(events: Sequence[GaussianEvent], epsilon: float, delta: float) -> list[GaussianEvent]:
+    """Give one more release, if these need it to cost at least `epsilon` together."""
+    if not epsilon or spent_epsilon(events, delta) >= epsilon * (1 - _SAME_EPSILON):
+        return []
+    if epsilon > spent_epsilon([GaussianEvent(LEAST_NOISE)], delta):
+        return [GaussianEvent((2 * epsilon) ** -0.5)]  # Such a release costs more than 1/2σ².
+    noise = calibrate_noise(epsilon, delta, 1.0, 1, tuple(events))
+    return [GaussianEvent(noise / (1 + _CALIBRATION_TOLERANCE))]
 
 
 def _as_one(unsampled: list[GaussianEvent]) -> GaussianEvent:

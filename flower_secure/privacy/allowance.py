@@ -1,16 +1,12 @@
 """What one approval lets the coordinator spend. The ledger keeps its account."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from flower_secure.errors import Refusal
+from flower_secure.privacy.account import Account, read_events, write_events
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.protocol.link import APPROVAL_USED, DATA_CHANGED
-
-if TYPE_CHECKING:
-    from flower_secure.privacy.ledger_account import Account
 
 
 @dataclass(frozen=True)
@@ -23,16 +19,16 @@ class Allowance:
     data: str
 
     def spend(
-        self, account: "Account", events: Sequence[GaussianEvent], later: Sequence[GaussianEvent]
+        self, account: Account, events: Sequence[GaussianEvent], later: Sequence[GaussianEvent]
     ) -> None:
         """Count a charge, unless it and those that must follow it pass the approved ε."""
         spent = [*self._spent(account), *events]
         if not spent_epsilon([*spent, *later], self.delta) <= self.epsilon:
             detail = f"this would pass the ε of {self.epsilon:g} that was approved"
             raise Refusal(APPROVAL_USED, detail)
-        account.keep(f"approval/{self.name}/spent", json.dumps([*map(astuple, spent)]).encode())
+        account.keep(f"approval/{self.name}/spent", write_events(spent))
 
-    def hold_to(self, account: "Account", execution: int, *, begins: bool) -> None:
+    def hold_to(self, account: Account, execution: int, *, begins: bool) -> None:
         """Refuse a second execution, or one that began on other rows. `begins` claims this one."""
         claims = {
             f"approval/{self.name}/execution": str(execution),
@@ -48,10 +44,9 @@ class Allowance:
             if begins:
                 account.keep(key, value.encode())
 
-    def is_used(self, account: "Account") -> bool:
+    def is_used(self, account: Account) -> bool:
         """Tell whether anything has been answered under it."""
         return bool(self._spent(account) or account.recall(f"approval/{self.name}/execution"))
 
-    def _spent(self, account: "Account") -> list[GaussianEvent]:
-        kept = account.recall(f"approval/{self.name}/spent") or b"[]"
-        return [GaussianEvent(*event) for event in json.loads(kept)]
+    def _spent(self, account: Account) -> list[GaussianEvent]:
+        return read_events(account.recall(f"approval/{self.name}/spent"))

@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy import ledger_file
+from flower_secure.privacy.account import Events
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.allowance import Allowance
-from flower_secure.privacy.ledger_account import EXACT_KINDS, Account, Receipt
+from flower_secure.privacy.ledger_account import LedgerAccount
 from flower_secure.privacy.ledger_witness import Position, witnessing
 from flower_secure.privacy.terms import UNITS
 from flower_secure.setting_checks import require_choice, require_delta, require_positive
-
-__all__ = ["EXACT_KINDS", "Account", "Ledger", "Receipt"]
 
 
 @dataclass(frozen=True)
@@ -76,35 +75,13 @@ class Ledger:
             cast(str, node_config.get("dp-unit", cls.unit)),
         )
 
-    def charge(
-        self,
-        run_id: int,
-        events: Sequence[GaussianEvent],
-        *,
-        unit: str,
-        mode: str,
-        ahead: Sequence[GaussianEvent] = (),
-        purpose: str = "train",
-        colluders: int = 0,
-        has_ids: bool | None = None,
-        reserve: Sequence[GaussianEvent] = (),
-    ) -> Receipt:
-        """Put a spend on disk, or raise `Refusal` and store nothing. See `Account.charge`."""
+    def charge(self, run_id: int, events: Events, **terms: Any) -> None:
+        """Do as `Account.charge`, in a transaction of its own."""
         with self.transaction() as account:
-            return account.charge(
-                run_id,
-                events,
-                unit=unit,
-                mode=mode,
-                ahead=ahead,
-                purpose=purpose,
-                colluders=colluders,
-                has_ids=has_ids,
-                reserve=reserve,
-            )
+            account.charge(run_id, events, **terms)
 
     def note_exact(self, run_id: int, kind: str, names: Sequence[str] = ()) -> None:
-        """Put on disk that an exact figure leaves the site. See `Account.note_exact`."""
+        """Put on disk that an exact figure leaves the site. See `LedgerAccount`."""
         with self.transaction() as account:
             account.note_exact(run_id, kind, names)
 
@@ -113,10 +90,10 @@ class Ledger:
         if not os.path.lexists(self.path):
             return []
         with ledger_file.reading(self.path) as database:
-            return Account(self, database).events(run_id, purpose)
+            return LedgerAccount(self, database).events(run_id, purpose)
 
     @contextmanager
-    def transaction(self, *, create: bool = True) -> Iterator[Account]:
+    def transaction(self, *, create: bool = True) -> Iterator[LedgerAccount]:
         """Read and write as one step, which other processes wait for. An exception undoes it.
 
         Parameters
@@ -126,12 +103,12 @@ class Ledger:
         """
         if self.witness is None:
             with ledger_file.writing(self.path, create=create) as database:
-                yield Account(self, database)
+                yield LedgerAccount(self, database)
             return
         with witnessing(self.witness, self.path) as witness:
             witness.require_file()
             with ledger_file.writing(self.path, create=create) as database:
                 witness.require_reached(database)
-                yield Account(self, database)
+                yield LedgerAccount(self, database)
                 position = Position.of(database)
             witness.note(position)

@@ -4,11 +4,11 @@ import hashlib
 import json
 import sqlite3
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.account import Account
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import damaged
 from flower_secure.privacy.ledger_names import among, spellings
@@ -23,14 +23,7 @@ if TYPE_CHECKING:
 EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
 
 
-@dataclass(frozen=True)
-class Receipt:
-    """Shows which ledger a release was charged to. It holds once its transaction has ended."""
-
-    ledger: "Ledger"
-
-
-class Account:
+class LedgerAccount(Account):
     """A data set's entries, while the file is locked."""
 
     def __init__(self, ledger: "Ledger", database: sqlite3.Connection) -> None:
@@ -40,7 +33,6 @@ class Account:
         self._name, self._among = self._names[0], among(self._names)
 
     def events(self, run_id: int | None = None, purpose: str | None = None) -> list[GaussianEvent]:
-        """List what has been charged, oldest first: all of it, or for one run or purpose."""
         rows = self._database.execute(
             f"SELECT noise_multiplier, sample_rate, steps FROM events WHERE dataset {self._among} "
             "AND run = coalesce(?, run) AND purpose = coalesce(?, purpose) ORDER BY id",
@@ -55,34 +47,11 @@ class Account:
         *,
         unit: str,
         mode: str,
-        ahead: Sequence[GaussianEvent] = (),
         purpose: str = "train",
         colluders: int = 0,
         has_ids: bool | None = None,
         reserve: Sequence[GaussianEvent] = (),
-    ) -> Receipt:
-        """Add a spend, unless it would pass the cap.
-
-        Parameters
-        ----------
-        run_id, events
-            Who spends, and on which releases.
-        unit
-            "patient" or "site". It must be the ledger's, and that of the data set's first entry.
-        mode
-            Who adds the noise: "local", "distributed" or "central".
-        ahead
-            The rest of the plan. The first charge of a run and purpose is refused unless this fits
-            too, so that no budget goes to a run that cannot finish. It is not stored.
-        purpose
-            "train", "evaluate", or a short name such as "statistics".
-        colluders
-            How many other sites on the coordinator's side the distributed noise allowed for.
-        has_ids
-            True if the spend is per patient id, False if it is per row, None if that is unknown.
-        reserve
-            What must fit beside `events`, on every call. It is not stored.
-        """
+    ) -> None:
         require_choice("unit", unit, UNITS)
         require_choice("mode", mode, MODES)
         require_count("colluders", colluders, least=0)
@@ -91,10 +60,9 @@ class Account:
         if has_ids not in (True, False, None):
             raise SettingError("has_ids", has_ids, "True, False or None")
         self._require_unit(unit)
-        later = [*reserve, *(() if self.events(run_id, purpose) else ahead)]
         if (allowance := self._ledger.allowance) is not None:
-            allowance.spend(self, events, later)
-        self._require_room([*events, *later])
+            allowance.spend(self, events, reserve)
+        self._require_room([*events, *reserve])
         self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
         origin = (self._name, _run_key(run_id), mode, now())
         scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
@@ -105,15 +73,10 @@ class Account:
                 for e in events
             ],
         )
-        return self.receipt()
 
     def open(self) -> None:
         """List the data set with its cap, if it is not listed yet."""
         self._database.execute("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
-
-    def receipt(self) -> Receipt:
-        """Give the receipt for sending again what `recall` gave, which is already paid for."""
-        return Receipt(self._ledger)
 
     def note_exact(self, run_id: int, kind: str, names: Sequence[str] = ()) -> None:
         """Record that an exact figure, which ε does not cover, leaves the site.
@@ -138,7 +101,6 @@ class Account:
         )
 
     def recall(self, key: str) -> bytes | None:
-        """Give what `keep` last stored under a key."""
         row = self._database.execute(
             "SELECT digest, value FROM kept LEFT JOIN kept_values USING (dataset, key) "
             "WHERE dataset = ? AND key = ?",
@@ -152,7 +114,6 @@ class Account:
         return value
 
     def keep(self, key: str, value: bytes) -> None:
-        """Store a noised answer beside its charge, so that it can be sent again as it was."""
         digest = hashlib.sha256(value).digest()
         self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._name, key, digest))
         self._database.execute(
@@ -162,7 +123,6 @@ class Account:
     def progress(
         self, run_id: int, combine: Callable[[list[str]], str] = itemgetter(0)
     ) -> str | None:
-        """Give what `keep_progress` last stored for a run, under all spellings together."""
         rows = self._database.execute(
             f"SELECT progress FROM runs WHERE dataset {self._among} AND run = ? ORDER BY dataset",
             (*self._names, _run_key(run_id)),
@@ -171,7 +131,6 @@ class Account:
         return combine(found) if found else None
 
     def keep_progress(self, run_id: int, progress: str) -> None:
-        """Store how far a run has come, so that a restart does not begin its budget again."""
         run = _run_key(run_id)
         self._database.execute(
             f"DELETE FROM runs WHERE dataset {self._among} AND run = ?", (*self._names, run)

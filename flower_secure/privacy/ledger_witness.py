@@ -59,12 +59,13 @@ class Witness:
                 raise self._refusal("it is an older copy, or another ledger")
 
     def note(self, position: Position) -> None:
-        """Add a line, if the ledger has moved. It does not wait for the disk."""
+        """Add a line, if the ledger has moved."""
         if position != self._seen and (position.spends or position.exact):
             # The break comes first, so that a line that a crash cut short spoils no other.
             line = "\n" + json.dumps({"format": FORMAT, **position._asdict()})
             with _as_refusal(self._path):
                 self._file.write(line.encode())
+                os.fsync(self._file.fileno())
 
     def _positions(self, tail: bytes) -> Iterator[Position]:
         for line in tail.splitlines():

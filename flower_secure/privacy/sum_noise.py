@@ -1,11 +1,13 @@
 """The coordinator's settings for noise that the secure sum takes care of."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 from flower_secure.errors import SettingError
+from flower_secure.privacy.schedule import noise_schedule
 from flower_secure.privacy.terms import NoiseTerms
 from flower_secure.setting_checks import (
     require_choice,
@@ -13,6 +15,33 @@ from flower_secure.setting_checks import (
     require_positive,
     use_python_numbers,
 )
+
+_MOST_PATIENTS = 1 << 18
+# A size is replaced once the counts exceed this multiple of it by so many of their deviations.
+_TOO_LOW, _DEVIATIONS = 2.0, 3.0
+
+
+@dataclass
+class BatchCounts:
+    """The noised counts of the batches of DP-SGD so far, which tell how many patients there are."""
+
+    total: float = 0.0
+    variance: float = 0.0
+    rates: float = 0.0
+
+    def add(self, count: float, deviation: float, sample_rate: float) -> None:
+        """Take in one batch's count."""
+        self.total += count
+        self.variance += deviation**2
+        self.rates += sample_rate
+
+    def size(self, stated: int | None) -> int:
+        """Return the stated size, unless there is none or it is far too low."""
+        counted, deviation = self.total / self.rates, math.sqrt(self.variance) / self.rates
+        if stated is not None and counted - _DEVIATIONS * deviation <= _TOO_LOW * stated:
+            return stated
+        # A size that noise has taken to nearly zero would blow up the step.
+        return round(max(counted, 2 * deviation, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +60,8 @@ class SumNoise:
     clipping_norm
         The most that one unit adds to a sum.
     colluders
-        How many sites may take their shares of distributed noise out again.
+        How many sites may take their shares of distributed noise out again. With 0, ε does not
+        hold against a site that takes part and gets the model.
     schedule
         "constant", "rising" or "falling" noise, for the same total ε.
     """
@@ -41,7 +71,7 @@ class SumNoise:
     rounds: int
     clipping_norm: float
     delta: float = 1e-5
-    colluders: int = 0
+    colluders: int = 1
     schedule: str = "constant"
 
     unit: ClassVar[str]
@@ -58,22 +88,20 @@ class SumNoise:
         """Return what the sites are told in a round."""
         multiplier = self._multipliers[max(0, min(round_number, self.rounds) - 1)]
         fields: dict[str, Any] = {name: getattr(self, name, 1) for name in NoiseTerms.model_fields}
-        return NoiseTerms(**{**fields, "noise_multiplier": multiplier})
+        colluders = self.colluders if self.mode == "distributed" else 0
+        return NoiseTerms(**{**fields, "noise_multiplier": multiplier, "colluders": colluders})
 
     @property
     def most_units(self) -> int:
         """The most units that one site's sum is expected to hold."""
         return 1
 
-    def divisor(self, round_number: int, sites: int) -> float:
+    def divisor(self, round_number: int, sites: int, counts: BatchCounts) -> float:
         """Return what the noised sum is divided by to give the model's change."""
         return sites
 
     @cached_property
     def _multipliers(self) -> tuple[float, ...]:
-        # The accountant loads SciPy, which a strategy without noise does not need.
-        from flower_secure.privacy.schedule import noise_schedule
-
         rate = getattr(self, "sample_rate", 1.0)
         return noise_schedule(self.epsilon, self.delta, rate, self.rounds, schedule=self.schedule)
 
@@ -93,7 +121,8 @@ class PatientNoise(SumNoise):
     Parameters
     ----------
     public_size
-        About how many patients all sites have together: a public figure, never a count.
+        About how many patients all sites have together, if anyone may know. By default, or if it
+        proves far too low, the noised counts that come with the sums take its place.
     sample_rate
         The chance that a patient is in a round's sum.
     learning_rate
@@ -102,7 +131,7 @@ class PatientNoise(SumNoise):
         The share of a round's change that is added to the next. A resumed run starts it again.
     """
 
-    public_size: int
+    public_size: int | None = None
     clipping_norm: float = 3.0
     sample_rate: float = 0.2
     learning_rate: float | Callable[[int], float] = 0.6
@@ -113,7 +142,8 @@ class PatientNoise(SumNoise):
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
-        require_count("public_size", self.public_size)
+        if self.public_size is not None:
+            require_count("public_size", self.public_size)
         if not (isinstance(self.momentum, int | float) and 0 <= self.momentum < 1):
             raise SettingError("momentum", self.momentum, "from 0 to under 1")
         require_positive("learning_rate", self._rate(1))
@@ -122,11 +152,11 @@ class PatientNoise(SumNoise):
     @property
     def most_units(self) -> int:
         """Leave room for a public size that is far too low."""
-        return 4 * self.public_size
+        return max(4 * (self.public_size or 0), _MOST_PATIENTS)
 
-    def divisor(self, round_number: int, sites: int) -> float:
+    def divisor(self, round_number: int, sites: int, counts: BatchCounts) -> float:
         """Return the expected size of the joint batch, over the learning rate."""
-        return self.sample_rate * self.public_size / self._rate(round_number)
+        return self.sample_rate * counts.size(self.public_size) / self._rate(round_number)
 
     def _rate(self, round_number: int) -> float:
         rate = self.learning_rate

@@ -1,5 +1,6 @@
 """The terms of the noise that the mod adds to a round of training."""
 
+import math
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
@@ -12,6 +13,11 @@ UNITS = get_args(Unit)
 Mode = Literal["local", "distributed", "central"]
 MODES = get_args(Mode)
 Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
+
+# A step of DP-SGD releases one vector, to which a patient adds at most 1 in norm: this much in an
+# entry that counts the batch, and the rest as a gradient. So one event covers both.
+COUNT_SHARE = 0.1
+GRADIENT_SHARE = math.sqrt(1 - COUNT_SHARE**2)
 
 
 class NoiseTerms(Message):
@@ -27,3 +33,8 @@ class NoiseTerms(Message):
     colluders: Count
     rounds: Annotated[int, Field(ge=1, le=1_000_000)] = 1
     schedule: Literal["constant", "rising", "falling"] = "constant"
+
+    @property
+    def bound(self) -> float:
+        """The most that one unit moves the sum: a patient's gradient and count, or an update."""
+        return self.clipping_norm / (GRADIENT_SHARE if self.unit == "patient" else 1)

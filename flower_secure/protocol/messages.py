@@ -39,11 +39,21 @@ class SumId(Message):
         return f"{self.run}/{self.series}/{self.purpose}"
 
 
+class EarlierSpend(Message):
+    """The most that a site can have spent in a run so far: its rounds of training, and their ε."""
+
+    rounds: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    epsilon: Annotated[float, Field(ge=0, le=1e12)] = 0.0
+    delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
+
+
 class Hello(Message):
     """Asks a site for its key, and thereby whether it runs the mod."""
 
     roster: bytes = b""
     """The fingerprint of the coordinator's roster, at the pinned level."""
+    earlier: EarlierSpend = EarlierSpend()
+    """For a site that has no account of the run, as after a restart."""
 
 
 class Credentials(Message):

@@ -23,6 +23,8 @@ from flower_secure.protocol.link import (
 from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
 from flower_secure.protocol.sizing import fewest_sites, majority
 from flower_secure.protocol.summing import require_sites
+from flower_secure.sums.history import SpendHistory
+from flower_secure.sums.messages import QUERY, TRAIN
 from flower_secure.sums.report import RoundReport
 from flower_secure.sums.round import Round
 
@@ -115,6 +117,7 @@ class Coordinator:
         self.pinned = protocol.consortium is not None
         self.opened: list[Opened] = []
         """The sums of the latest round."""
+        self.history = SpendHistory()
         self._series: _Series | None = None
 
     def conduct(
@@ -123,7 +126,10 @@ class Coordinator:
         """Set a round up, and yield its exchanges. Return what `sums` does, or raise RoundError."""
         state, cohort, purpose = self._series, call.cohort, call.purpose
         if not state or state.run != call.run or state.last_round.get(purpose, -1) >= call.round:
+            if state and state.run != call.run:
+                self.history = SpendHistory()
             state = self._series = _Series(call.run)
+        self.history.meet(call.online)
         first = purpose not in state.last_round
         state.last_round[purpose] = call.round
         self.opened = []
@@ -195,11 +201,14 @@ class Coordinator:
         Those that have been silent are greeted too, but waited for only if `least` needs them.
         """
         consortium, cohort, purpose = self._protocol.consortium, call.cohort, call.purpose
-        hello = Hello(roster=b"" if consortium is None else consortium.fingerprint)
+        roster = b"" if consortium is None else consortium.fingerprint
         # A consortium's key holders are needed whether or not they were sampled.
         wanted = cohort if consortium is None else link.online
         new = [site for site in wanted if (site, purpose) not in state.greeted]
         silent = [site for site in new if site in link.silent]
+
+        def hellos(sites: Collection[int]) -> dict[int, Hello]:
+            return {site: Hello(roster=roster, earlier=self.history.of(site)) for site in sites}
 
         def meet(identities: Mapping[int, Identity]) -> None:
             for site, identity in identities.items():
@@ -212,11 +221,11 @@ class Coordinator:
             return sum((site, purpose) in state.greeted for site in sites)
 
         if others := [site for site in new if site not in link.silent]:
-            meet((yield from link.ask(dict.fromkeys(others, hello), Identity)))
+            meet((yield from link.ask(hellos(others), Identity)))
         if silent:
             holders_lacking = 0 if consortium is None else consortium.quorum - count(wanted)
             lacking = max(least - count(cohort), holders_lacking)
-            meet((yield from link.probe(dict.fromkeys(silent, hello), Identity, lacking)))
+            meet((yield from link.probe(hellos(silent), Identity, lacking)))
         problems = [
             f"site {site} {_FIXES[link.failures[site]].format(purpose=purpose)}"
             for site in new
@@ -255,6 +264,11 @@ class Coordinator:
         state.greeted = {pair for pair in state.greeted if pair[0] not in stale}
         for site in lost:
             state.directory.pop(site, None)
+        if report.purpose != QUERY:
+            self.history.add_round(
+                {*report.cohort} if report.purpose == TRAIN else (), report.public
+            )
+            report.most_spent = self.history.worst
         counted = set(report.counted)
         report.left_out = {
             site: link.failures.get(site, "unopened")

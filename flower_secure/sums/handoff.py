@@ -1,25 +1,21 @@
-"""What `secure_mod` and the code inside it tell each other, past Flower's records.
-
-Clipped sums and rows that have no noise yet go this way only. Without the mod they have nowhere
-to go.
-"""
+"""What `secure_mod` and the code inside it tell each other, past Flower's records."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.privacy.terms import NoiseTerms
-from flower_secure.sums.gate import Gate, Noised
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.release import Noised
 from flower_secure.sums.task import Result, Task
 
 if TYPE_CHECKING:
-    from flower_secure.privacy.accounting import GaussianEvent
     from flower_secure.sums.bounded.inquiry import Respondent
 
 _log = logging.getLogger("flwr.secure")
@@ -33,18 +29,12 @@ class Handoff:
     ----------
     gate, task
         The site's rules, and what it was asked.
-    terms, charge
-        Set when the mod will add the noise and keep the account. `DPClient` calls `charge` before
-        it reads a row, and says whether it has patient ids.
-    reserved
-        What the run's training has yet to spend under such terms.
+    terms, min_sites
+        The noise that the round's plan calls for, if any, and the fewest sites in its sum.
     has_dp_client
         Set when a `DPClient` is built, whose refusals may reach the coordinator.
-    clipped_sum
-        Set by `DPClient` under terms: minus the sum of the sampled, clipped gradients, in
-        `state_dict` order, with None for a tensor that is not trained.
     noised
-        Set by `DPClient` once it has charged and noised its own training or evaluation.
+        Set by `DPClient` to what it released: under terms an `Update`, and otherwise a `Result`.
     changed_start
         Whether `DPClient` began from other weights than those that were sent.
     respondent
@@ -54,11 +44,9 @@ class Handoff:
     gate: Gate
     task: Task
     terms: NoiseTerms | None = None
-    charge: Callable[[bool | None], object] = lambda has_ids: None
-    reserved: Sequence["GaussianEvent"] = ()
+    min_sites: int = 2
     has_dp_client: bool = False
-    clipped_sum: Sequence[Tensor | None] | None = None
-    noised: Noised[Result] | None = None
+    noised: Noised[Any] | None = None
     changed_start: bool = False
     respondent: "Respondent | None" = None
 
@@ -71,8 +59,7 @@ class Handoff:
             with offering(self):
                 return self.task.run()
         except Exception:
-            handed = (self.clipped_sum, self.noised, self.respondent)
-            if self.gate.rules.ledger is None or all(work is None for work in handed):
+            if self.gate.rules.ledger is None or (self.noised, self.respondent) == (None, None):
                 raise
             _log.exception("The app failed after its work was done, which is sent all the same.")
             return None

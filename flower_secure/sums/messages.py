@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
+from flower_secure.privacy.account import EVALUATE as EVALUATE
+from flower_secure.privacy.account import TRAIN as TRAIN
 from flower_secure.protocol.messages import Identity, Plan, Share, SiteId, SumId
 from flower_secure.protocol.wire import Blob, Message
 
-TRAIN = "train"
-EVALUATE = "evaluate"
 QUERY = "query"
 MAX_METRICS = 4096
 MAX_METRIC_LENGTH = 1 << 16

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from flower_secure.protocol.messages import EarlierSpend
+
 
 @dataclass
 class RoundReport:
@@ -42,6 +44,8 @@ class RoundReport:
     traffic
         All sites' bytes "up" and "down", by phase. "train" has the exchanges that carry the model
         and the contributions, "setup" those before them, and "open" those after.
+    most_spent
+        The highest `epsilon`, with its `delta`, that any site has reported in the run.
     """
 
     round: int
@@ -61,6 +65,7 @@ class RoundReport:
     public: dict[int, dict[str, float]] = field(default_factory=dict)
     shared: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     traffic: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    most_spent: EarlierSpend = field(default_factory=EarlierSpend)
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that a strategy adds to the round's metrics."""
@@ -74,7 +79,10 @@ class RoundReport:
         }
         if self.purpose == "train" and self.model_bytes and self.counted:
             figures["secure-expansion"] = up / len(self.counted) / self.model_bytes
-        for name in ("dp-epsilon", "dp-delta"):
+        # The site that has spent the most may have missed this round.
+        most = self.most_spent
+        earlier = {"dp-epsilon": most.epsilon, "dp-delta": most.delta if most.epsilon else 0.0}
+        for name, least in earlier.items():
             if values := [site[name] for site in self.public.values() if name in site]:
-                figures[name] = max(values)
+                figures[name] = max(*values, least)
         return figures

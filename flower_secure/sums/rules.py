@@ -1,22 +1,18 @@
 """What a site insists on. It comes from the site's own code, node config and policy only."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
 
 from flower_secure.errors import SettingError
+from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.terms import MODES, UNITS
 from flower_secure.protocol.pinning import Pin
 from flower_secure.setting_checks import require_choice, require_count
 
-if TYPE_CHECKING:
-    from flower_secure.privacy.ledger import Ledger
-
 Evaluation = Literal["noised", "exact", "refuse"]
 ChangedUpdate = Literal["refuse", "allow"]
 
-# The keys that only a site with a ledger reads. Elsewhere they may be an app's own.
-GATE_KEYS = ("dp-evaluate", "dp-noise", "dp-changed-update", "dp-exact")
 MOST_REPLY_SECONDS = 86_400
 
 
@@ -30,10 +26,8 @@ class SiteRules:
         The only metrics and analyses that may go into a sum, or None for any.
     allow
         The names of records and message types that may leave in clear.
-    evaluate, noise, changed_update
-        The `dp-` keys of these names, or None where the site has not said.
-    exact
-        The analyses that may be answered without noise.
+    evaluate, noise, changed_update, exact, one_row_per_patient
+        The `dp-` keys of these names, which docs/explanation/gate.md explains.
     compression
         Whether the site may send part of an update, and hold back the rest.
     reply_seconds
@@ -43,14 +37,15 @@ class SiteRules:
     min_sites: int = 2
     colluders: int = 0
     trusts_coordinator: bool = False
-    ledger: "Ledger | None" = None
+    ledger: Ledger | None = None
     pin: Pin | None = None
     metrics: Collection[str] | None = None
     allow: Collection[str] = ()
-    evaluate: Evaluation | None = None
-    noise: Collection[str] | None = None
-    changed_update: ChangedUpdate | None = None
+    evaluate: Evaluation = "noised"
+    noise: Collection[str] = ("local",)
+    changed_update: ChangedUpdate = "refuse"
     exact: Collection[str] = ()
+    one_row_per_patient: bool = False
     compression: bool = True
     reply_seconds: float = 0.0
 
@@ -61,36 +56,39 @@ class SiteRules:
 
     @classmethod
     def from_node_config(cls, config: Mapping[str, Any]) -> Self:
-        """Read the `dp-` keys."""
-        trusts = config.get("dp-trust-coordinator", False)
-        if type(trusts) is not bool:
-            raise SettingError("dp-trust-coordinator", trusts, "true or false")
-        require_count("dp-colluders", colluders := config.get("dp-colluders", 0), least=0)
+        """Read the `dp-` keys. An absent one has its strictest value."""
+        ledger = Ledger.from_node_config(config)
         require_choice("dp-unit", config.get("dp-unit", UNITS[0]), UNITS)
-        rules = cls(colluders=colluders, trusts_coordinator=trusts)
-        if "dp-ledger" not in config and "dp-epsilon-cap" not in config:
-            _require_no_gate(config)
-            return rules
-        # The accountant loads SciPy, which a site without a ledger does not need.
-        from flower_secure.privacy.ledger import Ledger
-
-        return replace(rules, ledger=Ledger.from_node_config(config), **_read_gate(config))
-
-    def beside(self, config: Mapping[str, Any]) -> Self:
-        """Complete a policy's rules from the node config, which may not contradict them."""
-        stated = self.dp_keys()
-        given = {**config, **{key: listed(config[key]) for key in _LISTS if key in config}}
-        for key, value in stated.items():
-            if given.get(key, value) != value:
-                allowed = f"left out, since the policy sets it to {value!r}"
-                raise SettingError(key, config[key], allowed)
-        return replace(self, **_read_gate(config))
+        colluders = config.get("dp-colluders", 0 if ledger is None else 1)
+        require_count("dp-colluders", colluders, least=0)
+        evaluate = config.get("dp-evaluate", cls.evaluate)
+        require_choice("dp-evaluate", evaluate, get_args(Evaluation))
+        changed = config.get("dp-changed-update", cls.changed_update)
+        require_choice("dp-changed-update", changed, get_args(ChangedUpdate))
+        noise = listed(config.get("dp-noise", "local"))
+        if not noise or not set(noise) <= set(MODES):
+            allowed = f"one or more of {', '.join(MODES)}, with commas between them"
+            raise SettingError("dp-noise", config["dp-noise"], allowed)
+        for key in ("dp-evaluate", "dp-changed-update", "dp-noise", "dp-exact"):
+            # A rule that nothing would enforce must not pass for one.
+            if ledger is None and config.get(key) not in (None, "exact", "allow"):
+                raise SettingError(key, config[key], "given together with dp-ledger")
+        return cls(
+            colluders=colluders,
+            trusts_coordinator=flag(config, "dp-trust-coordinator"),
+            ledger=ledger,
+            evaluate=evaluate,
+            noise=noise,
+            changed_update=changed,
+            exact=listed(config.get("dp-exact", "")),
+            one_row_per_patient=flag(config, "dp-one-row-per-patient"),
+        )
 
     def dp_keys(self) -> dict[str, Any]:
-        """Name the rules of a site with a ledger, for people to read and to compare."""
+        """Write the rules of a site with a ledger as a node config."""
         if (ledger := self.ledger) is None:
             return {}
-        keys = {
+        return {
             "dp-ledger": str(ledger.path),
             "dp-dataset": ledger.dataset,
             "dp-epsilon-cap": ledger.cap,
@@ -99,14 +97,11 @@ class SiteRules:
             "dp-colluders": self.colluders,
             "dp-trust-coordinator": self.trusts_coordinator,
             "dp-evaluate": self.evaluate,
-            "dp-noise": None if self.noise is None else sorted(self.noise),
+            "dp-noise": ",".join(sorted(self.noise)),
             "dp-changed-update": self.changed_update,
-            "dp-exact": sorted(self.exact),
+            "dp-exact": ",".join(sorted(self.exact)),
+            "dp-one-row-per-patient": self.one_row_per_patient,
         }
-        return {key: value for key, value in keys.items() if value is not None}
-
-
-_LISTS = ("dp-noise", "dp-exact")
 
 
 def listed(value: object) -> list[str]:
@@ -114,24 +109,8 @@ def listed(value: object) -> list[str]:
     return sorted({name.strip() for name in str(value).split(",")} - {""})
 
 
-def _read_gate(config: Mapping[str, Any]) -> dict[str, Any]:
-    rules: dict[str, Any] = {}
-    for key, choices in (("dp-evaluate", Evaluation), ("dp-changed-update", ChangedUpdate)):
-        if key in config:
-            require_choice(key, config[key], get_args(choices))
-            rules[key.removeprefix("dp-").replace("-", "_")] = config[key]
-    if "dp-noise" in config:
-        rules["noise"] = listed(config["dp-noise"])
-        if not set(rules["noise"]) or not set(rules["noise"]) <= set(MODES):
-            allowed = f"one or more of {', '.join(MODES)}, with commas between them"
-            raise SettingError("dp-noise", config["dp-noise"], allowed)
-    if "dp-exact" in config:
-        rules["exact"] = listed(config["dp-exact"])
-    return rules
-
-
-def _require_no_gate(config: Mapping[str, Any]) -> None:
-    """A strict value that nothing would enforce must not pass for a rule."""
-    for key in ("dp-evaluate", "dp-changed-update"):
-        if config.get(key) in ("noised", "refuse"):
-            raise SettingError(key, config[key], "given together with dp-ledger")
+def flag(config: Mapping[str, Any], key: str, default: bool = False) -> bool:
+    """Read a node config's true or false."""
+    if type(value := config.get(key, default)) is not bool:
+        raise SettingError(key, value, "true or false")
+    return value

@@ -58,7 +58,7 @@ class Site:
         kinds: Sequence[type[Work[Any]]],
     ) -> None:
         self._member = Member(run, site, memory, rules.min_sites, rules.pin)
-        self._gate = Gate(rules, run)
+        self._gate = Gate(rules, run, memory)
         self._kinds = {kind.layout_type: kind for kind in kinds}
 
     def handle(self, frame: Frame, task: Task) -> bytes:
@@ -88,9 +88,7 @@ class Site:
     def _answer(self, request: Message, task: Task) -> Message:
         member = self._member
         if isinstance(request, Hello):
-            if "greeted" not in member.memory:
-                member.memory["greeted"] = b""
-                self._gate.warn_of_defaults()
+            self._gate.note_earlier(request.earlier)
             return member.greet(request)
         if isinstance(request, Contribute):
             return self._work(request.plan.layout, task).contribute(request)

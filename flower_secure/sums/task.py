@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from flower_secure.encoding.model import Model
-from flower_secure.privacy.resumption import Resumption
 from flower_secure.sums.messages import Metrics
 
 
@@ -30,6 +29,5 @@ class Task:
     """A hash of all that came with the model."""
     loss_name: str = "loss"
     """The metric in which the coordinator expects an evaluation's loss."""
-    resumes: Resumption | None = None
     takes_any_form: bool = False
     """Whether the result may have other tensors than the model."""

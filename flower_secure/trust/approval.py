@@ -138,7 +138,7 @@ class Approval(Document):
         return replace(
             rules,
             ledger=replace(rules.ledger, allowance=self.allowance),
-            noise=modes if rules.noise is None else modes & {*rules.noise},
+            noise=modes & {*rules.noise},
             colluders=max(rules.colluders, self.terms.colluders),
             min_sites=max(rules.min_sites, self.terms.min_sites),
             # The site was told that only noised figures leave.

@@ -1,14 +1,16 @@
 """What a site demands of a consortium's runs. It is read for each message, and unlocks lazily."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError, SettingError
 from flower_secure.protocol.pinning import Pin
-from flower_secure.sums.rules import SiteRules
+from flower_secure.sums.rules import SiteRules, listed
 from flower_secure.trust import journal
 from flower_secure.trust.ceremony import open_share
 from flower_secure.trust.documents import read
@@ -78,7 +80,7 @@ class Policy:
         self._check_role()
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
-        self.dp = self._required_dp()
+        self.dp = None if written.dp is None else self.dp_rules({})
         self.reply_seconds = written.reply_seconds
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
@@ -146,22 +148,25 @@ class Policy:
             allowed = f"at most {len(full)}, the number of full members"
             raise SettingError("min-sites", self.min_sites, allowed)
 
-    def _required_dp(self) -> SiteRules | None:
-        if (dp := self._written.dp) is None:
-            return None
-        # The accountant loads SciPy, which a site without a ledger does not need.
-        from flower_secure.privacy.ledger import Ledger
-
-        colluders = self.consortium.colluders
-        return SiteRules(
-            ledger=Ledger(self._beside(dp.ledger), dp.dataset, dp.epsilon_cap, dp.delta, dp.unit),
-            colluders=_at_least("dp.colluders", dp.colluders, colluders, "the policy's"),
-            trusts_coordinator=dp.trust_coordinator,
-            evaluate=dp.evaluate,
-            noise=dp.noise,
-            changed_update=dp.changed_update,
-            exact=dp.exact,
-        )
+    def dp_rules(self, node_config: Mapping[str, Any]) -> SiteRules:
+        """Read the `[dp]` table as `dp-` keys. The node config may add keys, but change none."""
+        if (table := self._written.dp) is None:
+            return SiteRules.from_node_config(node_config)
+        written = table.model_dump(by_alias=True, exclude_unset=True)
+        written["ledger"] = str(self._beside(table.ledger))
+        keys = {f"dp-{key}": value for key, value in written.items()}
+        for key in keys.keys() & node_config.keys():
+            is_list = isinstance(keys[key], list)
+            if (sorted(keys[key]) if is_list else keys[key]) != (
+                listed(node_config[key]) if is_list else node_config[key]
+            ):
+                allowed = f"left out, since the policy sets it to {keys[key]!r}"
+                raise SettingError(key, node_config[key], allowed)
+        keys = {key: ",".join(x) if isinstance(x, list) else x for key, x in keys.items()}
+        least = self.consortium.colluders
+        rules = SiteRules.from_node_config({"dp-colluders": max(1, least), **node_config, **keys})
+        _at_least("dp.colluders", rules.colluders, least, "the policy's")
+        return rules
 
     def _beside(self, name: str) -> Path:
         return self.path.parent / name

@@ -36,9 +36,10 @@ class DPTable(_Table):
     unit: Unit = "patient"
     colluders: int | None = None
     trust_coordinator: bool = False
-    evaluate: Evaluation | None = None
-    noise: Annotated[list[Mode], Field(min_length=1)] | None = None
-    changed_update: ChangedUpdate | None = None
+    evaluate: Evaluation = "noised"
+    noise: Annotated[list[Mode], Field(min_length=1)] = ["local"]  # noqa: RUF012
+    changed_update: ChangedUpdate = "refuse"
+    one_row_per_patient: bool = False
     exact: list[_Text] = Field(default_factory=list)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.clients.dp.budget import BudgetSettings
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
@@ -89,7 +89,8 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-trust-coordinator": settings.noise == "central",
         "dp-noise": settings.noise,
         "dp-evaluate": "refuse",
-        "dp-changed-update": "refuse",
+        "dp-colluders": settings.colluders,
+        "dp-one-row-per-patient": True,
     }
 
 
@@ -105,7 +106,7 @@ def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
         rate = 1.0
     elif settings.noise == "local":
         plan = BudgetSettings(epsilon, delta, rounds, recipe.steps_per_round, rate, None, schedule)
-        return plan.events(plan.begin(units=0), 0, rounds)
+        return [*plan.count(), *plan.events(plan.calibrate(1))]
     multipliers = noise_schedule(epsilon, delta, rate, rounds, schedule=schedule)
     return [GaussianEvent(multiplier, rate) for multiplier in multipliers]
 

@@ -79,8 +79,7 @@ class StudyRun:
         if (folder := self.settings.ledger) in (None, NO_LEDGER):
             return {}
         rules = virtual_rules(self.load()[0], Path(str(folder)), site, self.settings.ledger_cap)
-        keys = rules.dp_keys().items()
-        return {key: ",".join(value) if isinstance(value, list) else value for key, value in keys}
+        return rules.dp_keys()
 
 
 def coordinate_study(grid: Grid, run: StudyRun, nodes: int) -> None:

@@ -130,7 +130,8 @@ def test_the_ledgers_are_charged_and_end_the_questions(sites, tmp_path):
 @pytest.fixture
 def ledgers(tmp_path):
     def config(site):
-        return {"dp-ledger": str(tmp_path / f"{site}.db"), "dp-dataset": "a", "dp-epsilon-cap": 1}
+        keys = {"dp-dataset": "a", "dp-epsilon-cap": 1, "dp-noise": "local, distributed"}
+        return {"dp-ledger": str(tmp_path / f"{site}.db"), **keys}
 
     return config
 
@@ -228,7 +229,7 @@ def test_a_new_analysis_is_one_class_and_one_registration(sites, patients, monke
         return ask_agenda(SecretShareStrategy(), grid, Programme(agenda, SCHEMA))["age"]
 
     assert ask(LocalGrid(app, 3)) == pytest.approx(patients.age.var())
-    ask(LocalGrid(app, 3, ledgers), epsilon=1.0, noise="distributed")
+    ask(LocalGrid(app, 3, ledgers), epsilon=1.0, noise="distributed", colluders=1)
     assert 0.99 < spent_epsilon(Ledger.from_node_config(ledgers(0)).events(), 1e-5) <= 1
     for name in ("variance", "statistics"):
         with pytest.raises(RoundError, match="3 × not-allowed"):

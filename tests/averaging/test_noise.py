@@ -1,14 +1,17 @@
 """The noise in the opened sum is at least what was accounted for."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from flower_secure.averaging.layout import Layout
+from flower_secure.averaging.noising import release_round
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.terms import COUNT_SHARE, MODES
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import PatientNoise, SiteNoise
@@ -31,12 +34,21 @@ def patient_noise(mode, **settings):
 
 
 class Hospitals(Federation):
-    """Hands each site's change over as DPClient does."""
+    """Releases each site's change as DPClient does its gradients, from `patients` patients."""
+
+    patients = 0
 
     def work(self, site):
-        result = super().work(site)
-        handoff.current().clipped_sum = list(result.tensors.values())
-        return result
+        (change,), offer = super().work(site).tensors.values(), handoff.current()
+        bound = offer.terms.bound
+
+        def total(chosen):
+            return np.append(change, COUNT_SHARE * bound * len(chosen))
+
+        offer.noised = release_round(
+            offer, lambda sums: sums.add(self.patients, total, bound), [True], True
+        )
+        return Result(1)
 
 
 def zeros(size=4):
@@ -52,8 +64,8 @@ def zeros(size=4):
         site_noise("local"),
         site_noise("distributed"),
         site_noise("central"),
+        patient_noise("distributed", colluders=0),
         patient_noise("distributed"),
-        patient_noise("distributed", colluders=1),
         patient_noise("central"),
     ],
     ids=lambda noise: f"{noise.unit}-{noise.mode}-{noise.colluders}",
@@ -66,7 +78,9 @@ def test_the_opened_sum_has_the_accounted_noise(protocol, size, lost, noise):
     total = mean.tensors["w"] * (sites if noise.unit == "site" else 1)
     settings = federation.report.public[5]
     shares = {"local": sites, "central": 1, "distributed": sites / (3 - noise.colluders)}
-    expected = settings["dp-noise-multiplier"] * NORM * math.sqrt(shares[noise.mode])
+    expected = (
+        settings["dp-noise-multiplier"] * noise.terms(1).bound * math.sqrt(shares[noise.mode])
+    )
     assert total.std() == pytest.approx(expected, rel=6 / math.sqrt(2 * size))
     assert np.mean(np.abs(total) > 2 * expected) == pytest.approx(0.0455, abs=1.3 / math.sqrt(size))
     event = GaussianEvent(settings["dp-noise-multiplier"], settings["dp-sample-rate"], 3)
@@ -85,14 +99,14 @@ def test_few_bits_keep_the_distributed_noise(settings):
 def test_central_noise_covers_the_rounding(monkeypatch):
     asked = []
     monkeypatch.setattr(
-        "flower_secure.averaging.mean.add_noise", lambda x, spread: asked.append(spread) or x
+        "flower_secure.privacy.noise.add_noise", lambda x, spread: asked.append(spread) or x
     )
     federation = Hospitals("secret-share", noise=patient_noise("central"))
     federation.average(*zeros(10_000))
     plan = federation.requests(Contribute)[0][1].plan
     layout = wire.decode(plan.layout, Layout)
-    sensitivity = NORM * plan.limit / layout.ranges[0] + 100
-    assert asked == [pytest.approx(layout.noise.noise_multiplier * sensitivity, rel=1e-12)]
+    sensitivity = layout.noise.bound * plan.limit / layout.ranges[0] + math.sqrt(10_001)
+    assert asked == [pytest.approx(layout.noise.noise_multiplier * sensitivity, rel=1e-12)] * 2
 
 
 @pytest.mark.parametrize("mode", ["local", "distributed", "central"])
@@ -160,7 +174,7 @@ def with_ledgers(folder, noise, cap=3, **rules):
     federation = Federation("secret-share", noise=noise)
     for site in range(1, 6):
         ledger = Ledger(folder / f"{site}.db", "a", cap, unit=unit)
-        federation.rules[site] = SiteRules(ledger=ledger, **rules)
+        federation.rules[site] = SiteRules(ledger=ledger, noise=MODES, **rules)
     return federation
 
 
@@ -182,7 +196,7 @@ def test_with_a_ledger_a_restart_does_not_reset_the_runs_budget(tmp_path):
         (None, {}, "noise-required"),
         (site_noise("central"), {}, "unsafe-noise"),
         (patient_noise("central"), {}, "unsafe-noise"),
-        (site_noise("distributed"), {"colluders": 1}, "unsafe-noise"),
+        (site_noise("distributed"), {"colluders": 2}, "unsafe-noise"),
         (site_noise("local"), {"unit": "patient"}, "ledger-unit"),
     ],
 )
@@ -228,13 +242,6 @@ def test_with_a_ledger_how_a_devices_training_fails_does_not_show(tmp_path):
         with_ledgers(tmp_path, None).average(*failing_round())
 
 
-def test_a_round_that_fails_after_seeing_patients_is_charged(tmp_path):
-    federation = with_ledgers(tmp_path, patient_noise("distributed"))
-    with pytest.raises(RoundError):
-        federation.average(*failing_round())
-    assert len(Ledger(tmp_path / "1.db", "a", 3).events()) == 1
-
-
 def test_a_cohort_that_shrinks_to_the_colluders_loses_only_its_round():
     federation, (model, results) = (
         Federation("secret-share", noise=site_noise("distributed", colluders=2)),
@@ -245,7 +252,10 @@ def test_a_cohort_that_shrinks_to_the_colluders_loses_only_its_round():
         federation.average(model, results[:2])
 
 
-def test_a_clipped_sum_of_other_sizes_than_the_models_is_refused():
-    results = [Result(1, {"w": np.zeros(1)})] * 5
-    with pytest.raises(RoundError, match="5 × noise-mismatch"):
-        Hospitals("secret-share", noise=patient_noise("distributed")).average(zeros()[0], results)
+@pytest.mark.parametrize("mode", ["distributed", "central"])
+@pytest.mark.parametrize(("stated", "divisor"), [(None, 40_000), (50, 40_000), (30_000, 30_000)])
+def test_the_noised_count_takes_the_place_of_a_size_that_is_far_too_low(mode, stated, divisor):
+    federation = Hospitals("secret-share", noise=replace(patient_noise(mode), public_size=stated))
+    federation.patients, model = 8000, zeros()[0]
+    mean = federation.average(model, [Result(1, {"w": np.full(4, 2000.0)})] * 5)
+    assert mean.tensors["w"] == pytest.approx(10_000 / (0.25 * divisor), rel=0.05)

@@ -36,7 +36,7 @@ from tests.pinned_grid import (
 
 either_api = pytest.mark.parametrize("run", [under_message_api, under_legacy_api])
 either_protocol = pytest.mark.parametrize("scheme", ["secret-share", "packed"])
-DP = {"ledger": "ledger.db", "dataset": "ward", "epsilon-cap": 1.5}
+DP = {"ledger": "ledger.db", "dataset": "ward", "epsilon-cap": 1.5, "one-row-per-patient": True}
 
 
 @either_api

@@ -47,19 +47,10 @@ def test_the_cap_holds_across_runs_and_a_refusal_stores_nothing(ledger):
     assert (ledger.events(), ledger.events(2), ledger.events(3)) == ([SPEND] * 2, [SPEND], [])
 
 
-def test_a_run_that_cannot_finish_is_refused_at_its_start(ledger):
-    with pytest.raises(Refusal, match="budget-spent"):
-        charge(ledger, ahead=[SPEND] * 2)
-    charge(ledger, ahead=[SPEND])
-    assert ledger.events() == [SPEND]
-
-
-def test_each_purpose_has_its_own_events_and_its_own_first_charge(ledger):
+def test_each_purpose_has_its_own_events(ledger):
     small = GaussianEvent(50.0)
-    assert charge(ledger).ledger == ledger
-    charge(ledger, event=small, ahead=[SPEND] * 2)
-    with pytest.raises(Refusal, match="budget-spent"):
-        charge(ledger, event=small, purpose="evaluate", ahead=[SPEND] * 2)
+    charge(ledger)
+    charge(ledger, event=small)
     for run_id in (1, 2):
         charge(ledger, run_id, small, purpose="evaluate")
     assert ledger.events(1, "train") == [SPEND, small]

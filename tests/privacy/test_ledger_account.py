@@ -78,7 +78,6 @@ def test_an_answer_is_kept_for_its_data_set_and_only_with_its_charge(ledger):
         answer(b"not paid for")
     with ledger.transaction() as account:
         assert (account.recall("step"), account.recall("other")) == (ANSWER, None)
-        assert account.receipt().ledger == ledger
     with replace(ledger, dataset="lab").transaction() as account:
         assert account.recall("step") is None
 

@@ -8,16 +8,16 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from flwr.app import Context, RecordDict
 
-from flower_secure.clients.dp.budget import Budget
-from flower_secure.clients.dp.budget_settings import BudgetSettings
+from flower_secure.clients.dp.budget import Budget, BudgetSettings
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_schema import digest
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.privacy.ledger_wording import describe
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.rules import SiteRules
 
 SPEND = GaussianEvent(4.0)
 NAME = "Süd ward"
@@ -85,17 +85,18 @@ def test_the_spellings_in_an_old_ledger_add_up(tmp_path):
 
 
 def test_so_do_the_rounds_of_a_run(tmp_path):
-    plan, context = (
-        BudgetSettings(1.0, 1e-5, 4, 1, 1.0, 5, "constant"),
-        Context(9, 1, {}, RecordDict(), {}),
-    )
-    Budget(plan, context, first := Ledger(tmp_path / "a", "a", 9.0), False).charge_round([], None)
+    def take_round(ledger):
+        plan = BudgetSettings(1.0, 1e-5, 4, 1, 1.0, 5, "constant")
+        budget = Budget(plan, Gate(SiteRules(ledger=ledger), 9), 9, False, None)
+        with budget.gate.account() as run:
+            return budget.round_price(run, 5)[1].rounds
+
+    take_round(first := Ledger(tmp_path / "a", "a", 9.0))
     with first.transaction() as account:
         stored = json.loads(account.progress(9))
-    del stored["part"]
+    del stored["part"], stored["plan"]["batch_size"]
     ledger = Ledger(format_1(tmp_path, progress=json.dumps(stored)), "Lab", 9.0)
-    budget = Budget(plan, context, ledger, False)
-    assert [budget.charge_round([], None)[0].rounds for _ in range(2)] == [3, 4]
+    assert [take_round(ledger) for _ in range(2)] == [3, 4]
 
 
 def test_spellings_in_two_units_are_shown_apart_and_spend_no_more(tmp_path):

@@ -16,6 +16,7 @@ from flower_secure.strategies.checkpoint import Checkpoint
 from tests.grid import RUN, LocalGrid, message_app, record
 
 ROUNDS = 4
+MODEL = {"weight": np.zeros((1, 1), "f4"), "bias": np.zeros(1, "f4")}
 KINDS = ["DPClient", "PatientNoise", "SiteNoise"]
 
 
@@ -39,21 +40,25 @@ class Training:
     def node_config(self, site):
         unit = "site" if self.kind == "SiteNoise" else "patient"
         keys = {"dp-dataset": "ward", "dp-epsilon-cap": self.cap, "dp-unit": unit}
+        keys |= {"dp-noise": "local, distributed", "dp-one-row-per-patient": True}
         return {"dp-ledger": str(self.folder / f"{site}.db"), **keys} if self.cap else {}
 
-    def until(self, last_round):
-        """Give the ε that each round reports, or None for a round that failed."""
+    def app_and_noise(self):
         app, noise = ClientApp(client_fn=self.client, mods=[secure_mod]), None
         if self.kind == "SiteNoise":
             app, noise = message_app(), SiteNoise(mode="local", clipping_norm=1, **self.budget)
         if self.kind == "PatientNoise":
             noise = PatientNoise(mode="distributed", public_size=40, sample_rate=1, **self.budget)
+        return app, noise
+
+    def until(self, last_round):
+        """Give the ε that each round reports, or None for a round that failed."""
+        app, noise = self.app_and_noise()
         strategy = SecretShareStrategy(
             FedAvg(fraction_evaluate=0), noise=noise, checkpoint=self.checkpoint, resume=True
         )
         self.run_id += 1
-        model = record({"weight": np.zeros((1, 1), "f4"), "bias": np.zeros(1, "f4")})
-        strategy.start(LocalGrid(app, 2, self.node_config, self.run_id), model, last_round)
+        strategy.start(LocalGrid(app, 2, self.node_config, self.run_id), record(MODEL), last_round)
         return [report.metrics().get("dp-epsilon") for report in strategy.reports]
 
     def statement(self):
@@ -111,3 +116,93 @@ def test_other_settings_begin_a_new_plan_and_report_both(tmp_path):
     assert training.statement().epsilon == before
     training.budget |= {"epsilon": 0.5, "rounds": 1}
     assert 1 < training.until(ROUNDS)[0] == training.statement().epsilon
+
+
+def restarting(training, before_round, as_new_node=False):
+    """Run in one part, in which the first site loses its state. Give what that site reports."""
+    app, noise = training.app_and_noise()
+    grid = LocalGrid(app, 4, training.node_config)
+
+    def restart(number, arrays):
+        if number == before_round - 1 and as_new_node:
+            grid.apps[201] = grid.apps.pop(101)
+        if number == before_round - 1:
+            grid.restart(201 if as_new_node else 101)
+
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), noise=noise)
+    strategy.start(grid, record(MODEL), ROUNDS + 1, evaluate_fn=restart)
+    own = (report.public.get(101) or report.public.get(201, {}) for report in strategy.reports)
+    return [settings.get("dp-epsilon") for settings in own]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("as_new_node", [True, False])
+def test_without_a_ledger_a_restarted_site_counts_the_earlier_rounds(kind, as_new_node, tmp_path):
+    whole = restarting(Training(tmp_path, kind, None), before_round=99)
+    found = restarting(Training(tmp_path, kind, None), 3, as_new_node)
+    assert found[ROUNDS - 1 :] == [pytest.approx(whole[ROUNDS - 1]), None]
+
+
+def test_a_restarted_site_counts_its_size_again_within_its_epsilon(tmp_path):
+    training = Training(tmp_path, "DPClient", None)
+    training.public_size = None
+    assert 0.99 < restarting(training, 2, as_new_node=True)[ROUNDS - 1] <= 1
+
+
+def test_a_site_that_is_first_sampled_late_has_spent_nothing():
+    class OneMore(FedAvg):
+        def configure_train(self, number, *given):
+            messages = super().configure_train(number, *given)
+            return [
+                each for each in messages if (each.metadata.dst_node_id - 101) // 3 == number - 1
+            ]
+
+    noise = SiteNoise(mode="local", clipping_norm=1, epsilon=1.0, rounds=1)
+    strategy = SecretShareStrategy(OneMore(fraction_evaluate=0), noise=noise)
+    strategy.start(LocalGrid(message_app(), 6), record(MODEL), 2)
+    assert [len(report.counted) for report in strategy.reports] == [3, 3]
+
+
+def test_an_earlier_part_with_less_noise_is_not_reported_too_low(tmp_path):
+    training = Training(tmp_path, "DPClient", None)
+    training.budget |= {"rounds": 2}
+    training.until(1)
+    training.budget |= {"rounds": 4}
+    reported = training.until(ROUNDS)
+    with_ledger = Training(tmp_path / "kept", "DPClient", 9.0)
+    with_ledger.budget |= {"rounds": 2}
+    with_ledger.folder.mkdir()
+    (first,) = with_ledger.until(1)
+    assert first < reported[0] < reported[-1] <= 1
+
+
+def test_a_round_that_was_cut_short_counts_without_a_ledger(tmp_path, monkeypatch):
+    training = Training(tmp_path, "SiteNoise", None)
+    training.budget["schedule"] = "constant"
+    whole = Training(tmp_path / "whole", "SiteNoise", None)
+    whole.budget, whole.checkpoint = training.budget, tmp_path / "whole.safetensors"
+    training.until(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(FedAvg, "aggregate_train", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            training.until(2)
+    assert training.until(2) == pytest.approx(whole.until(3)[-1:])
+
+
+def test_the_runs_epsilon_is_that_of_its_highest_site_even_if_that_is_away():
+    def client_fn(context):
+        epsilon = 3.0 if context.node_id == 101 else 1.0
+        rows = np.ones((20, 1), "f4"), np.ones(20, "f4")
+        settings = {"epsilon": epsilon, "rounds": 2, "public_size": 20, "sample_rate": 1.0}
+        return DPClient(nn.Linear(1, 1), *rows, context=context, **settings).to_client()
+
+    grid = LocalGrid(ClientApp(client_fn=client_fn, mods=[secure_mod]), 4)
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0))
+
+    def leave(number, arrays):
+        if number == 1:
+            del grid.apps[101]
+
+    strategy.start(grid, record(MODEL), 2, evaluate_fn=leave)
+    first, second = (report.metrics()["dp-epsilon"] for report in strategy.reports)
+    assert first == second > 2

@@ -60,7 +60,7 @@ def add(federation, inquiry, asks=(Ask(),), execution=7, sites=5, resumable=Fals
 
 def with_ledgers(federation, folder, cap=1.0, sites=5, **rules):
     for site in range(1, sites + 1):
-        own = federation.rules.get(site, SiteRules())
+        own = replace(federation.rules.get(site, SiteRules()), noise=["local", "distributed"])
         federation.rules[site] = replace(
             own, ledger=Ledger(folder / f"{site}.db", "a", cap), **rules
         )
@@ -89,8 +89,8 @@ def test_the_total_has_the_noise_that_it_states(level, scheme, protection):
 @pytest.mark.parametrize("level", [Federation, Pinned])
 def test_a_million_values_take_one_word_each_and_a_steady_rounds_exchanges(level, protection):
     federation, inquiry = level("secret-share"), Fixed(protection, (Shape(10**6, 1.0, 0.5),))
-    for _ in range(2):
-        add(federation, inquiry)
+    for execution in range(2):
+        add(federation, inquiry, execution=execution)
     bounded = federation.report
     for _ in range(2):
         federation.average(*random_round(0))
@@ -160,13 +160,13 @@ def test_an_exact_total_is_never_clipped_or_wrapped(value, code):
 
 
 def test_the_shares_add_up_to_the_budget_and_no_further(tmp_path):
-    inquiry = Fixed(DISTRIBUTED, (Shape(3, 1.0, 0.3), Shape(2, 5.0, 0.35)))
+    inquiry = Fixed(DISTRIBUTED, (Shape(3, 1.0, 0.3), *[Shape(2, 5.0, 0.35)] * 3))
     federation = with_ledgers(Federation("secret-share"), tmp_path, cap=9)
     add(federation, inquiry, [Ask(0), Ask(1)])
-    add(federation, inquiry, [Ask(1)])
+    add(federation, inquiry, [Ask(2)])
     assert 0.998 < spent(tmp_path) <= 1
     with pytest.raises(RoundError, match="5 × budget-spent"):
-        add(federation, inquiry, [Ask(0)])
+        add(federation, inquiry, [Ask(3)])
 
 
 def test_asks_that_read_different_patients_each_have_the_whole_budget(tmp_path):
@@ -190,7 +190,7 @@ def test_an_inquiry_that_could_not_finish_spends_nothing(tmp_path):
         add(federation, inquiry)
 
 
-def test_a_repeat_gets_the_same_noise_for_free_and_anything_else_pays(tmp_path):
+def test_a_repeat_gets_the_same_noise_for_free_and_no_step_gets_other_noise(tmp_path):
     inquiry = Fixed(DISTRIBUTED, (Shape(3, 1.0, 0.25),))
 
     def after_a_restart(**changes):
@@ -200,11 +200,29 @@ def test_a_repeat_gets_the_same_noise_for_free_and_anything_else_pays(tmp_path):
 
     first, _ = after_a_restart()
     assert after_a_restart() == (first, 1)
-    others = [{"sites": 4}, {"asks": [Ask(parameters=np.ones(1))]}, {"execution": 8}]
-    others.append({"resumable": False})
-    for charges, changes in enumerate(others, 2):
-        total, charged = after_a_restart(**changes)
-        assert (total != first, charged) == (True, charges)
+    for changes in ({"sites": 4}, {"asks": [Ask(parameters=np.ones(1))]}, {"resumable": False}):
+        with pytest.raises(RoundError, match="× repeated"):
+            after_a_restart(**changes)
+    total, charged = after_a_restart(execution=8)
+    assert (total != first, charged) == (True, 2)
+
+
+@pytest.mark.parametrize("protection", [EXACT, LOCAL], ids=["exact", "noised"])
+def test_copies_of_an_ask_are_refused_unread(protection):
+    inquiry = Fixed(protection, (Shape(3, 1.0, 1e-4),))
+    unread = [Respondent(inquiry, lambda ask: pytest.fail("read"), True)] * 3
+    with pytest.raises(RoundError, match="3 × repeated"):
+        Federation("secret-share").add_up(unread, inquiry, ONCE, [Ask()] * 2)
+
+
+@pytest.mark.parametrize("protection", [EXACT, LOCAL], ids=["exact", "noised"])
+def test_a_ledger_takes_rows_for_patients_only_at_the_sites_word(tmp_path, protection):
+    inquiry, federation = Fixed(protection), Federation("secret-share")
+    rows = [replace(each, has_ids=False) for each in ones(inquiry)]
+    with pytest.raises(RoundError, match="5 × no-patient-ids"):
+        with_ledgers(federation, tmp_path, exact=["fixed"]).add_up(rows, inquiry, ONCE, [Ask()])
+    with_ledgers(federation, tmp_path, one_row_per_patient=True)
+    assert federation.add_up(rows, inquiry, ONCE, [Ask()])
 
 
 def test_no_sum_is_repeated_for_free_beside_a_site_that_would_draw_anew(tmp_path):

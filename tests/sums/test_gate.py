@@ -23,14 +23,11 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Identity
 from flower_secure.protocol.secret_share.messages import Seeds
 from flower_secure.strategies import PatientNoise, SecretShareStrategy, legacy
-from flower_secure.sums.gate import Gate, Noised
 from flower_secure.sums.messages import Contribution
-from flower_secure.sums.rules import SiteRules
 from tests.consortium_files import make_consortium
 from tests.grid import LocalGrid, message_app, record, run_legacy, tensors
 from tests.pinned_grid import grid_of, pinned_strategy
 
-STRICT = {"dp-evaluate": "noised", "dp-noise": "local, distributed", "dp-changed-update": "refuse"}
 MODEL = {"weight": np.full((1, 2), 0.5, "f4"), "bias": np.zeros(1, "f4")}
 SIZE, NORM, RATE, LOSS_BOUND = 40, 1.0, 0.5, 4.0
 MARKED = 1234
@@ -127,7 +124,8 @@ def careless_app(habits=(), marked=True, before=lambda arrays, rows: arrays, **s
 
 def sites(app, folder, **keys):
     folder.mkdir(exist_ok=True)
-    own = {"dp-dataset": "ward", "dp-epsilon-cap": 2.0, "secure-allow": "note", **keys}
+    own = {"dp-dataset": "ward", "dp-epsilon-cap": 2.0, "secure-allow": "note"}
+    own |= {"dp-noise": "local, distributed", **keys}
     return LocalGrid(app, 3, lambda site: {"dp-ledger": str(folder / f"{site}.db"), **own})
 
 
@@ -197,8 +195,9 @@ def test_neighbours_differ_only_by_what_was_charged(tmp_path, seed, mode):
     if raises in habits and changed_tensors in habits:
         # One neighbour would have changed its tensors and the other not. The next test has that.
         habits.remove(changed_tensors)
+    own = {"noise": mode, "evaluation_epsilon": 0.5}
     grids = [
-        sites(careless_app(habits, marked, noise=mode), tmp_path / str(marked), **STRICT)
+        sites(careless_app(habits, marked, **own), tmp_path / str(marked))
         for marked in (True, False)
     ]
     one, other = (run(grid, mode).strategy.opened for grid in grids)
@@ -237,7 +236,7 @@ def test_changed_tensors_are_refused_or_recorded(tmp_path, mode, app, rule):
     keys = {} if rule is None else {"dp-changed-update": rule}
     grid = sites(careless_app(noise=mode, **app), tmp_path, **keys)
     (report,) = run(grid, mode, fraction_evaluate=0).reports
-    if rule == "refuse":
+    if rule != "allow":
         assert set(report.left_out.values()) == {"changed-update"}
         assert exact_figures(tmp_path) == {("refusal", "changed-update")}
     else:
@@ -246,12 +245,12 @@ def test_changed_tensors_are_refused_or_recorded(tmp_path, mode, app, rule):
 
 
 def test_a_model_that_the_app_changed_is_not_evaluated_as_noised(tmp_path):
-    strategy = run(sites(careless_app(before=nudged), tmp_path, **STRICT), fraction_train=0)
+    strategy = run(sites(careless_app(before=nudged, loss_bound=1e3), tmp_path), fraction_train=0)
     assert set(strategy.reports[0].left_out.values()) == {"evaluation-failed"}
 
 
 def test_a_failure_before_the_noise_says_no_more_than_that_and_is_recorded(tmp_path):
-    strategy = run(sites(careless_app(before=refuses), tmp_path, **STRICT))
+    strategy = run(sites(careless_app(before=refuses), tmp_path))
     assert {code for each in strategy.reports for code in each.left_out.values()} == {"site-error"}
     assert exact_figures(tmp_path) == {("refusal", "site-error")}
 
@@ -273,18 +272,16 @@ def test_an_app_that_never_reaches_dp_client_for_some_rows_is_recorded(tmp_path,
         reply["metrics"] = MetricRecord({"num-examples": SIZE})
         return Message(RecordDict(reply), reply_to=message)
 
-    (report,) = run(sites(app, tmp_path, **STRICT), mode, fraction_evaluate=0).reports
+    (report,) = run(sites(app, tmp_path), mode, fraction_evaluate=0).reports
     (code,) = report.faults.values()
     assert exact_figures(tmp_path) == {("refusal", code)}
 
 
-@pytest.mark.parametrize("rule", ["exact", None])
-def test_exact_evaluation_is_recorded_and_an_absent_key_warns_once(tmp_path, caplog, rule):
-    keys = {} if rule is None else {**STRICT, "dp-evaluate": rule}
+def test_exact_evaluation_is_recorded(tmp_path):
+    keys = {"dp-evaluate": "exact"}
     strategy = run(sites(careless_app([extra_metrics, allowed_record]), tmp_path, **keys))
     assert strategy.strategy.opened["evaluate"]["num-examples"] == 3 * 80 + 9
     assert exact_figures(tmp_path) == {("evaluation", "least", "loss"), ("clear", "note")}
-    assert caplog.text.count("does not set dp-evaluate") == (3 if rule is None else 0)
 
 
 @pytest.mark.parametrize(
@@ -292,7 +289,7 @@ def test_exact_evaluation_is_recorded_and_an_absent_key_warns_once(tmp_path, cap
     [
         (careless_app(), "refuse", "not-allowed"),
         (message_app(), "noised", "noise-required"),
-        (careless_app(held_out=table(0)[:2]), "noised", "ledger-unit"),
+        (careless_app(held_out=table(0)[:2]), "noised", "no-patient-ids"),
     ],
 )
 def test_no_exact_evaluation_leaves_a_site_that_forbids_it(tmp_path, app, rule, code):
@@ -301,7 +298,7 @@ def test_no_exact_evaluation_leaves_a_site_that_forbids_it(tmp_path, app, rule, 
 
 
 def test_noised_evaluation_has_its_noise_and_ends_with_its_budget(tmp_path):
-    grid = sites(careless_app(rounds=20, evaluation_epsilon=2.0), tmp_path, **STRICT)
+    grid = sites(careless_app(rounds=20, evaluation_epsilon=2.0), tmp_path)
     strategy = SecretShareStrategy(FedAvg(fraction_train=0, evaluate_metrics_aggr_fn=weight))
     counts = strategy.start(grid, record(MODEL), 21).evaluate_metrics_clientapp
     events = Ledger(tmp_path / "0.db", "ward", 2.0).events(purpose="evaluate")
@@ -316,13 +313,15 @@ def weight(replies, key):
 
 
 @pytest.mark.parametrize("mode", ["local", "distributed"])
-def test_evaluation_leaves_training_its_budget(tmp_path, mode):
+@pytest.mark.parametrize("own", [None, 0.5])
+def test_evaluation_fits_the_apps_epsilon_and_leaves_training_its_budget(tmp_path, mode, own):
     steps = {"sample_rate": 1.0, "clipping_norm": NORM, "public_size": SIZE}
     noise = None if mode == "local" else PatientNoise(mode=mode, epsilon=1.0, rounds=3, **steps)
-    keys = {**STRICT, "dp-epsilon-cap": 1.0}
+    app = careless_app(rounds=3, noise=mode, evaluation_epsilon=own)
     strategy = SecretShareStrategy(noise=noise)
-    strategy.start(sites(careless_app(rounds=3, noise=mode), tmp_path, **keys), record(MODEL), 3)
-    assert [len(report.counted) for report in strategy.reports] == [3, 0] * 3
+    strategy.start(sites(app, tmp_path, **{"dp-epsilon-cap": 1.0}), record(MODEL), 3)
+    assert [len(report.counted) for report in strategy.reports] == [3, 0 if own else 3] * 3
+    assert 0.99 < read_statements(tmp_path / "0.db")[0].epsilon <= 1
 
 
 def test_a_legacy_server_gets_the_noised_loss(tmp_path):
@@ -336,7 +335,7 @@ def test_a_legacy_server_gets_the_noised_loss(tmp_path):
     app = ClientApp(client_fn=lambda context: client_of(context).to_client(), mods=[secure_mod])
     first = legacy.to_parameters(MODEL)
     strategy = legacy.SecretShareStrategy(Keeping(initial_parameters=first))
-    run_legacy(strategy, sites(app, tmp_path, **STRICT))
+    run_legacy(strategy, sites(app, tmp_path))
     assert (
         len(losses) == len(Ledger(tmp_path / "0.db", "ward", 2.0).events(purpose="evaluate")) == 1
     )
@@ -381,7 +380,7 @@ def test_the_site_chooses_its_noise_and_its_unit(tmp_path, mode, keys, code):
 @pytest.mark.parametrize("has_ids", [True, False])
 def test_the_ledger_knows_which_spends_had_no_patient_ids(tmp_path, mode, has_ids):
     app = careless_app(noise=mode, **({} if has_ids else {"patients": None}))
-    run(sites(app, tmp_path), mode, fraction_evaluate=0)
+    run(sites(app, tmp_path, **{"dp-one-row-per-patient": True}), mode, fraction_evaluate=0)
     (statement,) = read_statements(tmp_path / "0.db")
     assert [spend.has_ids for each in statement.runs for spend in each.spends] == [has_ids]
 
@@ -389,22 +388,15 @@ def test_the_ledger_knows_which_spends_had_no_patient_ids(tmp_path, mode, has_id
 def test_a_context_of_the_apps_own_does_not_pass_the_ledger_by(tmp_path):
     def client_fn(context):
         own = Context(context.run_id, 1, {"partition-id": 0}, RecordDict(), {})
-        return client_of(own).to_client()
+        return client_of(own, held_out=None).to_client()
 
     run(sites(ClientApp(client_fn=client_fn, mods=[secure_mod]), tmp_path), fraction_evaluate=0)
     assert 0.99 < read_statements(tmp_path / "0.db")[0].epsilon <= 1
 
 
-def test_noise_needs_the_receipt_of_the_sites_own_ledger(tmp_path):
-    own, other = (Ledger(tmp_path / name, "ward", 1.0) for name in "ab")
-    for receipt in (None, other.charge(1, [], unit="patient", mode="local")):
-        with pytest.raises(Refusal, match="noise-required"):
-            Gate(SiteRules(ledger=own), 1).release(Noised(5, receipt))
-
-
 def test_a_policy_has_the_same_keys(tmp_path):
     dp = {"ledger": "ledger.db", "dataset": "ward", "epsilon-cap": 2.0}
-    dp |= {"evaluate": "refuse", "noise": ["local"], "changed-update": "refuse"}
+    dp |= {"evaluate": "refuse"}
     files = make_consortium(tmp_path, dp=dp)
     strategy = pinned_strategy(files, "secret-share")
     with pytest.raises(RoundError, match="3 × changed-update"):
@@ -426,7 +418,8 @@ def test_a_rule_that_cannot_be_read_stops_the_site(tmp_path, caplog, keys, advic
 
 
 @pytest.mark.parametrize(
-    ("keys", "counted"), [({"dp-noise": 1.1}, 3), ({"dp-evaluate": "refuse"}, 0)]
+    ("keys", "counted"),
+    [({"dp-noise": "local"}, 0), ({"dp-evaluate": "refuse"}, 0), ({"dp-evaluate": "exact"}, 3)],
 )
-def test_without_a_ledger_an_apps_own_key_passes_and_an_empty_rule_does_not(keys, counted):
+def test_without_a_ledger_no_rule_passes_that_nothing_would_enforce(keys, counted):
     assert len(run(LocalGrid(careless_app(), 3, lambda site: keys)).reports[0].counted) == counted

@@ -1,112 +1,87 @@
-"""What one execution of an inquiry has spent, and the noised vectors that it has sent."""
+"""What one execution of an inquiry has answered, and how much of its budget that took."""
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from flower_secure.errors import Refusal
-from flower_secure.protocol.base import Memory
-from flower_secure.sums.bounded.inquiry import Ask, Respondent, Shape
-from flower_secure.sums.gate import Gate, Noised
-
-if TYPE_CHECKING:
-    from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.account import Account, RunAccount
+from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.sums.bounded.inquiry import Ask, Inquiry, Shape
+from flower_secure.sums.gate import Gate
+from flower_secure.sums.release import Price
 
 # The lowest lot, the highest lot and the share of each ask that was answered.
 _Spends = list[tuple[float, float, float]]
-_Recall = Callable[[str], bytes | None]
-_Keep = Callable[[str, bytes], None]
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class ExecutionAccount:
-    """Holds an execution to its budget: in the ledger, or without one in the run's memory."""
+    """Holds the asks of one sum to their execution's budget and to the site's approval."""
 
     gate: Gate
-    memory: Memory
-    respondent: Respondent
+    inquiry: Inquiry
     execution: int
+    asks: Sequence[Ask]
+    shapes: Sequence[Shape]
 
-    def pay(self, shapes: Sequence[Shape], noised: bytes, occasion: str | None) -> Noised[bytes]:
-        """Charge for a noised vector, and return it, or the one that this occasion had before.
+    def __post_init__(self) -> None:
+        if len(set(map(_step, self.asks))) < len(self.asks):
+            raise Refusal("repeated", "one step is asked for twice in a sum")
 
-        A coordinator can fake a crash, so a repeat must get no fresh noise for free. `occasion`
-        names the asks and the whole cohort, and is None for a sum that cannot be repeated.
-        """
-        name = self._name
-        if (ledger := self.gate.rules.ledger) is None:
-            self._spend(shapes, name, self.memory.get, self.memory.__setitem__)
-            return Noised(noised, None)
-        inquiry = self.respondent.inquiry
-        with ledger.transaction() as account:
-            if ledger.allowance is not None:
-                ledger.allowance.hold_to(account, self.execution, begins=bool(shapes))
-            if occasion is not None and (sent := account.recall(f"{name}/{occasion}")) is not None:
-                return Noised(sent, account.receipt())
-            before, after = self._spend(shapes, name, account.recall, account.keep)
-            receipt = account.charge(
-                self.gate.run,
-                self._events(after - before),
-                unit="patient",
-                mode=inquiry.protection.noise,
-                purpose=inquiry.name,
-                colluders=inquiry.protection.colluders,
-                has_ids=self.respondent.has_ids,
-                # No budget goes to an inquiry that could not finish.
-                reserve=self._events(1 - after),
-            )
-            if occasion is not None and shapes:
-                account.keep(f"{name}/{occasion}", noised)
-        return Noised(noised, receipt)
+    @property
+    def name(self) -> str:
+        """The key under which the account keeps it."""
+        return f"inquiry/{self.inquiry.digest.hex()}/{self.execution}"
 
-    def note_exact(self, asks: Sequence[Ask], setting: bytes) -> None:
+    def admit(self, account: Account) -> None:
+        """Refuse a second execution of an approved inquiry."""
+        ledger = self.gate.rules.ledger
+        if ledger is not None and ledger.allowance is not None:
+            ledger.allowance.hold_to(account, self.execution, begins=bool(self.asks))
+
+    def price(self, run: RunAccount) -> Price:
+        """Take the noised asks' shares of the budget, each once."""
+        account, steps_key = run.account, f"{self.name}/steps"
+        past: _Spends = json.loads(account.recall(self.name) or b"[]")
+        spends = past + [(*shape.among, shape.share) for shape in self.shapes]
+        if (after := _most_for_a_patient(spends)) > 1 + _ROUNDING:
+            raise Refusal("budget-spent", "the asks would pass the ε that was planned for them all")
+        answered: list[str] = json.loads(account.recall(steps_key) or b"[]")
+        if {*answered} & {*map(_step, self.asks)}:
+            raise Refusal("repeated", "this step was answered before, in another sum")
+        account.keep(self.name, json.dumps(spends).encode())
+        account.keep(steps_key, json.dumps([*answered, *map(_step, self.asks)]).encode())
+        return Price(
+            sums=[event for shape in self.shapes for event in self._events(shape.share, least=0)],
+            cost=self._events(after - _most_for_a_patient(past)),
+            reserve=self._events(1 - after),
+        )
+
+    def note_exact(self, setting: bytes) -> None:
         """Refuse to answer a step of an exact inquiry twice, unless it is the very same sum.
 
         `setting` names the sites and the grid. Each other grid would show more of their roundings.
         """
-        if (ledger := self.gate.rules.ledger) is None:
-            return self._note(asks, setting, self.memory.get, self.memory.__setitem__)
-        with ledger.transaction() as account:
-            if ledger.allowance is not None:
-                ledger.allowance.hold_to(account, self.execution, begins=bool(asks))
-            self._note(asks, setting, account.recall, account.keep)
+        with self.gate.account() as run:
+            self.admit(run.account)
+            answered = json.loads(run.account.recall(self.name) or b"{}")
+            for ask in self.asks:
+                asked = hashlib.sha256(setting + ask.parameters.tobytes()).hexdigest()
+                if answered.setdefault(_step(ask), asked) != asked:
+                    detail = "this step was answered before, with other parameters, sites or bits"
+                    raise Refusal("not-approved", detail)
+            run.account.keep(self.name, json.dumps(answered).encode())
 
-    @property
-    def _name(self) -> str:
-        return f"inquiry/{self.respondent.inquiry.digest.hex()}/{self.execution}"
+    def _events(self, share: float, least: float = _ROUNDING**1.5) -> list[GaussianEvent]:
+        multiplier = self.inquiry.protection.multiplier
+        return [GaussianEvent(multiplier / share**0.5)] if share > least else []
 
-    def _note(self, asks: Sequence[Ask], setting: bytes, recall: _Recall, keep: _Keep) -> None:
-        answered = json.loads(recall(self._name) or b"{}")
-        for ask in asks:
-            asked = hashlib.sha256(setting + ask.parameters.tobytes()).hexdigest()
-            if answered.setdefault(repr((ask.analysis, ask.step, ask.part)), asked) != asked:
-                detail = "this step was answered before, with other parameters, sites or bits"
-                raise Refusal("not-approved", detail)
-        keep(self._name, json.dumps(answered).encode())
 
-    def _spend(
-        self,
-        shapes: Sequence[Shape],
-        name: str,
-        recall: _Recall,
-        keep: _Keep,
-    ) -> tuple[float, float]:
-        """Return the share of the budget that is used before these asks, and after."""
-        past: _Spends = json.loads(recall(name) or b"[]")
-        spends = past + [(*shape.among, shape.share) for shape in shapes]
-        if (after := _most_for_a_patient(spends)) > 1 + _ROUNDING:
-            raise Refusal("budget-spent", "the asks would pass the ε that was planned for them all")
-        keep(name, json.dumps(spends).encode())
-        return _most_for_a_patient(past), after
-
-    def _events(self, share: float) -> list["GaussianEvent"]:
-        from flower_secure.privacy.accounting import GaussianEvent
-
-        multiplier = self.respondent.inquiry.protection.multiplier
-        return [GaussianEvent(multiplier / share**0.5)] if share > _ROUNDING**1.5 else []
+def _step(ask: Ask) -> str:
+    return repr((ask.analysis, ask.step, ask.part))
 
 
 def _most_for_a_patient(spends: _Spends) -> float:

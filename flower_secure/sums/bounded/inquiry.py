@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.privacy.accounting import calibrate_noise
 from flower_secure.privacy.terms import Positive
 from flower_secure.protocol.messages import Count, SiteId
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.bounded.rows import Floats, Rows, unpack_symmetric
+from flower_secure.sums.release import site_deviation
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,12 +89,7 @@ class Protection(Message):
     @cached_property
     def multiplier(self) -> float:
         """The noise, in bounds, of a sum that has the whole budget."""
-        if self.epsilon is None:
-            return 0.0
-        # The accountant loads SciPy, which an exact sum does not need.
-        from flower_secure.privacy.accounting import calibrate_noise
-
-        return calibrate_noise(self.epsilon, self.delta, 1.0, 1)
+        return 0.0 if self.epsilon is None else calibrate_noise(self.epsilon, self.delta, 1.0, 1)
 
     def require_honest_site(self, sites: int) -> None:
         """Refuse so many colluders that nobody is left to add the noise."""
@@ -101,10 +98,8 @@ class Protection(Message):
 
     def site_deviation(self, shape: Shape, sites: int) -> float:
         """Return the noise that each of this many sites adds."""
-        if self.epsilon is None:
-            return 0.0
-        honest = sites - self.colluders if self.noise == "distributed" else 1
-        return self.multiplier * shape.bound / math.sqrt(shape.share * honest)
+        whole = self.multiplier * shape.bound / math.sqrt(shape.share)
+        return whole and site_deviation(whole, self.noise, sites, self.colluders)
 
 
 class Execution(Message):

@@ -1,22 +1,21 @@
-"""A site's part in a bounded sum: group by patient, clip, sum, charge, add noise."""
+"""A site's part in a bounded sum: check the asks, and answer them exactly or with noise."""
 
 import hashlib
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.errors import Refusal, WireError
-from flower_secure.privacy import noise
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Plan, SumId, site_limit
 from flower_secure.sums import relay
 from flower_secure.sums.bounded.account import ExecutionAccount
-from flower_secure.sums.bounded.inquiry import Respondent
+from flower_secure.sums.bounded.inquiry import Ask, Respondent, Shape
 from flower_secure.sums.bounded.layout import BoundedLayout, lengths_of, step_size
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.sums.bounded.wide_values import write_wide
-from flower_secure.sums.gate import Exact
 from flower_secure.sums.handoff import Handoff
 from flower_secure.sums.messages import (
     NO_DP_SETTINGS,
@@ -26,6 +25,7 @@ from flower_secure.sums.messages import (
     HandedOver,
     HandOver,
 )
+from flower_secure.sums.release import Request, Sums, release
 from flower_secure.sums.work import Work
 
 Words = NDArray[np.int64]
@@ -93,8 +93,10 @@ class BoundedWork(Work[BoundedLayout]):
             raise Refusal("not-allowed", f"the policy's metrics do not list {inquiry.name!r}")
         if protection.epsilon is None:
             gate.require_allowed("analysis", [inquiry.name])
+            gate.require_patients(respondent.has_ids)
         else:
             gate.require_noise(protection.noise, "patient", protection.colluders)
+            # Before the grid is worked out from it.
             if protection.noise == "distributed" and protection.colluders >= self.layout.sites:
                 raise Refusal("unsafe-noise", "the plan leaves no honest site to add noise")
         # Only a ledger's cap keeps the coordinator from asking for noise that hides nothing.
@@ -104,44 +106,59 @@ class BoundedWork(Work[BoundedLayout]):
 
     def _answer(self, respondent: Respondent, plan: Plan | None) -> tuple[Words, list[int]]:
         inquiry, layout, gate = respondent.inquiry, self.layout, self.gate
-        asks = [written.read() for written in layout.asks]
+        asks, protection = [each.read() for each in layout.asks], inquiry.protection
         shapes = [inquiry.shape(ask) for ask in asks]
         if plan is not None and (plan.length, plan.wide) != lengths_of(shapes):
             raise WireError("the plan's length is not that of its asks")
-        if inquiry.protection.epsilon is not None and any(shape.is_wide for shape in shapes):
+        if protection.epsilon is not None and any(shape.is_wide for shape in shapes):
             raise Refusal("wrong-shape", "a wide sum has no noise")
-        deviations = [inquiry.protection.site_deviation(shape, layout.sites) for shape in shapes]
+        deviations = [protection.site_deviation(shape, layout.sites) for shape in shapes]
         steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
-        account = ExecutionAccount(gate, self.member.memory, respondent, layout.execution.number)
-        if inquiry.protection.epsilon is None:
-            # Before the rows are used: whether a total fits is an answer too.
-            account.note_exact(asks, _cohort_of(plan) + bytes([layout.bits]))
-        try:
-            parts, wide = [np.zeros(0)], []
-            for ask, shape, deviation, step in zip(asks, shapes, deviations, steps, strict=True):
-                total = respondent.total(ask, shape)
-                if shape.is_wide:
-                    wide += write_wide(total)
-                    continue
-                if deviation:
-                    total = total + deviation * noise.gaussian(shape.length)
-                # The sum's grid must be the only one that a share of noise is rounded to.
-                parts.append(np.rint(total / step))
-            words = _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites))
-        except Exception as error:
-            raise gate.failure(error) from None
-        if inquiry.protection.epsilon is None:
-            exact = Exact((words, wide), "analysis", [inquiry.name, *respondent.about])
-            return gate.release(exact) if asks else (words, [])
-        paid = account.pay(shapes, words.tobytes(), self._occasion(plan))
-        return np.frombuffer(gate.release(paid), np.int64), []
+        account = ExecutionAccount(gate, inquiry, layout.execution.number, asks, shapes)
 
-    def _occasion(self, plan: Plan | None) -> str | None:
+        def written(total: Callable[[Ask, Shape], Floats]) -> tuple[Words, list[int]]:
+            try:
+                parts, wide = [np.zeros(0)], []
+                for ask, shape, step in zip(asks, shapes, steps, strict=True):
+                    if shape.is_wide:
+                        wide += write_wide(total(ask, shape))
+                    else:
+                        parts.append(np.rint(total(ask, shape) / step))
+                return _fitted(np.concatenate(parts), site_limit(layout.bits, layout.sites)), wide
+            except Exception as error:
+                raise gate.failure(error) from None
+
+        if protection.epsilon is None:
+            # Before the rows are used: whether a total fits is an answer too.
+            account.note_exact(_cohort_of(plan) + bytes([layout.bits]))
+            if asks:
+                gate.let_out("analysis", [inquiry.name, *respondent.about])
+            return written(respondent.total)
+
+        def compute(sums: Sums) -> bytes:
+            def total(ask: Ask, shape: Shape) -> Floats:
+                return sums.add(0, lambda _: respondent.total(ask, shape), shape.bound)
+
+            return written(total)[0].tobytes()
+
+        request = Request(
+            inquiry.name,
+            account.price,
+            respondent.has_ids,
+            protection.noise,
+            colluders=protection.colluders,
+            sites=layout.sites,
+            occasion=self._occasion(account, plan),
+            admit=account.admit,
+        )
+        return np.frombuffer(release(gate, request, compute).value, np.int64), []
+
+    def _occasion(self, account: ExecutionAccount, plan: Plan | None) -> str | None:
         """Name the asks and the whole cohort, in a way that outlasts the run."""
-        if not (self.layout.execution.resumable and self.has_everyone(plan)):
+        if not (self.layout.asks and self.layout.execution.resumable and self.has_everyone(plan)):
             return None
         asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
-        return hashlib.sha256(asked + _cohort_of(plan)).hexdigest()
+        return f"{account.name}/{hashlib.sha256(asked + _cohort_of(plan)).hexdigest()}"
 
 
 def _cohort_of(plan: Plan | None) -> bytes:

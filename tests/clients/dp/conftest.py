@@ -33,7 +33,8 @@ def new_context():
 @pytest.fixture
 def site(tmp_path):
     """The node config of a site with a ledger."""
-    return {"dp-ledger": str(tmp_path / "ledger.db"), "dp-dataset": "ward", "dp-epsilon-cap": 2.0}
+    keys = {"dp-dataset": "ward", "dp-epsilon-cap": 2.0, "dp-one-row-per-patient": True}
+    return {"dp-ledger": str(tmp_path / "ledger.db"), **keys}
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.sums.rules import SiteRules
 from tests.engine import offering
 
 
@@ -137,7 +138,7 @@ def test_a_round_counts_for_those_not_sampled_but_not_if_it_is_refused(pool_of, 
     assert pool_of([10, 20]) == set()
 
 
-def test_the_limit_holds_under_distributed_noise(pool_of):
+def test_the_limit_holds_under_distributed_noise(pool_of, site):
     terms = NoiseTerms(
         mode="distributed",
         unit="patient",
@@ -148,8 +149,9 @@ def test_the_limit_holds_under_distributed_noise(pool_of):
         sample_rate=1.0,
         colluders=0,
     )
+    keys = {"dp-noise": "distributed", "dp-colluders": 0}
     for expected in ({10}, {10}, set()):
-        with offering(terms):
+        with offering(terms, SiteRules.from_node_config(site | keys), model()):
             assert pool_of([10], noise="distributed") == expected
 
 
@@ -179,3 +181,42 @@ def test_the_limit_needs_lasting_ids_and_a_ledger(make_client, new_context, site
     for ids in (np.arange(400) / 3, np.arange(400).astype("datetime64[D]")):
         with pytest.raises(Refusal, match="whole numbers or strings"):
             build(site, ids)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"sample_rate": 64 / 1237}, {"delta": 0.1 / 1237}, {"steps_per_round": 1237}]
+)
+def test_a_setting_that_could_show_the_size_is_refused(make_client, setting):
+    with pytest.raises(SettingError, match="could show the site's size"):
+        make_client(model(), **setting)
+
+
+def test_round_constants_pass(make_client):
+    assert make_client(model(), sample_rate=0.125, delta=np.float32(2.5e-6), steps_per_round=120)
+
+
+def test_a_public_size_that_could_be_a_count_gives_way_to_a_noised_one(fit):
+    sizes = {fit(model(), public_size=437, epsilon=0.5)[1] for _ in range(3)}
+    assert len(sizes) == 3
+
+
+@pytest.mark.parametrize("public_size", [None, 200])
+def test_a_batch_size_sets_the_rate_from_the_public_or_noised_size(
+    fit, new_context, site, public_size
+):
+    settings = {"context": new_context(site), "public_size": public_size, "batch_size": 50}
+    for _ in range(2):
+        _, size, metrics = fit(model(), **settings)
+    rate = metrics["dp-sample-rate"]
+    assert rate == pytest.approx(50 / size, rel=0.05)
+    assert [event.sample_rate for event in charged(site)][-2:] == [rate, rate]
+    assert 1.98 < metrics["dp-epsilon"] == spent_epsilon(charged(site), 1e-5) <= 2
+    with pytest.raises(SettingError, match="in place of"):
+        fit(model(), batch_size=50, sample_rate=0.5)
+
+
+def test_a_ledger_takes_rows_for_patients_only_at_the_sites_word(fit, new_context, site):
+    del site["dp-one-row-per-patient"]
+    with pytest.raises(Refusal, match=r"no-patient-ids: .*dp-one-row-per-patient"):
+        fit(model(), context=new_context(site))
+    fit(model(), context=new_context(site), patients=np.arange(400))

@@ -111,7 +111,7 @@ def test_an_unsound_model_is_refused_by_name_at_no_cost(fit, new_context, make_m
     context = new_context()
     with pytest.raises(Refusal, match=f"unsafe-model: .*{message}"):
         fit(make_model(), context=context)
-    assert not context.state
+    assert not any(context.state.values())
 
 
 def test_zero_weights_from_the_coordinator_do_not_hide_a_fault(make_client):

@@ -99,15 +99,6 @@ def test_the_plan_cannot_change_during_a_run(fit, new_context, change):
         fit(zeroed(4), context=context, **change)
 
 
-def test_damaged_state_is_not_a_fresh_budget(fit, new_context):
-    for index in range(2):
-        context = new_context()
-        fit(zeroed(4), context=context)
-        del context.state[list(context.state)[index]]
-        with pytest.raises(Refusal, match="budget-damaged"):
-            fit(zeroed(4), context=context)
-
-
 def test_torch_seed_does_not_fix_the_noise(fit):
     def noise():
         torch.manual_seed(0)
@@ -246,7 +237,7 @@ def test_wrong_arrays_are_refused_at_no_cost(make_client, new_context, arrays, c
     context = new_context()
     with pytest.raises(Refusal, match=code):
         make_client(zeroed(4), context=context).fit(arrays, {})
-    assert not context.state
+    assert not any(context.state.values())
 
 
 @pytest.mark.parametrize(
@@ -307,7 +298,8 @@ def test_default_clipping_keeps_the_risk_of_a_rare_outcome(fit):
 def test_evaluation_uses_held_out_rows_only(make_client):
     arrays = [np.zeros((1, 4), np.float32)]
     assert make_client(zeroed(4)).evaluate(arrays, {}) == (0.0, 0, {})
-    client = make_client(nn.Linear(4, 1, bias=False), held_out=(np.ones((1500, 4)), np.ones(1500)))
+    held_out = np.ones((1500, 4)), np.ones(1500)
+    client = make_client(nn.Linear(4, 1, bias=False), held_out=held_out, evaluation_epsilon="exact")
     assert client.evaluate(arrays, {}) == (pytest.approx(math.log(2)), 1500, {})
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from flower_secure.clients.dp import step
 from flower_secure.errors import Refusal
 
 ROWS = 12
@@ -100,14 +99,15 @@ def network(*shape):
 
 
 @pytest.fixture
-def ours(make_client, monkeypatch):
+def ours(make_client, noiseless):
     """Give the value and the gradient, the latter from a step without noise or clipping."""
-    monkeypatch.setattr(step, "add_noise", lambda values, deviation: values)
 
     def run(model, features, labels, loss):
         settings = {"rounds": 1, "steps_per_round": 1, "sample_rate": 1.0, "learning_rate": 1.0}
         settings |= {"clipping_norm": 1e6, "public_size": ROWS, "held_out": (features, labels)}
-        client = make_client(model, features, labels, loss=loss, **settings)
+        client = make_client(
+            model, features, labels, loss=loss, evaluation_epsilon="exact", **settings
+        )
         start = client.get_parameters({})
         value, rows, _ = client.evaluate(start, {})
         assert rows == ROWS
@@ -217,5 +217,7 @@ def test_labels_that_would_be_misread_are_refused(
 
 
 def test_held_out_rows_that_are_all_ignored_have_no_weight(make_client):
-    client = make_client(network(3), held_out=(real(4), torch.full((ROWS,), -100)))
+    client = make_client(
+        network(3), held_out=(real(4), torch.full((ROWS,), -100)), evaluation_epsilon="exact"
+    )
     assert client.evaluate(client.get_parameters({}), {}) == (0.0, 0, {})

@@ -1,5 +1,7 @@
 """Models in which a row's company could change its output. All rows are generated."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,9 @@ from flower_secure.clients.dp import evaluation
 from flower_secure.clients.dp.clipping import Clipper
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
+from flower_secure.errors import Refusal
+from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.sums.release import Request, Sums
 
 CPU, ROWS = torch.device("cpu"), 200
 LABELS = np.arange(ROWS) % 5 == 0
@@ -51,6 +56,11 @@ def with_odd_first_row(kind):
     return kind(4, 1), (features,)
 
 
+def noised_loss(model, loss, table, bound):
+    sums = Sums(Request("evaluate", None, True), [GaussianEvent(1.0)], [])
+    return evaluation.Scorer(model, loss, CPU).noised_loss(sums, table, 32, bound, alone=True)
+
+
 def moved_by_the_first_row(kind, total_of):
     model, features = with_odd_first_row(kind)
     tables = (
@@ -61,13 +71,11 @@ def moved_by_the_first_row(kind, total_of):
 
 
 @pytest.mark.parametrize("kind", [ScaledWhenScoring, ByPlace, Visits])
-def test_one_patient_moves_a_noised_evaluation_by_at_most_its_bound(monkeypatch, kind):
-    seen = []
-    monkeypatch.setattr(evaluation, "add_noise", lambda total, _: seen.append(total) or total)
-
+def test_one_patient_moves_a_noised_evaluation_by_at_most_its_bound(noiseless, kind):
     def total_of(model, table):
-        evaluation.Scorer(model, RowLoss(None), CPU).noised_loss(table, 32, 4.0, 1.0)
-        return seen[-1]
+        with suppress(Refusal):
+            noised_loss(model, RowLoss(None), table, 4.0)
+        return noiseless[-1]
 
     assert 0.7 < moved_by_the_first_row(kind, total_of) <= 1 + 1e-9
 
@@ -94,26 +102,16 @@ def test_with_a_physical_batch_of_one_every_patient_has_a_pass_alone(fit):
     assert [batch for batch in batches if min(batch) >= 2] == [{each} for each in range(2, 12)]
 
 
-def test_a_patient_with_no_visits_has_the_loss_that_training_gives(monkeypatch, caplog):
-    monkeypatch.setattr(evaluation, "add_noise", lambda total, _: total)
+def test_a_patient_with_no_visits_has_the_loss_that_training_gives(noiseless, caplog):
     model, (visits, padding) = with_odd_first_row(Visits)
     padding[::5] = True
     table, loss = read_table(model, (visits, padding), LABELS, None), RowLoss(None)
-    found, _ = evaluation.Scorer(model, loss, CPU).noised_loss(table, 32, 100.0, 1.0)
+    found, _ = noised_loss(model, loss, table, 100.0)
     # With weights that train, plain torch takes no shortcut.
     outputs = model.requires_grad_(True).eval()(*table.features)
     expected = loss(outputs, table.labels).mean()
     assert found == pytest.approx(expected.item(), rel=1e-4)
     assert not caplog.text
-
-
-def test_the_sites_log_tells_of_patients_who_cannot_be_scored(monkeypatch, caplog):
-    monkeypatch.setattr(evaluation, "add_noise", lambda total, _: total)
-    model = nn.Linear(4, 1)
-    scorer = evaluation.Scorer(model, RowLoss(lambda outputs, labels: outputs[9]), CPU)
-    table = read_table(model, np.ones((ROWS, 4)), LABELS, None)
-    assert scorer.noised_loss(table, 32, 4.0, 1.0) == (4, ROWS)
-    assert caplog.text.count("count as loss_bound") == 1
 
 
 @pytest.mark.parametrize("length", [2, 6, 20])

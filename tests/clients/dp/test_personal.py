@@ -28,9 +28,8 @@ def network():
 
 def client(context, labels=LABELS, **settings):
     settings = {"epsilon": 8, "rounds": 6, "public_size": 400, "personal": ["head"], **settings}
-    return DPClient(
-        network(), FEATURES, labels, context=context, held_out=(FEATURES, labels), **settings
-    )
+    settings |= {"held_out": (FEATURES, labels), "evaluation_epsilon": "exact"}
+    return DPClient(network(), FEATURES, labels, context=context, **settings)
 
 
 def test_sites_with_opposite_labels_each_learn_through_a_head_of_their_own():
@@ -78,6 +77,7 @@ def test_nothing_is_spent_on_a_head_that_cannot_be_kept(new_context, tmp_path, n
     (tmp_path / "file").touch()
     ledger = tmp_path / "ledger.db"
     config = {"dp-ledger": str(ledger), "dp-epsilon-cap": 100.0, "dp-dataset": "ward"}
+    config["dp-one-row-per-patient"] = True
     site = client(new_context(config | {"personal-head": str(tmp_path / name)}))
     with pytest.raises(FileError, match=cause):
         site.fit(site.get_parameters({}), {})
@@ -120,6 +120,7 @@ def test_a_kept_head_brings_its_spend_into_later_runs(new_context, tmp_path, cap
 
 
 def test_a_head_that_is_lost_in_mid_run_does_not_lower_epsilon(new_context, site):
+    site["dp-evaluate"] = "exact"
     reported(new_context(site), epsilon=2, rounds=2)
     assert 1.98 < reported(new_context(site), epsilon=2, rounds=2)["dp-epsilon"] <= 2
 
@@ -148,7 +149,7 @@ def test_a_damaged_record_of_spend_is_refused_at_no_cost(new_context, tmp_path):
     path.write_bytes(path.read_bytes().replace(b'steps\\":5', b'steps\\":x'))
     with pytest.raises(FileError, match="record of its spend is damaged"):
         reported(context)
-    assert not context.state
+    assert not any(context.state.values())
 
 
 def test_the_sample_of_format_2_opens(new_context, tmp_path):

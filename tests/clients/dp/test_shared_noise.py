@@ -1,5 +1,4 @@
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,9 +6,7 @@ import torch
 from torch import nn
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.terms import NoiseTerms
-from flower_secure.sums.rules import SiteRules
 from tests.engine import offering
 
 
@@ -24,47 +21,47 @@ def pull(outputs, labels):
 
 
 @pytest.mark.parametrize("mode", ["distributed", "central"])
-def test_the_clipped_sum_goes_to_the_mod_alone(make_client, new_context, site, mode):
-    model, context = nn.Linear(2, 1), new_context(site)
+@pytest.mark.usefixtures("noiseless")
+def test_the_sum_goes_to_the_mod_alone(make_client, mode):
+    model = nn.Linear(2, 1)
     model.bias.requires_grad_(False)
     model.register_buffer("constant", torch.ones(3))
     rows = np.array([[30.0, 40.0], [1.0, 0.0]])
-    client = make_client(
-        model, rows, np.zeros(2), context=context, noise=mode, sample_rate=1.0, loss=pull
-    )
+    client = make_client(model, rows, np.zeros(2), noise=mode, sample_rate=1.0, loss=pull)
     sent = client.get_parameters({})
-    with offering(terms(mode=mode, sample_rate=1.0, epsilon=1.0, delta=1e-6)) as handoff:
+    with offering(terms(mode=mode, sample_rate=1.0, delta=1e-6), model=model) as handoff:
         result = client.fit([array.copy() for array in sent], {})
         with pytest.raises(Refusal, match="call fit once"):
             client.fit(sent, {})
 
-    weight, *others = handoff.clipped_sum
-    np.testing.assert_allclose(weight, [[1.8 + 1, 2.4]], rtol=1e-5)
-    assert (weight.dtype, others, handoff.noised) == (np.float64, [None, None], None)
+    update = handoff.noised.value
+    np.testing.assert_allclose(np.hstack(update.tensors), [1.8 + 1, 2.4, 0, 0, 0, 0], rtol=1e-5)
+    assert update.trained == (True, False, False)
+    assert np.hypot(3, update.count / 2) == pytest.approx(terms().bound)
     np.testing.assert_equal(result, (sent, 1, {}))
     np.testing.assert_equal(client.get_parameters({}), sent)
-    assert not context.state
-    assert not Path(site["dp-ledger"]).exists()
 
 
+@pytest.mark.usefixtures("noiseless")
 def test_the_sum_is_of_one_poisson_sample(fit):
-    with offering(terms()) as handoff:
-        model = nn.Linear(1000, 1, bias=False)
+    with offering(terms(), model=(model := nn.Linear(1000, 1, bias=False))) as handoff:
         fit(model, np.eye(1000), np.zeros(1000), noise="distributed", loss=pull)
-    assert set(handoff.clipped_sum[0].ravel()) == {0, 1}
-    assert handoff.clipped_sum[0].sum() == pytest.approx(200, abs=40)
+    (summed,) = handoff.noised.value.tensors
+    assert set(summed.round(6)) == {0, 1}
+    assert summed.sum() == pytest.approx(200, abs=40)
 
 
+@pytest.mark.usefixtures("noiseless")
 def test_a_tied_weight_keeps_the_bound_and_still_learns(fit):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight
     settings = {"noise": "distributed", "sample_rate": 1.0, "loss": pull}
-    with offering(terms(sample_rate=1.0)) as handoff:
+    with offering(terms(sample_rate=1.0), model=model) as handoff:
         arrays, *_ = fit(model, np.full((1, 4), 99.0), np.zeros(1), **settings)
-    parts = [0 if part is None else part for part in handoff.clipped_sum]
-    assert sum(np.square(part).sum() for part in parts) == pytest.approx(3.0**2, rel=1e-4)
+    parts = handoff.noised.value.tensors
+    assert np.linalg.norm(np.hstack(parts)) == pytest.approx(3.0, rel=1e-4)
     entries = zip(model.state_dict(), arrays, parts, strict=True)
-    model.load_state_dict({name: torch.tensor(array + part) for name, array, part in entries})
+    model.load_state_dict({name: torch.tensor(a + p.reshape(a.shape)) for name, a, p in entries})
     assert np.abs(model[0].weight.detach().numpy() - arrays[0]).max() > 0.1
 
 
@@ -86,7 +83,7 @@ def test_other_terms_are_refused_with_the_fix(fit, new_context, noise, offered, 
     context = new_context()
     with offering(offered) as handoff, pytest.raises(Refusal, match=f"noise-mismatch: .*{fix}"):
         fit(nn.Linear(4, 1), noise=noise, context=context)
-    assert (handoff.clipped_sum, handoff.noised) == (None, None)
+    assert (handoff.noised, handoff.gate.memory) == (None, {})
     assert not context.state
 
 
@@ -98,14 +95,7 @@ def test_without_the_mod_there_is_no_sum(fit):
 def test_the_self_check_runs_first(fit):
     with offering(terms()) as handoff, pytest.raises(Refusal, match="mixes rows"):
         fit(nn.Sequential(nn.Linear(4, 1), nn.Softmax(0)), noise="distributed")
-    assert handoff.clipped_sum is None
-
-
-def test_local_noise_tells_the_mod(fit, tmp_path):
-    ledger = Ledger(tmp_path / "ledger.db", "ward", 100.0)
-    with offering(None, SiteRules(ledger=ledger)) as handoff:
-        fit(nn.Linear(4, 1))
-    assert (handoff.clipped_sum, handoff.noised.receipt.ledger) == (None, ledger)
+    assert handoff.noised is None
 
 
 def test_a_global_model_with_its_names_in_another_order_is_refused(make_client):
@@ -115,7 +105,7 @@ def test_a_global_model_with_its_names_in_another_order_is_refused(make_client):
         handoff.task = replace(handoff.task, model={"bias": bias, "weight": weight})
         with pytest.raises(Refusal, match="state_dict's order") as refused:
             client.fit([weight, bias], {})
-        assert (refused.value.code, handoff.clipped_sum) == ("model-mismatch", None)
+        assert (refused.value.code, handoff.noised) == ("model-mismatch", None)
         handoff.task = replace(handoff.task, model={"weight": weight, "bias": bias})
         client.fit([weight, bias], {})
-    assert [part.shape for part in handoff.clipped_sum] == [(1, 4), (1,)]
+    assert [part.size for part in handoff.noised.value.tensors] == [4, 1]

@@ -6,11 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from flower_secure.clients.dp import step
-from flower_secure.clients.dp.evaluation import Scorer
-from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.randomness import FullDropout, fresh_generators
-from flower_secure.clients.dp.reading import read_table
 
 CPU = torch.device("cpu")
 PATIENTS = np.repeat([0, 1, 2], [3, 1000, 40])
@@ -39,10 +35,11 @@ def test_a_patient_brings_a_bounded_fresh_and_fair_set_of_rows_to_each_step(fit)
     assert times[PATIENTS == 1].reshape(4, -1).sum(1) == pytest.approx(800, abs=100)
 
 
-def test_a_noised_evaluation_reads_a_bounded_set_of_a_patients_rows():
-    batches, model = [], nn.Linear(4, 1)
-    rows = read_table(model, *NUMBERED, PATIENTS)
-    Scorer(model, RowLoss(spying(batches)), CPU).noised_loss(rows, 5, 4.0, 1.0)
+def test_a_noised_evaluation_reads_a_bounded_set_of_a_patients_rows(make_client):
+    batches, held_out = [], (*NUMBERED, PATIENTS)
+    settings = {"held_out": held_out, "loss": spying(batches), "max_rows_per_patient": 5}
+    client = make_client(nn.Linear(4, 1), **settings)
+    client.evaluate(client.get_parameters({}), {})
     assert np.bincount(PATIENTS[np.concatenate(batches)]).tolist() == [3, 5, 5]
 
 
@@ -69,18 +66,16 @@ def test_a_round_figure_stays_the_divisor(fit, caplog):
 
 
 def test_the_gradient_and_the_count_together_have_the_accounted_noise(fit, monkeypatch):
-    deviations = []
+    seen = []
 
     def spy(values, deviation):
-        deviations.append(deviation)
+        seen.append(np.linalg.norm(values) / deviation)
         return values
 
-    monkeypatch.setattr(step, "add_noise", spy)
-    metrics = fit(nn.Linear(4, 1), steps_per_round=1, clipping_norm=3.0)[2]
-    of_gradient, of_count = deviations
-    assert np.hypot(3 / of_gradient, 1 / of_count) == pytest.approx(
-        1 / metrics["dp-noise-multiplier"]
-    )
+    monkeypatch.setattr("flower_secure.privacy.noise.add_noise", spy)
+    settings = {"steps_per_round": 1, "sample_rate": 1.0, "loss": lambda outputs, _: outputs}
+    metrics = fit(nn.Linear(4, 1), np.full((1, 4), 99.0), np.zeros(1), **settings)[2]
+    assert seen == [pytest.approx(1 / metrics["dp-noise-multiplier"], rel=1e-4)]
 
 
 def test_torchs_generator_gets_more_than_a_seed():

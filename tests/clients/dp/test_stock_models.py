@@ -267,7 +267,7 @@ def test_a_datasets_late_labels_are_checked_too(fit, make_client):
     late = TensorDataset(torch.randn(400, 4), labels)
     with pytest.raises(Refusal, match="labels must be between 0 and 1"):
         fit(Linear(4, 1), late, None)
-    client = make_client(Linear(4, 1), held_out=late)
+    client = make_client(Linear(4, 1), held_out=late, evaluation_epsilon="exact")
     with pytest.raises(Refusal, match="labels must be between 0 and 1"):
         client.evaluate(client.get_parameters({}), {})
 

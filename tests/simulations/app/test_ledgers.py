@@ -98,6 +98,7 @@ def test_without_ledgers_a_site_still_keeps_to_the_run_s_budget(run, tmp_path, m
 
 def test_no_ledger_in_the_run_config_leaves_a_real_site_its_own(run, tmp_path):
     own = {"dp-ledger": str(tmp_path / "own.sqlite"), "dp-dataset": "ward", "dp-epsilon-cap": 1.0}
+    own |= {"dp-one-row-per-patient": True, "dp-noise": "distributed", "dp-colluders": 0}
     run(own, ledger="none")
     assert statements(tmp_path)[0].epsilon > 0.99
 
@@ -128,6 +129,7 @@ def test_a_run_config_needs_an_absolute_ledger(run, tmp_path, monkeypatch):
 
 def test_the_run_config_chooses_neither_ledger_nor_cap_of_a_real_site(run, kept, tmp_path):
     own = {"dp-ledger": str(tmp_path / "own.sqlite"), "dp-dataset": "ward", "dp-epsilon-cap": 1.0}
+    own |= {"dp-one-row-per-patient": True, "dp-noise": "distributed", "dp-colluders": 0}
     settings = {"ledger": str(kept), "ledger_cap": 9, "min_sites": SITES}
     run(own, **settings)
     (statement,) = statements(tmp_path)

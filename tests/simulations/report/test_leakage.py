@@ -40,7 +40,7 @@ def test_the_audit_catches_a_client_that_claims_epsilon_1_with_too_little_noise(
     problem, monkeypatch
 ):
     monkeypatch.setattr(
-        "flower_secure.clients.dp.budget_settings.noise_schedule", lambda *_: (0.2,) * 3
+        "flower_secure.clients.dp.budget.noise_schedule", lambda *_, **__: (0.2,) * 3
     )
     audit = audit_with_canaries(problem, Settings(epsilon=1.0, rounds=3))
     assert audit.private.bound > 1

@@ -65,6 +65,7 @@ def deployment(tmp_path, one_file):
             "dp-ledger": str(tmp_path / f"own-{site}.sqlite"),
             "dp-dataset": "ward",
             "dp-epsilon-cap": 1.0,
+            "dp-noise": "local, distributed",
         }
         for site in range(3)
     ]
