@@ -152,7 +152,8 @@ class LedgerAccount(Account):
                 f"the noise is per {unit}, but the site's dp-unit is {self._ledger.unit!r}",
             )
         kept = self._database.execute(
-            f"SELECT unit, name FROM datasets WHERE name {self._among} AND unit != ?",
+            f"SELECT unit, name FROM datasets WHERE name {self._among} AND unit != ? "
+            "AND name IN (SELECT dataset FROM events)",
             (*self._names, unit),
         ).fetchone()
         if kept is not None:

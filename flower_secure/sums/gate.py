@@ -6,7 +6,7 @@ one leaves only through `Gate.let_out`. No name in a reply turns one kind into t
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -78,9 +78,15 @@ class Gate:
     memory: Memory = field(default_factory=dict, repr=False)
     is_resumed: bool = False
 
-    def note_earlier(self, told: EarlierSpend) -> None:
-        """Remember what the coordinator's first greeting says that this site may have spent."""
+    def begin(self, told: EarlierSpend) -> None:
+        """Remember what the first greeting says that this site may have spent, and make its ledger.
+
+        A site that has only refused can then show that too. A fault is named at the first charge.
+        """
         self.memory.setdefault(_EARLIER, told.model_dump_json().encode())
+        if (ledger := self.rules.ledger) is not None and not ledger.path.exists():
+            with suppress(Refusal), ledger.transaction() as account:
+                account.open()
 
     @contextmanager
     def account(self) -> Iterator[RunAccount]:

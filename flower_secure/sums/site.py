@@ -88,8 +88,9 @@ class Site:
     def _answer(self, request: Message, task: Task) -> Message:
         member = self._member
         if isinstance(request, Hello):
-            self._gate.note_earlier(request.earlier)
-            return member.greet(request)
+            identity = member.greet(request)
+            self._gate.begin(request.earlier)
+            return identity
         if isinstance(request, Contribute):
             return self._work(request.plan.layout, task).contribute(request)
         if isinstance(request, HandOver):

@@ -373,7 +373,10 @@ def test_a_message_that_is_allowed_in_clear_is_recorded(tmp_path):
 def test_the_site_chooses_its_noise_and_its_unit(tmp_path, mode, keys, code):
     strategy = run(sites(careless_app(noise=mode), tmp_path, **keys), mode, fraction_evaluate=0)
     assert set(strategy.reports[0].left_out.values()) == {code}
-    assert not (tmp_path / "0.db").exists()
+    assert read_statements(tmp_path / "0.db")[0].epsilon == 0
+    # A unit that was set by mistake can be mended, since nothing was spent in it.
+    strategy = run(sites(careless_app(noise=mode), tmp_path), mode, fraction_evaluate=0)
+    assert len(strategy.reports[0].counted) == 3
 
 
 @pytest.mark.parametrize("mode", ["local", "distributed"])
