@@ -17,7 +17,7 @@ from transformers import BertConfig, BertForSequenceClassification
 
 from benchmarks.figures import Sheet, median_ratio
 from flower_secure.clients import DPClient
-from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
 from flower_secure.privacy.noise import poisson_sample
@@ -90,7 +90,13 @@ def our_steps(case: Case) -> Steps:
 def our_check(case: Case) -> Steps:
     """The check before training, which each `fit` makes once."""
     rows = read_table(case.model, case.features, case.labels)
-    return lambda: choose_clipper(case.model, RowLoss(None), rows, by_patient=False)
+    return lambda: checked_clipper(
+        *(case.model, RowLoss(None), rows, 1.0, torch.device("cpu")),
+        by_patient=False,
+        rows_at_once=None,
+        has_policy=False,
+        has_ledger=False,
+    )
 
 
 def opacus_steps(case: Case, mode: str) -> Steps:

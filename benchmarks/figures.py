@@ -26,6 +26,7 @@ BENCHMARKS = (
     "compression",
     "rehearsal",
     "dp_step",
+    "slots",
     "dataset_memory",
     "wide_tables",
 )

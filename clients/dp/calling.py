@@ -15,11 +15,13 @@ Inputs = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 _MAIN_OUTPUTS = ("logits", "out")
 
 
-def map_inputs(function: Callable[[Any], Tensor], inputs: Any) -> Inputs:
-    """Apply a function to each input."""
+def map_inputs(function: Callable[..., Tensor], inputs: Any, *alike: Any) -> Inputs:
+    """Apply a function to each input, together with its counterparts in `alike`."""
     if isinstance(inputs, dict):
-        return {name: function(each) for name, each in inputs.items()}
-    return tuple(map(function, inputs)) if isinstance(inputs, tuple) else function(inputs)
+        return {k: function(each, *(other[k] for other in alike)) for k, each in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(map(function, inputs, *alike))
+    return function(inputs, *alike)
 
 
 def tensors_in(value: object) -> list[Tensor]:

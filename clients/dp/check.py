@@ -3,40 +3,33 @@
 The model sees only the shape and type of the site's rows, so its errors hold no patient's data.
 """
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from flower_secure.clients.dp.calling import call, map_inputs
-from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper, GhostClipper, LoopClipper
+from flower_secure.clients.dp.calling import call, map_inputs, tensors_in
+from flower_secure.clients.dp.clipping import Clipper, LoopClipper
+from flower_secure.clients.dp.device import full_precision
 from flower_secure.clients.dp.layers import refuse_layer
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import takes_indices
 from flower_secure.clients.dp.rows import Batch, Rows
+from flower_secure.clients.dp.screen import Screen
+from flower_secure.clients.dp.slots import Slots
 from flower_secure.clients.dp.tracing import CPU, made_up_rows, same_randomness, trace
 from flower_secure.clients.dp.trained import trainable, training_copy
 from flower_secure.errors import FlowerSecureError, Refusal
 
 # Odd and prime, so that no other axis is likely to pass for the rows.
 _ROWS = 7
-_MOST_OUTPUT_VALUES = 1 << 26
-
-
-@dataclass(frozen=True)
-class Method:
-    """How a model is clipped, and for how many rows its layers' outputs have room."""
-
-    clipper: type[Clipper]
-    rows_at_once: int
-
-    @property
-    def name(self) -> str:
-        """That of the clipper."""
-        return self.clipper.name
+# The layers' outputs in one pass, and the inputs and gradients that are held for one piece.
+_MOST_OUTPUT_VALUES, _MOST_HELD_VALUES = 1 << 26, 1 << 25
+# Slots fill more evenly in a larger piece.
+_MOST_ROWS_IN_SLOTS = 8192
 
 
 def checked_clipper(
@@ -51,66 +44,85 @@ def checked_clipper(
     has_policy: bool,
     has_ledger: bool,
 ) -> Clipper:
-    """Check a model, and give the clipper with which a site trains it."""
-    method = choose_clipper(model, loss, table, by_patient=by_patient)
-    clipper = method.clipper(model, loss, bound, device)
-    clipper.rows_at_once = rows_at_once or min(clipper.rows_at_once, method.rows_at_once)
-    # The weights could be chosen so that one patient's presence decides whether it raises.
-    clipper.drops_failures = has_ledger or has_policy
-    clipper.draws_full_masks = True
+    """Give the fastest clipper that is right for this model, or refuse and name the cause."""
+    with same_randomness(), _without_fused_attention(), full_precision(CPU):
+        trial = _Trial(model, loss, table.example())
+        clipper = trial.run()(model, loss, bound, device)
+    # Only under a policy is the coordinator not trusted with the code, which could read any row.
+    if has_policy and type(clipper) is not LoopClipper:
+        clipper.slots = Slots(rows_at_once or trial.width(), trial.first_row)
+        clipper.rows_at_once = max(clipper.slots.width, min(_MOST_ROWS_IN_SLOTS, trial.most_held()))
+    else:
+        usual = min(clipper.rows_at_once, trial.most_in_a_pass(), trial.most_held())
+        clipper.rows_at_once = rows_at_once or usual
+    # `FullDropout` slows every call of torch, so it is kept for the models that it changes.
+    is_changed = any(
+        isinstance(each, _DropoutNd | nn.MultiheadAttention) for each in model.modules()
+    )
+    clipper.draws_full_masks = is_changed or trial.one.has_drawn
+    clipper.copies_inputs = trial.one.has_written
+    may_stop = not (has_ledger or has_policy)
+    clipper.screen = Screen(loss, trial.one.output, trial.model, table if may_stop else None)
+    clipper.screen.inspect()
     return clipper
-
-
-def choose_clipper(model: nn.Module, loss: RowLoss, table: Rows, *, by_patient: bool) -> Method:
-    """Give the fastest method that clips this model correctly, or refuse and name the cause."""
-    with same_randomness(), _without_fused_attention():
-        return _Trial(model, loss, table.example()).run(by_patient)
 
 
 class _Trial:
     def __init__(self, model: nn.Module, loss: RowLoss, real: Batch) -> None:
         with _advising("the model must be one that copy.deepcopy can copy"):
-            self._model = _made_up_model(model)
-        self._loss, self._labels, self._batch = loss, real.labels, made_up_rows(real, _ROWS)
+            self.model = _made_up_model(model)
+        self._loss, self._batch = loss, made_up_rows(real, _ROWS)
+        self.first_row = self._batch.select(torch.arange(1))
+        self._held: list[list[int]] = []
         # Half precision rounds in the third digit, and differently for another number of rows.
         self._is_half = any(p.is_floating_point() and p.itemsize == 2 for p in model.parameters())
         self._tolerance = 5e-2 if self._is_half else 1e-3
 
-    def run(self, by_patient: bool) -> Method:
-        model, batch = self._model, self._batch
+    def run(self) -> type[Clipper]:
         with torch.no_grad():
             with _advising("the model must run on rows of the features' shapes and types"):
                 self._check_state_is_kept()
                 # A sample of one row is common, and is where squeeze() goes wrong.
-                one = trace(model, batch.select(torch.arange(1)))
+                self.one = trace(self.model, self.first_row)
             with _advising(f"the loss {self._loss.name} must take the outputs and the labels"):
-                self._loss.check_labels(one.output, self._labels)
+                self._loss.valid(self.one.output, self.first_row.labels)
                 self._repeatable = self._check_rows_stay_apart()
         with _advising("torch must be able to train it: an in-place change may be in the way"):
             self._gradients = self._row_gradients()
             # Half the typical norm, so that clipping has work to do.
             self._bound = float(self._gradients.norm(dim=1).median()) / 2 or 1.0
-            clipper = self._fastest(by_patient)
-        values = sum(each.numel() for each in one.layers.values())
-        return Method(clipper, max(1, min(MOST_ROWS, _MOST_OUTPUT_VALUES // max(1, values))))
+            try:
+                self._check_formulas()
+            except Exception as error:
+                # Stock language models use their tables in ways that no hook sees.
+                if isinstance(error, Refusal) and not takes_indices(self.model):
+                    raise
+                # No unit meets another in it, so there is nothing left to go wrong.
+                return LoopClipper
+        return Clipper
 
-    def _fastest(self, by_patient: bool) -> type[Clipper]:
-        if not by_patient:
-            # It fails on tied weights, for example.
-            with suppress(Exception):
-                return self._verified(GhostClipper)
-        try:
-            return self._verified(Clipper)
-        except Refusal:
-            # Stock language models use their tables in ways that no hook sees.
-            if not takes_indices(self._model):
-                raise
-        except Exception:
-            pass
-        return self._verified(LoopClipper)
+    def most_in_a_pass(self) -> int:
+        return max(1, _MOST_OUTPUT_VALUES // max(1, _values(*self.one.layers.values())))
+
+    def most_held(self) -> int:
+        return max(1, _MOST_HELD_VALUES // self._held_values())
+
+    def width(self) -> int:
+        """Give the slots of a pass: so many that its rows cost about as much as it does empty.
+
+        More would be wasted on the filler, and fewer would need more passes. The costs are in
+        nanoseconds on one core, fitted to the models of `benchmarks.slots`.
+        """
+        outputs = self.one.layers.values()
+        of_row = 30 + _values(*outputs) + self._held_values() + self.one.products / 16
+        of_pass = 200_000 + 80_000 * len(outputs) + 2 * _values(*self.model.parameters())
+        return min(2 ** max(0, round(math.log2(of_pass / of_row))), self.most_in_a_pass())
+
+    def _held_values(self) -> int:
+        return sum(map(sum, self._held)) + _values(*tensors_in(self.first_row.features))
 
     def _check_state_is_kept(self) -> None:
-        model = self._model
+        model = self.model
 
         def state() -> dict[str, Tensor]:
             # A frozen weight may be large, so its sum stands for it.
@@ -136,8 +148,9 @@ class _Trial:
 
     def _check_rows_stay_apart(self) -> bool:
         """Change the last row, then remove it. Tell whether the model is free of randomness."""
-        model, loss, batch = self._model, self._loss, self._batch
+        model, loss, batch = self.model, self._loss, self._batch
         whole = trace(model, batch)
+        loss.check_total(whole.output, batch.labels)
         losses = loss(whole.output, batch.labels)
         repeatable = torch.equal(whole.layers[""], trace(model, batch, seed=1).layers[""])
 
@@ -175,12 +188,12 @@ class _Trial:
 
     def _row_gradients(self) -> Tensor:
         """Compute each row's gradient by plain autograd, without Opacus."""
-        parameters, rows = list(trainable(self._model).values()), []
+        parameters, rows = list(trainable(self.model).values()), []
         # Random layers draw the clipper's masks only for the whole batch.
         pieces = self._batch.pieces(1 if self._repeatable else _ROWS)
         with same_randomness(), torch.enable_grad():
             for piece in pieces:
-                outputs = call(self._model, piece.inputs_on(CPU, copy=True))
+                outputs = call(self.model, piece.inputs_on(CPU, copy=True))
                 for loss in self._loss(outputs, piece.labels):
                     row = torch.autograd.grad(loss, parameters, None, True, materialize_grads=True)
                     rows.append(torch.cat([each.to_dense().flatten() for each in row]))
@@ -189,12 +202,9 @@ class _Trial:
             raise Refusal("unsafe-model", detail)
         return gradients
 
-    def _verified(self, method: type[Clipper]) -> type[Clipper]:
-        model, batch, bound, gradients = self._model, self._batch, self._bound, self._gradients
-        if method is LoopClipper:
-            return method  # No unit meets another in it, so there is nothing left to go wrong.
-        clipper = method(model, self._loss, bound, CPU)
-        clipper.rows_at_once = _ROWS
+    def _check_formulas(self) -> None:
+        model, batch, bound, gradients = self.model, self._batch, self._bound, self._gradients
+        clipper = Clipper(model, self._loss, bound, CPU)
         with same_randomness():
             total = clipper.clipped_sum(batch)
         factors = (bound / (gradients.norm(dim=1) + 1e-6)).clamp(max=1)
@@ -214,7 +224,7 @@ class _Trial:
             if not moved.norm() <= bound * (1 + self._tolerance):
                 detail = f"with the loss {self._loss.name} lets one row exceed the bound"
                 refuse_layer(model, "", detail)
-        return method
+        self._held = clipper.widths
 
 
 @contextmanager
@@ -250,6 +260,10 @@ def _made_up_model(model: nn.Module) -> nn.Module:
         if isinstance(layer, _DropoutNd):
             layer.p = 0.0
     return subject
+
+
+def _values(*tensors: Tensor) -> int:
+    return sum(each.numel() for each in tensors)
 
 
 def _others_moved(before: Tensor, after: Tensor, tolerance: float) -> bool:

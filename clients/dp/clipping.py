@@ -1,31 +1,44 @@
-"""The sum of per-unit gradients, each clipped."""
+"""The sum of per-unit gradients, each clipped.
 
-import logging
-from collections.abc import Sequence
+One unit moves the sum by at most the bound if its own part is no longer, and if it changes no other
+unit's part. Weights that cancel can magnify a last bit to the whole bound, so the second must hold
+bit for bit. `Slots` sees to that for all that the model computes. What follows the model here is
+either the same for a unit in any company, or is done in float64 with nothing left to magnify it.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from typing import ClassVar, cast
+from functools import cache, partial
+from itertools import chain
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from flower_secure.clients.dp.calling import call
-from flower_secure.clients.dp.gradients import Pass, Watcher
+from flower_secure.clients.dp.device import full_precision
+from flower_secure.clients.dp.gradients import Gradients, Watcher
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.randomness import FullDropout
 from flower_secure.clients.dp.rows import Batch, Rows
+from flower_secure.clients.dp.screen import Screen
+from flower_secure.clients.dp.slots import Slots
 from flower_secure.clients.dp.trained import trainable, training_copy
-
-_log = logging.getLogger("flwr.secure")
 
 # A batch goes through the model in pieces, so that memory does not grow with the table.
 MOST_ROWS = 1024
-_MOST_GRADIENT_VALUES = 1 << 25
-
-_ByParameter = dict[Tensor, Tensor]
+# A part is this much short of the bound. Float64 rounds a norm of 10⁹ values by at most 1e-7 of
+# it, and two sums of 10⁶ parts, added up in pieces, by at most 4e-6 of one part.
+_MARGIN = 1e-5
+# Squares of less than 1e-154 vanish in float64, and the other factor could be huge.
+_LEAST_NORM = 1e-150
+_BLOCK_VALUES = 1 << 19
 
 
 class Clipper:
-    """Sums clipped gradients on its own copy of a model. It holds each row's whole gradient.
+    """Sums clipped gradients on its own copy of a model, by Opacus's formulas.
 
     The norms and the sum come from the same tensors. A second backward pass, as in Opacus's own
     ghost clipping, rounds differently, and weights can be chosen so that it escapes the bound.
@@ -37,36 +50,53 @@ class Clipper:
     bound
         The most that one unit moves a sum, in Euclidean norm.
     rows_at_once
-        About how many rows go through the model together.
-    drops_failures
-        Whether a unit on which the model or the loss raises adds nothing, in place of the error.
+        About how many rows are read, and have their gradients held, together.
+    screen
+        Leaves out the units that cannot be used. Only the check on made-up rows goes without.
+    copies_inputs
+        Whether the model gets a copy. One that writes to it would spoil the rows for a second try.
     draws_full_masks
-        Whether dropout is `FullDropout`. The check leaves it off, to compare with plain torch.
+        Whether the model runs under `FullDropout`. The check leaves it off, to compare with torch.
+    slots
+        Where each row goes in a pass of one fixed shape. Without it, a piece is one pass.
+    widths
+        How many values a row had in each factor of each gradient, in the last piece.
+    left_out
+        How many units added nothing to the last sum. It is exact, so private.
     """
 
     name: ClassVar[str] = "hooks"
 
     def __init__(self, model: nn.Module, loss: RowLoss, bound: float, device: torch.device) -> None:
         self.bound, self.device, self._loss = bound, device, loss
-        self.drops_failures = self.draws_full_masks = self._has_warned = False
+        self.rows_at_once, self.left_out = MOST_ROWS, 0
+        self.copies_inputs, self.draws_full_masks = True, False
+        self.widths: list[list[int]] = []
+        self.screen: Screen | None = None
+        self.slots: Slots | None = None
         self._model = training_copy(model).to(device)
         self.parameters = trainable(self._model)
-        # The inputs of each linear layer whose weight's gradients are held as two factors.
-        self._inputs: _ByParameter = {}
-        self.rows_at_once = max(1, min(MOST_ROWS, _MOST_GRADIENT_VALUES // self._attach()))
+        self._attach()
 
     def clipped_sum(self, batch: Rows) -> Tensor:
-        """Sum the units' clipped gradients into one vector.
+        """Sum the units' clipped gradients into one vector of float64.
 
-        A unit whose gradient overflows adds nothing: a NaN in the sum would show it was sampled.
+        A unit that cannot be used adds nothing: an error or a NaN would show that it was sampled.
         """
         parameters = list(self.parameters.values())
         sizes = [p.numel() for p in parameters]
-        total = parameters[0].new_zeros(sum(sizes))
-        parts: _ByParameter = dict(zip(parameters, total.split_with_sizes(sizes), strict=True))
-        with torch.enable_grad():
+        total = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
+        parts = dict[Tensor, Tensor](zip(parameters, total.split_with_sizes(sizes), strict=True))
+        screen, slots, self.left_out = self.screen, self.slots, len(batch)
+        with torch.enable_grad(), full_precision(self.device):
+            if slots is not None:
+                # If the filler raised, a pass would fail or not by how many rows are in it.
+                self._watcher.begin(slots.width)
+                self._losses(slots.empty_pass())
             for piece in batch.pieces(self.rows_at_once):
-                self._add(piece, parts)
+                usable = piece.load() if screen is None else screen.usable(piece)
+                if len(usable):
+                    self._add(usable, None if slots is None else slots.draw(usable), parts)
         return total
 
     @torch.no_grad()
@@ -75,141 +105,128 @@ class Clipper:
         for own, parameter in zip(self.parameters.values(), parameters, strict=True):
             own.copy_(parameter)
 
-    def _add(self, piece: Rows, parts: _ByParameter) -> None:
-        try:
-            sums = self._clip(piece.load())
-        except Exception:
-            if not self.drops_failures:
-                raise
-            self._warn()
-            sums = {}
-        for parameter, gradient in sums.items():
-            parts[parameter].add_(gradient.flatten())
-        if not sums and len(piece) > 1:
-            for half in torch.arange(len(piece)).tensor_split(2):
-                self._add(piece.select(half), parts)
+    def row_gradients(self, batch: Batch) -> Gradients:
+        """Give each row's gradient, from one pass."""
+        self._watcher.begin(batch.count)
+        return self._watcher.gradients(self._losses(batch))
 
-    def _attach(self) -> int:
-        """Prepare the copy, and return how many values of gradients a row needs."""
+    def _attach(self) -> None:
         self._watcher = Watcher(self._model)
-        return sum(p.numel() for p in self.parameters.values())
 
-    def _warn(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "Some of the site's rows add nothing, since they cannot be read, or the model or "
-                "the loss raises or is not finite on them: run them outside Flower to see why."
-            )
-
-    def _clip(self, batch: Batch) -> _ByParameter:
-        """Give the clipped sum of each parameter that has a gradient."""
-        self._inputs = {}
-        by_unit = self._unit_gradients(batch)
-        inputs = self._inputs
-        norms = torch.stack([_norms(rows, inputs.get(p)) for p, rows in by_unit.items()]).norm(
-            dim=0
-        )
-        if not (finite := norms.isfinite()).all():
-            self._warn()
-            # A factor of zero would not do, since zero times infinity is NaN.
-            norms = norms[finite]
-            by_unit = {p: rows[finite] for p, rows in by_unit.items()}
-            inputs = {p: rows[finite] for p, rows in inputs.items()}
-        factors = (self.bound / (norms + 1e-6)).clamp(max=1)
-        return {
-            p: (factors[:, None] * rows).T @ inputs[p] if p in inputs else factors @ rows
-            for p, rows in by_unit.items()
-        }
+    def _add(self, piece: Batch, slots: Tensor | None, parts: dict[Tensor, Tensor]) -> None:
+        """Halve a piece that raises. Its rows keep their slots, or some would get a second try."""
+        try:
+            groups = self._unit_gradients(piece, slots)
+        except Exception:
+            if self.screen is None:
+                raise
+        else:
+            for gradients in filter(None, groups):
+                self._add_clipped(gradients, parts)
+            return
+        if len(piece) == 1:
+            self.screen.note_error()
+            return
+        first, second = map(piece.select, torch.arange(len(piece)).tensor_split(2))
+        self._add(first, None if slots is None else slots[: first.count], parts)
+        self._add(second, None if slots is None else slots[first.count :], parts)
 
     def _losses(self, batch: Batch) -> Tensor:
-        # A copy, since a model that writes to its input would spoil the rows for a second try.
-        features = batch.inputs_on(self.device, copy=self.drops_failures)
+        features = batch.inputs_on(self.device, copy=self.copies_inputs)
         with FullDropout() if self.draws_full_masks else nullcontext():
             outputs = call(self._model, features)
-        if batch.has_new_labels:
-            self._loss.check_labels(outputs, batch.labels)
         return self._loss(outputs, batch.labels.to(self.device))
 
-    def _unit_gradients(self, batch: Batch) -> _ByParameter:
-        """Give each unit's mean gradient, flat, for each parameter that has one."""
-        sizes = batch.sizes.to(self.device)
-        owners = torch.repeat_interleave(sizes)
-        self._watcher.begin(batch.count)
-        losses, by_row = self._losses(batch), _ByParameter()
-        passes = self._watcher.passes(losses, (1 / sizes[owners]).to(losses.dtype))
-        with torch.no_grad():
-            while passes:
-                for parameter, rows in self._of_pass(passes.pop(), by_row).items():
-                    rows = rows.reshape(batch.count, -1)
-                    by_row[parameter] = rows + by_row[parameter] if parameter in by_row else rows
+    def _unit_gradients(self, batch: Batch, slots: Tensor | None) -> Iterable[Gradients]:
+        """Give each unit's mean gradient. Those of one row stay factors, so they come apart."""
+        if self.slots is None or slots is None:
+            by_row, places = self.row_gradients(batch), None
+        else:
+            by_row, places = self.slots.run(self.row_gradients, batch, slots)
+        self.widths = [[each.shape[1] for each in factors] for factors in by_row.values()]
         if batch.count == len(batch):
-            return by_row
-        return {
-            parameter: rows.new_zeros(len(batch), rows.shape[1]).index_add_(0, owners, rows)
-            for parameter, rows in by_row.items()
-        }
+            return [by_row]
+        places = torch.arange(batch.count) if places is None else places
+        is_alone = (batch.sizes == 1).repeat_interleave(batch.sizes)
+        alone, others = places[is_alone].to(self.device), places[~is_alone].to(self.device)
+        sizes = batch.sizes[batch.sizes > 1].to(self.device)
+        groups = [_taken(by_row, alone)] if len(alone) else []
+        # Whole gradients are large, and several small blocks of them are faster than one.
+        blocks = torch.split(sizes, max(1, _BLOCK_VALUES // sum(map(math.prod, self.widths))))
+        rows = others.split_with_sizes([int(block.sum()) for block in blocks])
+        return chain(groups, map(partial(_means, by_row), rows, blocks))
 
-    def _of_pass(self, found: Pass, so_far: _ByParameter) -> _ByParameter:
-        return found.gradients()
-
-
-class GhostClipper(Clipper):
-    """Never forms a row's gradient of a linear layer's weight. One row a unit only.
-
-    That gradient is the outer product of the layer's input and its output's gradient, so those
-    two give its norm and the sum.
-    """
-
-    name = "ghost"
-
-    def _attach(self) -> int:
-        linear = (layer for layer in self._model.modules() if type(layer) is nn.Linear)
-        spared = sum(layer.weight.numel() for layer in linear if layer.weight.requires_grad)
-        return max(1, super()._attach() - spared)
-
-    def _clip(self, batch: Batch) -> _ByParameter:
-        if len(batch) != batch.count:
-            raise ValueError("ghost clipping cannot bound a unit of several rows")
-        return super()._clip(batch)
-
-    def _of_pass(self, found: Pass, so_far: _ByParameter) -> _ByParameter:
-        layer, backprops = found.layer, found.backprops
-        # The norm of a sum of outer products has signed terms, which can cancel in float32.
-        is_repeat = any(p in self._inputs for p in layer.parameters())
-        if is_repeat or (
-            type(layer) is nn.Linear and (backprops.ndim != 2 or layer.weight in so_far)
-        ):
-            raise ValueError("ghost clipping cannot bound a linear layer that a row passes twice")
-        if type(layer) is not nn.Linear:
-            return found.gradients()
-        if layer.weight.requires_grad:
-            self._inputs[layer.weight] = found.inputs[0].to(backprops.dtype)
-        return dict.fromkeys(trainable(layer).values(), backprops)
+    def _add_clipped(self, gradients: Gradients, parts: dict[Tensor, Tensor]) -> None:
+        # A weight and its bias share a factor.
+        wide = cache(Tensor.double)
+        norm = cache(lambda rows: torch.linalg.vector_norm(wide(rows), dim=1).add_(_LEAST_NORM))
+        each = [
+            norm(rows[0]) if len(rows) == 1 else norm(rows[0]) * norm(rows[1])
+            for rows in gradients.values()
+        ]
+        norms = torch.linalg.vector_norm(torch.stack(each, 1), dim=1)
+        if not math.isfinite(norms.sum()):
+            if self.screen is not None:
+                self.screen.warn("their gradients are not finite")
+            # A scale of zero would not do, since zero times infinity is NaN.
+            if len(finite := norms.isfinite().nonzero()[:, 0]):
+                self._add_clipped(_taken(gradients, finite), parts)
+            return
+        self.left_out -= len(norms)
+        scales = norms.reciprocal_().mul_(self.bound * (1 - _MARGIN)).clamp_(max=1)
+        for parameter, (rows, *inputs) in gradients.items():
+            if inputs:
+                part = parts[parameter].view(parameter.shape)
+                part.addmm_((scales[:, None] * wide(rows)).T, wide(inputs[0]))
+            else:
+                parts[parameter].addmv_(wide(rows).T, scales)
 
 
 class LoopClipper(Clipper):
-    """Gives each unit a pass of its own, by plain autograd: for what Opacus cannot follow."""
+    """Gives each unit a pass of its own, by plain autograd: for what Opacus cannot follow.
+
+    No unit meets another in it, so it needs no slots.
+    """
 
     name = "loop"
 
-    def _attach(self) -> int:
-        return _MOST_GRADIENT_VALUES
+    def _attach(self) -> None:
+        self.rows_at_once = 1
 
-    def _unit_gradients(self, batch: Batch) -> _ByParameter:
-        parameters, rows = list(self.parameters.values()), []
+    def _unit_gradients(self, batch: Batch, slots: Tensor | None) -> list[Gradients]:
+        parameters, units = list(self.parameters.values()), list[Gradients]()
         for unit in torch.arange(len(batch)):
             loss = self._losses(batch.select(unit[None])).mean()
-            rows.append(torch.autograd.grad(loss, parameters, materialize_grads=True))
-        return {
-            parameter: torch.stack([each.to_dense().flatten() for each in gradients])
-            for parameter, gradients in zip(parameters, zip(*rows, strict=True), strict=True)
-        }
+            found = torch.autograd.grad(loss, parameters, materialize_grads=True)
+            rows = ((each.to_dense().reshape(1, -1),) for each in found)
+            units.append(dict(zip(parameters, rows, strict=True)))
+        return units
 
 
-def _norms(rows: Tensor, inputs: Tensor | None) -> Tensor:
-    if inputs is None:
-        return cast(Tensor, rows.norm(dim=1))
-    # In float32 the squares of one factor could vanish while the other is huge.
-    product: Tensor = rows.double().norm(dim=1) * inputs.double().norm(dim=1)
-    return product.to(rows.dtype)
+def _taken(gradients: Gradients, rows: Tensor) -> Gradients:
+    take = cache(partial(torch.index_select, dim=0, index=rows))
+    return {parameter: tuple(map(take, factors)) for parameter, factors in gradients.items()}
+
+
+def _means(by_row: Gradients, rows: Tensor, sizes: Tensor) -> Gradients:
+    """Average each unit's rows. A bag is added up in its own order, which a scatter need not be."""
+    starts, means = sizes.cumsum(0) - sizes, Gradients()
+    for parameter, (first, *inputs) in by_row.items():
+        if not inputs:
+            means[parameter] = (functional.embedding_bag(rows, first, starts, mode="mean"),)
+            continue
+        # One bag for each of the layer's outputs and each unit, so no row's product is stored.
+        outputs = torch.arange(first.shape[1], device=rows.device)
+        weights = first.index_select(0, rows) / sizes.repeat_interleave(sizes)[:, None]
+        bags = functional.embedding_bag(
+            rows.repeat(len(outputs)),
+            inputs[0],
+            (starts + len(rows) * outputs[:, None]).flatten(),
+            mode="sum",
+            per_sample_weights=weights.T.flatten(),
+        )
+        by_unit = bags.view(len(outputs), len(sizes), -1).transpose(0, 1)
+        means[parameter] = (
+            by_unit.to(torch.float64, memory_format=torch.contiguous_format).flatten(1),
+        )
+    return means

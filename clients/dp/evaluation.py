@@ -89,8 +89,7 @@ class Scorer:
     @torch.no_grad()
     def _losses(self, batch: Batch) -> Tensor:
         outputs = self._outputs(batch)
-        if batch.has_new_labels:
-            self._loss.check_labels(outputs, batch.labels)
+        self._loss.check_labels(outputs, batch.labels)
         return self._loss(outputs, batch.labels.to(self._device)).double().cpu()
 
     def _means(self, piece: Rows, alone: bool) -> Floats:

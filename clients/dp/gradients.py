@@ -6,7 +6,6 @@ gradients as well. So the forward pass is only watched, and one call of autograd
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -25,27 +24,16 @@ from flower_secure.clients.dp.opacus_parts import (
 
 _FORMULAS = GradSampleModule.GRAD_SAMPLERS
 
+# For each parameter that has a gradient, a matrix with one flat gradient for each row. For a linear
+# layer's weight it can be two, the output's gradient and the input, whose outer products those are.
+# The two give the norms and the sum at far less cost, which is known as ghost clipping.
+Gradients = dict[Tensor, tuple[Tensor, ...]]
 
-@dataclass(frozen=True, repr=False)
-class Pass:
-    """One call of a layer that has trained weights, and the gradient of its output."""
 
-    layer: nn.Module
-    inputs: list[Tensor]
-    backprops: Tensor
-
-    def gradients(self) -> dict[Tensor, Tensor]:
-        """Give each row's gradient of each of the layer's trained parameters."""
-        layer, inputs = self.layer, self.inputs
-        formula = _FORMULAS.get(type(layer), ft_compute_per_sample_gradient)
-        if isinstance(layer, _ConvNd) and layer.padding_mode != "zeros":
-            # The formula pads with zeros whatever the mode, so it gets an input that is padded.
-            padding = layer._reversed_padding_repeated_twice
-            inputs = [functional.pad(inputs[0], padding, layer.padding_mode)]
-            layer = copy.copy(layer)
-            layer.padding, layer.padding_mode = (0,) * len(layer.kernel_size), "zeros"
-        found: dict[Tensor, Tensor] = formula(layer, inputs, self.backprops)
-        return {parameter: rows for parameter, rows in found.items() if parameter.requires_grad}
+def multiplied(factors: tuple[Tensor, ...]) -> Tensor:
+    """Give a parameter's gradients as one matrix."""
+    rows, *inputs = factors
+    return (rows[:, :, None] * inputs[0][:, None]).flatten(1) if inputs else rows
 
 
 class Watcher:
@@ -65,16 +53,23 @@ class Watcher:
         """Start a forward pass over so many rows."""
         self._rows, self._calls = rows, []
 
-    def passes(self, losses: Tensor, weights: Tensor) -> list[Pass]:
-        """End it, with the rows' losses and their weights."""
-        calls, self._calls = self._calls, []
+    def gradients(self, losses: Tensor) -> Gradients:
+        """End it, with the rows' losses."""
+        calls, self._calls, found = self._calls, [], Gradients()
         edges = [edge for _, _, edge in calls]
-        backprops = torch.autograd.grad(losses, edges, weights, allow_unused=True)
-        return [
-            Pass(layer, inputs, each)
-            for (layer, inputs, _), each in zip(calls, backprops, strict=True)
-            if each is not None
+        backprops = [
+            *torch.autograd.grad(losses, edges, torch.ones_like(losses), allow_unused=True)
         ]
+        with torch.no_grad():
+            while calls:
+                (layer, inputs, _), each = calls.pop(), backprops.pop()
+                for parameter, factors in () if each is None else _of_call(layer, inputs, each):
+                    if parameter in found:
+                        # The norm of a sum of outer products has signed terms, which can cancel.
+                        found[parameter] = (multiplied(factors) + multiplied(found[parameter]),)
+                    elif parameter is not None and parameter.requires_grad:
+                        found[parameter] = factors
+        return found
 
     def _give_each_row_its_own(
         self, _layer: nn.Module, inputs: tuple[Tensor, ...]
@@ -94,6 +89,26 @@ class Watcher:
         output = output if output._base is None else output.clone()
         self._calls.append((layer, [each.detach() for each in inputs], get_gradient_edge(output)))
         return output
+
+
+def _of_call(
+    layer: nn.Module, inputs: list[Tensor], backprops: Tensor
+) -> list[tuple[Tensor, tuple[Tensor, ...]]]:
+    """Give the gradients from one call of a layer."""
+    if type(layer) is nn.Linear and backprops.ndim == 2:
+        return [
+            (layer.weight, (backprops, inputs[0].to(backprops.dtype))),
+            (layer.bias, (backprops,)),
+        ]
+    formula = _FORMULAS.get(type(layer), ft_compute_per_sample_gradient)
+    if isinstance(layer, _ConvNd) and layer.padding_mode != "zeros":
+        # The formula pads with zeros whatever the mode, so it gets an input that is padded.
+        padding = layer._reversed_padding_repeated_twice
+        inputs = [functional.pad(inputs[0], padding, layer.padding_mode)]
+        layer = copy.copy(layer)
+        layer.padding, layer.padding_mode = (0,) * len(layer.kernel_size), "zeros"
+    found = formula(layer, inputs, backprops)
+    return [(parameter, (rows.reshape(len(backprops), -1),)) for parameter, rows in found.items()]
 
 
 def _trained_layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,7 +1,7 @@
 """The shape, type and range that each kind of loss needs its labels in.
 
-What labels mean follows from the loss and the shapes, which are public. Their values can lead to
-a refusal, but never to another loss.
+What labels mean follows from the loss and the shapes, which are public. Their values can leave
+a row out, but never lead to another loss.
 """
 
 import torch
@@ -38,8 +38,10 @@ def fitted(loss: object, outputs: Tensor, labels: Tensor) -> Tensor:
     return labels.to(outputs.dtype)
 
 
-def check_values(loss: object, outputs: Tensor, labels: Tensor, *, is_default: bool) -> None:
-    """Refuse labels that the loss would misread, or fail on only in the step that samples them."""
+def valid_rows(
+    loss: object, outputs: Tensor, labels: Tensor, *, is_default: bool
+) -> tuple[Tensor, str]:
+    """Mark the rows whose labels the loss would not misread or fail on, and say what it takes."""
     given, labels = labels, fitted(loss, outputs, labels)
     if are_classes(loss, outputs, given) or isinstance(loss, nn.MultiLabelMarginLoss):
         least, classes = (0 if isinstance(loss, BY_CLASS) else -1), outputs.shape[1:2].numel()
@@ -58,9 +60,8 @@ def check_values(loss: object, outputs: Tensor, labels: Tensor, *, is_default: b
             "loss=nn.BCEWithLogitsLoss() for multi-label targets, or nn.MSELoss() for measurements"
         )
     else:
-        return
-    if not torch.all(valid):
-        raise Refusal("bad-data", f"the labels must be {allowed}")
+        return torch.ones(len(labels), dtype=torch.bool), "finite"
+    return valid.flatten(1).all(1) if valid.ndim > 1 else valid, allowed
 
 
 def _width(rows: Tensor) -> int:

@@ -6,14 +6,16 @@ against those factors to (B, B), and nothing would be clipped.
 
 import copy
 import inspect
+import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from flower_secure.clients.dp.calling import main_output
-from flower_secure.clients.dp.labels import are_classes, check_values, fitted, is_torchs
+from flower_secure.clients.dp.labels import are_classes, fitted, is_torchs, valid_rows
 from flower_secure.errors import Refusal, SettingError
 
 Loss = Callable[[Any, Tensor], Tensor]
@@ -33,6 +35,8 @@ class RowLoss:
         if hasattr(loss, "reduction"):
             self._loss = copy.deepcopy(loss)
             self._loss.reduction = "none"
+        self._device: torch.device | None = None
+        self._usual_weight, self._is_called_by_row = _usual_weight(loss), False
         self._binary, self._multiclass = (
             nn.BCEWithLogitsLoss(reduction="none"),
             nn.CrossEntropyLoss(reduction="none"),
@@ -46,15 +50,15 @@ class RowLoss:
                 losses = self._loss(output, labels)
         if losses is None:
             loss = self._choose(outputs := _widened(main_output(output)))
-            if isinstance(loss, nn.Module):
+            if isinstance(loss, nn.Module) and outputs.device != self._device:
                 loss.to(outputs.device)
-            losses = loss(outputs, fitted(loss, outputs, labels))
+                self._device = outputs.device
+            losses = self._of_rows(loss, outputs, labels)
         if losses.shape[:1] != labels.shape[:1]:
-            raise Refusal(
-                "unsafe-loss",
-                f"the loss {self.name} must give a value for each row: use reduction='none'",
-            )
+            raise self._not_by_row()
         rows: Tensor = losses.reshape(len(labels), -1)
+        if rows.shape[1] == 1:
+            return rows.view(-1)
         return rows.sum(1) if self._reduction in ("sum", "batchmean") else rows.mean(1)
 
     def divisor(self, output: Any, labels: Tensor) -> float:
@@ -71,19 +75,57 @@ class RowLoss:
             return len(labels)
         classes = labels[labels.long() != loss.ignore_index].long()
         total = len(classes) if loss.weight is None else loss.weight.cpu()[classes].double().sum()
-        return float(total) / labels.shape[1:].numel()
+        return float(total) / labels.shape[1:].numel() / self._usual_weight
 
-    def check_labels(self, output: Any, labels: Tensor) -> None:
-        """Refuse a table's labels if they do not suit the loss. One row of outputs is enough."""
+    def valid(self, output: Any, labels: Tensor) -> tuple[Tensor, str]:
+        """Mark the rows whose labels suit the loss, and say what does. One row's output will do."""
         if self._may_take_whole(output):
-            return
+            return torch.ones(len(labels), dtype=torch.bool), "finite"
         loss = self._choose(outputs := _widened(main_output(output)).cpu())
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and _has_one_class(outputs):
             raise Refusal(
                 "unsafe-loss",
                 f"the loss {self.name} is constant for one output: use BCEWithLogitsLoss",
             )
-        check_values(loss, outputs, labels, is_default=self._loss is None)
+        return valid_rows(loss, outputs, labels, is_default=self._loss is None)
+
+    def check_labels(self, output: Any, labels: Tensor) -> None:
+        """Refuse unless all labels suit the loss."""
+        valid, allowed = self.valid(output, labels)
+        if not valid.all():
+            raise Refusal("bad-data", f"the labels must be {allowed}")
+
+    def check_total(self, output: Any, labels: Tensor) -> None:
+        """Refuse a loss that gives one value for a batch, unless its rows' values make that up."""
+        losses = self(output, labels)
+        if self._is_called_by_row:
+            outputs = _widened(main_output(output))
+            total = self._loss(outputs, fitted(self._loss, outputs, labels))
+            if not any(torch.isclose(total, each, 1e-3) for each in (losses.mean(), losses.sum())):
+                raise self._not_by_row()
+
+    def _of_rows(self, loss: Loss, outputs: Tensor, given: Tensor) -> Tensor:
+        labels = fitted(loss, outputs, given)
+        if type(loss) is nn.BCELoss:
+            # It raises on a NaN, which weights can cause, and on a GPU that ends the process.
+            return torch.add(loss(outputs.nan_to_num(0.5), labels), 0 * outputs)
+        if not self._is_called_by_row:
+            losses = loss(outputs, labels)
+            # Segmentation losses often have no value for each row. With one label a row, a call
+            # for each would cancel any class weights.
+            if losses.ndim or labels.shape[1:].numel() == 1:
+                is_weighted = self._usual_weight != 1 and are_classes(loss, outputs, given)
+                return losses / self._usual_weight if is_weighted else losses
+            self._is_called_by_row = True
+        return torch.stack([*map(loss, outputs[:, None], labels[:, None])])
+
+    def _not_by_row(self) -> Refusal:
+        return Refusal(
+            "unsafe-loss",
+            f"the loss {self.name} must give a value for each row: use reduction='none'. If it has "
+            "no such option and means something for one row, give a function that calls it on "
+            "each: lambda x, y: torch.stack([*map(loss, x.split(1), y.split(1))])",
+        )
 
     def _may_take_whole(self, output: object) -> bool:
         return not (isinstance(output, Tensor) or self._loss is None or is_torchs(self._loss))
@@ -91,6 +133,19 @@ class RowLoss:
     def _choose(self, outputs: Tensor) -> Loss:
         default = self._binary if _has_one_class(outputs) else self._multiclass
         return default if self._loss is None else self._loss
+
+
+def _usual_weight(loss: object) -> float:
+    """Give a public stand-in for the labels' mean weight, by which torch's mean divides.
+
+    It is the harmonic mean of the C class weights. If they are k / (a class's share), as is usual,
+    both are k × C. And as in torch, it makes no difference what k is.
+    """
+    if not isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or loss.reduction != "mean":
+        return 1.0
+    weights = [] if loss.weight is None else loss.weight.tolist()
+    counted = [each for at, each in enumerate(weights) if each > 0 and at != loss.ignore_index]
+    return float(statistics.harmonic_mean(counted or [1]))
 
 
 def _widened(outputs: Tensor) -> Tensor:

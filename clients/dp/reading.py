@@ -1,9 +1,11 @@
 """From what a user gives `DPClient`, arrays or a `Dataset`, to rows of the model's types."""
 
+from collections import Counter
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from itertools import islice
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,24 +20,26 @@ from flower_secure.trust.audit.dataset import note_dataset
 
 Array = ArrayLike | Tensor
 Features = Array | tuple[Array, ...] | Mapping[str, Array] | Dataset[Any]
+_SomeRows = TypeVar("_SomeRows", bound=Rows)
 
 _LABEL_KEYS = ("labels", "label")
-_EXAMPLE_ROWS = 16
+# So many units show what the items of a Dataset are like, and so many are tried to find them.
+_EXAMPLES, _MOST_TRIED = 16, 1000
 
 
 def read_table(
     model: nn.Module, features: Features, labels: Array | None = None, patients: Array | None = None
 ) -> Rows:
-    """Check a site's data. Without `patients` each row is a unit."""
-    rows: Rows
+    """Check the shapes and types of a site's data. Without `patients` each row is a unit."""
     if _is_dataset(features):
-        rows = _open_dataset(model, features, labels)
-    else:
-        inputs, targets = _as_inputs(model, features), _as_tensor("labels", labels)
-        if any(len(each) != len(targets) for each in tensors_in(inputs)):
-            raise Refusal("bad-data", "features and labels must have the same number of rows")
-        rows = Batch(inputs, targets, torch.ones(len(targets), dtype=torch.long))
-    _require_finite(rows.example())
+        return _open_dataset(model, features, labels, patients)
+    inputs, targets = _as_inputs(model, features), _as_tensor("labels", labels)
+    if any(len(each) != len(targets) for each in tensors_in(inputs)):
+        raise Refusal("bad-data", "features and labels must have the same number of rows")
+    return _grouped(Batch(inputs, targets, torch.ones(len(targets), dtype=torch.long)), patients)
+
+
+def _grouped(rows: _SomeRows, patients: Array | None) -> _SomeRows:
     if patients is None:
         return rows
     owners = number_patients(patients, rows.count)[1]
@@ -44,14 +48,19 @@ def read_table(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class _Stored(Rows):
-    """Rows that stay in a `Dataset` until a piece of a step needs them."""
+    """Rows that stay in a `Dataset` until a piece of a step needs them.
+
+    `form` is the keys, types and shapes of an item. Collating follows the first item's keys and the
+    widest type, so an item of another form could change all the others, and counts as unreadable.
+    """
 
     model: nn.Module
     dataset: Any
     labels: Tensor | None
-    first: Batch | None
     places: Tensor
     sizes: Tensor
+    form: object = None
+    first: Batch | None = None
 
     @property
     def count(self) -> int:
@@ -60,11 +69,16 @@ class _Stored(Rows):
     def take(self, rows: Tensor, sizes: Tensor) -> Self:
         return replace(self, places=self.places[rows], sizes=sizes)
 
-    def load(self) -> Batch:
-        read = [_as_item(self.dataset[at]) for at in self.places.tolist()]
-        # Collating follows the first item's keys and the widest type, so one could change all.
-        if any(_form(item) != _form(read[0]) for item in read[1:]):
-            raise Refusal("bad-data", "all items of a Dataset must have the same keys and dtypes")
+    def read(self) -> Batch:
+        assert self.first is not None
+        items = {at: _item(self.dataset, at) for at in self.places.tolist()}
+        kept = self.keep(torch.tensor([_form(item) == self.form for item in items.values()]))
+        if not len(kept):
+            return self.first.select(torch.arange(0))
+        return kept.collate([items[at] for at in kept.places.tolist()])
+
+    def collate(self, read: list[Any]) -> Batch:
+        """Stack these rows' items."""
         items = default_collate(read)
         if self.labels is not None:
             labels = self.labels[self.places]
@@ -77,7 +91,7 @@ class _Stored(Rows):
             raise SettingError("labels", None, allowed)
         features = items[0] if isinstance(items, list) and len(items) == 1 else items
         inputs = _as_inputs(self.model, features)
-        return Batch(inputs, _as_tensor("labels", labels), self.sizes, self.labels is None)
+        return Batch(inputs, _as_tensor("labels", labels), self.sizes)
 
     def example(self) -> Batch:
         assert self.first is not None
@@ -88,23 +102,32 @@ class _Stored(Rows):
         note_dataset(self.example().labels.double(), self.places, self.sizes)
 
 
-def _open_dataset(model: nn.Module, dataset: Any, labels: Array | None) -> _Stored:
+def _open_dataset(
+    model: nn.Module, dataset: Any, labels: Array | None, patients: Array | None
+) -> _Stored:
+    """Take the items' form from most of the first units, so that no one of them decides it."""
     count, targets = len(dataset), None if labels is None else _as_tensor("labels", labels)
     if not count or (targets is not None and len(targets) != count):
         raise Refusal("bad-data", "a Dataset must have items, and as many as there are labels")
     ones = torch.ones(count, dtype=torch.long)
-    stored = _Stored(model, dataset, targets, None, torch.arange(count), ones)
+    stored = _grouped(_Stored(model, dataset, targets, torch.arange(count), ones), patients)
+    firsts = stored.places[stored.sizes.cumsum(0) - stored.sizes][:_MOST_TRIED].tolist()
+    tried = ((at, _item(dataset, at)) for at in firsts)
+    items = dict(islice((each for each in tried if each[1] is not None), _EXAMPLES))
+    forms = Counter(map(_form, items.values()))
     try:
-        first = stored.select(torch.arange(min(count, _EXAMPLE_ROWS))).load()
-    except (SettingError, Refusal):
-        raise
-    except Exception as error:
+        (form,) = (form for form, times in forms.items() if 2 * times > len(items))
+        items = {at: item for at, item in items.items() if _form(item) == form}
+        examples = replace(stored, places=torch.tensor([*items]), sizes=ones[: len(items)])
+        return replace(stored, form=form, first=examples.collate([*items.values()]))
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(error, SettingError):
+            raise
         raise Refusal(
             "bad-data",
-            f"the Dataset's first items cannot be read and stacked ({type(error).__name__}): each "
-            "must be tensors or arrays, padded or resized to one shape",
+            "the Dataset's first items cannot be read and stacked: each must be tensors or arrays, "
+            "with the same keys and types, padded or resized to one shape",
         ) from None
-    return replace(stored, first=first)
 
 
 def _is_dataset(features: object) -> bool:
@@ -114,21 +137,31 @@ def _is_dataset(features: object) -> bool:
     return not is_plain and isinstance(features, Sized) and hasattr(features, "__getitem__")
 
 
+def _item(dataset: Any, at: int) -> object:
+    """Read an item, or give None."""
+    try:
+        return _as_item(dataset[at])
+    except Exception:
+        return None
+
+
 def _as_item(item: object) -> object:
     """Collating would turn a list of token ids into one tensor for each position."""
     if isinstance(item, Mapping):
         return {name: _as_item(part) for name, part in item.items()}
     if isinstance(item, list) and all(isinstance(part, int | float) for part in item):
         return torch.tensor(item)
+    if isinstance(item, int | float | np.generic):
+        return np.asarray(item)
     return [*map(_as_item, item)] if isinstance(item, tuple | list) else item
 
 
 def _form(item: object) -> object:
     if isinstance(item, dict):
-        return {name: _form(part) for name, part in item.items()}
+        return tuple((name, _form(part)) for name, part in item.items())
     if isinstance(item, list):
-        return [*map(_form, item)]
-    return getattr(item, "dtype", type(item))
+        return tuple(map(_form, item))
+    return type(item), str(getattr(item, "dtype", "")), getattr(item, "shape", None)
 
 
 def _as_inputs(model: nn.Module, features: Any) -> Inputs:
@@ -153,23 +186,6 @@ def _as_input(model: nn.Module, is_alone: bool, values: Array) -> Tensor:
     if given.is_floating_point() or not takes_indices(model):
         return given.to(next(p.dtype for p in model.parameters() if p.requires_grad))
     return given.long()
-
-
-def _require_finite(rows: Batch) -> None:
-    for name, parts in (("features", tensors_in(rows.features)), ("labels", [rows.labels])):
-        if not all(map(_is_finite, parts)):
-            raise Refusal(
-                "bad-data",
-                f"the {name} hold a NaN or an infinite value: "
-                "fill it with a public constant, or drop the row",
-            )
-
-
-def _is_finite(values: Tensor) -> bool:
-    """The extremes show any NaN or infinity, in one pass and with no copy."""
-    if not (values.is_floating_point() and values.numel()):
-        return True
-    return all(extreme.isfinite() for extreme in torch.aminmax(values))
 
 
 def _as_tensor(name: str, values: object) -> Tensor:

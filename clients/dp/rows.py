@@ -1,5 +1,6 @@
 """A site's rows, grouped into the units that ε protects."""
 
+import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,7 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flower_secure.clients.dp.calling import Inputs, map_inputs, tensors_in
+from flower_secure.errors import Refusal
 from flower_secure.trust.audit.dataset import note_dataset
+
+UNREADABLE = "their items cannot be read, or differ from the others in keys, types or shape"
+NOT_FINITE = "their rows hold a NaN or an infinite value: fill it with a public constant"
 
 
 class Rows(ABC):
@@ -51,13 +56,29 @@ class Rows(ABC):
         """Take each row for a unit of its own."""
         return self.take(torch.arange(self.count), torch.ones(self.count, dtype=torch.long))
 
+    def keep(self, rows: Tensor) -> Self:
+        """Take the units whose rows are all marked true."""
+        if rows.all():
+            return self
+        spoilt = torch.repeat_interleave(self.sizes)[~rows].bincount(minlength=len(self))
+        return self.select((spoilt == 0).nonzero()[:, 0])
+
+    def load(self) -> "Batch":
+        """Bring all rows into memory, or refuse if one cannot be read or is not finite."""
+        batch = self.read()
+        if len(batch) < len(self):
+            raise Refusal("bad-data", f"some patients cannot be used, since {UNREADABLE}")
+        if not batch.is_finite():
+            raise Refusal("bad-data", f"some patients cannot be used, since {NOT_FINITE}")
+        return batch
+
     @abstractmethod
     def take(self, rows: Tensor, sizes: Tensor) -> Self:
         """Take rows by their places, as units of these sizes."""
 
     @abstractmethod
-    def load(self) -> "Batch":
-        """Bring the rows into memory."""
+    def read(self) -> "Batch":
+        """Bring into memory the units that can be read."""
 
     @abstractmethod
     def example(self) -> "Batch":
@@ -70,12 +91,11 @@ class Rows(ABC):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Batch(Rows):
-    """Rows in memory. A `Dataset`'s own labels can be checked only as they are read."""
+    """Rows in memory."""
 
     features: Inputs
     labels: Tensor
     sizes: Tensor
-    has_new_labels: bool = False
 
     @property
     def count(self) -> int:
@@ -84,9 +104,9 @@ class Batch(Rows):
     def take(self, rows: Tensor, sizes: Tensor) -> Self:
         features = map_inputs(lambda each: each.index_select(0, rows), self.features)
         labels = self.labels.index_select(0, rows)
-        return type(self)(features, labels, sizes, self.has_new_labels)
+        return type(self)(features, labels, sizes)
 
-    def load(self) -> Self:
+    def read(self) -> Self:
         return self
 
     def example(self) -> Self:
@@ -96,6 +116,20 @@ class Batch(Rows):
         # NumPy has no bfloat16.
         parts = (*tensors_in(self.features), self.labels, self.sizes)
         note_dataset(*(part.float() if part.dtype == torch.bfloat16 else part for part in parts))
+
+    def is_finite(self) -> bool:
+        """Tell whether all values are. A finite sum shows that quickly."""
+        return all(math.isfinite(part.sum()) or part.isfinite().all() for part in self._floats())
+
+    def finite_rows(self) -> Tensor:
+        """Mark the rows that hold no NaN and no infinity."""
+        marks = [part.isfinite().reshape(self.count, -1).all(1) for part in self._floats()]
+        return torch.stack(marks).all(0)
+
+    def _floats(self) -> list[Tensor]:
+        return [
+            each for each in (*tensors_in(self.features), self.labels) if each.is_floating_point()
+        ]
 
     def inputs_on(self, device: torch.device, *, copy: bool) -> Inputs:
         """Move the features. Without a copy, a model that writes to its input spoils them."""

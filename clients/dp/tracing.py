@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from flower_secure.clients.dp.calling import call, main_output, map_inputs, tensors_in
 from flower_secure.clients.dp.layers import refuse_layer
@@ -18,10 +19,17 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """The model's output, and each layer's in the order in which they finish. The model is ""."""
+    """The model's output, and each layer's in the order in which they finish. The model is "".
+
+    `products` is about how many multiplications its linear and convolutional layers made.
+    `has_drawn` tells whether it drew a random number, and `has_written` if it changed its input.
+    """
 
     output: Any
     layers: dict[str, Tensor]
+    products: int
+    has_drawn: bool
+    has_written: bool
 
 
 @contextmanager
@@ -51,11 +59,14 @@ def made_up_rows(like: Batch, count: int) -> Batch:
 def trace(model: nn.Module, batch: Batch, seed: int = 0) -> Trace:
     """Run a model on the CPU."""
     layers: dict[str, Tensor] = {}
+    products: list[int] = []
 
-    def record(name: str, _layer: nn.Module, _inputs: object, output: object) -> None:
+    def record(name: str, layer: nn.Module, _inputs: object, output: object) -> None:
         first = tensors_in(output)[:1]
         if first and first[0].shape[:1] == (batch.count,):
             layers[name] = first[0].clone()
+            if isinstance(layer, nn.Linear | _ConvNd):
+                products.append(first[0].numel() * layer.weight.shape[1:].numel())
 
     def check_groups(name: str, layer: nn.GroupNorm, inputs: tuple[Tensor, ...]) -> None:
         if inputs[0][0].numel() == layer.num_groups:
@@ -68,9 +79,13 @@ def trace(model: nn.Module, batch: Batch, seed: int = 0) -> Trace:
             hooks.enter_context(layer.register_forward_hook(partial(record, name)))
             if isinstance(layer, nn.GroupNorm):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(check_groups, name)))
-        output = call(model, batch.inputs_on(CPU, copy=True))
+        before, inputs = torch.get_rng_state(), batch.inputs_on(CPU, copy=True)
+        versions = [each._version for each in tensors_in(inputs)]
+        output = call(model, inputs)
+        has_written = versions != [each._version for each in tensors_in(inputs)]
+        has_drawn = not torch.equal(before, torch.get_rng_state())
     layers[""] = main_output(output, or_any=True)
     if layers[""].shape[:1] != (batch.count,):
         fix = ": use squeeze(-1), not squeeze()" * (batch.count == 1)
         refuse_layer(model, "", f"must return a tensor with the rows first{fix}")
-    return Trace(output, layers)
+    return Trace(output, layers, sum(products), has_drawn, has_written)

@@ -6,7 +6,7 @@ from opacus.validators import ModuleValidator
 from torch import nn
 from torch.nn import functional
 
-from flower_secure.clients.dp.check import choose_clipper
+from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
 from flower_secure.errors import Refusal, SettingError
@@ -49,27 +49,37 @@ def as_sequence(*layers):
 
 
 @pytest.mark.parametrize(
-    ("make_model", "method"),
+    "make_model",
     [
-        (lambda: around(nn.ReLU(inplace=True)), "ghost"),
-        (lambda: around(nn.Dropout(0.5), nn.LayerNorm(8)), "ghost"),
-        (lambda: around(Apply(functional.dropout)), "ghost"),
-        (lambda: around(nn.GroupNorm(1, 8), FixedScale()), "ghost"),
-        (lambda: around(nn.PReLU()).double(), "ghost"),
-        (lambda: around().append(nn.Flatten(0)), "ghost"),
-        (lambda: as_sequence(nn.Conv1d(2, 2, 3, padding=1)), "ghost"),
-        (lambda: as_sequence(Apply(lambda f, x: f(x)[0], DPLSTM(4, 4, batch_first=True))), "ghost"),
-        (lambda: as_sequence(nn.Linear(4, 4)), "hooks"),
-        (lambda: around(Apply(lambda f, x: f(f(x).tanh()), nn.Linear(8, 8))), "hooks"),
-        (lambda: around(Apply(lambda _, x: x, nn.Linear(8, 8))), "ghost"),
+        lambda: around(nn.ReLU(inplace=True)),
+        lambda: around(nn.Dropout(0.5), nn.LayerNorm(8)),
+        lambda: around(Apply(functional.dropout)),
+        lambda: around(nn.GroupNorm(1, 8), FixedScale()),
+        lambda: around(nn.PReLU()).double(),
+        lambda: around().append(nn.Flatten(0)),
+        lambda: as_sequence(nn.Conv1d(2, 2, 3, padding=1)),
+        lambda: as_sequence(Apply(lambda f, x: f(x)[0], DPLSTM(4, 4, batch_first=True))),
+        lambda: as_sequence(nn.Linear(4, 4)),
+        lambda: around(Apply(lambda f, x: f(f(x).tanh()), nn.Linear(8, 8))),
+        lambda: around(Apply(lambda _, x: x, nn.Linear(8, 8))),
     ],
 )
-def test_a_sound_model_trains_by_the_fastest_correct_method(fit, table, make_model, method):
+def test_a_sound_model_trains_by_opacuss_formulas(fit, table, make_model):
     model = make_model()
-    rows = read_table(model, *table)
-    assert choose_clipper(model, RowLoss(None), rows, by_patient=False).name == method
-    assert choose_clipper(model, RowLoss(None), rows, by_patient=True).name == "hooks"
+    rows = read_table(model, *table, np.arange(400) // 2)
+    site = {"by_patient": True, "rows_at_once": None, "has_policy": True, "has_ledger": True}
+    clipper = checked_clipper(model, RowLoss(None), rows, 1.0, torch.device("cpu"), **site)
+    assert clipper.clipped_sum(rows).any()
+    assert (clipper.name, clipper.left_out) == ("hooks", 0)
     assert all(np.isfinite(array).all() for array in fit(model)[0])
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), Apply(functional.dropout)])
+def test_dropout_in_either_form_gets_full_masks(table, layer):
+    rows = read_table(model := around(layer), *table)
+    site = {"by_patient": True, "rows_at_once": None, "has_policy": False, "has_ledger": False}
+    clipper = checked_clipper(model, RowLoss(None), rows, 1.0, torch.device("cpu"), **site)
+    assert clipper.draws_full_masks
 
 
 @pytest.mark.parametrize("padding", [None, 0])

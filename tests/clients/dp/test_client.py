@@ -245,7 +245,7 @@ def test_wrong_arrays_are_refused_at_no_cost(make_client, new_context, arrays, c
     [
         (1, {"features": np.array([[1, 2, 3, np.nan]] * 2)}, "fill it with a public constant"),
         (1, {"features": np.full((2, 4), 1e300)}, "infinite"),
-        (1, {"labels": np.array([0, np.nan])}, "labels hold a NaN"),
+        (1, {"labels": np.array([0, np.nan])}, "hold a NaN"),
         (1, {"labels": np.array([0, 1, 1])}, "same number of rows"),
         (1, {"labels": np.array([1, 2])}, "between 0 and 1"),
         (3, {"labels": np.array([1, 3])}, "from 0 to 2"),
@@ -257,6 +257,7 @@ def test_wrong_arrays_are_refused_at_no_cost(make_client, new_context, arrays, c
 )
 def test_bad_data_is_refused_with_the_fix(fit, outputs, change, message):
     data = {"features": np.ones((2, 4)), "labels": np.array([0, 1])} | change
+    data = {name: np.repeat(values, 10, axis=0) for name, values in data.items()}
     with pytest.raises(Refusal, match=f"bad-data: .*{message}"):
         fit(zeroed(4, outputs), **data)
 

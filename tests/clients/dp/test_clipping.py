@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch import nn
 
-from flower_secure.clients.dp.clipping import Clipper, GhostClipper
+from flower_secure.clients.dp.clipping import Clipper, LoopClipper
+from flower_secure.clients.dp.device import full_precision
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
 
@@ -20,7 +21,7 @@ def clipped_sum(method, model, features, labels, loss=None, patients=None, devic
 
 
 def naive_sum(model, features, labels, loss, patients):
-    total = 0
+    total = 0.0
     for patient in np.unique(patients):
         rows = torch.tensor(patients == patient)
         gradients = torch.autograd.grad(
@@ -28,11 +29,11 @@ def naive_sum(model, features, labels, loss, patients):
         )
         gradient = torch.cat([part.flatten() for part in gradients])
         total += gradient / max(1, gradient.norm())
-    return total
+    return total.double()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+@pytest.mark.parametrize("method", [Clipper, LoopClipper])
 @pytest.mark.parametrize(
     ("outputs", "loss", "make_labels"),
     [
@@ -64,14 +65,47 @@ def test_the_sum_equals_a_loop_over_patients_across_pieces():
     )
 
 
-def test_ghost_clipping_agrees_with_hooks_across_pieces():
-    data = mlp(1), torch.randn(2500, 4), torch.rand(2500).round()
-    torch.testing.assert_close(
-        clipped_sum(GhostClipper, *data), clipped_sum(Clipper, *data), atol=1e-3, rtol=1e-4
-    )
+@pytest.mark.parametrize("patients", [None, np.arange(6000) // 2])
+def test_no_rounding_of_a_norm_or_of_the_sum_passes_the_bound(patients):
+    model = nn.Linear(50, 1)
+    table = read_table(model, 9 + torch.rand(6000, 50), torch.ones(6000), patients)
+    clipper = Clipper(model, RowLoss(lambda x, y: x), 0.3, torch.device("cpu"))
+    whole, units = clipper.clipped_sum(table), torch.arange(len(table))
+    assert whole.dtype == torch.float64
+    for gone in range(20):
+        moved = whole - clipper.clipped_sum(table.select(units[units != gone]))
+        assert 0.2999 < moved.norm() <= 0.3
 
 
-@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+def test_a_factor_whose_squares_vanish_in_float64_cannot_hide_a_long_gradient():
+    model, loss = nn.Linear(1, 1, bias=False).double(), RowLoss(lambda x, y: 1e-163 * x)
+    table = read_table(model, np.array([[1e153]]), np.ones(1))
+    assert 0 < Clipper(model, loss, 1e-12, torch.device("cpu")).clipped_sum(table) <= 1e-12
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no fp32_precision")
+@pytest.mark.parametrize(
+    ("device", "backend"),
+    [("cpu", torch.backends.mkldnn.matmul), ("cuda", torch.backends.cuda.matmul)],
+)
+def test_reduced_precision_is_off_for_the_block_only(device, backend):
+    before, backend.fp32_precision = backend.fp32_precision, "tf32"
+    try:
+        with full_precision(torch.device(device)):
+            assert backend.fp32_precision == "ieee"
+        assert backend.fp32_precision == "tf32"
+    finally:
+        backend.fp32_precision = before
+
+
+def test_an_apps_autocast_does_not_reach_the_sum():
+    data = mlp(1), torch.randn(30, 4), torch.ones(30)
+    with torch.autocast("cpu"):
+        total = clipped_sum(Clipper, *data)
+    assert torch.equal(total, clipped_sum(Clipper, *data))
+
+
+@pytest.mark.parametrize("method", [Clipper, LoopClipper])
 def test_one_row_of_a_binary_column_moves_the_sum_by_at_most_the_bound(method):
     model, features, labels = nn.Linear(4, 1), torch.randn(64, 4), torch.rand(64, 1).round()
     features[-1] *= 1000
@@ -83,7 +117,7 @@ def test_one_row_of_a_binary_column_moves_the_sum_by_at_most_the_bound(method):
     assert float(moved.norm()) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+@pytest.mark.parametrize("method", [Clipper, LoopClipper])
 def test_a_row_that_overflows_adds_nothing(method):
     model, features, labels = mlp(1), torch.randn(10, 4), torch.randn(10)
     nn.init.ones_(model[0].weight)
@@ -91,12 +125,14 @@ def test_a_row_that_overflows_adds_nothing(method):
     torch.testing.assert_close(
         clipped_sum(method, model, features, labels, nn.MSELoss()),
         clipped_sum(method, model, features[1:], labels[1:], nn.MSELoss()),
+        atol=1e-5,
+        rtol=0,
     )
     assert not clipped_sum(method, model, features[:1], labels[:1], nn.MSELoss()).any()
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", [GhostClipper, Clipper])
+@pytest.mark.parametrize("method", [Clipper, LoopClipper])
 def test_weights_that_cancel_in_the_backward_pass_cannot_lift_a_row_above_the_bound(method, device):
     model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 3))
     with torch.no_grad():
@@ -107,27 +143,18 @@ def test_weights_that_cancel_in_the_backward_pass_cannot_lift_a_row_above_the_bo
         model[2].bias[2] = -200
     for feature in np.linspace(0.1, 3, 30):
         total = clipped_sum(method, model, np.array([[1, feature]]), np.array([2]), device=device)
-        assert 0.99 < total.norm() <= 1 + 1e-5
+        assert 0.99 < total.norm() <= 1
 
 
-@pytest.mark.parametrize("method", [GhostClipper, Clipper])
-def test_a_row_that_raises_can_add_nothing_and_spoils_no_other(method, caplog):
+@pytest.mark.parametrize("method", [Clipper, LoopClipper])
+def test_a_nan_does_not_make_bceloss_raise(method):
     model, features, labels = mlp(1).append(nn.Sigmoid()), torch.randn(10, 4), torch.rand(10)
     nn.init.ones_(model[0].weight)
-    features[3] = 3e38
-    clipper = method(model, RowLoss(nn.BCELoss()), 1.0, torch.device("cpu"))
-    with pytest.raises(RuntimeError, match="between 0 and 1"):
-        clipper.clipped_sum(read_table(model, features, labels))
-
-    clipper = method(model, RowLoss(nn.BCELoss()), 1.0, torch.device("cpu"))
-    clipper.drops_failures = True
-    with torch.no_grad():
-        clipper.parameters["2.bias"] += 1
-    total = clipper.clipped_sum(read_table(model, features, labels))
-    with torch.no_grad():
-        model[2].bias += 1
-    others = torch.arange(10) != 3
+    features[0] = 3e38
+    assert model(features[0]).isnan()
     torch.testing.assert_close(
-        total, clipped_sum(method, model, features[others], labels[others], nn.BCELoss())
+        clipped_sum(method, model, features, labels, nn.BCELoss()),
+        clipped_sum(method, model, features[1:], labels[1:], nn.BCELoss()),
+        atol=1e-5,
+        rtol=0,
     )
-    assert caplog.text.count("add nothing") == 1

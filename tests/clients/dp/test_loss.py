@@ -124,12 +124,13 @@ def torchs(model, features, labels, loss):
 
 
 def mean_label_weight(loss, labels):
-    """The constant that torch's mean divides by, and training may not read."""
+    """What torch's mean divides by, which training may not read, over its public stand-in."""
     by_class = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and labels.dtype == torch.long
     if not by_class or loss.reduction != "mean":
         return 1
     weights = torch.ones(3) if loss.weight is None else loss.weight
-    return float(weights[labels[labels != loss.ignore_index]].sum() / labels.numel())
+    mean = weights[labels[labels != loss.ignore_index]].sum() / labels.numel()
+    return float(mean * (1 / weights[torch.arange(3) != loss.ignore_index]).mean())
 
 
 def test_the_tables_have_every_loss_of_torch():
@@ -158,6 +159,44 @@ def test_training_and_evaluation_agree_with_torch(ours, name, arguments, shape, 
         assert our_value == pytest.approx(value, rel=1e-4, abs=1e-6)
         expected = gradient * mean_label_weight(loss, labels)
         np.testing.assert_allclose(our_gradient, expected, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 50.0])
+def test_weights_that_balance_the_classes_give_torchs_gradient_at_any_scale(ours, scale):
+    model, features, labels = network(3), real(4), torch.tensor([0] * 9 + [1, 1, 2])
+    loss = nn.CrossEntropyLoss(scale / labels.bincount())
+    expected = torchs(model, features, labels, loss)[1]
+    np.testing.assert_allclose(ours(model, features, labels, loss)[1], expected, atol=1e-6)
+
+
+class Dice(nn.Module):
+    """Like MONAI's DiceCELoss, it gives one value for a batch, whatever its `reduction`."""
+
+    reduction = "mean"
+
+    def __init__(self, axes):
+        super().__init__()
+        self.axes = axes
+
+    def forward(self, outputs, labels):
+        return (
+            1 - 2 * (outputs * labels).sum(self.axes) / (outputs**2 + labels).sum(self.axes)
+        ).mean()
+
+
+def test_a_segmentation_loss_that_gives_only_a_mean_is_called_on_each_row(ours):
+    data = network(1, 2, 4), real(4), bits(1, 2, 4), Dice((2, 3))
+    (value, gradient), (our_value, our_gradient) = torchs(*data), ours(*data)
+    assert our_value == pytest.approx(value, rel=1e-4)
+    np.testing.assert_allclose(our_gradient, gradient, atol=1e-6)
+
+
+def test_one_that_pools_the_rows_is_refused_with_advice_that_works(fit):
+    data, loss = (network(1, 2, 4), real(4), bits(1, 2, 4)), Dice((0, 2, 3))
+    with pytest.raises(Refusal, match="must give a value for each row") as refusal:
+        fit(*data, loss=loss)
+    assert "lambda x, y: torch.stack([*map(loss, x.split(1), y.split(1))])" in str(refusal.value)
+    fit(*data, loss=lambda x, y: torch.stack([*map(loss, x.split(1), y.split(1))]))
 
 
 @pytest.mark.parametrize("name", sorted(REFUSED.keys() & IN_TORCH))
@@ -210,7 +249,7 @@ def test_the_default_follows_from_the_shapes(ours, shape, make_labels, loss):
 def test_labels_that_would_be_misread_are_refused(
     make_client, call, shape, make_labels, loss, message
 ):
-    rows = real(4), make_labels()
+    rows = tuple(torch.cat([each] * 10) for each in (real(4), make_labels()))
     client = make_client(network(*shape), *rows, loss=loss, held_out=rows)
     with pytest.raises(Refusal, match=message):
         getattr(client, call)(client.get_parameters({}), {})

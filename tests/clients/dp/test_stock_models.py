@@ -13,8 +13,7 @@ from torch.utils.data import TensorDataset
 
 from flower_secure.clients import trainable_part
 from flower_secure.clients.dp.calling import call, main_output, map_inputs
-from flower_secure.clients.dp.check import choose_clipper
-from flower_secure.clients.dp.clipping import Clipper
+from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.descent import OptimizerDescent
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
@@ -108,6 +107,11 @@ MODELS = {
 FROM_LIBRARIES = {"BERT": partial(bert, False), "LoRA": partial(bert, True), "ResNet": resnet}
 
 
+def clipper_of(model, table):
+    site = {"by_patient": True, "rows_at_once": None, "has_policy": False, "has_ledger": False}
+    return checked_clipper(model, RowLoss(None), table, BOUND, torch.device("cpu"), **site)
+
+
 def plainly_clipped(model, features, patients):
     model, total = copy.deepcopy(model).eval(), 0
     trained = [each for each in model.parameters() if each.requires_grad]
@@ -130,14 +134,13 @@ def plainly_clipped(model, features, patients):
 )
 def test_the_clipped_sum_is_autograds_and_bounds_each_patient(make, patients, fit):
     model, features = make()
-    table, loss = read_table(model, features, LABELS, patients), RowLoss(None)
-    method = choose_clipper(model, loss, table, by_patient=patients is not None)
-    clipper = method.clipper(model, loss, BOUND, torch.device("cpu"))
+    table = read_table(model, features, LABELS, patients)
+    clipper = clipper_of(model, table)
     total = clipper.clipped_sum(table)
     expected = plainly_clipped(
         model, features, torch.arange(ROWS) if patients is None else patients
     )
-    assert method.name != "loop"
+    assert clipper.name != "loop"
     assert (total - expected).norm() < 1e-3 * BOUND < expected.norm() / 100
     for gone in range(len(table)):
         others = table.select(torch.tensor([at for at in range(len(table)) if at != gone]))
@@ -171,11 +174,10 @@ def test_a_dataset_is_read_in_bounded_pieces_and_gives_the_tables_sum():
     labels, patients, dataset = torch.arange(200) % 2, torch.arange(200) % 100, None
     stored = read_table(model, dataset := Counting(features, labels), None, patients)
     assert dataset.read < 20
-    method = choose_clipper(model, RowLoss(None), stored, by_patient=True)
-    clipper = method.clipper(model, RowLoss(None), BOUND, torch.device("cpu"))
+    clipper = clipper_of(model, stored)
     expected = clipper.clipped_sum(read_table(model, features, labels, patients))
     clipper.rows_at_once, sizes[:] = 10, []
-    torch.testing.assert_close(clipper.clipped_sum(stored), expected)
+    torch.testing.assert_close(clipper.clipped_sum(stored), expected, atol=1e-5, rtol=0)
     assert (sum(sizes), max(sizes)) == (200, 10)
 
 
@@ -242,6 +244,8 @@ class Listed(torch.utils.data.Dataset):
         return len(self.items)
 
     def __getitem__(self, at):
+        if isinstance(self.items[at], Exception):
+            raise self.items[at]
         return self.items[at]
 
 
@@ -255,11 +259,10 @@ def test_one_odd_item_of_a_dataset_does_not_change_the_others(odd):
     model, kept = Net(forward, a=Linear(4, 2)), torch.tensor([True, False, False, False])
     items = [{"x": torch.ones(4), "mask": kept, "labels": 1}] * 40
     stored = read_table(model, Listed([*items, {"x": torch.ones(4), "labels": 0, **odd}]))
-    clipper = Clipper(model, RowLoss(None), BOUND, torch.device("cpu"))
-    clipper.drops_failures = True
+    clipper = clipper_of(model, stored)
     without = clipper.clipped_sum(stored.select(torch.arange(40)))
     moved = clipper.clipped_sum(stored.select(torch.arange(41).flip(0))) - without
-    assert moved.norm() <= 1.001 * BOUND < without.norm()
+    assert moved.norm() < 1e-6 < without.norm()
 
 
 def test_a_datasets_late_labels_are_checked_too(fit, make_client):
