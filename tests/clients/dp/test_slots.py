@@ -82,7 +82,7 @@ def cancelling_head(rng):
 @pytest.mark.parametrize("make", [cancelling_mlp, cancelling_logistic, cancelling_head])
 def test_weights_that_magnify_rounding_move_the_sum_by_at_most_the_bound(same_slots, make):
     rng = np.random.default_rng(0)
-    for _ in range(3):
+    for _ in range(8 if make is cancelling_logistic else 3):
         with torch.no_grad():
             model, *data = make(rng)
         assert moved(model, read_table(model, *data), gone=(0, 1)) <= 1
