@@ -22,7 +22,7 @@ from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.reading import read_table
 from flower_secure.privacy.noise import poisson_sample
 
-ROWS, TRIALS, CLASSES = 1280, 5, 10
+ROWS, TRIALS, CLASSES = 1300, 5, 10
 MODES = ("hooks", "ghost", "functorch", "ew")
 Steps = Callable[[], object]
 
@@ -76,7 +76,7 @@ def our_steps(case: Case) -> Steps:
         epsilon=8.0,
         rounds=TRIALS + 1,
         steps_per_round=case.steps,
-        sample_rate=case.batch / ROWS,
+        batch_size=case.batch,
         clipping_norm=1.0,
         learning_rate=0.01,
         public_size=ROWS,
@@ -92,7 +92,6 @@ def our_check(case: Case) -> Steps:
     rows = read_table(case.model, case.features, case.labels)
     return lambda: checked_clipper(
         *(case.model, RowLoss(None), rows, 1.0, torch.device("cpu")),
-        by_patient=False,
         rows_at_once=None,
         has_policy=False,
         has_ledger=False,

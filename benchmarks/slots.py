@@ -100,7 +100,6 @@ def sums(case: Case, old: ModuleType) -> list[Callable[[], torch.Tensor]]:
     plain, slotted = (
         checked_clipper(
             *(model, RowLoss(None), table, 1.0, CPU),
-            by_patient=by_patient,
             rows_at_once=None,
             has_policy=has_policy,
             has_ledger=has_policy,

@@ -39,7 +39,6 @@ def checked_clipper(
     bound: float,
     device: torch.device,
     *,
-    by_patient: bool,
     rows_at_once: int | None,
     has_policy: bool,
     has_ledger: bool,

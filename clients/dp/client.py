@@ -421,7 +421,6 @@ class DPClient(NumPyClient):
             rows,
             self._clipping_norm,
             self._device,
-            by_patient=self._by_patient,
             rows_at_once=self._physical_batch_size,
             has_policy=gate.rules.pin is not None,
             has_ledger=gate.rules.ledger is not None,

@@ -67,7 +67,7 @@ def as_sequence(*layers):
 def test_a_sound_model_trains_by_opacuss_formulas(fit, table, make_model):
     model = make_model()
     rows = read_table(model, *table, np.arange(400) // 2)
-    site = {"by_patient": True, "rows_at_once": None, "has_policy": True, "has_ledger": True}
+    site = {"rows_at_once": None, "has_policy": True, "has_ledger": True}
     clipper = checked_clipper(model, RowLoss(None), rows, 1.0, torch.device("cpu"), **site)
     assert clipper.clipped_sum(rows).any()
     assert (clipper.name, clipper.left_out) == ("hooks", 0)
@@ -77,7 +77,7 @@ def test_a_sound_model_trains_by_opacuss_formulas(fit, table, make_model):
 @pytest.mark.parametrize("layer", [nn.Dropout(), Apply(functional.dropout)])
 def test_dropout_in_either_form_gets_full_masks(table, layer):
     rows = read_table(model := around(layer), *table)
-    site = {"by_patient": True, "rows_at_once": None, "has_policy": False, "has_ledger": False}
+    site = {"rows_at_once": None, "has_policy": False, "has_ledger": False}
     clipper = checked_clipper(model, RowLoss(None), rows, 1.0, torch.device("cpu"), **site)
     assert clipper.draws_full_masks
 

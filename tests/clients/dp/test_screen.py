@@ -31,7 +31,6 @@ ODD_ITEMS = {
 def clipper_of(model, table, site="plain", loss=None):
     ledger, policy = SITES[site]
     settings = {
-        "by_patient": True,
         "rows_at_once": None,
         "has_ledger": ledger,
         "has_policy": policy,

@@ -35,9 +35,7 @@ def same_slots(monkeypatch):
 
 def clipper_of(model, table, loss=None, has_policy=True, width=None):
     site = {"has_policy": has_policy, "has_ledger": True}
-    return checked_clipper(
-        model, RowLoss(loss), table, 1.0, CPU, by_patient=True, rows_at_once=width, **site
-    )
+    return checked_clipper(model, RowLoss(loss), table, 1.0, CPU, rows_at_once=width, **site)
 
 
 def moved(model, table, gone=(0,), **settings):

@@ -108,7 +108,7 @@ FROM_LIBRARIES = {"BERT": partial(bert, False), "LoRA": partial(bert, True), "Re
 
 
 def clipper_of(model, table):
-    site = {"by_patient": True, "rows_at_once": None, "has_policy": False, "has_ledger": False}
+    site = {"rows_at_once": None, "has_policy": False, "has_ledger": False}
     return checked_clipper(model, RowLoss(None), table, BOUND, torch.device("cpu"), **site)
 
 
