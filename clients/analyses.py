@@ -32,7 +32,21 @@ def answer_agenda(message: Message, table: Table, kinds: Collection[str]) -> Mes
         programme = Programme(agenda, table.schema)
     except (ValidationError, SettingError):
         raise Refusal("not-allowed", "the question does not fit this site's schema") from None
+    require_sound(table, programme)
     return hand_over(message, programme.respondent(table))
+
+
+def require_sound(table: Table, programme: Programme) -> None:
+    """Refuse a table on which the ε or the count of patients would not be what it says."""
+    if (offer := handoff.current()) is None:
+        return
+    rules = offer.gate.rules
+    # Only where a ledger vouches for it is the site's declaration held against its rows.
+    if table.repeated_id is not None and (rules.ledger or not rules.one_row_per_patient):
+        detail = f"{table.repeated_id!r} repeats in {table.path}: make it the patient_column"
+        raise Refusal("no-patient-ids", detail)
+    if rules.ledger and table.schema.drafted and programme.protection.epsilon is not None:
+        raise Refusal("wrong-schema", "it was drafted from patients' rows, which no ε covers")
 
 
 def hand_over(message: Message, respondent: Respondent) -> Message:

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.results import write_own_figures
 from flower_secure.analyses.study.study import Study
-from flower_secure.clients.analyses import hand_over
+from flower_secure.clients.analyses import hand_over, require_sound
 from flower_secure.clients.mod import secure_mod
 from flower_secure.clients.mod_rules import APPROVAL
 from flower_secure.clients.node.worker import AFTERWARDS
@@ -32,6 +32,7 @@ def query(message: Message, context: Context) -> Message:
     study = Study(read_plan(plan), load_schema(schema))
     table = read_columns(data, study.schema, study.reading)
     approval.require_same_data()
+    require_sound(table, study)
     note_dataset(data)
     asks: list[Ask] = []
     AFTERWARDS.get().append(lambda: write_own_figures(results, study.own_figures(table, asks)))

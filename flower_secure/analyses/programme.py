@@ -109,6 +109,9 @@ class Programme:
 
 def of_question(question: Question, schema: Schema) -> Programme:
     """Return the programme of joint statistics: one analysis, with local noise."""
+    if question.exact != (question.epsilon is None):
+        allowed = "a number, or else left out with --exact (in Python, exact=True) for no noise"
+        raise SettingError("epsilon", question.epsilon, allowed)
     options: dict[str, JsonValue] = {
         "columns": list(question.columns),
         "by": question.by,

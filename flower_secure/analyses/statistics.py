@@ -39,6 +39,8 @@ class Question:
         No figure is shown that rests on fewer patients.
     epsilon, delta
         If `epsilon` is given, each site adds Gaussian noise for it, per patient.
+    exact
+        Asks for figures without noise. A question needs either this or `epsilon`.
     """
 
     columns: tuple[str, ...] = ()
@@ -47,6 +49,7 @@ class Question:
     min_cell: int = 10
     epsilon: float | None = None
     delta: float = 1e-5
+    exact: bool = False
 
     def __post_init__(self) -> None:
         require_count("bins", self.bins)

@@ -8,10 +8,11 @@ from typer import Option, echo
 from typer.core import TyperCommand
 
 from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.app.settings.choices import AUTO
 from flower_secure.simulations.app.settings.declaration import BY_SCENARIO, declaration_of, key_of
 
 _JOINS = {field.name: join for field in fields(Settings) if (join := declaration_of(field).join)}
-_OF_OWN_DATA = ("data", "backbone", "image_side", "classes", "features")
+_OF_OWN_DATA = ("data", "backbone", "image_side", "classes", "features", "one_row_per_patient")
 _LISTS = {f"--{key_of(name)}" for name in _JOINS}
 
 
@@ -54,7 +55,8 @@ def _flag(field: Field[Any]) -> Parameter:
     declaration = declaration_of(field)
     of_own_data = declaration.of_tables or field.name in _OF_OWN_DATA
     option = Option(
-        None if declaration.shown == BY_SCENARIO else field.default,
+        None if field.default == AUTO or declaration.shown == BY_SCENARIO else field.default,
+        *[f"--{key_of(field.name)}"] * (field.type is bool),
         help=declaration.help,
         metavar=declaration.metavar,
         show_default=declaration.shown or True,

@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer, confirm, echo
 
 from flower_secure.cli import passphrases
 from flower_secure.cli.consortium import Systemd, show_status
+from flower_secure.cli.options import OneRowPerPatient
 from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.setting_checks import require_choice, require_positive
@@ -94,6 +95,7 @@ def approve(
         Path | None,
         Option(metavar="FILE", help="The data for this job.", show_default="the policy's"),
     ] = None,
+    one_row_per_patient: OneRowPerPatient = False,
     epsilon: Annotated[float | None, Option(help="For an app: the ε that it may spend.")] = None,
     noise: Annotated[
         str | None, Option(help="For an app: local or distributed.", show_default="local")
@@ -110,7 +112,7 @@ def approve(
     from flower_secure.consortium.jobs.bundle import BundleJob
     from flower_secure.consortium.jobs.reading import read_job
     from flower_secure.consortium.joining import log_refusal
-    from flower_secure.consortium.site_policy import ledger_of, open_policy
+    from flower_secure.consortium.site_policy import open_policy
     from flower_secure.flower.configs import parse_config
 
     policy = open_policy(own := _open(folder))
@@ -118,7 +120,8 @@ def approve(
         require_positive("--epsilon", cast(float, epsilon))
         require_choice("--noise", noise := noise or "local", ("local", "distributed"))
         keys = parse_config("--node-config", node_config or "")
-        job.allow(cast(float, epsilon), ledger_of(policy).delta, cast("Mode", noise), keys)
+        assert policy.dp is not None
+        job.allow(cast(float, epsilon), cast("Mode", noise), keys, policy.dp)
     else:
         for flag, value in {
             "--epsilon": epsilon,
@@ -128,7 +131,7 @@ def approve(
             if value is not None:
                 raise SettingError(flag, value, "left out, since a plan has its settings")
     job.use_backbone(backbone)
-    review = Review(own, policy, job, data)
+    review = Review(own, policy, job, data, one_row_per_patient)
     echo("\n".join(review.lines))
     if job.terms.epsilon is None and not exact:
         log_refusal(own, "approve", "no-consent")

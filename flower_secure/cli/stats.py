@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from flower_secure.cli.options import Encoding
+from flower_secure.cli.options import Encoding, OneRowPerPatient
+from flower_secure.errors import SettingError
 
 
 def stats(
@@ -19,9 +20,8 @@ def stats(
     by: Annotated[str | None, Option(metavar="COL", help="A category to group by.")] = None,
     bins: Annotated[int, Option(help="Parts of each number's range.")] = 5,
     min_cell: Annotated[int, Option(help="Suppress what rests on fewer patients.")] = 10,
-    epsilon: Annotated[
-        float | None, Option(help="ε of all the figures together.", show_default="no noise")
-    ] = None,
+    epsilon: Annotated[float | None, Option(help="ε of all the figures together.")] = None,
+    exact: Annotated[bool, Option("--exact", help="No noise, and so no ε.")] = False,
     delta: Annotated[float, Option(help="δ of all the figures together.")] = 1e-5,
     ledger: Annotated[
         Path | None, Option(metavar="DIR", help="The sites' ledgers, as for simulate.")
@@ -31,6 +31,10 @@ def stats(
     ] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write a CSV file.")] = None,
     encoding: Encoding = None,
+    patient_column: Annotated[
+        str | None, Option(metavar="COL", help="For a draft: tells which rows are one patient's.")
+    ] = None,
+    one_row_per_patient: OneRowPerPatient = False,
 ) -> None:
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
     from flower_secure.analyses.statistics import Question
@@ -39,6 +43,7 @@ def stats(
     from flower_secure.simulations.launch import joint_statistics
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv
+    from flower_secure.tables.identifiers import require_separate_patients
     from flower_secure.tables.schema_file import load_schema
     from flower_secure.tables.sites import read_sites
 
@@ -49,10 +54,21 @@ def stats(
         min_cell=min_cell,
         epsilon=epsilon,
         delta=delta,
+        exact=exact,
     )
-    agreed = draft_schema(files, encoding=encoding) if schema is None else load_schema(schema)
+    if schema is None:
+        agreed = draft_schema(files, encoding=encoding, patient_column=patient_column)
+    elif patient_column is None:
+        agreed = load_schema(schema)
+    else:
+        raise SettingError("patient-column", patient_column, "left out: put it in the schema")
     agreed = agreed.model_copy(update={"encoding": encoding or agreed.encoding})
     sites = read_sites(files, agreed)
+    how = (
+        "name it with --patient-column" if schema is None else "make it the schema's patient_column"
+    )
+    for site in () if one_row_per_patient else sites:
+        require_separate_patients(site.path, site.repeated_id, how)
     for note in (note for site in sites for note in site.notes):
         echo(note, err=True)
     if out is not None:

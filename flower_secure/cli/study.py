@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, echo
 
 from flower_secure.cli.consortium import TIMEOUT_SECONDS, Anew, Timeout, run
+from flower_secure.cli.options import OneRowPerPatient
 from flower_secure.cli.passphrases import PassphraseFile
 from flower_secure.errors import SettingError
 
@@ -24,6 +25,7 @@ def study(
     ledger_cap: Annotated[
         float | None, Option(help="The cap of new ledgers.", show_default="the plan's ε")
     ] = None,
+    one_row_per_patient: OneRowPerPatient = False,
     consortium: Annotated[
         Path | None, Option(metavar="DIR", help="Run it at the hospitals of this consortium.")
     ] = None,
@@ -33,7 +35,8 @@ def study(
 ) -> None:
     """Run a clinical study: Table 1, odds ratios, survival, and a validated risk model."""
     if consortium is not None:
-        for flag, value in {"data": data, "ledger": ledger, "ledger-cap": ledger_cap}.items():
+        own = {"data": data, "ledger": ledger, "ledger-cap": ledger_cap}
+        for flag, value in (own | {"one-row-per-patient": one_row_per_patient}).items():
             if value:
                 raise SettingError(flag, str(value), "left out, since each hospital has its own")
         return run(consortium, plan, out, "", timeout, anew, passphrase_file)
@@ -41,7 +44,13 @@ def study(
     from flower_secure.analyses.study.results import REPORT_FILE
 
     result = rehearse_study(
-        plan, data or [], out=out, ledger=ledger, ledger_cap=ledger_cap, show=echo
+        plan,
+        data or [],
+        out=out,
+        ledger=ledger,
+        ledger_cap=ledger_cap,
+        one_row_per_patient=one_row_per_patient,
+        show=echo,
     )
     for name, found in result.findings.items():
         for warning in found.warnings:

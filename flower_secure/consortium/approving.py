@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flower_secure.consortium.folders import SiteFolder
-from flower_secure.consortium.jobs.base import Job
+from flower_secure.consortium.jobs.base import Checked, Job
 from flower_secure.consortium.records import now
 from flower_secure.consortium.site_policy import ledger_of
 from flower_secure.consortium.wording import quoted
@@ -32,7 +32,14 @@ _HEAD = "personal-head"
 class Review:
     """A job, held against a site's data, policy and ledger. It raises if the site cannot do it."""
 
-    def __init__(self, folder: SiteFolder, policy: Policy, job: Job, data: Path | None) -> None:
+    def __init__(
+        self,
+        folder: SiteFolder,
+        policy: Policy,
+        job: Job,
+        data: Path | None,
+        one_row_per_patient: bool,
+    ) -> None:
         if (data := data or policy.data) is None:
             raise FileError(f"the policy {policy.path} names no data: give --data")
         assert policy.approvals is not None
@@ -43,6 +50,7 @@ class Review:
             job,
         )
         self._ledger, terms = ledger_of(policy), job.terms
+        self._one_row_per_patient = one_row_per_patient
         self._require_allowed(terms)
         self._data = DataFile.at(data.absolute())
         with self._ledger.transaction(create=False) as account:
@@ -57,6 +65,7 @@ class Review:
             f"{quoted(terms.title)} ({terms.job[:12]})",
             *job.describe(),
             *(checked.lines if checked else ()),
+            *self._tell_patients_apart(checked),
             *(self._exact_warnings(terms) if terms.epsilon is None else self._cost(terms)),
             *self._describe_padding(terms),
         ]
@@ -73,6 +82,7 @@ class Review:
             granted=now(),
             nonce=secrets.token_hex(32),
             reply_seconds=self._seconds,
+            one_row_per_patient=self._one_row_per_patient,
         )
         approval.require_same_data()
         documents.replace({approval_file(self._approvals, terms.job): approval})
@@ -82,9 +92,12 @@ class Review:
         assert rules is not None
         if self._job.needs_ceremony:
             require_ceremony(self._folder.key)
-        if terms.epsilon is not None and terms.noise not in (rules.noise or [terms.noise]):
-            allowed = f"one that the policy {policy.path} accepts: {', '.join(rules.noise or ())}"
+        if terms.epsilon is not None and terms.noise not in rules.noise:
+            allowed = f"one that the policy {policy.path} accepts: {', '.join(rules.noise)}"
             raise SettingError("noise", terms.noise, allowed)
+        if terms.noise == "distributed" and terms.colluders < rules.colluders:
+            allowed = f"at least the {rules.colluders} of the policy {policy.path}"
+            raise SettingError("colluders", terms.colluders, allowed)
         for key in terms.node_config:
             if key.startswith(("secure-", "dp-")):
                 raise SettingError("--node-config", key, "an app's own key: rules go in the policy")
@@ -95,6 +108,29 @@ class Review:
             if not Path(str(head)).is_absolute() or os.path.lexists(str(head)) or head in taken:
                 allowed = "a new file's absolute path, or another approval's spend would steer this"
                 raise SettingError(_HEAD, head, allowed)
+
+    def _tell_patients_apart(self, checked: Checked | None) -> Iterator[str]:
+        assert self._policy.dp is not None
+        is_declared = self._one_row_per_patient or self._policy.dp.one_row_per_patient
+        if checked is None and not is_declared:
+            yield (
+                "The app must give DPClient the patients' ids, or this site will decline it. If "
+                "each patient has one row, give --one-row-per-patient instead."
+            )
+        elif checked is None or not checked.has_ids:
+            naming = self._job.naming_patients(checked.repeated_id) if checked else ""
+            if checked and checked.repeated_id is not None:
+                raise FileError(
+                    f"{self._data.path}: {checked.repeated_id!r} looks like a patient's id and "
+                    f"repeats, so its rows cannot count as patients: {naming}. If it is no such "
+                    "id, leave it out of the file"
+                )
+            if not is_declared:
+                raise FileError(
+                    f"nothing tells which rows of {self._data.path} are one patient's: {naming}. "
+                    "If each patient has one row, give --one-row-per-patient instead"
+                )
+            yield "This site declares that each patient has one row."
 
     def _cost(self, terms: Terms) -> Iterator[str]:
         ledger = self._ledger

@@ -66,6 +66,34 @@ def spent_epsilon(events: Iterable[GaussianEvent], delta: float) -> float:
     return _compose(tuple(merged), delta) if merged else 0.0
 
 
+def epsilon_at_two_sites(events: Sequence[GaussianEvent], delta: float, mode: str) -> float:
+    """Give the ε of a patient whom two sites hold, where each site has spent these events.
+
+    Under local noise that is two spends. Under any other, one noise has to hide both sites' parts,
+    so the patient moves a sum by 0, 1 or 2 bounds, as each site samples them or not.
+    """
+    if mode == "local":
+        return spent_epsilon([*events, *events], delta)
+    if all(event.sample_rate == 1 for event in events):
+        halved = (replace(e, noise_multiplier=e.noise_multiplier / 2) for e in events)
+        return spent_epsilon(halved, delta)
+    import dp_accounting
+
+    # A mixture is slow on a fine grid, and this one overstates ε by about 1%.
+    grid = spent_epsilon(events, delta) / (7 * math.sqrt(max(50, sum(e.steps for e in events))))
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=grid)
+    for event, count in Counter(events).items():
+        chances = [
+            math.comb(2, n) * event.sample_rate**n * (1 - event.sample_rate) ** (2 - n)
+            for n in range(3)
+        ]
+        mixture = dp_accounting.dp_event.MixtureOfGaussiansDpEvent(
+            event.noise_multiplier, [0, 1, 2], chances
+        )
+        accountant.compose(mixture, count * event.steps)
+    return float(accountant.get_epsilon(delta))
+
+
 def calibrate_noise(
     epsilon: float,
     delta: float,

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_secure.errors import FileError
 from flower_secure.tables.cells import PACKAGE_MARKS, Cells, value_key
 from flower_secure.tables.dates import DATE
 from flower_secure.tables.sheet import Sheet
@@ -70,6 +72,16 @@ def find_repeated_id(sheet: Sheet, missing: Iterable[str], site_column: str | No
 
     columns = zip(sheet.names, sheet.columns, strict=True)
     return next((name for name, c in columns if is_repeated_id(name, partial(counts, c))), None)
+
+
+def require_separate_patients(path: Path, repeated_id: str | None, how_to_name: str) -> None:
+    """Stop virtual sites from taking rows for patients where an id says that they are not."""
+    if repeated_id is not None:
+        raise FileError(
+            f"{path}: {repeated_id!r} looks like a patient's id and repeats, but each row would "
+            f"count as a patient: {how_to_name}. If the rows really are separate patients, give "
+            "--one-row-per-patient"
+        )
 
 
 def identifier(reason: str) -> dict[str, Any]:

@@ -56,6 +56,16 @@ def build_schema(fields: Mapping[str, Any], source: Path) -> Schema:
     raise FileError(f"{', '.join(place)}: {reason}")
 
 
+def require_reviewed(schema: Schema, source: Path | None) -> None:
+    """Refuse a draft where real sites are promised an ε, which its figures would void."""
+    if schema.drafted:
+        raise FileError(
+            f"{source or 'the schema'} was drafted from patients' rows, which no ε covers: take "
+            "its ranges, centres, spreads, shares and categories from public knowledge, and then "
+            "set drafted = false"
+        )
+
+
 def schema_text(schema: Schema) -> str:
     lines = [_DRAFT_COMMENT] * schema.drafted + [f"format = {FORMAT}"]
     lines += _assignments(schema, always=("drafted", "missing"))

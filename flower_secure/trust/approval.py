@@ -97,6 +97,8 @@ class Approval(Document):
         Names it in the ledger.
     reply_seconds
         What the job's public sizes say that a reply may take, or None if they say nothing.
+    one_row_per_patient
+        The site's declaration, for this job and this data.
     """
 
     kind, mode = "approval", 0o600
@@ -107,6 +109,7 @@ class Approval(Document):
     granted: str
     nonce: Hex32
     reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
+    one_row_per_patient: bool = False
 
     def content(self) -> dict[str, Any]:
         """Leave out the site's own keys that are not set, so that a new one voids no approval."""
@@ -146,6 +149,7 @@ class Approval(Document):
             changed_update="refuse",
             allow=(),
             exact=self.terms.exact,
+            one_row_per_patient=rules.one_row_per_patient or self.one_row_per_patient,
         )
 
 

@@ -164,7 +164,9 @@ class Policy:
                 raise SettingError(key, node_config[key], allowed)
         keys = {key: ",".join(x) if isinstance(x, list) else x for key, x in keys.items()}
         least = self.consortium.colluders
-        rules = SiteRules.from_node_config({"dp-colluders": max(1, least), **node_config, **keys})
+        # An approval shows the site how many its noise allows for, and holds the job to that.
+        usual = least if self._written.approvals else max(1, least)
+        rules = SiteRules.from_node_config({"dp-colluders": usual, **node_config, **keys})
         _at_least("dp.colluders", rules.colluders, least, "the policy's")
         return rules
 

@@ -17,6 +17,7 @@ from flower_secure.simulations.app.output import (
     AUDIT_FILE,
     keep_site_logs,
     prepare_results,
+    set_apart_model,
     write_model,
     write_schema,
     write_summary,
@@ -104,6 +105,8 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
     write_report(folder, summary)  # `simulate` then adds what takes the rows.
     announce(*narration.describe_result(problem, scores[-1], pooled))
     announce(f"The model and its summary are in {folder}")
+    if settings.files:
+        announce(set_apart_model(folder, problem.is_covered and settings.noise != "off"))
 
 
 def _train_config(settings: Settings, problem: Problem) -> ConfigRecord:

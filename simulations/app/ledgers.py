@@ -60,7 +60,7 @@ def require_room(settings: Settings, recipe: Recipe) -> None:
             detail = f"{path} counts ε per {kept.unit}, and this run per {settings.preset.unit}"
             raise Refusal("ledger-unit", detail)
         past = [event for run in kept.runs for event in run.events]
-        total = spent_epsilon([*past, *_planned_events(settings, recipe)], kept.delta)
+        total = spent_epsilon([*past, *planned_events(settings, recipe)], kept.delta)
         if not total <= kept.cap:
             raise Refusal(
                 "budget-spent",
@@ -99,7 +99,8 @@ def ledger_files(folder: Path, sites: int) -> list[Path]:
     return [*folder.glob("site-*.sqlite"), *(ledger_file(folder, site) for site in range(sites))]
 
 
-def _planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
+def planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
+    """List what a site spends if it takes all its turns."""
     epsilon, delta, rounds = settings.epsilon, settings.delta, settings.turns
     rate, schedule = recipe.sample_rate, settings.schedule
     if settings.preset.unit == "site":

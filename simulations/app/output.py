@@ -33,6 +33,7 @@ SCHEMA_FILE = "schema.toml"
 AUDIT_FILE = "audit.jsonl"
 SITE_LOGS_FOLDER = "site-logs"
 LOG_FILE = "flower.log"
+SHAREABLE_FOLDER = "shareable"
 
 
 def full_path(path: str | Path) -> Path:
@@ -57,6 +58,8 @@ def prepare_results(out: str, inputs: Sequence[Path]) -> Path:
     folder = prepare_folder(out)
     for name in (MODEL_FILE, SUMMARY_FILE, REPORT_FILE):
         require_replaceable(folder / name, inputs)
+    if os.path.lexists(folder / SHAREABLE_FOLDER):
+        require_replaceable(folder / SHAREABLE_FOLDER / MODEL_FILE, inputs)
     require_writable(folder / AUDIT_FILE, inputs)
     if (folder / AUDIT_FILE).exists():
         Chain(folder / AUDIT_FILE, durable=True).require_appendable()
@@ -69,6 +72,18 @@ def write_model(folder: Path, weights: Mapping[str, Any], metadata: Mapping[str,
     """Save the model, with a description of the input that it expects."""
     model = safetensors.numpy.save(dict(weights), {**metadata, MODEL_FORMAT_KEY: str(MODEL_FORMAT)})
     write_output(folder / MODEL_FILE, model)
+
+
+def set_apart_model(folder: Path, is_covered: bool) -> str:
+    """Copy a model that ε covers to a folder of its own, and say what may be shared."""
+    copy = folder / SHAREABLE_FOLDER / MODEL_FILE
+    if is_covered:
+        write_output(copy, (folder / MODEL_FILE).read_bytes())
+        return f"Share only {copy.parent}: all else in {folder} is outside ε"
+    if copy.exists():  # An earlier run's would pass for this one's.
+        require_replaceable(copy)
+        copy.unlink()
+    return f"Keep all of {folder} with the data: no ε covers this model as a whole"
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:

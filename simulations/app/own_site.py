@@ -19,7 +19,7 @@ from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema_file import load_schema, require_reviewed
 from flower_secure.tables.table import read_table
 
 
@@ -46,6 +46,7 @@ def load_own(
     try:
         data, schema_file = _path(node_config, "data"), _path(node_config, "schema")
         schema = load_schema(schema_file)
+        require_reviewed(schema, schema_file)
         if encoding_digest(schema) != encoding:
             detail = f"{schema_file} and the coordinator's schema differ in features or roles"
             raise Refusal("schema-mismatch", detail)
@@ -84,6 +85,9 @@ def _path(node_config: UserConfig, key: str) -> Path:
 def _read(path: Path, schema: Schema) -> Patients:
     """Take every row, however few: a refusal would tell the coordinator how many there are."""
     table = read_table(path, schema)
+    if table.repeated_id is not None:
+        detail = f"{table.repeated_id!r} repeats in {path}: make it the schema's patient_column"
+        raise Refusal("no-patient-ids", detail)
     for note in table.notes:
         logging.getLogger("flwr").warning("%s", note)
     return encode(table)

@@ -29,7 +29,7 @@ from flower_secure.simulations.app.settings import (
     default_run_config,
 )
 from flower_secure.simulations.app.settings.choices import AUTO
-from flower_secure.simulations.app.settings.declaration import POSITIVE, TEXT
+from flower_secure.simulations.app.settings.declaration import FLAG, POSITIVE, TEXT
 from flower_secure.simulations.app.settings.declared import Declared
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.strategies import SecureStrategy
@@ -37,7 +37,7 @@ from flower_secure.sums.bounded.inquiry import Execution
 from flower_secure.tables.table import Table
 
 SITE_RESULTS_FOLDER = "site-results"
-_KEYS = ("data", "out", "ledger", "ledger-cap")
+_KEYS = ("data", "out", "ledger", "ledger-cap", "one-row-per-patient")
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ class StudyRun:
             if key not in (STUDY_KEY, *_KEYS) and value != defaults.get(key):
                 raise SettingError(key, value, "left unset in a study, whose plan has its settings")
         given: dict[str, Any] = {k: run_config[k] for k in _KEYS if run_config.get(k, AUTO) != AUTO}
+        limits = {"ledger-cap": POSITIVE, "one-row-per-patient": FLAG}
         for key, value in given.items():
-            (POSITIVE if key == "ledger-cap" else TEXT).require(key, value)
+            limits.get(key, TEXT).require(key, value)
         settings = Declared(**{key.replace("-", "_"): value for key, value in given.items()})
         paths = {STUDY_KEY: run_config[STUDY_KEY], "ledger": settings.ledger}
         for key, path in paths.items():
@@ -72,7 +73,8 @@ class StudyRun:
 
     def load(self) -> tuple[Study, list[Table]]:
         """Return the study and every site's table."""
-        return _load(self.plan, self.settings.files, fingerprint(self.inputs))
+        files, are_patients = self.settings.files, self.settings.one_row_per_patient
+        return _load(self.plan, files, are_patients, fingerprint(self.inputs))
 
     def ledger_keys(self, site: int) -> dict[str, Any]:
         """Give the node config keys that a site's operator would set, if ledgers are kept."""
@@ -117,5 +119,7 @@ def answer_study(message: Message, context: Context) -> Message:
 
 
 @lru_cache(maxsize=1)
-def _load(plan: Path, files: tuple[Path, ...], _fingerprint: str) -> tuple[Study, list[Table]]:
-    return load_rehearsal(plan, files)
+def _load(
+    plan: Path, files: tuple[Path, ...], are_patients: bool, _fingerprint: str
+) -> tuple[Study, list[Table]]:
+    return load_rehearsal(plan, files, are_patients)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.accounting import GaussianEvent, epsilon_at_two_sites, spent_epsilon
 from flower_secure.privacy.schedule import noise_schedule
+from flower_secure.simulations.app.ledgers import planned_events
 from flower_secure.simulations.app.output import SUMMARY_FORMAT
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import Problem
@@ -85,6 +86,13 @@ def summarise(
         "prevalence": last and last.prevalence,
         "epsilon": epsilon,
         "epsilon_any_update": _against_any_update(settings) if epsilon and is_for_sites else None,
+        "epsilon_at_two_sites": (
+            epsilon_at_two_sites(
+                planned_events(settings, problem.recipe), settings.delta, settings.noise
+            )
+            if epsilon and not is_for_sites
+            else None
+        ),
         "delta": None if epsilon is None else settings.delta,
         "privacy_unit": None if epsilon is None else unit_name(settings, problem),
         "sites": [_site(node, reports) for node in nodes],

@@ -11,6 +11,7 @@ from flower_secure.errors import FileError
 from flower_secure.tables.cells import value_key
 
 MOST_CLASSES = 100
+NAMING_PATIENTS = "give the patients' ids in a column 'patient', or in an .npz an array 'patients'"
 Picture = NDArray[np.float32]
 """Height × width × 1 or 3 channels, from 0 for black to 1 for white."""
 

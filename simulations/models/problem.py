@@ -88,6 +88,8 @@ class Problem:
         What was clipped or left out, by file and row. For the terminal, never for the results.
     columns_used, columns_left_out, drafted_schema
         For a table: what the model reads, what it does not, and whether the rows gave the schema.
+    is_covered
+        For the user's files: whether nothing but noised sums of their rows shaped the model.
     unit_name
         What ε protects, where that is not the scenario's unit.
     metadata
@@ -108,5 +110,6 @@ class Problem:
     columns_used: Sequence[str] = ()
     columns_left_out: Sequence[str] = ()
     drafted_schema: bool = False
+    is_covered: bool = False
     unit_name: str | None = None
     metadata: Mapping[str, str] = field(default_factory=dict)

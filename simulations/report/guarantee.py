@@ -27,6 +27,8 @@ def guarantee(summary: Summary) -> Finding:
             " That ε compares a device's update with one of zero. Against any other update it is "
             f"{against_any:.3g}."
         )
+    if (twice := summary.get("epsilon_at_two_sites")) is not None:
+        detail += f" A patient whom two sites hold has ε = {twice:.2f} in all."
     is_trusting = (
         plain or is_pair or settings["noise"] == "central" or (against_any or 0) > _LARGE_EPSILON
     )

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app.settings import Settings, split_values
-from flower_secure.simulations.images.collection import Images, find_classes
+from flower_secure.simulations.images.collection import NAMING_PATIENTS, Images, find_classes
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.problem import NAMED_SITES, NOT_COVERED, Problem
 from flower_secure.simulations.scenarios import public_size
+from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.lots import lots_of
 from flower_secure.tables.patients import Patients, count_classes, hold_out_by_lot, pool
 
@@ -28,6 +29,8 @@ class ImageSites:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.files = [read_images(path) for path in settings.files]
+        for file in () if settings.one_row_per_patient else self.files:
+            require_separate_patients(file.path, file.repeated_id, NAMING_PATIENTS)
         stated = split_values(settings.classes)
         self.classes, self._are_stated = (stated, True) if stated else find_classes(self.files)
         self.names, training, tests = self._split(lambda file: np.zeros((len(file), 0)))
@@ -44,7 +47,9 @@ class ImageSites:
     def fill(self, problem: Problem, describe: Callable[[Images], NDArray[Any]]) -> Problem:
         """Give a problem its rows: for each image, what `describe` makes of it."""
         _, training, tests = self._split(describe)
-        by_image = any(file.patients is None for file in self.files)
+        by_image = [file.path.name for file in self.files if file.patients is None]
+        units = [f"{name} names no patients, so each image counts as one." for name in by_image]
+        uncovered = list(self._not_covered())
         return replace(
             problem,
             sites=training,
@@ -52,7 +57,8 @@ class ImageSites:
             names=self.names,
             classes=self.classes,
             site_tests=tests,
-            notes=[*problem.notes, *self._notes()],
+            notes=[*problem.notes, *units, *uncovered, NOT_COVERED],
+            is_covered=not uncovered,
             file_notes=self._warnings,
             unit_name="image at one site" if by_image else None,
         )
@@ -81,14 +87,10 @@ class ImageSites:
             homes = (lots_of(file.names, f"site {self._settings.seed}") * count).astype(np.intp)
             yield from ((f"site {place + 1}", homes == place) for place in range(count))
 
-    def _notes(self) -> Iterator[str]:
-        for file in self.files:
-            if file.patients is None:
-                yield f"{file.path.name} names no patients, so ε takes each of its images for one."
+    def _not_covered(self) -> Iterator[str]:
         if not self._are_stated:
             yield COUNTED_CLASSES
         if self._settings.public_size is None:
             yield public_size.NOT_COVERED
         if any(file.sites is not None for file in self.files):
             yield NAMED_SITES
-        yield NOT_COVERED

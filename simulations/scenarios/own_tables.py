@@ -19,9 +19,10 @@ from flower_secure.simulations.scenarios import public_size
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import giveaways, limits
 from flower_secure.tables.features import feature_names
+from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.patients import NOBODY, count_classes, pool
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema_file import require_reviewed, schema_text
 from flower_secure.tables.sites import divide, read_sites, require_classes, split
 from flower_secure.tables.table import Table
 
@@ -29,7 +30,7 @@ DRAFTED = (
     "The schema was drafted from the patients' rows, and ε does not cover that step: its ranges "
     "and categories are also in the model's file."
 )
-BY_ROW = "There is no patient column, so ε protects a row: a patient with several has less."
+BY_ROW = "There is no patient column, so each row counts as a patient."
 BY_PATIENT = (
     "Under noise a patient's rows count as one, and the scores count rows: the mean risk is too "
     "low if patients with many rows are at more risk."
@@ -39,6 +40,7 @@ BY_PATIENT = (
 def load(settings: Settings) -> Problem:
     schema = run_schema(settings)
     if not settings.files:
+        require_reviewed(schema, settings.schema_file)
         return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
     sites = _read_sites(settings, schema)
     training, tests = zip(*(split(site, settings.seed) for site in sites), strict=True)
@@ -49,13 +51,15 @@ def load(settings: Settings) -> Problem:
         )
     size, warnings = public_size.choose(settings.public_size, training)
     problem = _without_rows(replace(settings, sites=len(sites)), schema, size)
+    uncovered = list(_not_covered(settings, schema))
     return replace(
         problem,
         sites=training,
         test=pool(tests),
         names=[site.name for site in sites],
         site_tests=tests,
-        notes=[*problem.notes, *_not_covered(settings, schema)],
+        notes=[*problem.notes, *uncovered, NOT_COVERED],
+        is_covered=not (uncovered or schema.drafted),
         file_notes=[
             *(note for site in sites for note in site.notes),
             *warnings,
@@ -80,7 +84,7 @@ def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
         columns_used=used,
         columns_left_out=[c.name for c in schema.columns if c.name not in read],
         drafted_schema=schema.drafted,
-        unit_name=None if schema.patient_column else "row at one site",
+        unit_name=None if schema.patient_column or settings.is_deployment else "row at one site",
         notes=list(_notes(schema)),
         metadata={
             SCHEMA_KEY: schema_text(schema),
@@ -92,6 +96,8 @@ def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
 
 def _read_sites(settings: Settings, schema: Schema) -> list[Table]:
     sites = read_sites(settings.files, schema)
+    for site in () if settings.one_row_per_patient else sites:
+        require_separate_patients(site.path, site.repeated_id, "name it with --patient-column")
     require_classes(sites)
     # One process holds all the sites, so the limit for one table is for their sum.
     values = sum(map(len, sites)) * len(feature_names(schema))
@@ -130,4 +136,3 @@ def _not_covered(settings: Settings, schema: Schema) -> Iterator[str]:
         yield public_size.NOT_COVERED
     if schema.site_column is not None:
         yield NAMED_SITES
-    yield NOT_COVERED

@@ -101,10 +101,10 @@ class Run:
             analysis, keys = {"kind": "describe"}, keys | (options if kind == COHORT else {})
         else:
             analysis = {"kind": kind, **options}
-        study, _ = load(folder, self.frame, analysis, hospitals=2, **keys)
+        study, _ = load(folder, self.frame.drop_duplicates("id"), analysis, hospitals=2, **keys)
         self.programme, self.reading = study, study.reading
         if kind == STATISTICS:
-            question = Question(**options, epsilon=study.protection.epsilon)
+            question = Question(**options, epsilon=(own := study.protection.epsilon), exact=not own)
             self.programme, self.reading = of_question(question, study.schema), None
         self.table, self.asks = self.read(self.frame), []
         self.site, self._noise = self.programme.respondent(self.table), np.random.default_rng(0)

@@ -1,3 +1,4 @@
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from flower_secure.analyses.registry import KINDS
 from flower_secure.cli.main import app as cli
 from flower_secure.clients import secure_mod
 from flower_secure.clients.analyses import answer_agenda
-from flower_secure.errors import Refusal, RoundError, SettingError
+from flower_secure.errors import FileError, Refusal, RoundError, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.simulations.launch.joint_statistics import statistics_of
@@ -86,7 +87,7 @@ def grid_of(sites, **settings):
 
 
 def test_the_figures_are_those_of_the_pooled_patients(sites, patients):
-    question = Question(by="sex")
+    question = Question(by="sex", exact=True)
     figures = by_name(statistics_of(sites, question))
     assert by_name(joint_statistics(grid_of(sites), SCHEMA, question)) == figures
     for sex, group in patients.groupby("sex"):
@@ -99,18 +100,18 @@ def test_the_figures_are_those_of_the_pooled_patients(sites, patients):
 
 
 def test_a_small_cell_cannot_be_had_by_subtraction(sites):
-    figures = by_name(statistics_of(sites, Question()))
+    figures = by_name(statistics_of(sites, Question(exact=True)))
     assert [figures["all", "=1+1", f"count: {name}"] for name in ("common", "usual", "rare")] == [
         500,
         None,
         None,
     ]
-    grouped = statistics_of(sites, Question(by="=1+1"))
+    grouped = statistics_of(sites, Question(by="=1+1", exact=True))
     assert {figure.value for figure in grouped if figure.group == "rare"} == {None}
 
 
 def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites):
-    programme, ask = of_question(Question(by="sex"), SCHEMA), Ask(analysis="statistics")
+    programme, ask = of_question(Question(by="sex", exact=True), SCHEMA), Ask(analysis="statistics")
     shape, rows = programme.shape(ask), programme.respondent(sites[0]).part(ask).rows
     moves = [
         np.linalg.norm(rows.take(np.flatnonzero(sites[0].patients == one)).total(shape.length))
@@ -138,7 +139,7 @@ def ledgers(tmp_path):
 
 def test_a_site_with_a_ledger_answers_with_noise_only(sites, ledgers):
     with pytest.raises(RoundError, match="3 × noise-required"):
-        joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question())
+        joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question(exact=True))
     joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question(epsilon=1))
     assert len(Ledger.from_node_config(ledgers(0)).events()) == 1
 
@@ -151,7 +152,7 @@ def test_without_ledgers_a_sum_is_opened_for_everyone_or_not_at_all(sites, ledge
         grid.loses = lambda message: message.metadata.dst_node_id == 103
         return joint_statistics(grid, SCHEMA, question, **options)
 
-    for question in (Question(), Question(epsilon=1)):
+    for question in (Question(exact=True), Question(epsilon=1)):
         with pytest.raises(RoundError, match="3 sites took part and the sum needs 4"):
             ask(question, {})
     assert ask(Question(epsilon=1), {"node_config": ledgers}, min_sites=3)
@@ -178,9 +179,11 @@ def test_noise_that_no_ledger_caps_earns_no_smaller_sum():
 
 def test_an_identifier_or_another_schema_is_refused(sites):
     with pytest.raises(SettingError, match="column = 'id'"):
-        statistics_of(sites, Question(columns=("id",)))
+        statistics_of(sites, Question(columns=("id",), exact=True))
     with pytest.raises(RoundError, match="3 × wrong-schema"):
-        joint_statistics(grid_of(sites), SCHEMA.model_copy(update={"header": False}), Question())
+        joint_statistics(
+            grid_of(sites), SCHEMA.model_copy(update={"header": False}), Question(exact=True)
+        )
 
 
 def test_the_command_writes_names_as_text(files, tmp_path):
@@ -189,6 +192,38 @@ def test_the_command_writes_names_as_text(files, tmp_path):
     result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
     assert "ε = 2, δ = 1e-05 per patient" in result.output
     assert set(pd.read_csv(tmp_path / "out.csv").column.dropna()) == {"ill", "age", "sex", "'=1+1"}
+
+
+@pytest.mark.parametrize("choice", [{}, {"epsilon": 1, "exact": True}])
+def test_a_question_says_whether_it_has_noise(sites, choice):
+    with pytest.raises(SettingError, match="--exact"):
+        joint_statistics(grid := grid_of(sites), SCHEMA, Question(**choice))
+    assert not grid.sent
+
+
+def test_the_command_takes_no_rows_of_one_id_for_patients(files):
+    def counted(*flags):
+        words = ["stats", *map(str, files), "--exact", "--column", "sex", *flags]
+        output = CliRunner().invoke(cli, words, catch_exceptions=False).output
+        return re.search(r"all +patients +(\d+)", output)[1]
+
+    with pytest.raises(FileError, match=r"'id' looks like a patient's id .* --patient-column"):
+        counted()
+    assert (counted("--patient-column", "id"), counted("--one-row-per-patient")) == ("600", "750")
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [({"drafted": True}, "wrong-schema"), ({"patient_column": None}, "no-patient-ids")],
+)
+def test_a_ledger_vouches_for_no_draft_and_no_false_declaration(files, tmp_path, change, code):
+    def config(site):
+        ledger = {"dp-ledger": str(tmp_path / f"{site}.db"), "dp-epsilon-cap": 1.0}
+        return ledger | {"dp-dataset": "ward", "dp-one-row-per-patient": True}
+
+    sites = read_sites(files, schema := SCHEMA.model_copy(update=change))
+    with pytest.raises(RoundError, match=f"3 × {code}"):
+        joint_statistics(grid_of(sites, node_config=config), schema, Question(epsilon=1))
 
 
 @dataclass
@@ -242,10 +277,10 @@ def test_a_policy_must_list_the_statistics(sites, tmp_path):
     def ask(run):
         config = [{"secure-policy": str(files.policy(name))} for name in files.sites]
         grid = grid_of(sites, node_config=config.__getitem__, run_id=run)
-        return joint_statistics(grid, SCHEMA, Question(), roster=files.roster)
+        return joint_statistics(grid, SCHEMA, Question(exact=True), roster=files.roster)
 
     with pytest.raises(Refusal, match="must list the metric 'statistics'"):
         ask(1)
     for name in files.sites:
         files.edit_policy(name, metrics=["statistics"])
-    assert ask(2) == statistics_of(sites, Question())
+    assert ask(2) == statistics_of(sites, Question(exact=True))

@@ -18,7 +18,7 @@ from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.sites import read_sites
 
 RELEASED = Path(__file__).parents[1] / "formats" / "1"
-STATS = "stats north.csv south.csv"
+STATS = "stats --exact north.csv south.csv"
 SPEND = f"{STATS} --epsilon 1 --ledger kept"
 SIMULATE = "simulate --data north.csv south.csv --label died"
 LONG = "x" * 300
@@ -153,7 +153,7 @@ def test_a_log_is_not_compared_with_its_own_copy(refused):
         "schema north.csv --out {}",
         "schema north.csv --check {}",
         "stats north.csv {}",
-        STATS + " --epsilon 1 --ledger {}",
+        "stats north.csv south.csv --epsilon 1 --ledger {}",
         "score {} north.csv",
         "score model north.csv --out {}",
         "simulate --label died --data {}",

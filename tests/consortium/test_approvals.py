@@ -251,6 +251,10 @@ def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
     shared, other = (write_backbone(parties.folder / f"net{seed}", seed) for seed in (0, 1))
     with pytest.raises(SettingError, match="--backbone"):
         parties.approve(plan)
+    anonymous = write_listing(parties.folder / "anonymous.csv", 4)
+    anonymous.write_text(anonymous.read_text().replace(",patient", ",note"))
+    with pytest.raises(FileError, match="in a column 'patient'"):
+        parties.approve(plan, "--data", anonymous, "--backbone", shared)
     for seed, name in enumerate(NAMES):
         images = write_listing(parties.folder / f"{name}-images.csv", 10, seed)
         own = other if name == "west" else shared
@@ -313,3 +317,76 @@ def test_approve_promises_no_more_than_the_cap_has_room_for(parties):
         parties.approve(second, at=["north"])
     command("site", "withdraw", str(refusal.value)[-13:-1], "--dir", parties.folder / "north")
     parties.approve(second, at=["north"])
+
+
+TRAINING = {"label": "died", "rounds": 1, "public-size": 1000}
+DECLARED = "--one-row-per-patient"
+
+
+def without_ids(parties):
+    (parties.folder / "schema.toml").write_text(SCHEMA.replace('patient_column = "mrn"\n', ""))
+
+
+@pytest.mark.parametrize("keys", [{}, {"epsilon": "exact"}, {"training": TRAINING}], ids=str)
+def test_rows_count_as_patients_only_if_the_site_declares_it_and_no_id_repeats(parties, keys):
+    without_ids(parties)
+    plan, data = parties.plan(**keys), parties.data("north")
+    with pytest.raises(FileError, match=f'patient-column = "COLUMN".* give {DECLARED}'):
+        parties.approve(plan, "--exact", at=["north"])
+    data.write_text(data.read_text() + data.read_text().splitlines()[-1] + "\n")
+    with pytest.raises(FileError, match=r"""'mrn' looks like .* patient-column = "mrn" \w+ the"""):
+        parties.approve(plan, "--exact", DECLARED, at=["north"])
+    assert not parties.site("north").approvals.exists()
+
+
+def test_a_declaration_by_flag_or_policy_is_what_lets_rows_without_ids_be_used(parties):
+    without_ids(parties)
+    plan, policy = parties.plan(ODDS), parties.site("west").policy
+    policy.write_text((strict := policy.read_text()) + "one-row-per-patient = true\n")
+    assert "site declares" in parties.approve(plan, DECLARED, at=NAMES[:2])
+    assert "site declares" in parties.approve(plan, at=["west"])
+    coordinator = Coordinator(parties, plan)
+    coordinator.add_up(coordinator.first_asks())
+    policy.write_text(strict)
+    assert Coordinator(parties, plan).refused("no-patient-ids") == 1
+
+
+def test_approve_says_what_an_app_needs(parties):
+    words = MarkingApp(parties.folder / "app").folder, "--epsilon", 1
+    assert "must give DPClient the patients' ids" in parties.approve(*words, at=["north"])
+    assert "site declares" in parties.approve(*words, DECLARED, at=["north"])
+
+
+def test_only_an_exact_study_may_have_a_drafted_schema(parties):
+    (parties.folder / "schema.toml").write_text("drafted = true\n" + SCHEMA)
+    for keys in ({}, {"training": TRAINING}):
+        with pytest.raises(FileError, match="set drafted = false"):
+            parties.approve(parties.plan(**keys))
+    assert "Approved" in parties.approve(parties.plan(epsilon="exact"), "--exact", at=["north"])
+
+
+def test_no_real_site_takes_its_classes_from_its_labels(parties):
+    plan = parties.plan(training={"backbone": "any/name"})
+    plan.write_text(plan.read_text().replace('schema = "schema.toml"\n', ""))
+    with pytest.raises(FileError, match="classes must be set"):
+        parties.approve(plan)
+
+
+@pytest.mark.parametrize(("noise", "twice"), [("local", 1.46), ("distributed", 2.15)])
+def test_approve_shows_the_epsilon_of_a_patient_at_two_hospitals(parties, noise, twice):
+    assert f"has ε = {twice} in all" in parties.approve(parties.plan(noise=noise), at=["north"])
+
+
+def test_a_roster_without_colluders_trains_with_the_noise_that_its_sites_approved(parties):
+    command("consortium", "remove", parties.hub.folder, "west")
+    for name in (pair := NAMES[:2]):
+        parties.accept(name)
+    plan = parties.plan(training=TRAINING | {"noise": "distributed"})
+    assert "at most 0 of them" in parties.approve(plan, at=pair)
+    job = read_job(plan, parties.hub.read_roster())
+    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    coordinate(grid_for(parties, job, names=pair), replace(job.settings, **own))
+    policy = parties.site("north").policy
+    policy.write_text(policy.read_text() + "colluders = 1\n")
+    with pytest.raises(SettingError, match="at least the 1 of the policy"):
+        parties.approve(plan, at=["north"])

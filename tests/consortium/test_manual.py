@@ -76,7 +76,7 @@ class Manual:
         return process
 
     def approve(self, words, at=NAMES):
-        line = "flower-secure site approve {} --yes --dir {} & pids+=($!)"
+        line = "flower-secure site approve {} --one-row-per-patient --yes --dir {} & pids+=($!)"
         each = "\n".join(line.format(words, name) for name in at)
         return self.run(f'{each}\nfor pid in "${{pids[@]}}"; do wait $pid || exit 1; done')
 

@@ -67,3 +67,23 @@ def test_features_open():
     rows, encoding = stored.load(SAMPLES.with_name("features.safetensors"))
     assert (rows.features.trace(), rows.labels.tolist(), rows.count_patients()) == (3, [0, 1, 1], 2)
     assert encoding == "0" * 64
+
+
+@pytest.mark.parametrize(
+    ("keys", "job"),
+    [("", "cfa2ebab24a6610a"), ('noise = "distributed"\npublic-size = 1000\n', "4c96afbfe1e5233c")],
+)
+def test_a_trainings_hash_is_the_one_that_was_approved(keys, job, tmp_path):
+    plan = shutil.copytree(SAMPLES, tmp_path / "job") / "training.toml"
+    plan.write_text(plan.read_text() + keys)
+    assert read_job(plan, read(SAMPLES / "roster.json", Roster)).terms.job.startswith(job)
+
+
+def test_an_approval_keeps_the_sites_own_keys():
+    old, new = (
+        read(path / "approval.json", Approval) for path in (SAMPLES, SAMPLES.parents[1] / "3")
+    )
+    assert [(a.reply_seconds, a.one_row_per_patient) for a in (old, new)] == [
+        (None, False),
+        (5, True),
+    ]

@@ -10,6 +10,7 @@ from flower_secure.privacy.accounting import (
     LEAST_NOISE,
     GaussianEvent,
     calibrate_noise,
+    epsilon_at_two_sites,
     spent_epsilon,
 )
 
@@ -120,3 +121,14 @@ def test_a_huge_epsilon_still_gets_noise():
 def test_bad_settings_are_named(name, call):
     with pytest.raises(SettingError, match=f"^{name} = "):
         call()
+
+
+def test_a_patient_at_two_sites_spends_more_than_double_only_under_one_noise():
+    whole = [GaussianEvent(calibrate_noise(1.0, 1e-5, 1.0, 1))]
+    found = [epsilon_at_two_sites(whole, 1e-5, mode) for mode in ("local", "distributed")]
+    assert found == pytest.approx([1.46, 2.15], abs=0.005)
+    # The mixture meets the formula as sampling ends, and stays under the bound of group privacy.
+    nearly = [GaussianEvent(whole[0].noise_multiplier, 0.9999)]
+    assert 2.15 < epsilon_at_two_sites(nearly, 1e-5, "central") < 2.17
+    sampled = [GaussianEvent(calibrate_noise(1.0, 1e-5, 0.2, 50), 0.2, 50)]
+    assert 2.1 < epsilon_at_two_sites(sampled, 1e-5, "central") < 2 * spent_epsilon(sampled, 2.4e-6)

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import json
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -24,7 +25,9 @@ from flower_secure.analyses.study_analysis import StudyOptions
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.sums.bounded.inquiry import Protection
+from flower_secure.tables.cells import name_key
 from flower_secure.tables.dates import check_layout
+from flower_secure.tables.schema import Schema
 
 FORMAT = 1
 EXACT = "exact"
@@ -159,6 +162,14 @@ def parse_plan(path: Path, model: type[Parsed], fields: Mapping[str, Any]) -> Pa
         return _parse(model, fields, "")
     except ValueError as error:
         raise FileError(f"{path}: {error}") from None
+
+
+def naming_in_plan(schema: Schema, column: str | None, place: str = "in the plan") -> str:
+    """Say what to write so that a column tells the patients apart."""
+    name = json.dumps(column or "COLUMN", ensure_ascii=False)
+    is_listed = any(name_key(each.name) == name_key(column or "") for each in schema.columns)
+    listing = ', and that column in the schema with type = "unused"'
+    return f"patient-column = {name} {place}{'' if is_listed else listing}"
 
 
 def _is_plain(name: str) -> bool:

@@ -10,12 +10,13 @@ from flower_secure.analyses.programme import AddUp
 from flower_secure.analyses.rehearsing import execution_of, virtual_federation
 from flower_secure.analyses.study.conducting import conduct
 from flower_secure.analyses.study.forecast import forecast
-from flower_secure.analyses.study.plan import read_plan
+from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import Outside, StudyResult, check_folder, write_results
 from flower_secure.analyses.study.study import Study, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
+from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
@@ -30,6 +31,7 @@ def rehearse_study(
     out: FilePath | None = None,
     ledger: FilePath | None = None,
     ledger_cap: float | None = None,
+    one_row_per_patient: bool = False,
     show: Callable[[str], object] = lambda line: None,
 ) -> StudyResult:
     """Run a plan on files at hand.
@@ -43,13 +45,15 @@ def rehearse_study(
     ledger, ledger_cap
         A folder that keeps the virtual hospitals' ledgers, and the cap of new ones. With it, the
         same plan on the same rows resumes, and pays and draws noise only once.
+    one_row_per_patient
+        Declares that the rows are separate patients, though a column that looks like an id repeats.
     show
         Is given each line of progress.
     """
     if isinstance(data, str | os.PathLike):
         raise SettingError("data", str(data), "a list of files")
     files = [Path(file) for file in data]
-    study, sites = load_rehearsal(Path(plan), files)
+    study, sites = load_rehearsal(Path(plan), files, one_row_per_patient)
     if out is not None:
         schema_file = study.plan.schema_file and Path(plan).parent / study.plan.schema_file
         check_folder(Path(out), study, [Path(plan), schema_file or None, *files])
@@ -88,7 +92,9 @@ def rehearse_with(
     return StudyResult(study, findings, sums, len(sites), outside)
 
 
-def load_rehearsal(path: Path, files: Sequence[Path]) -> tuple[Study, list[Table]]:
+def load_rehearsal(
+    path: Path, files: Sequence[Path], one_row_per_patient: bool = False
+) -> tuple[Study, list[Table]]:
     """Read a plan, its schema or else a draft, and the virtual hospitals' tables."""
     plan = read_plan(path)
     if not files:
@@ -98,7 +104,11 @@ def load_rehearsal(path: Path, files: Sequence[Path]) -> tuple[Study, list[Table
         study = Study(plan, draft_for(plan, files))
     else:
         study = Study(plan, load_schema(path.parent / plan.schema_file))
-    sites = as_sites([read_columns(f, study.schema, study.reading) for f in files], study.schema)
+    tables = [read_columns(file, study.schema, study.reading) for file in files]
+    for table in () if one_row_per_patient else tables:
+        how = f"put {naming_in_plan(study.schema, table.repeated_id)}"
+        require_separate_patients(table.path, table.repeated_id, how)
+    sites = as_sites(tables, study.schema)
     if len(sites) == 1 and plan.sites is not None:
         return study, divide(sites[0], plan.sites, seed=0)
     if len(sites) == 1:

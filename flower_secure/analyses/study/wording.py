@@ -22,17 +22,22 @@ def guarantee(study: Study) -> list[str]:
         ]
     sure = min(0.999, 1 / (1 + math.exp(-protection.epsilon)))
     belief = "all but sure" if sure == 0.999 else f"at most about {sure:.0%} sure"
+    # The accountant loads SciPy, which an exact study does not need.
+    from flower_secure.privacy.accounting import GaussianEvent, epsilon_at_two_sites
+
+    spend = [GaussianEvent(protection.multiplier)]
+    twice = epsilon_at_two_sites(spend, protection.delta, protection.noise)
     return [
         f"The whole study has ε = {protection.epsilon:g} and δ = {protection.delta:g} for each "
-        f"{_unit(study)}. A patient who is in two hospitals' data spends that at each.",
+        f"{_unit(study)}. A patient who is in two hospitals' data has ε = {twice:.2f} in all.",
         f"Someone who thinks it an even chance that a given {_unit(study)} is in the data can be "
         f"{belief} after seeing every result, even knowing all the other rows.",
         f"This holds against {_adversary(study)}.",
     ]
 
 
-def cautions(study: Study) -> list[str]:
-    """List what weakens the guarantee."""
+def cautions(study: Study, has_declarations: bool) -> list[str]:
+    """List what weakens the guarantee. Real hospitals without ids declare one row per patient."""
     protection, lines = study.protection, []
     if study.schema.drafted:
         lines.append(
@@ -42,9 +47,8 @@ def cautions(study: Study) -> list[str]:
     if protection.epsilon is None:
         return lines
     if study.schema.patient_column is None:
-        lines.append(
-            "No patient column is named, so ε protects a patient only if each has one row."
-        )
+        rest = "the hospitals declare that" if has_declarations else "ε protects a patient only if"
+        lines.append(f"No patient column is named, so {rest} each patient has one row.")
     if protection.epsilon > _LARGE_EPSILON or protection.delta > _LARGE_DELTA:
         lines.append("This ε or δ is so large that the guarantee says little.")
     return lines

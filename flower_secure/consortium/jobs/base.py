@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema_file import load_schema, require_reviewed
 from flower_secure.tables.table import Table
 from flower_secure.trust.approval import UNKNOWN_WORK_SECONDS, Config, Terms
 from flower_secure.trust.roster import Roster
@@ -88,6 +88,10 @@ class Job(ABC):
         """Read a site's file as the job will, or raise FileError. Only an app knows how it does."""
         return None
 
+    def naming_patients(self, column: str | None) -> str:
+        """Say what to write so that the job has patient ids, perhaps from this column."""
+        raise NotImplementedError
+
     def prepare(self, folder: Path) -> Config:
         """Write what the job needs of the checked data, and give the node config that names it."""
         return {}
@@ -97,14 +101,17 @@ class Job(ABC):
         """Carry it out at the coordinator. Return a line for each part that has no result."""
 
 
-def shared_schema(plan: Path, name: str | None) -> Schema:
+def shared_schema(plan: Path, name: str | None, epsilon: float | None) -> Schema:
     """Load the schema that a plan names."""
     if name is None:
         raise FileError(
             f"{plan} names no schema, and in a consortium there are no rows to draft one from: "
             "make one with `flower-secure schema`, review it, and add the key schema to the plan"
         )
-    return load_schema(plan.parent / name)
+    schema = load_schema(plan.parent / name)
+    if epsilon is not None:
+        require_reviewed(schema, plan.parent / name)
+    return schema
 
 
 def require_colluders(colluders: int, roster: Roster) -> None:

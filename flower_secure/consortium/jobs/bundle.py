@@ -1,5 +1,6 @@
 """Any Flower app as a job."""
 
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +16,8 @@ from flower_secure.errors import FileError
 from flower_secure.flower import fab
 from flower_secure.privacy.terms import Mode
 from flower_secure.setting_checks import require_choice
+from flower_secure.sums.rules import SiteRules
 from flower_secure.trust.approval import Config, Terms
-from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
@@ -25,14 +26,16 @@ if TYPE_CHECKING:
 class BundleJob(Job):
     """A bundle states no ε, so each site names the most that it may spend there."""
 
-    def __init__(self, app: Path, roster: Roster) -> None:
-        self._bundle, self._colluders = Bundle.build(app), roster.colluders
+    def __init__(self, app: Path) -> None:
+        self._bundle = Bundle.build(app)
         self.terms = Terms(job=self._bundle.digest, title=app.resolve().name, epsilon=None)
         self._overrides: Config = {}
 
-    def allow(self, epsilon: float, delta: float, noise: Mode, node_config: Config) -> None:
+    def allow(self, epsilon: float, noise: Mode, node_config: Config, rules: SiteRules) -> None:
         """Set a site's own terms."""
-        own = {"epsilon": epsilon, "delta": delta, "noise": noise, "node_config": node_config}
+        assert rules.ledger is not None
+        own = {"epsilon": epsilon, "noise": noise, "node_config": node_config}
+        own |= {"delta": rules.ledger.delta, "colluders": rules.colluders}
         self.terms = Terms.model_validate(self.terms.model_dump() | own)
 
     def override(self, run_config: Config) -> None:
@@ -54,7 +57,11 @@ class BundleJob(Job):
         )
         yield "The coordinator chooses its run config. Only noised figures leave, in secure sums."
         yield f"All its runs together may spend ε = {terms.epsilon:g} (δ = {terms.delta:g})."
-        yield holds_against(terms.noise, self._colluders)
+        # Group privacy, since nothing more is known of an app's noise.
+        epsilon = terms.epsilon or 0
+        delta = min(1, terms.delta * (1 + math.exp(min(epsilon, 100))))
+        yield f"A patient at two hospitals has up to ε = {2 * epsilon:g} (δ = {delta:.2g}) in all."
+        yield holds_against(terms.noise, terms.colluders)
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Run its ServerApp here. The app decides where its results go."""

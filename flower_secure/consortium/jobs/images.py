@@ -13,7 +13,10 @@ from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings import split_values
 from flower_secure.simulations.images import stored
 from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
+from flower_secure.simulations.images.collection import NAMING_PATIENTS
 from flower_secure.simulations.images.reading import read_images
+from flower_secure.simulations.models.head import head_recipe
+from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS
 from flower_secure.simulations.scenarios.image_head import encoding_digest
 from flower_secure.tables.patients import Patients
 from flower_secure.trust.approval import Config
@@ -49,7 +52,8 @@ class ImageTraining(TrainingJob):
             f"({self._backbone.digest[:12]} here), to tell {', '.join(map(quoted, self._classes))}."
         )
         yield "It reads each image and its label. Their features stay in this site's folder."
-        yield from self._describe_release("patient")
+        size = self.settings.public_size or ASSUMED_PATIENTS
+        yield from self._describe_release(head_recipe(self.settings, size))
 
     def check_data(self, path: Path) -> Checked:
         """Count the images that it will train on."""
@@ -60,6 +64,10 @@ class ImageTraining(TrainingJob):
         # A feature is ready to use, and takes a tenth of what a table's value does.
         values = self._backbone.width * len(self._classes) // 10 + 1
         return Checked([line], len(images), values, images.patients is not None, images.repeated_id)
+
+    def naming_patients(self, column: str | None) -> str:
+        """Name the file's column."""
+        return NAMING_PATIENTS
 
     def prepare(self, folder: Path) -> Config:
         """Compute the features, so that what was approved is what is trained on."""

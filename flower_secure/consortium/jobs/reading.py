@@ -13,7 +13,7 @@ def read_job(path: Path, roster: Roster) -> Job:
     if path.is_dir():
         from flower_secure.consortium.jobs.bundle import BundleJob
 
-        return BundleJob(path, roster)
+        return BundleJob(path)
     if "training" in (fields := read_plan_fields(path)):
         from flower_secure.consortium.jobs.images import ImageTraining
         from flower_secure.consortium.jobs.training import TableTraining, TrainingPlan

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flower_secure.analyses.study.conducting import conduct
-from flower_secure.analyses.study.plan import read_plan
+from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import (
     REPORT_FILE,
     StudyResult,
@@ -32,7 +32,7 @@ class StudyJob(Job):
 
     def __init__(self, path: Path, roster: Roster) -> None:
         plan = read_plan(path)
-        schema = shared_schema(path, plan.schema_file)
+        schema = shared_schema(path, plan.schema_file, plan.protection.epsilon)
         self.study, self._sites = Study(plan, schema), len(roster.full)
         self._inputs = [path, path.parent / str(plan.schema_file)]
         protection = plan.protection
@@ -45,6 +45,7 @@ class StudyJob(Job):
             epsilon=protection.epsilon,
             delta=protection.delta,
             noise=protection.noise,
+            colluders=protection.colluders,
             min_sites=self._sites,
             exact=(STUDY,) * (protection.epsilon is None),
             columns=tuple(self.study.columns),
@@ -67,7 +68,7 @@ class StudyJob(Job):
         for name, analysis in study.analyses.items():
             yield f"  {quoted(name)}: {analysis.releases}."
         yield from guarantee(study)
-        yield from cautions(study)
+        yield from cautions(study, has_declarations=True)
 
     def check_data(self, path: Path) -> Checked:
         """Count the rows that it will use."""
@@ -77,6 +78,10 @@ class StudyJob(Job):
         line = f"{path} fits the schema. The study includes {used:,} of its {len(table):,} rows."
         columns = [column for each in study.analyses.values() for column in each.columns]
         return Checked.of(table, line, sum(len(column.levels) or 1 for column in columns))
+
+    def naming_patients(self, column: str | None) -> str:
+        """Name the plan's key."""
+        return f"have the coordinator put {naming_in_plan(self.study.schema, column)}"
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Open the sums, and write the results."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from flower_secure.analyses.study.plan import naming_in_plan
 from flower_secure.consortium.jobs.base import (
     Checked,
     Job,
@@ -18,10 +19,14 @@ from flower_secure.consortium.jobs.base import (
 )
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
+from flower_secure.privacy.accounting import epsilon_at_two_sites
 from flower_secure.privacy.terms import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.simulations.app.events import LISTENER, Failed, Finished
+from flower_secure.simulations.app.ledgers import planned_events
 from flower_secure.simulations.app.settings import MODELS, Settings, join_values
+from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.schema_file import schema_text
@@ -38,6 +43,8 @@ _KEYS = (
     *("aggregation", "scheme", "noise", "schedule", "colluders", "min-sites", "bits"),
     *("backbone", "image-side", "classes"),
 )
+# Settings that no plan can set. One that entered the hash would void every stored approval.
+_UNHASHED = ("one-row-per-patient",)
 # A round's work on a row, in values: so many for each feature, and some for the row itself.
 _PASSES, _A_ROWS_OVERHEAD = {"logistic": 1, "mlp": 2}, 40
 
@@ -65,7 +72,8 @@ class TrainingJob(Job):
 
     def _terms(self, shared: Settings, inputs: str, **more: Any) -> Terms:
         """Sites sign their run config, so `shared` must hold no path that differs among them."""
-        plan, run_config = self._plan, dict(shared.to_run_config())
+        plan = self._plan
+        run_config = {k: value for k, value in shared.to_run_config().items() if k not in _UNHASHED}
         identity = json.dumps([TABLE, plan.title, run_config, inputs], sort_keys=True)
         return Terms(
             job=hashlib.sha256(identity.encode()).hexdigest(),
@@ -80,13 +88,19 @@ class TrainingJob(Job):
             **more,
         )
 
-    def _describe_release(self, unit: str) -> Iterator[str]:
+    def _describe_release(self, recipe: Recipe) -> Iterator[str]:
         settings = self.settings
         yield (
             f"In each of {settings.num_rounds} rounds a noised update leaves, and only as part of "
             f"a total over {self._least} hospitals or more."
         )
-        yield f"It has ε = {settings.epsilon:g} and δ = {settings.delta:g} for each {unit}."
+        twice = epsilon_at_two_sites(
+            planned_events(settings, recipe), settings.delta, settings.noise
+        )
+        yield (
+            f"It has ε = {settings.epsilon:g} and δ = {settings.delta:g} for each patient. A "
+            f"patient who is in two hospitals' data has ε = {twice:.2f} in all."
+        )
         yield holds_against(settings.noise, settings.colluders)
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
@@ -110,7 +124,7 @@ class TableTraining(TrainingJob):
     """A model for the sites' tables."""
 
     def __init__(self, path: Path, plan: TrainingPlan, roster: Roster) -> None:
-        shared_schema(path, plan.schema_file)
+        shared_schema(path, plan.schema_file, plan.epsilon)
         schema_file = str((path.parent / str(plan.schema_file)).absolute())
         super().__init__(plan, plan_settings(plan, roster, {"schema": schema_file}), roster)
         self._schema = schema = run_schema(self.settings)
@@ -129,12 +143,9 @@ class TableTraining(TrainingJob):
         yield f"It also reads these columns: {', '.join(features)}."
         if settings.model not in MODELS:
             yield "That model is code, which must be installed here, and which this site will run."
-        has_ids = self._schema.patient_column
         yield from self._describe_release(
-            "patient" if has_ids else "row, as no patient column is named"
+            table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
         )
-        if self._schema.drafted:
-            yield "The schema was drafted from patients' rows, which no ε covers."
 
     def check_data(self, path: Path) -> Checked:
         """Count the rows that it will train on."""
@@ -142,6 +153,11 @@ class TableTraining(TrainingJob):
         line = f"{path} fits the schema. The training uses {len(table):,} rows."
         values = _PASSES.get(model, 0) * len(feature_names(self._schema)) + _A_ROWS_OVERHEAD
         return Checked.of(table, line, values if model in _PASSES else None)
+
+    def naming_patients(self, column: str | None) -> str:
+        """Name the plan's key."""
+        place = f"under the plan's [{TABLE}]"
+        return f"have the coordinator put {naming_in_plan(self._schema, column, place)}"
 
 
 def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:

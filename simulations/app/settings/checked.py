@@ -58,6 +58,8 @@ class Settings(Declared):
         if self.scheme == AUTO:
             scheme = self.preset.scheme if self.aggregation == "paillier" else Scenario.scheme
             object.__setattr__(self, "scheme", scheme)
+        if self.colluders == AUTO:  # type: ignore[comparison-overlap]  # only until here
+            object.__setattr__(self, "colluders", int(self.noise == "distributed"))
         if self.bits is None and self.aggregation != "plain" and self.noise not in SUM_NOISES:
             object.__setattr__(self, "bits", self.preset.bits)
         if self.ledger is None and self.noise != "off" and not self.preset.fresh_ledgers:

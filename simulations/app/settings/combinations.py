@@ -96,9 +96,11 @@ def _check_cohort(settings: Declared) -> None:
     for name, count in (("min-sites", settings.min_sites), ("threshold", settings.threshold)):
         if count is not None:
             whole(2, cohort, means).require(name, count)
-    least_sites = settings.min_sites or (cohort and cohort // 2 + 1)
-    most = least_sites - 1 if least_sites else None
-    whole(0, most, " (one less than min-sites)").require("colluders", settings.colluders)
+    least_sites = settings.min_sites or cohort
+    fewer = f" (one less than {'min-sites' if settings.min_sites else 'the sites in a round'})"
+    whole(0, least_sites - 1 if least_sites else None, fewer).require(
+        "colluders", settings.colluders
+    )
 
 
 def _check_ledger_cap(settings: Declared) -> None:
@@ -110,7 +112,8 @@ def _check_ledger_cap(settings: Declared) -> None:
 
 def _refuse_ignored_settings(settings: Declared) -> None:
     aggregation, noise = f"with {settings.aggregation} aggregation", f"with noise {settings.noise}"
-    unset = {field.name: field.default for field in fields(settings)} | {"scheme": Scenario.scheme}
+    unset = {field.name: field.default for field in fields(settings)}
+    unset |= {"scheme": Scenario.scheme, "colluders": 0}
     of_tables = [field.name for field in fields(settings) if declaration_of(field).of_tables]
     deployed = [field.name for field in fields(settings) if declaration_of(field).of_deployment]
     for ignored, when, names in (
@@ -121,9 +124,10 @@ def _refuse_ignored_settings(settings: Declared) -> None:
         (
             not (settings.data or settings.is_deployment),
             "with built-in data",
-            ("public_size", "classes"),
+            ("public_size", "classes", "one_row_per_patient"),
         ),
         (settings.is_deployment, "without data", ("skew", "ledger", "ledger_cap", "features")),
+        (settings.is_deployment, "where each site declares it itself", ("one_row_per_patient",)),
         (
             settings.aggregation != "paillier",
             aggregation,

@@ -62,6 +62,7 @@ def whole(least: int, most: int | None = None, most_means: str = "") -> Limits:
 POSITIVE = Limits(float, "a finite number above 0", gt=0, lt=float("inf"))
 SHARE = Limits(float, "a share, above 0 and at most 1", gt=0, le=1)
 WHOLE = Limits(int, "a whole number")
+FLAG = Limits(bool, "true or false")
 TEXT = Limits(str, "a text that is not empty", min_length=1)
 FOLDER = Limits(str, "the path of a folder", min_length=1)
 

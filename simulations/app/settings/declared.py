@@ -21,6 +21,7 @@ from flower_secure.simulations.app.settings.choices import (
 )
 from flower_secure.simulations.app.settings.declaration import (
     BY_SCENARIO,
+    FLAG,
     FOLDER,
     POSITIVE,
     SHARE,
@@ -75,7 +76,12 @@ class Declared:
         "The positive labels, or a comparison like '>0'.", metavar="VALUE...", join=join_values
     )
     site_column: str | None = _column("Names each row's site.")
-    patient_column: str | None = _column("Tells which rows are one patient's. Else ε is per row.")
+    patient_column: str | None = _column("Tells which rows are one patient's.")
+    one_row_per_patient: bool = setting(
+        False,
+        FLAG,
+        "The rows are separate patients, though a column that looks like an id repeats.",
+    )
     drop: str | None = _column("Columns to leave out.", metavar="COL...", join=join_values)
     encoding: str | None = _of_tables(
         None, TEXT, "That of the files' text, such as cp1252.", metavar="NAME", shown="UTF-8"
@@ -139,7 +145,7 @@ class Declared:
         f"The noise over the rounds, for the same ε: {', '.join(SCHEDULES)}.",
     )
     colluders: int = setting(
-        0, None, "Sites that may take their shares of distributed noise out again."
+        AUTO, None, "Sites that may take their shares of distributed noise out again.", shown="1"
     )
     ledger: str | None = setting(
         None,

@@ -279,3 +279,28 @@ def test_the_example_runs_with_one_command_and_needs_neither_torch_nor_ray(tmp_p
     ended = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert ended.stdout.endswith("report.html\n[]\n"), ended.stderr
     assert "error" not in (tmp_path / "results.json").read_text().split('"')
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "stops"),
+    [
+        ("PatientID", np.arange(120) // 2, True),
+        ("mrn", [0, *range(119)], True),
+        ("study_id", np.arange(120) // 2, True),
+        ("mrn", np.arange(120), False),
+        ("mrn", ["NA"] * 20 + [*range(100)], False),
+        ("mrn", np.arange(120) % 60, False),  # Each hospital numbers its own.
+        ("family_id", np.arange(120) // 2, False),
+        ("diagnosis_id", np.arange(120) % 5, False),
+        ("lipid", np.arange(120) // 2, False),
+    ],
+)
+def test_a_rehearsal_stops_only_for_an_unnamed_id_that_repeats(tmp_path, name, values, stops):
+    frame = pd.DataFrame({name: values, "age": np.arange(120.0), "ward": np.arange(120) // 60})
+    written = write_study(
+        tmp_path, frame, {"kind": "describe", "columns": ["age"]}, site_column="ward"
+    )
+    if stops:
+        with pytest.raises(FileError, match=f'put patient-column = "{name}" in the plan\\. If'):
+            rehearse_study(*written)
+    assert rehearse_study(*written, one_row_per_patient=stops).sites == 2

@@ -153,6 +153,16 @@ def test_the_schedule_reaches_the_sites(run, kept, noise):
 
 def test_the_colluders_reach_the_sites(run):
     wary = {"dp-colluders": 1}
-    assert run(wary, min_sites=SITES, colluders=1)["rounds"] == 2
+    assert run(wary, min_sites=SITES)["rounds"] == 2
     with pytest.raises(RoundError, match="1 × unsafe-noise"):
-        run(wary, min_sites=SITES)
+        run(wary, min_sites=SITES, colluders=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "colluders", "twice"),
+    [({"sites": 2}, 1, 2.2), ({"colluders": 0}, 0, 2.2), ({"noise": "local"}, 0, 1.4)],
+)
+def test_a_summary_has_the_colluders_and_the_epsilon_at_two_sites(run, changes, colluders, twice):
+    summary = run(**changes)
+    assert (summary["rounds"], summary["settings"]["colluders"]) == (2, colluders)
+    assert summary["epsilon_at_two_sites"] == pytest.approx(twice, abs=0.1)

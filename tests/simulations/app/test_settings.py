@@ -65,7 +65,7 @@ from flower_secure.simulations.launch.simulate import write_app
         ({"aggregation": "plain", "noise": "central"}, "noise = 'central'", "local or off"),
         ({"schedule": "up"}, "schedule = 'up'", "constant, rising, falling"),
         ({"colluders": 1}, "colluders = 1", "unset with noise local"),
-        ({"noise": "distributed", "sites": 5, "colluders": 3}, "colluders = 3", "from 0 to 2"),
+        ({"noise": "distributed", "sites": 5, "colluders": 5}, "colluders = 5", "from 0 to 4"),
         ({"noise": "distributed", "min-sites": 4, "colluders": 4}, "colluders = 4", "from 0 to 3"),
         ({"noise": "off", "ledger": "/ledgers"}, "ledger = '/ledgers'", "unset with noise off"),
         ({"ledger": ""}, "ledger = ''", "folder"),

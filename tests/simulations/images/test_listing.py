@@ -91,3 +91,14 @@ def test_a_fault_is_named(tmp_path, old, new, problem):
     with pytest.raises(FileError, match=problem) as error:
         problem_of(path, classes="well,ill")
     assert "Secret" not in str(error.value)
+
+
+def test_images_do_not_count_as_patients_beside_an_id_that_repeats(tmp_path):
+    listing, archive = write_listing(tmp_path / "a.csv", 30), tmp_path / "a.npz"
+    listing.write_text(listing.read_text().replace(",patient", ",mrn"))
+    pixels, places = np.zeros((60, 4, 4), np.uint8), np.arange(60)
+    np.savez(archive, images=pixels, labels=places % 2, patient_ids=places // 2)
+    for path, name in ((listing, "mrn"), (archive, "patient_ids")):
+        with pytest.raises(FileError, match=f"'{name}' looks like a patient's id"):
+            problem_of(path)
+        assert problem_of(path, one_row_per_patient=True).unit_name == "image at one site"

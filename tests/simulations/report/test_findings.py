@@ -102,6 +102,7 @@ def test_a_model_at_chance_is_called_that_whatever_it_beats():
         ({"public_size": 200_000}, "bad", "revealed outright"),
         ({"public_size": 50_000}, "open", "well under 1 in 50,000"),
         ({"privacy_unit": "row at one site"}, "open", "several rows"),
+        ({"epsilon_at_two_sites": 2.153}, "good", "two sites hold has ε = 2.15"),
         ({"drafted_schema": True}, "open", "drafted"),
         ({"epsilon_any_update": 9.5}, "open", "any other update it is 9.5"),
     ],

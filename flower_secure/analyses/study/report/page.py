@@ -22,7 +22,7 @@ def report_page(result: "StudyResult") -> str:
         "report.html",
         result,
         guarantee=wording.guarantee(study),
-        cautions=wording.cautions(study),
+        cautions=wording.cautions(study, has_declarations=result.outside is None),
         methods=wording.methods(study, result.sites, result.sums),
         cohort=result.findings.get(COHORT),
         analyses={name: found for name, found in result.findings.items() if name != COHORT},

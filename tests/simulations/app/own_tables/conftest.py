@@ -57,7 +57,7 @@ def factory(tmp_path, monkeypatch):
 def deployment(tmp_path, one_file):
     """The coordinator's settings, and three sites' node configs."""
     schema = tmp_path / "agreed.toml"
-    schema.write_text(schema_text(run_schema(one_file)))
+    schema.write_text(schema_text(run_schema(one_file).model_copy(update={"drafted": False})))
     sites = [
         {
             "data": write(tmp_path / f"own-{site}.csv", visits(60, first=1000 * site)),

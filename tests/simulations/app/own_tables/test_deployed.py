@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flower_secure.errors import RoundError
+from flower_secure.errors import FileError, RoundError
 from flower_secure.privacy.ledger_statement import read_statements
 from tests.simulation_grid import grid_for
 from tests.simulations.app.own_tables.runs import run, visits, write
@@ -81,3 +81,24 @@ def test_a_file_s_error_stays_at_the_site(deployment, caplog):
         run(settings, grid := grid_for(settings, sites))
     assert "column 'ward'" in caplog.text
     assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
+
+
+def test_neither_a_site_nor_the_coordinator_takes_a_draft(deployment, tmp_path):
+    settings, sites = deployment
+    text = Path(settings.schema).read_text().replace("drafted = false", "drafted = true")
+    (draft := tmp_path / "draft.toml").write_text(text)
+    with pytest.raises(FileError, match="set drafted = false"):
+        run(replace(settings, schema=str(draft)), grid_for(settings, sites))
+    sites[0]["schema"] = str(draft)
+    with pytest.raises(RoundError, match="1 × no-data"):
+        run(settings, grid_for(settings, sites))
+
+
+def test_a_site_whose_ids_repeat_cannot_declare_one_row_per_patient(deployment):
+    settings, sites = deployment
+    schema = Path(settings.schema)
+    schema.write_text(schema.read_text().replace('patient_column = "patient"', ""))
+    for site in sites[1:]:
+        write(site["data"], visits(60)[::2])
+    with pytest.raises(RoundError, match="1 × no-patient-ids"):
+        run(settings, grid_for(settings, [s | {"dp-one-row-per-patient": True} for s in sites]))

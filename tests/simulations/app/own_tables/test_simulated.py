@@ -43,7 +43,10 @@ def test_one_file_trains_with_a_drafted_schema_and_scores_new_rows(one_file, tmp
 
 def test_without_a_patient_column_epsilon_is_said_to_be_for_a_row(one_file, caplog):
     caplog.set_level("INFO", "flwr")
-    summary = run(replace(one_file, patient_column=None, rounds=1))
+    unnamed = replace(one_file, patient_column=None, rounds=1)
+    with pytest.raises(FileError, match="'patient' looks like a patient's id and repeats"):
+        run(unnamed)
+    summary = run(replace(unnamed, one_row_per_patient=True))
     assert summary["privacy_unit"] == "row at one site"
     assert "per row at one site" in caplog.text
     assert "per patient" not in caplog.text
@@ -198,3 +201,14 @@ def test_a_size_from_the_rows_is_said_to_be_outside_epsilon(one_file):
 def test_a_size_that_one_patient_decides_is_warned_of(patients, size, warned):
     site = Patients(np.zeros((patients, 1)), np.zeros(patients))
     assert public_size.choose(None, [site]) == (size, [public_size.ON_THE_EDGE] * warned)
+
+
+def test_only_a_model_that_epsilon_covers_is_set_apart_to_be_shared(one_file, deployment):
+    reviewed = replace(one_file, schema=deployment[0].schema, public_size=200, rounds=1)
+    out = Path(one_file.out)
+    for uncovered in (replace(reviewed, noise="off"), replace(reviewed, schema=None)):
+        run(reviewed)
+        (shared,) = out.glob("shareable/[!.]*")
+        assert shared.read_bytes() == (out / "model.safetensors").read_bytes()
+        run(uncovered)
+        assert not shared.exists()
