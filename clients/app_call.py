@@ -14,7 +14,7 @@ from flower_secure.errors import Refusal
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import from_parameters, to_model, to_parameters
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
-from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics
+from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics, holds_numbers
 from flower_secure.sums.messages import QUERY, TRAIN, Metrics
 from flower_secure.sums.names import Name, parts_of
 from flower_secure.sums.task import Result, Task
@@ -114,7 +114,7 @@ class AppCall:
         summable = {
             name: record
             for name, record in records.items()
-            if not isinstance(record, ConfigRecord) and name not in self._allowed
+            if holds_numbers(record) and name not in self._allowed
         }
         self._share({name: record for name, record in records.items() if name not in summable})
         return summable

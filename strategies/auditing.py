@@ -1,6 +1,5 @@
 """The coordinator's audit options, checked before a run begins."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,8 +11,6 @@ from flower_secure.trust.audit.coordinator_log import CoordinatorLog
 
 if TYPE_CHECKING:
     from flower_secure.trust.identity import UnlockedIdentity
-
-_log = logging.getLogger("flwr.secure")
 
 
 @dataclass(frozen=True)
@@ -34,20 +31,19 @@ class Auditing:
 def unlock_signer(
     roster: Path | None, identity: Path | None, passphrase_file: Path | None
 ) -> "UnlockedIdentity | None":
-    """Unlock the identity, which the roster must name as the coordinator's."""
-    if identity is None:
-        if passphrase_file is not None:
-            raise SettingError("passphrase_file", str(passphrase_file), "given with an identity")
-        if roster is not None:
-            _log.warning("The audit log will not be signed: give the strategy an identity.")
-        return None
+    """Unlock the identity of the roster's coordinator, if it names one."""
+    if identity is None and passphrase_file is not None:
+        raise SettingError("passphrase_file", str(passphrase_file), "given with an identity")
     if roster is None:
-        raise SettingError("identity", str(identity), "given together with a roster")
+        if identity is not None:
+            raise SettingError("identity", str(identity), "given together with a roster")
+        return None
     from flower_secure.trust.documents import read
     from flower_secure.trust.identity import IdentityFile, unlock_identity
     from flower_secure.trust.roster import Roster
 
-    card = read(roster, Roster).coordinator
-    if card is None or read(identity, IdentityFile).card != card:
-        raise SettingError("identity", str(identity), "that of the roster's coordinator")
-    return unlock_identity(identity, passphrase_file)
+    card = None if identity is None else read(identity, IdentityFile).card
+    if card != read(roster, Roster).coordinator:
+        allowed = "that of the roster's coordinator, who must sign the audit log"
+        raise SettingError("identity", identity and str(identity), allowed)
+    return None if identity is None else unlock_identity(identity, passphrase_file)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -10,23 +11,28 @@ from flwr.app import Message
 from flwr.common import EvaluateRes, FitRes
 
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.strategies.trial import Findings, Trial
+from flower_secure.strategies.trial import MOST_REPLIES, Findings, Trial
 from flower_secure.strategies.wrappable import is_flowers, layers
 
 _log = logging.getLogger("flwr.secure")
 
 _WHY = "on made-up replies it gave another result than on their weighted mean, which is all it gets"
+_EQUAL_WEIGHTS = (
+    " It would be right if all sites weighed the same, which the sum does not show: for a plain "
+    "mean, have every site report a weight of 1."
+)
 
 
 class Trials:
-    """Tries a user's code once for each hook and set of metric names."""
+    """Tries a user's code once for each hook, kind of cohort and set of metric names."""
 
     def __init__(self) -> None:
-        self._wrong: dict[tuple[str, ...], frozenset[str]] = {}
+        self._wrong: dict[tuple[object, ...], frozenset[str]] = {}
 
     def wrong_metrics(self, trial: Trial) -> frozenset[str]:
         """Return the metrics to leave out, or raise MismatchError if the model would be wrong."""
-        key = (trial.hook, *sorted(trial.mean.metrics))
+        cohort = min(trial.sites, MOST_REPLIES), trial.mean.is_unweighted
+        key = (trial.hook, *cohort, *sorted(trial.mean.metrics))
         if key not in self._wrong:
             self._wrong[key] = _judge(trial) if _has_users_code(trial) else frozenset()
         return self._wrong[key]
@@ -51,28 +57,38 @@ def naming_absences(strategy: object, hook: str) -> Iterator[None]:
 
 
 def _judge(trial: Trial) -> frozenset[str]:
-    weight, sites = trial.mean.weight, trial.sites
-    found = certain = trial.run(equal_weights=weight == sites)
-    if found != Findings() and weight != sites and weight % sites == 0:
-        # The sites may all weigh the same, and then a plain mean is the weighted one.
-        certain = trial.run(equal_weights=True)
+    found = trial.run(equal_weights=trial.mean.is_unweighted)
     methods, functions = _users_methods(trial), _users_functions(trial)
-    anyone = [f"{type(trial.strategy).__name__}.{trial.hook}"]
-    if certain.model:
+    # Where the hook is Flower's own, the model is right in any case.
+    if found.failure and methods and trial.model:
+        with naming_absences(trial.strategy, trial.hook):
+            trial.call([trial.mean])  # A fault of its own shows with its traceback.
         raise MismatchError(
-            f"{' or '.join(methods or anyone)} needs each site's own reply, so the model would be "
-            f"wrong: {_WHY}. Move that step to the sites, or pass check_strategy=False if the "
+            f"{' or '.join(methods)} failed on made-up replies, in a process that can write no "
+            f"file, so its model may be wrong: {found.failure}. It gets one reply, the weighted "
+            "mean. If that is all it needs, pass check_strategy=False"
+        )
+    if replace(found, failure="") == Findings():
+        return frozenset()
+    is_plain_mean = not trial.mean.is_unweighted and trial.run(equal_weights=True) == Findings()
+    why = f"{_WHY}.{_EQUAL_WEIGHTS * is_plain_mean}"
+    anyone = [f"{type(trial.strategy).__name__}.{trial.hook}"]
+    if found.model or found.state:
+        kept = ", ".join(sorted(name.partition("/")[2] for name in found.state))
+        wrong = "the model" if found.model else f"its attribute {kept}"
+        raise MismatchError(
+            f"{' or '.join(methods or anyone)} needs each site's own reply, so {wrong} would be "
+            f"wrong: {why} Move that step to the sites, or pass check_strategy=False if the "
             "values that it reads are the same at every site"
         )
-    names = " or ".join([*functions, *methods] or anyone)
-    if certain.metrics:
-        message = "%s needs each site's own reply, so %s is left out of the results: %s."
-        message += " For a largest or smallest value, see the option extreme_metrics."
-        _log.warning(message, names, ", ".join(map(repr, sorted(certain.metrics))), _WHY)
-    if doubtful := ["the model"] * found.model + sorted(map(repr, found.metrics - certain.metrics)):
-        message = "%s gives %s right only if every site has the same weight: %s."
-        _log.warning(message, names, ", ".join(doubtful), _WHY)
-    return certain.metrics
+    _log.warning(
+        "%s needs each site's own reply, so %s is left out of the results: %s For a total or an "
+        "extreme, see the options total_metrics and extreme_metrics.",
+        " or ".join([*functions, *methods] or anyone),
+        ", ".join(map(repr, sorted(found.metrics))),
+        why,
+    )
+    return found.metrics
 
 
 def _has_users_code(trial: Trial) -> bool:
@@ -102,18 +118,17 @@ class Progress:
     """What a run's rounds of training came to."""
 
     def __init__(self) -> None:
-        self.asked = self.opened = self.gave_model = self.changed = False
+        self.asked = self.opened = self.gave_model = False
+        self.mean_moved = self.model_moved = False
         self.last_error: RoundError | None = None
 
     def require_model(self, strategy: object) -> None:
         """At the end of a run: refuse one that trained and has nothing to show for it."""
-        if not self.asked or self.changed:
+        if not self.asked or self.model_moved or (self.gave_model and not self.mean_moved):
             return
-        if self.gave_model:
-            _log.warning("The model never changed: do the sites return what they trained?")
-        elif self.opened:
+        if self.opened:
             detail = (
-                f"{type(strategy).__name__} made no model of any round's mean: does it discard "
+                f"{type(strategy).__name__} made no new model of any round's mean: does it discard "
                 "a round with failures, or need several replies? It gets one, the mean"
             )
             raise RoundError("no-model", detail)

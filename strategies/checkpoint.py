@@ -1,7 +1,7 @@
 """The model after each round, with the wrapped strategy's state."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Checkpoint:
         The Flower run that began the training. The oldest files do not have it.
     spent
         The most that any site may have spent, also in rounds that gave no model.
+    is_partial
+        Whether the state is left out, and only in the whole checkpoint at `private_path`.
     """
 
     round: int
@@ -36,6 +38,7 @@ class Checkpoint:
     state: StrategyState
     first_run: int | None
     spent: EarlierSpend
+    is_partial: bool = False
 
     def require_strategy(self, strategy: object, path: Path) -> None:
         """Refuse to resume with a strategy to which the stored state means something else."""
@@ -48,7 +51,26 @@ class Checkpoint:
         if _outline(model) != _outline(self.model):
             raise FileError(f"{path} holds a model with other tensors than this run's")
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, noising_depth: int | None) -> None:
+        """Write a file that may be shared like the model. State without noise goes into another."""
+        if noising_depth is None or not self.state.lies_within(noising_depth):
+            return self._write(path, 0o644)
+        self._write(private_path(path), 0o600)
+        without_state = StrategyState(self.state.classes, {}, {})
+        replace(self, state=without_state, is_partial=True)._write(path, 0o644)
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        """Read and verify a file, and the private one if the state is there."""
+        if not (named := cls.read(path)).is_partial:
+            return named
+        whole = cls.read(private := private_path(path))
+        # A crash between the two writes leaves the private file a round ahead.
+        if whole.first_run != named.first_run or whole.round < named.round:
+            raise FileError(f"{private} does not hold the state of the run in {path}")
+        return whole
+
+    def _write(self, path: Path, mode: int) -> None:
         """Write a safetensors file whose model tensors go by their own names."""
         tensors, layout = dict(self.model), {}
         for name, (kind, parts) in self.state.arrays.items():
@@ -65,13 +87,14 @@ class Checkpoint:
             # As text, since JSON readers round large numbers.
             "first_run": None if self.first_run is None else str(self.first_run),
             "spent": self.spent.model_dump(),
+            "partial": self.is_partial,
         }
         header["digest"] = _digest(header, tensors)
-        write_atomically(path, safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}))
+        write_atomically(path, safetensors.numpy.save(tensors, {_HEADER: json.dumps(header)}), mode)
 
     @classmethod
-    def load(cls, path: Path) -> "Checkpoint":
-        """Read and verify a file."""
+    def read(cls, path: Path) -> "Checkpoint":
+        """Read and verify one file."""
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 header = json.loads(file.metadata()[_HEADER])
@@ -88,7 +111,13 @@ class Checkpoint:
         state = StrategyState(header["strategy"], header["numbers"], arrays)
         model, first = {name: tensors[name] for name in header["model"]}, header.get("first_run")
         spent = EarlierSpend.model_validate(header.get("spent", {"rounds": header["round"]}))
-        return cls(header["round"], model, state, first and int(first), spent)
+        is_partial = header.get("partial", False)
+        return cls(header["round"], model, state, first and int(first), spent, is_partial)
+
+
+def private_path(path: Path) -> Path:
+    """Name the file that only the coordinator may read."""
+    return path.with_name(f"{path.name}.private")
 
 
 def _state_name(attribute: str, key: str) -> str:

@@ -29,7 +29,7 @@ from flower_secure.protocol.sizing import Risks
 from flower_secure.setting_checks import as_python
 from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checking import Progress, Trials, refusing_replies
-from flower_secure.strategies.checkpoint import Checkpoint
+from flower_secure.strategies.checkpoint import Checkpoint, private_path
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.membership import MEMBERSHIP
 from flower_secure.strategies.strategy_state import StrategyState, numbers_of
@@ -38,11 +38,12 @@ from flower_secure.strategies.wrappable import (
     check_outermost,
     check_wrappable,
     layers,
+    noising_depth,
     reads_further_records,
 )
 from flower_secure.sums.history import SpendHistory
 from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.names import is_total
+from flower_secure.sums.names import is_total, parts_of
 from flower_secure.sums.report import RoundReport
 from flower_secure.trust.roster import load_consortium
 
@@ -71,6 +72,7 @@ class StrategyCore(Generic[Wrapped]):
         keep the mean within 1e-6.
     keep
         The share of each weight matrix that is sent in a round. The rest follows in later ones.
+        A round that samples the sites is sent whole.
     noise
         A `PatientNoise` or a `SiteNoise`. Leave it out if each site's `DPClient` adds local noise.
     max_norm
@@ -81,7 +83,8 @@ class StrategyCore(Generic[Wrapped]):
         With a roster, for Paillier: the public key file from the consortium's ceremony.
     identity, passphrase_file
         The identity of the roster's coordinator, which signs the audit log, and the file with its
-        passphrase or PIN. Without the file, that is read from FLOWER_SECURE_PASSPHRASE.
+        passphrase or PIN. A roster that names a coordinator needs it. Without the file, the
+        passphrase is read from FLOWER_SECURE_PASSPHRASE.
     audit_log
         The file to append the audit log to. By default, one for the run under Flower's home.
     transcripts
@@ -137,7 +140,7 @@ class StrategyCore(Generic[Wrapped]):
         extreme_metrics: Scales | None = None,
     ) -> None:
         self.strategy: Wrapped = self._default() if strategy is None else strategy
-        check_wrappable(self.strategy, self._base, self._hook)
+        check_wrappable(self.strategy, self._base)
         if any(isinstance(layer, StrategyCore) for layer in layers(self.strategy)):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
@@ -174,6 +177,10 @@ class StrategyCore(Generic[Wrapped]):
         self._path = _path(checkpoint)
         inputs = [_path(each) for each in (roster, key, identity, passphrase_file)]
         _check_outputs(self._path, self._auditing, inputs)
+        if self._path is not None and noising_depth(self.strategy) is not None:
+            _check_outputs(private := private_path(self._path), self._auditing, inputs)
+            if private.exists():  # It will be replaced, so it must be nobody's own file.
+                Checkpoint.read(private)
         self._has_tried_room = False
         self._as_built = numbers_of(self.strategy)
         self._resumed: Checkpoint | None = None
@@ -248,7 +255,8 @@ class StrategyCore(Generic[Wrapped]):
         if assignment.purpose == TRAIN and worst.epsilon and self._path and self._path.exists():
             # The sites spend this round even if it never reaches the checkpoint.
             spent = worst.model_copy(update={"rounds": worst.rounds + 1})
-            replace(Checkpoint.load(self._path), spent=spent).save(self._path)
+            stored = replace(Checkpoint.load(self._path), spent=spent)
+            stored.save(self._path, noising_depth(self.strategy))
         average = partial(self._coordinator.average, model=assignment.model)
         return Driver(self._coordinator, average, grid, assignment, self._timeout, self._auditing)
 
@@ -271,14 +279,17 @@ class StrategyCore(Generic[Wrapped]):
         model = starts_of(driver.assignment.model, form_of(mean.tensors))
         options = self._coordinator.options
         totals = [name for name in mean.metrics if is_total(name, options.total_metrics)]
-        totals += [f"{scale.name}-{end}" for scale in options.scales for end in ("min", "max")]
-        trial = Trial(self.strategy, hook, call, read, model, mean, sites, totals)
+        extremes = [f"{scale.name}-{end}" for scale in options.scales for end in ("min", "max")]
+        trial = Trial(self.strategy, hook, call, read, model, mean, sites, totals, extremes)
         return self._trials.wrong_metrics(trial)
 
-    def _count_failure(self, driver: Driver[Mean]) -> None:
+    def _note_outcome(self, driver: Driver[Mean], mean: Mean | None) -> None:
         """Stop a run whose training gets nowhere."""
         if driver.assignment.purpose != TRAIN:
             return
+        if mean is not None and not self._progress.mean_moved:
+            own = {name: tensor for name, tensor in mean.tensors.items() if not parts_of(name)}
+            self._progress.mean_moved = _has_moved(own, driver.assignment.model)
         self._progress.opened |= driver.error is None
         self._progress.last_error = driver.error
         self._failed_rounds = self._failed_rounds + 1 if driver.error else 0
@@ -296,15 +307,21 @@ class StrategyCore(Generic[Wrapped]):
         }
         driver.close(model)
         self._progress.gave_model = True
-        self._progress.changed = self._progress.changed or not all(
-            name in start and np.array_equal(tensor, start[name]) for name, tensor in model.items()
-        )
+        self._progress.model_moved = self._progress.model_moved or _has_moved(model, start)
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
             first_run = self._coordinator.options.resumes or driver.run_id
             spent = self._coordinator.history.worst
-            Checkpoint(driver.assignment.round, model, state, first_run, spent).save(self._path)
+            stored = Checkpoint(driver.assignment.round, model, state, first_run, spent)
+            stored.save(self._path, noising_depth(self.strategy))
         return model
+
+
+def _has_moved(model: Model, start: Model) -> bool:
+    return not all(
+        name in start and np.array_equal(_narrow(tensor, start[name]), start[name])
+        for name, tensor in model.items()
+    )
 
 
 def _path(given: FilePath | None) -> Path | None:
@@ -355,8 +372,10 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def _narrow(tensor: Tensor, start: Tensor) -> Tensor:
+    if tensor.shape != start.shape:  # Another tensor has taken the name, as in a shorter list.
+        return tensor
     narrow = cast_like(tensor, start.dtype)
-    if start.dtype.kind not in "iu" or start.itemsize < 8 or tensor.shape != start.shape:
+    if start.dtype.kind not in "iu" or start.itemsize < 8:
         return narrow
     # Above 2^53, float64 would round an integer that no site touched. Multiplying and dividing
     # by the weight, as Flower does, can move it by one more step.

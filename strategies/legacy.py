@@ -196,7 +196,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         )
         if not (frames := driver.begin()):
             # Flower calls no aggregate hook for an empty round.
-            self._count_failure(driver)
+            self._note_outcome(driver, None)
         head = driver.head
         return [
             (proxy, replace(task, config=envelope.write_legacy_config(frame, task.config, head)))
@@ -211,7 +211,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
             (proxy.node_id, envelope.read_legacy_reply(result) or NO_MOD)
             for proxy, result in results
         )
-        self._count_failure(driver)
+        self._note_outcome(driver, mean)
         return mean
 
     def _counted(self, driver: Driver[Mean]) -> list[ClientProxy]:

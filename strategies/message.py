@@ -221,7 +221,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
 
     def _open(self, driver: Driver[Mean], replies: Iterable[Message]) -> Mean | None:
         mean = driver.finish(read_replies(replies))
-        self._count_failure(driver)
+        self._note_outcome(driver, mean)
         return mean
 
 

@@ -40,6 +40,10 @@ class StrategyState:
             {name: held for name, value in _attributes(strategy) if (held := _take_apart(value))},
         )
 
+    def lies_within(self, depth: int) -> bool:
+        """Tell whether any of it belongs to a strategy inside the one at this depth."""
+        return any(int(name.partition("/")[0]) > depth for name in (*self.numbers, *self.arrays))
+
     def restore(self, strategy: object) -> None:
         """Put the state into a strategy of the same classes."""
         owners = list(layers(strategy))

@@ -1,13 +1,14 @@
 """Finds out whether a user's strategy or metrics function needs single replies.
 
-It is tried on made-up replies that differ, and on as many that each hold their weighted mean. Both
-sets have the same weights, so counting replies or adding weights gives the same on both.
+It is tried on made-up replies that differ, as it would get them without a secure sum, and on the
+one reply that a secure sum makes of those.
 """
 
 import math
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from numbers import Real
 from typing import Any
 
@@ -17,14 +18,18 @@ from flower_secure.averaging.mean import Mean
 from flower_secure.encoding.fixed_point import largest_change
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.strategies.isolation import run_isolated
-from flower_secure.strategies.strategy_state import StrategyState
+from flower_secure.strategies.strategy_state import StrategyState, numbers_of
 from flower_secure.strategies.wrappable import is_flowers, layers
 
 _WEIGHT_FACTORS = (1, 7, 3, 12, 2)
 _METRIC_FACTORS = (0.63, 1.07, 1.31, 0.79, 0.41)
 _CHANGE_FACTORS = (0.2, 1.0, 3.1, 0.5, 1.7)
+# So many replies that trimming 5% at each end removes one.
+MOST_REPLIES = 20
 _MOST_VALUES = 100_000
 _CORNER = 2
+# The share by which two figures may differ. Those made from float32 tensors carry their rounding.
+_SHARES = {"model": 1e-2, "state": 1e-2, "metrics": 1e-5}
 
 Returned = tuple[Model | None, Mapping[str, Any]]
 Figures = dict[str, dict[str, Any]]
@@ -32,15 +37,23 @@ Figures = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Findings:
-    """What differed between the two sets of replies."""
+    """What differed between the two calls: the model, the strategy's own numbers, or metrics.
+
+    `failure` is the exception that kept the code from giving any result.
+    """
 
     model: bool = False
+    state: frozenset[str] = frozenset()
     metrics: frozenset[str] = frozenset()
+    failure: str = ""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One round's hook. `call` gives it these replies, and `read` takes its result apart."""
+    """One round's hook. `call` gives it these replies, and `read` takes its result apart.
+
+    `totals` are the metrics that are added up, and `extremes` those that are the same in any reply.
+    """
 
     strategy: object
     hook: str
@@ -50,51 +63,65 @@ class Trial:
     mean: Mean
     sites: int
     totals: Collection[str]
+    extremes: Collection[str]
 
     def run(self, equal_weights: bool) -> Findings:
+        """Compare. Code may add a total up, or pass on its mean, which was asked to be a total."""
+        found = self._run(equal_weights)
+        if found == Findings() or not self.totals:
+            return found
+        passed_on = replace(self, totals=(), extremes=[*self.totals, *self.extremes])
+        other = passed_on._run(equal_weights)
+        state, metrics = found.state & other.state, found.metrics & other.metrics
+        return Findings(found.model and other.model, state, metrics, found.failure)
+
+    def _run(self, equal_weights: bool) -> Findings:
         """Try metrics that are spread about the real means, and then as flags where they can be."""
         weight = max(1, round(self.mean.weight / self.sites))
-        factors = _WEIGHT_FACTORS[: self.sites]
+        factors = islice(cycle(_WEIGHT_FACTORS), min(self.sites, MOST_REPLIES))
         weights = [weight * (1 if equal_weights else factor) for factor in factors]
         found = self._compare(weights, flags=False)
-        if found.model or not any(map(_may_be_flag, self.mean.metrics.values())):
+        if found.model or found.failure or not any(map(_may_be_flag, self.mean.metrics.values())):
             return found
         more = self._compare(weights, flags=True)
-        return Findings(more.model, found.metrics | more.metrics)
+        return Findings(more.model, found.state | more.state, found.metrics | more.metrics)
 
     def _compare(self, weights: Sequence[int], flags: bool) -> Findings:
-        def figures(alike: bool) -> Figures | None:
-            result: Figures | None = run_isolated(lambda: self._figures(weights, flags, alike))
-            return result
+        def figures(summed: bool) -> Figures | str:
+            result: Figures | str | None = run_isolated(
+                lambda: self._figures(weights, flags, summed)
+            )
+            return result or ""
 
-        if (alike := figures(True)) is None or (single := figures(False)) is None:
-            return Findings()
-        found = _differences(alike, single)
-        if found == Findings() or (again := figures(True)) is None:
+        if isinstance(summed := figures(True), str):
+            return Findings(failure=summed)
+        if isinstance(single := figures(False), str):
+            return Findings(failure=single)
+        odd = {part: _differing(summed[part], single[part], _SHARES[part]) for part in summed}
+        if not any(odd.values()) or isinstance(again := figures(True), str):
             return Findings()
         # Fresh noise, or a clock, differs between any two calls.
         unsteady = {
-            part: {
-                name
-                for name in {*values, *again[part]}
-                if values.get(name) != again[part].get(name)
-            }
-            for part, values in alike.items()
+            part: {name for name in {*own, *again[part]} if own.get(name) != again[part].get(name)}
+            for part, own in summed.items()
         }
-        return Findings(found.model and not unsteady["model"], found.metrics - unsteady["metrics"])
+        state, metrics = (odd[part] - unsteady[part] for part in ("state", "metrics"))
+        return Findings(bool(odd["model"]) and not unsteady["model"], state, metrics)
 
-    def _figures(self, weights: Sequence[int], flags: bool, alike: bool) -> Figures:
+    def _figures(self, weights: Sequence[int], flags: bool, summed: bool) -> Figures | str:
         """Call the hook. This changes the strategy and its class, so it runs only in isolation."""
         model = self._small_model()
         replies = self._replies(model, weights, flags)
-        if alike:
-            replies = [self._mean_of(replies, weight) for weight in weights]
+        if summed:
+            replies = [self._mean_of(replies)]
         # Both calls get the same noise. A fork reseeds this generator, and no other.
         random.seed(0)
         flowers = _record_flowers_results(self.strategy, self.hook)
         try:
             result = self.call(replies)
-        except Exception:
+        except Exception as error:
+            if not flowers:
+                return repr(error)
             # A strategy that goes on to save or send its result cannot do that here.
             result = flowers[-1]
         tensors, metrics = self.read(result)
@@ -103,7 +130,11 @@ class Trial:
             for name, given in (tensors or {}).items()
             for tensor in [given.astype(np.float64)]
         }
-        return {"model": changes, "metrics": {str(k): _plain(v) for k, v in metrics.items()}}
+        return {
+            "model": changes,
+            "state": {name: _plain(value) for name, value in numbers_of(self.strategy).items()},
+            "metrics": {str(name): _plain(value) for name, value in metrics.items()},
+        }
 
     def _small_model(self) -> Model:
         """Cut a large model, and what the strategy remembers of it, to a corner of each tensor."""
@@ -120,22 +151,22 @@ class Trial:
     def _replies(self, model: Model, weights: Sequence[int], flags: bool) -> list[Mean]:
         rng, replies = np.random.default_rng(0), []
         for site, weight in enumerate(weights):
-            tensors = {}
+            tensors, kind = {}, site % len(_WEIGHT_FACTORS)
             for name, start in model.items():
                 # Changes of one sign keep clear of zero, where FedAdam magnifies any rounding.
-                size = 0.1 * _CHANGE_FACTORS[site] * max(1.0, largest_change(start))
+                size = 0.1 * _CHANGE_FACTORS[kind] * max(1.0, largest_change(start))
                 moved = start + size * rng.uniform(0.5, 1.5, start.shape)
                 tensors[name] = np.asarray(moved, start.dtype if start.dtype == "f4" else "f8")
             metrics = dict(self.mean.metrics)
-            for name in metrics.keys() - set(self.totals):
+            for name in metrics.keys() - set(self.extremes):
                 value = np.asarray(metrics[name])
-                spread = np.where(value == 0, 1, value) * _METRIC_FACTORS[site]
+                spread = np.where(value == 0, 1, value) * _METRIC_FACTORS[kind]
                 is_flag = flags and _may_be_flag(metrics[name])
                 metrics[name] = float(site == 1) if is_flag else spread.tolist()
             replies.append(Mean(tensors, weight, metrics))
         return replies
 
-    def _mean_of(self, replies: Sequence[Mean], weight: int) -> Mean:
+    def _mean_of(self, replies: Sequence[Mean]) -> Mean:
         def average(values: Sequence[Any]) -> Tensor:
             return np.asarray(np.average(values, 0, [float(each.weight) for each in replies]))
 
@@ -144,17 +175,16 @@ class Trial:
             for name, first in replies[0].tensors.items()
         }
         metrics = dict(self.mean.metrics)
-        for name in metrics.keys() - set(self.totals):
-            metrics[name] = average([each.metrics[name] for each in replies]).tolist()
-        return Mean(tensors, weight, metrics)
+        for name in metrics.keys() - set(self.extremes):
+            values = [each.metrics[name] for each in replies]
+            joined = np.sum(np.array(values), 0) if name in self.totals else average(values)
+            metrics[name] = joined.tolist()
+        return Mean(tensors, sum(each.weight for each in replies), metrics)
 
 
-def _differences(alike: Figures, single: Figures) -> Findings:
-    ours, theirs = alike["metrics"], single["metrics"]
-    odd = {name for name in {*ours, *theirs} if _differ(ours.get(name), theirs.get(name), 1e-5)}
-    ours, theirs = alike["model"], single["model"]
-    moved = any(_differ(ours.get(name), theirs.get(name), 1e-2) for name in {*ours, *theirs})
-    return Findings(moved, frozenset(odd))
+def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any], share: float) -> frozenset[str]:
+    names = {*ours, *theirs}
+    return frozenset(name for name in names if _differ(ours.get(name), theirs.get(name), share))
 
 
 def _differ(one: Any, other: Any, share: float) -> bool:
@@ -165,7 +195,11 @@ def _differ(one: Any, other: Any, share: float) -> bool:
 
 def _plain(value: Any) -> list[float] | str:
     numbers = value if isinstance(value, list) else [value]
-    return [float(x) for x in numbers] if all(isinstance(x, Real) for x in numbers) else repr(value)
+    return [float(x) for x in numbers] if all(map(_is_finite, numbers)) else repr(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
 
 
 def _fits(model: Model, name: str, tensor: Tensor) -> bool:

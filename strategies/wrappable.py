@@ -1,13 +1,10 @@
 """Which of Flower's strategies can work from one weighted mean."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 from flower_secure.errors import MismatchError, SettingError
 from flower_secure.flower.strategy_calls import callers_in_flower
-
-_log = logging.getLogger("flwr.secure")
 
 _COMPARES = "compares the sites' updates with each other"
 _CLIPS = "clips each site's update at the coordinator"
@@ -40,7 +37,7 @@ def layers(strategy: Any) -> Iterator[Any]:
         strategy = getattr(strategy, "strategy", None)
 
 
-def check_wrappable(strategy: Any, base: type, hook: str) -> None:
+def check_wrappable(strategy: Any, base: type) -> None:
     """Refuse a strategy of the other API, or one that needs to see single updates."""
     name = type(strategy).__name__
     if not isinstance(strategy, base):
@@ -58,8 +55,6 @@ def check_wrappable(strategy: Any, base: type, hook: str) -> None:
             if reason:
                 allowed = f"one that needs only the weighted mean, and {kind.__name__} {reason}"
                 raise SettingError("strategy", name, allowed)
-    if not is_flowers(getattr(strategy, hook)):
-        _log.warning("%s.%s will receive one reply, which holds the weighted mean.", name, hook)
 
 
 def check_outermost(secure: object, base: type) -> None:
@@ -81,6 +76,14 @@ def check_outermost(secure: object, base: type) -> None:
             raise MismatchError(
                 f"{outer} cannot read protected replies: put it inside, as in {ours}({outer}(...))"
             )
+
+
+def noising_depth(strategy: Any) -> int | None:
+    """Return the depth of Flower's DP wrapper. What lies inside it gets means without noise."""
+    for depth, layer in enumerate(layers(strategy)):
+        if any(kind.__name__ == _CLIENT_SIDE_CLIPPING for kind in type(layer).__mro__):
+            return depth
+    return None
 
 
 def reads_further_records(strategy: Any) -> bool:

@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from flower_secure.averaging.form import agreed_form, fits, form_of, starts_of, with_constants
+from flower_secure.averaging.form import (
+    agreed_form,
+    fits,
+    form_of,
+    require_alike,
+    starts_of,
+    with_constants,
+)
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.mean import EarlierRounds, Mean, read_mean
 from flower_secure.averaging.noise_grid import public_grid
@@ -19,7 +26,7 @@ from flower_secure.protocol.link import Steps
 from flower_secure.protocol.messages import LEAST_LIMIT, MAX_BITS, Plan, SumId, site_limit
 from flower_secure.protocol.summing import require_sites
 from flower_secure.sums.messages import QUERY, TRAIN, Contribution, Form, Metrics
-from flower_secure.sums.names import shown
+from flower_secure.sums.names import is_array, shown
 from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
@@ -63,7 +70,7 @@ class Averaging:
             noise=self._noise,
             resumes=options.resumes,
         )
-        self._layout = earlier.holders.plan(current.sum_id, current.cohort, layout)
+        self._layout = earlier.holders.plan(current, layout)
         self._value_bounds: dict[int, float] = {}
         self._collections = 0
 
@@ -208,9 +215,13 @@ class Averaging:
             return
         offered = [set(reply.metrics) for reply in replies.values()]
         common = set.intersection(*offered)
-        self._earlier.metrics[purpose] = tuple(sorted(common, key=lambda shape: shape.name))
-        odd = {shape.name for shape in set.union(*offered) - common} - self._earlier.left_behind
-        if odd:
+        # The sites' own order holds, since a record of arrays may be read as a list.
+        if common != set(self._earlier.metrics.get(purpose, [None])):
+            ordered = dict.fromkeys(replies[min(replies)].metrics)
+            self._earlier.metrics[purpose] = tuple(shape for shape in ordered if shape in common)
+        odd = {shape.name for shape in set.union(*offered) - common}
+        require_alike(filter(is_array, odd))
+        if odd := odd - self._earlier.left_behind:
             self._earlier.left_behind |= odd
             _log.warning(
                 "Metrics that not every site reports are left out: %s.", sorted(map(shown, odd))
@@ -237,7 +248,16 @@ class Averaging:
             mean,
             tensors=with_constants(mean.tensors, self._sent),
             metrics=self._with_extremes(mean.metrics),
+            is_unweighted=mean.weight == len(current.report.counted) and self._none_weighs_more(),
         )
+
+    def _none_weighs_more(self) -> bool:
+        """Weights such as 0.5 and 1.5 add up like two of 1. A training's counts tell them apart."""
+        seen, is_counted = self._earlier.magnitudes, self._round.sum_id.purpose == TRAIN
+        # Under noise every weight is 1, and a relay's holds those of its light sites.
+        if seen is None or not is_counted or self._noise is not None or self._round.report.relays:
+            return True
+        return seen.most_weight <= 1
 
     def _with_extremes(self, metrics: Metrics) -> Metrics:
         for scale in self._layout.scales:

@@ -3,16 +3,14 @@
 A reply may lack some, have new ones, or have further records. Such a tensor starts from zero.
 """
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from flower_secure.encoding.model import Model, Tensor
+from flower_secure.errors import RoundError
 from flower_secure.sums.messages import Form, TensorForm
 from flower_secure.sums.names import record_of, shown
-
-_log = logging.getLogger("flwr.secure")
 
 
 def form_of(model: Model) -> Form:
@@ -61,9 +59,18 @@ def agreed_form(current: Form, offered: Mapping[int, Form]) -> Form:
     model = _of_model(first if is_unanimous else current)
     fitting = [form for form in offered.values() if _of_model(form) == model] or [current]
     everyones, anyones = set.intersection(*map(set, fitting)), set.union(*map(set, fitting))
-    if odd := sorted({shown(each.name) for each in anyones - everyones}):
-        _log.warning("Arrays that not every site has, with one shape, are left out: %s.", odd)
-    return current if everyones == set(current) else tuple(x for x in fitting[0] if x in everyones)
+    require_alike(each.name for each in anyones - everyones)
+    return current if everyones == set(current) else fitting[0]
+
+
+def require_alike(odd_arrays: Iterable[str]) -> None:
+    """Fail a round in which the sites' further records differ. Part of one would pass for all."""
+    if odd := sorted(set(map(shown, odd_arrays))):
+        detail = (
+            f"not every site has the arrays {odd} in one shape, so they have no mean: reply alike "
+            "at every site, or allow the record by name to send it in clear"
+        )
+        raise RoundError("wrong-shape", detail)
 
 
 def _of_model(form: Form) -> set[TensorForm]:

@@ -21,6 +21,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.member import Member
 from flower_secure.protocol.messages import SumId
 from flower_secure.sums.messages import TRAIN
+from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
 
@@ -78,27 +79,27 @@ class Holders:
     """The coordinator's record of who holds the unsent values of the last round."""
 
     _name: bytes = b""
-    _sites: set[int] | None = None
+    _sites: set[int] = field(default_factory=set)
     _missed: set[int] = field(default_factory=set)
     _staying_out: set[int] = field(default_factory=set)
     _warned: bool = False
 
-    def plan(self, sum_id: SumId, cohort: Collection[int], layout: Layout) -> Layout:
-        """Carry the values over if all who are expected hold them."""
-        if sum_id.purpose != TRAIN:
+    def plan(self, current: Round, layout: Layout) -> Layout:
+        """Hold values back only while the next round can be expected to carry them over."""
+        if current.sum_id.purpose != TRAIN:
             return layout
         # Unless this round is opened, it leaves nothing to carry.
         carries, self._name = self._name, b""
-        if self._sites is None or {*cohort} <= self._sites | self._staying_out:
+        cohort = {*current.cohort}
+        is_sampled = not {*current.link.online} <= {*current.report.cohort}
+        if not is_sampled and (not carries or cohort <= self._sites | self._staying_out):
             return layout.model_copy(update={"carries": carries})
-        if layout.keep < 1 and not self._warned:
+        if is_sampled and layout.keep < 1 and not self._warned:
             self._warned = True
-            _log.warning(
-                "A round with a site that was not in the last sum is sent whole, and what `keep` "
-                "held back is dropped. It saves upload only while the same sites take part."
-            )
-        # Or a cohort that changes in every round would lose most of every update.
-        return layout.model_copy(update={"keep": 1.0})
+            _log.warning("A round that samples the sites is sent whole, whatever `keep` is.")
+        # The holders send all that they have, while any other site sits this round out.
+        can_open = len(cohort & self._sites) >= current.least_of(current.cohort)
+        return layout.model_copy(update={"keep": 1.0, "carries": carries if can_open else b""})
 
     def note_mean(
         self, sum_id: SumId, layout: Layout, summed: Collection[int], failures: Mapping[int, str]

@@ -30,6 +30,8 @@ class Mean:
     tensors: dict[str, Tensor]
     weight: float
     metrics: Metrics
+    is_unweighted: bool = False
+    """Whether every site weighs 1."""
 
 
 @dataclass

@@ -165,6 +165,10 @@ class AveragingWork(Work[Layout]):
             finally:
                 self._train_seconds = time.perf_counter() - started
             if self.layout.further:
+                # At a site with a ledger, not even that there are such arrays may show.
+                if result.further and not task.takes_any_form and self.gate.rules.ledger is None:
+                    detail = "a second ArrayRecord cannot be summed under noise, `keep` or a relay"
+                    raise Refusal("wrong-shape", detail)
                 return result
             metrics = {name: x for name, x in result.metrics.items() if not parts_of(name)}
             return Result(result.weight, result.tensors, metrics)

@@ -1,6 +1,5 @@
 """A site's work for one round, checked on its way to the sum."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +17,6 @@ from flower_secure.errors import Refusal
 from flower_secure.sums.messages import TRAIN, Form, Metrics
 from flower_secure.sums.names import shown
 from flower_secure.sums.task import Result, Task
-
-_log = logging.getLogger("flwr.secure")
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,12 +98,8 @@ def _tensors_to_sum(task: Task, result: Result) -> tuple[Model, Form | None]:
     # A list of another length does not say which of the model's names it has.
     is_nameless = all(map(str.isdecimal, given)) and not all(map(str.isdecimal, model))
     may_differ = task.takes_any_form and all(map(is_real, given.values()))
-    if not (may_differ and given) or is_nameless or (is_alike and not result.further):
-        if result.further:
-            _log.warning(
-                "Only the model's ArrayRecord is summed under noise, compression or a relay, and "
-                "at a site with a ledger. The others stay here."
-            )
+    is_empty = not (given or result.further)
+    if not may_differ or is_empty or is_nameless or (is_alike and not result.further):
         return given, None
     tensors = {**({name: given[name] for name in model} if is_alike else given), **result.further}
 

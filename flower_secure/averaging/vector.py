@@ -17,7 +17,7 @@ from flower_secure.crypto.ring import Integers
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding import fixed_point, ranges, scalars, sparse
 from flower_secure.encoding.model import Model, Tensor
-from flower_secure.errors import RoundError
+from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.messages import SumId
 from flower_secure.sums.messages import (
     DP_SETTINGS,
@@ -28,7 +28,7 @@ from flower_secure.sums.messages import (
     Metrics,
     MetricShape,
 )
-from flower_secure.sums.names import is_total, shown
+from flower_secure.sums.names import is_array, is_total, shown
 
 _log = logging.getLogger("flwr.secure")
 
@@ -176,6 +176,9 @@ def summable_metrics(update: Update) -> tuple[MetricShape, ...]:
         small = len(name) <= MAX_NAME_LENGTH and len(numbers) <= MAX_METRIC_LENGTH
         if finite and small and len(shapes) < MAX_METRICS:
             shapes.append(MetricShape(name=name, length=len(numbers) if numbers is value else None))
+        elif is_array(name):
+            detail = f"the array {shown(name)!r} is not finite, or is too large to be summed"
+            raise Refusal("too-large" if finite else "not-finite", detail)
         else:
             _log.warning("The metric %r is not finite or is too large: it stays here.", shown(name))
     return tuple(shapes)

@@ -17,8 +17,8 @@ from flower_secure.crypto.stream import Stream
 from flower_secure.errors import RoundError
 
 DEGREE = 2048
-# Core-SVP estimates: 121 bits of security at the first, and 102 at the second.
-ADVISED_MODULUS_BITS, MAX_MODULUS_BITS = 48, 54
+# The widest at which the core-SVP estimate, 121 bits, is above Kyber-512's.
+MAX_MODULUS_BITS = 48
 KEY_DEVIATION, ERROR_DEVIATION = 4.5, 6.4
 # Past this many deviations, any of 2^29 summed errors lies with a chance under 2^-40.
 _ERROR_TAIL = math.sqrt(2 * (40 + 29 + 1) * math.log(2))

@@ -33,11 +33,27 @@ def model_digest(model: Model) -> bytes:
 
 
 def named_as(model: Model, trained: Model) -> Model:
-    """Give the model's names to a list of as many arrays, which has none."""
+    """Give the model's names to a list of as many arrays, which has only its positions.
+
+    If the model's names are those numbers in another order, only the shapes can tell a list.
+    """
     positions = [str(position) for position in range(len(model))]
-    if trained.keys() != model.keys() and list(trained) == positions:
-        return dict(zip(model, trained.values(), strict=True))
-    return trained
+    if list(trained) != positions or list(model) == positions:
+        return trained
+    listed = dict(zip(model, trained.values(), strict=True))
+    if trained.keys() != model.keys():
+        return listed
+    as_list, by_name = (
+        all(tensor.shape == model[name].shape for name, tensor in each.items())
+        for each in (listed, trained)
+    )
+    if as_list and by_name:
+        detail = (
+            "the model's names are numbers out of order, and the reply's could be those names or "
+            "the positions in a list: reply with the names in the order in which they came"
+        )
+        raise Refusal("wrong-shape", detail)
+    return listed if as_list else trained
 
 
 def match_tensors(model: Model, trained: Model) -> list[Tensor]:

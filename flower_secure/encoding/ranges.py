@@ -45,10 +45,11 @@ def _bucket(magnitude: float) -> int:
 
 @dataclass(frozen=True)
 class Magnitudes:
-    """What the summed table says: a bound for each tensor, and one below every weight."""
+    """What the summed table says: a bound for each tensor, and two for every weight."""
 
     bounds: tuple[float, ...]
     least_weight: float
+    most_weight: float = math.inf
 
     @classmethod
     def read(cls, counts: Integers) -> "Magnitudes":
@@ -56,8 +57,8 @@ class Magnitudes:
         rows = [np.flatnonzero(row) for row in counts.reshape(-1, BUCKETS)]
         if not all(row.size for row in rows):
             raise RoundError("failed-check", "the counts of magnitudes have an empty row")
-        bounds = tuple(SMALLEST * 4.0 ** int(row[-1]) for row in rows[:-1])
-        return cls(bounds, SMALLEST * 4.0 ** (int(rows[-1][0]) - 1))
+        *bounds, most_weight = (SMALLEST * 4.0 ** int(row[-1]) for row in rows)
+        return cls(tuple(bounds), SMALLEST * 4.0 ** (int(rows[-1][0]) - 1), most_weight)
 
 
 @dataclass(frozen=True)

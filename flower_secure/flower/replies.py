@@ -1,7 +1,6 @@
 """A reply's further records, on their way into the sum and out of it."""
 
 import inspect
-import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, cast
 
@@ -12,8 +11,6 @@ from flower_secure.encoding.model import Model, Tensor, is_real
 from flower_secure.flower.arrays import to_array, to_model
 from flower_secure.sums.messages import Metrics
 from flower_secure.sums.names import Kind, parts_of, qualified
-
-_log = logging.getLogger("flwr.secure")
 
 
 def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
@@ -27,18 +24,23 @@ def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
 
 
 def further_arrays(records: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Name the arrays of these records for the sum. One that is not numbers stays at the site."""
-    arrays: dict[str, Tensor] = {}
-    for name, record in records.items():
-        try:
-            tensors = to_model(record) if isinstance(record, ArrayRecord) else {}
-        except (TypeError, ValueError):
-            tensors = {"": np.array("")}
-        if all(is_real(each) and np.isfinite(each).all() for each in tensors.values()):
-            arrays |= {qualified("mean", name, own): each for own, each in tensors.items()}
-        else:
-            _log.warning("The record %r is not all finite numbers: it stays here.", name)
-    return arrays
+    """Name the arrays of these records for the sum."""
+    return {
+        qualified("mean", name, own): tensor
+        for name, record in records.items()
+        if isinstance(record, ArrayRecord)
+        for own, tensor in to_model(record).items()
+    }
+
+
+def holds_numbers(record: object) -> bool:
+    """Tell whether a record can be summed."""
+    try:
+        if isinstance(record, ArrayRecord):
+            return all(map(is_real, to_model(record).values()))
+    except (TypeError, ValueError):
+        return False
+    return isinstance(record, MetricRecord)
 
 
 def as_metrics(arrays: Model) -> Metrics:

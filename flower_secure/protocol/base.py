@@ -72,14 +72,11 @@ class CoordinatorProtocol(ABC, Generic[Total]):
     """Set by the protocols of the pinned level."""
 
     def review(self, sites: int, values: int) -> None:
-        """Before the first round: raise SettingError, or warn, if the settings do not suit it."""
+        """Before the first round: raise SettingError if the settings do not suit it."""
 
     def bit_range(self, sites: int) -> tuple[int, int]:
-        """Return the usual and the widest modulus, in bits, for a cohort of this size."""
+        """Return the usual and the widest modulus for a model. A short sum may have MAX_BITS."""
         return 32, MAX_BITS
-
-    def review_plan(self, plan: Plan) -> None:
-        """Warn if a sum is less safe than the protocol usually is."""
 
     def least_sites(self, sites: int, sampled: int) -> int:
         """Return the fewest contributions that the protocol itself may open."""

@@ -46,3 +46,8 @@ def is_total(name: str, totals: Collection[str]) -> bool:
     """Tell whether a metric is added as it is, and not times the weight."""
     parts = parts_of(name)
     return shown(name) in totals or (parts is not None and parts.kind in ("total", "steps"))
+
+
+def is_array(name: str) -> bool:
+    """Tell whether a metric stands for an array of a further record."""
+    return (parts := parts_of(name)) is not None and parts.kind == "array"

@@ -79,7 +79,7 @@ class Round:
     ) -> Plan:
         """Write down all that is public about a sum."""
         sites, pinned = tuple(sorted(cohort)), self.protocol.consortium is not None
-        plan = Plan(
+        return Plan(
             sum_id=sum_id,
             cohort=sites,
             min_sites=self.least_of(cohort),
@@ -91,8 +91,6 @@ class Round:
             layout=wire.encode(layout),
             identities=tuple(self.directory[site] for site in sites if pinned),
         )
-        self.protocol.review_plan(plan)
-        return plan
 
     def collect(self, plan: Plan) -> Steps[dict[int, Contribution]]:
         """Ask the plan's sites for their shares, and take in what the replies say in clear."""

@@ -26,7 +26,7 @@ from flower_secure.sums.task import Result
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.sites import read_sites
-from tests.consortium_files import make_consortium
+from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import LocalGrid
 from tests.pinned import Pinned
 
@@ -277,7 +277,11 @@ def test_a_policy_must_list_the_statistics(sites, tmp_path):
     def ask(run):
         config = [{"secure-policy": str(files.policy(name))} for name in files.sites]
         grid = grid_of(sites, node_config=config.__getitem__, run_id=run)
-        return joint_statistics(grid, SCHEMA, Question(exact=True), roster=files.roster)
+        signer = {
+            "identity": files.keyring(COORDINATOR).identity,
+            "passphrase_file": files.passphrase_file,
+        }
+        return joint_statistics(grid, SCHEMA, Question(exact=True), roster=files.roster, **signer)
 
     with pytest.raises(Refusal, match="must list the metric 'statistics'"):
         ask(1)

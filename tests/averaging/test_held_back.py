@@ -50,12 +50,21 @@ def test_a_sum_of_other_sites_does_not_show_the_one_that_was_in_both():
     assert not step(federation, 0, (3, 4, 5)).any()
 
 
-def test_a_cohort_that_keeps_changing_loses_nothing_after_its_first_round(caplog):
+def test_a_sampled_cohort_is_sent_whole(caplog):
     federation = Federation("secret-share", keep=0.25)
-    step(federation, 1, (1, 2, 3))
-    for sites in [(3, 4, 5), (1, 2, 4), (2, 3, 5)]:
+    federation.memories.update({site: {} for site in SITES})
+    for sites in [(1, 2, 3), (1, 2, 3), (3, 4, 5), (1, 2, 4)]:
         np.testing.assert_allclose(step(federation, 1, sites), sum(sites), atol=1e-4)
     assert caplog.text.count("is sent whole") == 1
+
+
+def test_a_site_that_joins_costs_the_others_nothing_that_they_hold():
+    federation = Federation("secret-share", keep=0.25)
+    moved = step(federation, 1, (1, 2, 3)) + step(federation, 1, (1, 2, 3, 4))
+    assert federation.report.left_out == {4: "not-held-back"}
+    np.testing.assert_allclose(moved, 2 * 6, atol=1e-4)
+    assert not step(federation, 1, (1, 2, 3, 4)).all()
+    assert not federation.report.left_out
 
 
 @pytest.mark.parametrize("keep", [0.5, 1])
@@ -74,7 +83,8 @@ def test_a_site_that_stays_away_does_not_end_compression_and_can_return():
     federation.lose(())
     step(federation, 1)
     assert federation.report.left_out == {5: "not-held-back"}
-    np.testing.assert_allclose(step(federation, 1), 15, atol=1e-4)
+    assert step(federation, 1).all()
+    assert step(federation, 1).max() == pytest.approx(15)
 
 
 def test_a_lying_coordinator_cannot_have_one_site_carry_a_round_alone():

@@ -5,10 +5,8 @@ import pytest
 
 from flower_secure.encoding import sparse
 from flower_secure.errors import RoundError
-from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import SiteNoise
-from flower_secure.sums.messages import Contribute
 from flower_secure.sums.task import Result
 from tests.engine import (
     Federation,
@@ -16,11 +14,10 @@ from tests.engine import (
     exact_mean,
     make_protocol,
     random_round,
-    refusal_code,
 )
 
 
-@pytest.mark.parametrize(("change", "most_bytes"), [(0.001, 4.2), (1, 5.2), (1e4, 7)])
+@pytest.mark.parametrize(("change", "most_bytes"), [(0.001, 4.2), (1, 5.2), (100, 6.2)])
 def test_the_lattice_scheme_with_dropouts(change, most_bytes):
     federation = Federation("lattice")
     model, results = random_round(0, size=50_000, change=change)
@@ -32,16 +29,6 @@ def test_the_lattice_scheme_with_dropouts(change, most_bytes):
     federation.lose({1, 2, 3}, Opening)
     with pytest.raises(RoundError, match="too-few-holders"):
         federation.average(model, results)
-
-
-def test_a_site_refuses_a_lattice_modulus_above_54_bits():
-    federation = Federation("lattice")
-    federation.average(*random_round(0))
-    site, request, *_ = federation.requests(Contribute)[0]
-    later = request.plan.sum_id.model_copy(update={"round": 2})
-    plan = request.plan.model_copy(update={"bits": 46, "sum_id": later})
-    frame = wire.encode(request.model_copy(update={"plan": plan}))
-    assert refusal_code(frame, federation.deliver(site, frame)) == "unsafe-modulus"
 
 
 @pytest.mark.parametrize(

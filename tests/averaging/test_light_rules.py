@@ -66,6 +66,7 @@ def test_they_follow_what_the_relay_holds_back():
     federation = demand(Pinned("packed", {6: 2}, min_sites=5, keep=0.25), min_sites=5)
     model, results = random_round(0, sites=6, size=2)
     federation.average(model, results)
+    del federation.memories[6]
     federation.average(model, results[:5])
     federation.coordinator.options = replace(federation.coordinator.options, min_sites=3)
     federation.average(model, results[:5])

@@ -204,6 +204,7 @@ def test_options_that_do_not_fit_the_level_are_refused(tmp_path):
     for scheme, options, name in [
         ("packed", {"identity": files.keyring("site-0").identity}, "identity"),
         ("packed", {"identity": None}, "passphrase_file"),
+        ("packed", {"identity": None, "passphrase_file": None}, "identity"),
         ("packed", {"threshold": 3}, "threshold"),
         ("packed", {"roster": None}, "key"),
         ("secret-share", {"roster": None}, "identity"),

@@ -30,6 +30,10 @@ from tests.images import write_backbone, write_listing
 RUNS = count(1)
 
 
+def hub_files(parties):
+    return {"roster": str(parties.hub.roster), "identity": str(parties.hub.identity)}
+
+
 def grid_for(parties, job, bundle=None, names=NAMES):
     policies = [parties.site(name).policy for name in names]
     bundle = bundle or fab.without_code({JOB_KEY: ""})
@@ -43,7 +47,7 @@ class Coordinator:
         self.job = read_job(plan, parties.hub.read_roster())
         self.study, self._execution = self.job.study, Execution(number=execution, resumable=True)
         self.grid = grid_for(parties, claimed or self.job, bundle)
-        self._strategy = SecretShareStrategy(roster=parties.hub.roster)
+        self._strategy = SecretShareStrategy(**hub_files(parties))
 
     def add_up(self, asks):
         return self._strategy.add_up(self.grid, ConfigRecord(), self.study, self._execution, asks)
@@ -184,14 +188,14 @@ def test_flowers_own_node_answers_nothing_under_such_a_policy(parties):
     config = [{"secure-policy": str(parties.site(name).policy)} for name in NAMES]
     grid = LocalGrid(message_app(), 3, config.__getitem__)
     with pytest.raises(MismatchError, match="has not approved this job"):
-        SecretShareStrategy(roster=parties.hub.roster).start(grid, record(first_model()), 1)
+        SecretShareStrategy(**hub_files(parties)).start(grid, record(first_model()), 1)
 
 
 def test_a_training_spends_its_approved_epsilon_once(parties):
     training = {"label": "died", "rounds": 1, "public-size": 1000, "noise": "distributed"}
     parties.approve(plan := parties.plan(epsilon=0.5, training=training))
     job = read_job(plan, parties.hub.read_roster())
-    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert "at the pinned level" in (parties.folder / "out/report.html").read_text(encoding="utf-8")
     with pytest.raises(RoundError, match="3 × approval-used"):
@@ -208,7 +212,7 @@ def test_a_training_reads_no_file_that_changed_after_the_approval_was_checked(pa
         return read_table(path, schema)
 
     monkeypatch.setattr(own_site, "read_table", replacing)
-    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     with pytest.raises((RoundError, MismatchError)):
         coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert not parties.statement("north").runs
@@ -225,7 +229,7 @@ def test_a_training_is_held_to_the_colluders_and_sites_that_were_shown(parties, 
     plan = parties.plan(epsilon=0.5, training=training | {"colluders": 2})
     assert "at most 2 of them" in parties.approve(plan, at=names)
     job = read_job(plan, parties.hub.read_roster())
-    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     with pytest.raises((RoundError, MismatchError)):
         coordinate(grid_for(parties, job, names=names), replace(job.settings, **own, **lie))
     assert code in parties.refusals("north")
@@ -261,7 +265,7 @@ def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
         shown = parties.approve(plan, "--data", images, "--backbone", own, at=[name])
     assert "uses 20 images" in shown
     job = read_job(plan, parties.hub.read_roster())
-    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     with pytest.raises(RoundError, match="schema-mismatch"):
         coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
     assert nothing_left(parties, "west")
@@ -384,7 +388,7 @@ def test_a_roster_without_colluders_trains_with_the_noise_that_its_sites_approve
     plan = parties.plan(training=TRAINING | {"noise": "distributed"})
     assert "at most 0 of them" in parties.approve(plan, at=pair)
     job = read_job(plan, parties.hub.read_roster())
-    own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     coordinate(grid_for(parties, job, names=pair), replace(job.settings, **own))
     policy = parties.site("north").policy
     policy.write_text(policy.read_text() + "colluders = 1\n")

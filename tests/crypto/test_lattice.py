@@ -24,7 +24,7 @@ def schoolbook(left, right):
     return full[:DEGREE] - full[DEGREE:]
 
 
-@pytest.mark.parametrize(("value_bits", "sites"), [(23, 5), (19, 2048), (45, 5), (30, 50_000)])
+@pytest.mark.parametrize(("value_bits", "sites"), [(23, 5), (19, 2048), (39, 5), (30, 50_000)])
 def test_the_fft_equals_schoolbook_multiplication(value_bits, sites):
     public = Lattice(SEED, value_bits, sites)
     key = np.random.default_rng(sites).normal(0, 4.5 * sites**0.5, DEGREE).astype(np.int64)
@@ -41,7 +41,7 @@ def test_a_key_too_large_to_multiply_exactly_is_an_error():
         next(Lattice(SEED, 23, 5).products(key * 4, ring.PIECE))
 
 
-@pytest.mark.parametrize("value_bits", [7, 11, 23, 31, 45])
+@pytest.mark.parametrize("value_bits", [7, 11, 23, 31, 39])
 def test_the_summed_key_opens_the_sum(value_bits):
     public, rng, length = Lattice(SEED, value_bits, 5), np.random.default_rng(1), ring.PIECE + 77
     limit = (2 ** (value_bits - 1) - 1) // 5

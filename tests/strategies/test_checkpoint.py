@@ -1,11 +1,18 @@
 import json
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 from flwr.server import strategy as legacy_api
-from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyClientSideFixedClipping,
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+)
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -143,3 +150,38 @@ def test_a_loop_that_bypasses_start_cannot_skip_rounds_on_the_wrong_model(path):
     strategy = SecretShareStrategy(checkpoint=path, resume=True)
     with pytest.raises(MismatchError, match="never loaded"):
         strategy.configure_train(1, record(first_model()), ConfigRecord(), LocalGrid(message_app()))
+
+
+def noising(inner):
+    return DifferentialPrivacyClientSideFixedClipping(inner, 0.0, 100.0, 5)
+
+
+def test_state_from_before_flowers_noise_is_only_in_a_private_file(path):
+    private = path.with_name("run.safetensors.private")
+    run(noising(FedAdam()), 1, checkpoint=path)
+    behind = path.read_bytes()
+    run(noising(FedAdam()), 2, checkpoint=path, resume=True)
+    assert sorted(load_file(path)) == ["b", "w"]
+    assert private.stat().st_mode & 0o777 == 0o600
+    path.write_bytes(behind)  # As after a crash between the two writes.
+    resumed, rounds = run(noising(FedAdam()), 3, checkpoint=path, resume=True)
+    assert rounds == [3]
+    assert_close(resumed, run(noising(FedAdam()), 3)[0], 1e-5)
+    private.unlink()
+    with pytest.raises(FileError, match=r"safetensors\.private is not a whole checkpoint"):
+        run(noising(FedAdam()), 4, checkpoint=path, resume=True)
+
+
+def test_a_persons_file_is_not_taken_for_the_private_one(path):
+    path.with_name("run.safetensors.private").write_text("notes")
+    with pytest.raises(FileError, match="not a whole checkpoint"):
+        run(noising(FedAdam()), 1, checkpoint=path)
+
+
+def test_a_stored_pair_of_files_resumes(tmp_path):
+    for stored in (Path(__file__).parents[1] / "formats/3").glob("checkpoint.*"):
+        shutil.copy(stored, tmp_path)
+    path = tmp_path / "checkpoint.safetensors"
+    resumed, rounds = run(noising(FedAdam()), 3, checkpoint=path, resume=True)
+    assert rounds == [3]
+    assert_close(resumed, run(noising(FedAdam()), 3)[0], 1e-5)

@@ -132,7 +132,7 @@ def test_flowers_noise_is_not_added_to_a_mean_of_fewer_sites_than_it_was_sized_f
     grid = LocalGrid(message_app())
     grid.loses = lambda message: message.metadata.dst_node_id == 105
     strategy = SecretShareStrategy(wrap(message_api, CLIENT_SIDE, message_api.FedAvg()))
-    with pytest.raises(RoundError, match="made no model"):
+    with pytest.raises(RoundError, match="made no new model"):
         strategy.start(grid, record(first_model()), 1)
 
 

@@ -114,7 +114,7 @@ def test_rules_about_failures_count_the_real_sites(kind, settings, moves):
         run_legacy(strategy, grid)
         assert_close(models[1], exact_mean(range(3)))
     else:
-        with pytest.raises(RoundError, match="made no model"):
+        with pytest.raises(RoundError, match="made no new model"):
             run_legacy(strategy, grid)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from flwr.server import strategy as legacy_flower
 from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.clients import SecureMod, secure_mod
-from flower_secure.errors import MismatchError, SettingError
+from flower_secure.errors import MismatchError, RoundError, SettingError
 from flower_secure.strategies import PaillierStrategy, SecretShareStrategy, SiteNoise, legacy
 from tests.grid import (
     LocalGrid,
@@ -92,12 +93,12 @@ class Reader(FedAvg):
 
 
 def add_records(content, site):
-    content["variates"] = record({"c": np.full((2, 2), site), "own": np.zeros(1 + site)})
+    content["variates"] = record({"c": np.full((2, 2), site)})
     content["more"] = MetricRecord({"seen": site, "loss": -1.0})
 
 
 @pytest.mark.parametrize("kind", [SecretShareStrategy, PaillierStrategy])
-def test_every_record_is_summed_but_for_what_differs_among_sites(kind):
+def test_every_record_is_summed(kind):
     strategy = kind(reader := Reader(), total_metrics=["more.seen"])
     result = strategy.start(LocalGrid(message_app(amend=add_records)), record(first_model()), 2)
     assert result.train_metrics_clientapp[2]["loss"] == pytest.approx(mean_of(loss_of))
@@ -108,14 +109,79 @@ def test_every_record_is_summed_but_for_what_differs_among_sites(kind):
         assert dict(content["more"]) == pytest.approx({"seen": 10, "loss": -1})
 
 
-def test_no_further_record_leaves_under_noise():
-    noise = SiteNoise(mode="distributed", epsilon=1, rounds=1, clipping_norm=1)
-    grid = LocalGrid(message_app(amend=add_records))
-    SecretShareStrategy(reader := Reader(fraction_evaluate=0), noise=noise).start(
-        grid, record(first_model()), 1
-    )
-    assert sorted(reader.trained) == ["arrays", "metrics"]
-    assert not any(b"variates" in reply for reply in grid.received)
+def read_further(variates, sites=4, **options):
+    def amend(content, site):
+        content["variates"] = record(variates(site))
+
+    grid = LocalGrid(message_app(amend=amend), sites)
+    strategy = SecretShareStrategy(Reader(), **options)
+    with suppress(RoundError):
+        strategy.start(grid, record(first_model()), 1)
+    return strategy, grid
+
+
+def test_a_further_record_keeps_the_order_of_its_list():
+    strategy, _ = read_further(lambda site: {str(at): np.full(1, at) for at in range(12)})
+    for content in (strategy.trained, strategy.evaluated):
+        assert_close(content["variates"], [np.full(1, at) for at in range(12)])
+
+
+def test_further_arrays_that_differ_among_sites_fail_the_round():
+    strategy, _ = read_further(lambda site: {"c": ZERO, "own": np.zeros(1 + site // 3)})
+    assert ["wrong-shape: not every site" in each.error for each in strategy.reports] == [True] * 2
+
+
+def test_a_site_whose_further_array_is_not_finite_is_left_out():
+    strategy, _ = read_further(lambda site: {"c": ZERO + (np.nan if site == 3 else 1)})
+    assert [report.left_out for report in strategy.reports] == [{104: "not-finite"}] * 2
+    assert_close(strategy.trained["variates"], [ZERO + 1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"keep": 0.5}, {"noise": SiteNoise(mode="distributed", epsilon=1, rounds=1, clipping_norm=1)}],
+)
+def test_a_site_declines_if_its_further_arrays_cannot_be_summed(options):
+    strategy, _ = read_further(lambda site: {"c": ZERO}, **options)
+    assert "4 × wrong-shape" in strategy.reports[0].error
+
+
+def listing(reorder):
+    def step(site, sent):
+        return reorder({name: tensor + 1 for name, tensor in sent.items()})
+
+    return LocalGrid(replying(step, [secure_mod]), 3)
+
+
+def as_list(model):
+    return {str(at): tensor for at, tensor in enumerate(model.values())}
+
+
+def by_number(model):
+    return {name: model[name] for name in sorted(model, key=int)}
+
+
+@pytest.mark.parametrize("reorder", [dict, as_list, by_number])
+@pytest.mark.parametrize("alike", [False, True], ids=["shapes tell", "one shape"])
+def test_numbered_names_out_of_order_give_the_right_model_or_none(reorder, alike, caplog):
+    names = sorted(map(str, range(12)))
+    first = {name: np.full(1 if alike else 1 + at, 10.0 * at) for at, name in enumerate(names)}
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0))
+    if alike and reorder is not dict:
+        with pytest.raises(RoundError, match="3 × wrong-shape"):
+            strategy.start(listing(reorder), record(first), 2)
+        assert "numbers out of order" in caplog.text
+    else:
+        ours = strategy.start(listing(reorder), record(first), 2).arrays
+        assert list(ours) == names
+        assert_close(ours, [tensor + 2 for tensor in first.values()])
+
+
+def test_a_shorter_list_does_not_get_the_type_of_the_tensor_that_it_lacks():
+    first = record({"0": np.array(7), "1": ZERO})
+    grid = LocalGrid(replying(lambda site, sent: {"0": ZERO + 0.25}, [secure_mod]), 3)
+    result = SecretShareStrategy(FedAvg(fraction_evaluate=0)).start(grid, first, 1)
+    assert_close(result.arrays, [ZERO + 0.25])
 
 
 def test_a_query_with_no_weight_gives_totals():

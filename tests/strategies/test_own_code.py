@@ -3,6 +3,7 @@
 import random
 import socket
 import time
+from itertools import count
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from flwr.server import strategy as legacy_api
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp import strategy as message_api
+from scipy.stats import trim_mean
 
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.strategies import SecretShareStrategy, legacy
@@ -26,6 +28,7 @@ from tests.grid import (
     RUN,
     LocalGrid,
     StepClient,
+    assert_close,
     components_app,
     first_model,
     first_parameters,
@@ -33,6 +36,7 @@ from tests.grid import (
     numpy_app,
     record,
     run_legacy,
+    tensors,
     workflow_app,
 )
 
@@ -100,10 +104,79 @@ def test_a_message_strategy_that_needs_single_replies_is_named(kind):
     assert start(kind(), check_strategy=False).arrays
 
 
-@pytest.mark.parametrize(("weight", "warns"), [(1, False), (50, True)])
-def test_a_plain_mean_of_sites_that_may_weigh_the_same_goes_on(weight, warns, caplog):
-    start(Unweighted(), lambda content, _: content["metrics"].update({"num-examples": weight}))
-    assert ("only if every site has the same weight" in caplog.text) == warns
+def weighing(*weights):
+    return lambda content, site: content["metrics"].update({"num-examples": weights[site]})
+
+
+@pytest.mark.parametrize("weights", [(100, 200, 2700), (50, 50, 50), (0.5, 1.0, 1.5)])
+def test_a_plain_mean_is_refused_whatever_the_total_weight(weights):
+    with pytest.raises(MismatchError, match="have every site report a weight of 1"):
+        start(Unweighted(), weighing(*weights))
+
+
+def test_a_plain_mean_is_right_only_while_every_site_weighs_1():
+    ours = start(Unweighted(), weighing(1, 1, 1)).arrays
+    plain = LocalGrid(message_app(mods=[]), 3)
+    assert_close(ours, Unweighted().start(plain, record(first_model()), 1).arrays)
+    replies = count()
+
+    def later(content, site):
+        content["metrics"]["num-examples"] = 1 if next(replies) < 3 else 1 + site
+
+    with pytest.raises(MismatchError, match="Unweighted"):
+        start(Unweighted(fraction_evaluate=0), later, rounds=2)
+
+
+class Joining(message_api.FedAvg):
+    def __init__(self, join):
+        super().__init__(fraction_evaluate=0)
+        self.join = join
+
+    def aggregate_train(self, number, replies):
+        models = [tensors(reply.content["arrays"]) for reply in replies]
+        return record({n: self.join(np.array([m[n] for m in models])) for n in models[0]}), None
+
+
+@pytest.mark.parametrize(
+    ("join", "sites"),
+    [(lambda values: values.sum(0) / 3, 3), (lambda values: trim_mean(values, 0.1), 10)],
+    ids=["over a constant", "trimmed"],
+)
+def test_equal_weights_do_not_excuse_a_strategy_that_counts_replies(join, sites):
+    grid = LocalGrid(message_app(amend=weighing(*[1] * sites)), sites)
+    with pytest.raises(MismatchError, match="Joining"):
+        SecretShareStrategy(Joining(join)).start(grid, record(first_model()), 1)
+
+
+def test_a_strategy_that_cannot_be_tried_is_refused(tmp_path):
+    def saved_mean(values):
+        np.save(tmp_path / "model.npy", values.mean(0))
+        return values.mean(0)
+
+    with pytest.raises(MismatchError, match=r"failed on made-up replies.*check_strategy=False"):
+        start(Joining(saved_mean))
+
+
+def test_a_flag_that_decides_what_a_strategy_remembers_is_refused():
+    class Stops(legacy_api.FedAvg):
+        def aggregate_fit(self, number, results, failures):
+            self.done = all(result.metrics["late"] for _, result in results)
+            return super().aggregate_fit(number, results, failures)
+
+    with pytest.raises(MismatchError, match="its attribute done would be wrong"):
+        run(Stops())
+
+
+@pytest.mark.parametrize(("totals", "found"), [((), None), (["epsilon"], 6)])
+def test_a_sum_of_a_metric_is_right_or_left_out(totals, found):
+    def added(replies, key):
+        return MetricRecord({"sum": sum(reply["metrics"]["epsilon"] for reply in replies)})
+
+    def amend(content, site):
+        content["metrics"].update({"epsilon": 1 + site, "num-examples": 1})
+
+    result = start(message_api.FedAvg(train_metrics_aggr_fn=added), amend, total_metrics=totals)
+    assert result.train_metrics_clientapp[1].get("sum") == found
 
 
 def test_a_large_model_is_tried_in_small_with_the_strategys_state():
@@ -132,11 +205,7 @@ def test_a_wrong_metric_is_left_out_and_the_right_ones_stay(caplog):
 
     result = start(message_api.FedAvg(train_metrics_aggr_fn=worst, evaluate_metrics_aggr_fn=worst))
     for metrics in (result.train_metrics_clientapp[1], result.evaluate_metrics_clientapp[1]):
-        assert {n for n in metrics if not n.startswith("secure")} == {
-            "replies",
-            "patients",
-            "clock",
-        }
+        assert {n for n in metrics if not n.startswith("secure")} == {"patients", "clock"}
     assert (
         "train_metrics_aggr_fn (worst) needs each site's own reply, so 'all-late', 'l"
         in caplog.text
@@ -154,7 +223,7 @@ def test_a_wrong_legacy_metric_is_left_out(caplog):
 
     strategy = Keeps(legacy_api.FedAvg(evaluate_metrics_aggregation_fn=best))
     run_legacy(strategy, LocalGrid(numpy_app(), 3))
-    assert strategy.last == (pytest.approx(0.42, abs=0.01), {"replies": 1})
+    assert strategy.last == (pytest.approx(0.42, abs=0.01), {})
     assert "evaluate_metrics_aggregation_fn (best)" in caplog.text
 
 
@@ -248,15 +317,18 @@ def test_a_legacy_run_with_no_model_is_no_success(server_app):
 
     with pytest.raises(RoundError, match=r"every round failed.*site-error"):
         run(legacy_api.FedAvg(), Fails, server_app, rounds=2)
-    with pytest.raises(RoundError, match="Flag made no model"):
+    with pytest.raises(RoundError, match="Flag made no new model"):
         run(Flag(), Reports, server_app, check_strategy=False)
 
 
-def test_a_model_that_never_changes_gets_a_warning_and_evaluation_alone_none(caplog):
+def test_a_model_may_stay_as_it_was_only_if_the_sites_left_it_so():
+    class Waits(message_api.FedAvg):
+        def aggregate_train(self, number, replies):
+            enough = len(replies) > 1
+            return super().aggregate_train(number, replies) if enough else (first, None)
+
+    first = record(first_model())
     start(message_api.FedAvg(fraction_train=0))
-    start(message_api.FedAvg())
-    assert "never changed" not in caplog.text
-    start(
-        message_api.FedAvg(), lambda content, _: content.update({"arrays": record(first_model())})
-    )
-    assert "The model never changed" in caplog.text
+    assert_close(start(message_api.FedAvg(), lambda c, _: c.update(arrays=first)).arrays, first, 0)
+    with pytest.raises(RoundError, match="Waits made no new model"):
+        start(Waits(), check_strategy=False)

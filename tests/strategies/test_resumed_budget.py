@@ -100,7 +100,7 @@ def test_a_round_that_the_checkpoint_missed_stays_spent(kind, tmp_path):
 def test_a_checkpoint_that_names_no_run_needs_room_for_the_rest_only(kind, tmp_path):
     training = Training(tmp_path, kind)
     training.until(2)
-    replace(Checkpoint.load(training.checkpoint), first_run=None).save(training.checkpoint)
+    replace(Checkpoint.load(training.checkpoint), first_run=None).save(training.checkpoint, None)
     for last_round in (3, ROUNDS):
         assert training.until(last_round) == pytest.approx([training.statement().epsilon])
     assert 0.99 < training.statement().epsilon <= 1

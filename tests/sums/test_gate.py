@@ -309,7 +309,7 @@ def test_noised_evaluation_has_its_noise_and_ends_with_its_budget(tmp_path):
 
 
 def weight(replies, key):
-    return MetricRecord({"n": replies[0]["metrics"][key]})
+    return MetricRecord({"n": sum(reply["metrics"][key] for reply in replies)})
 
 
 @pytest.mark.parametrize("mode", ["local", "distributed"])

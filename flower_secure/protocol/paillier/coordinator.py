@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gmpy2 import mpz
 
-from flower_secure.crypto import lattice, paillier, threshold
+from flower_secure.crypto import paillier, threshold
 from flower_secure.crypto.ring import Words
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.protocol.base import CoordinatorProtocol, Directory
@@ -26,7 +26,7 @@ from flower_secure.protocol.paillier.messages import (
     Part,
     Terms,
 )
-from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme
+from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme, scheme_for
 from flower_secure.protocol.sizing import Risks, committee_size
 from flower_secure.protocol.values import Values
 
@@ -52,7 +52,6 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
             raise SettingError("scheme", scheme, " or ".join(map(repr, SCHEMES)))
         self.scheme_name, self.key_bits = scheme, key_bits
         self.tolerance = SCHEMES[scheme].tolerance
-        self._warned_of_modulus = False
 
     @property
     @abstractmethod
@@ -66,29 +65,15 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
         """Ask the holders, and `combine` their parts."""
 
     def review(self, sites: int, values: int) -> None:
-        """Warn of slow rounds."""
+        """Announce slow rounds."""
         seconds = packed_seconds(values, self.key_bits) if self.scheme_name == "packed" else 0
         if seconds > _SLOW_ROUND_SECONDS:
-            _log.warning(
+            _log.info(
                 'With scheme="packed", %d values will take about %.1f minutes a round on machines '
                 "like this one, and longer if the sites share it. For a few seconds, use "
                 'scheme="lattice", which adds the Ring-LWE assumption, or SecretShareStrategy.',
                 values,
                 seconds / 60,
-            )
-
-    def review_plan(self, plan: Plan) -> None:
-        """Warn, once, of a lattice modulus that is wider than is advised."""
-        bits = plan.bits + lattice.error_bits(len(plan.cohort))
-        too_wide = self.scheme_name == "lattice" and bits > lattice.ADVISED_MODULUS_BITS
-        if too_wide and not self._warned_of_modulus:
-            self._warned_of_modulus = True
-            _log.warning(
-                "This sum's precision needs a lattice modulus of %d bits. Above %d, its estimated "
-                'security falls from 121 bits to as few as 102. With scheme="packed" or secret '
-                "sharing, precision costs no security.",
-                bits,
-                lattice.ADVISED_MODULUS_BITS,
             )
 
     def bit_range(self, sites: int) -> tuple[int, int]:
@@ -137,7 +122,7 @@ class PaillierOpener(CoordinatorProtocol[_Total]):
         return threshold.combine_parts(key, parts)
 
     def _scheme(self, plan: Plan) -> Scheme:
-        return SCHEMES[self.scheme_name](plan, self.key.read().public)
+        return scheme_for(self.scheme_name, plan, self.key.read().public)
 
 
 @dataclass(frozen=True)

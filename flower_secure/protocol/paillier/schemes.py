@@ -8,7 +8,6 @@ import numpy as np
 from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring, wide
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Integers, Words
-from flower_secure.errors import Refusal
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Plan, site_limit
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame
@@ -114,8 +113,6 @@ class LatticeMasked(Scheme):
         super().__init__(plan, key)
         seed = channel.derive(plan.digest, channel.label("lattice"))
         self._lattice = lattice.Lattice(seed, plan.bits, len(plan.cohort))
-        if self._lattice.modulus_bits > lattice.MAX_MODULUS_BITS:
-            raise Refusal("unsafe-modulus", "the lattice scheme is not secure at the plan's bits")
 
     @staticmethod
     def bit_range(sites: int) -> tuple[int, int]:
@@ -150,3 +147,9 @@ class LatticeMasked(Scheme):
 
 
 SCHEMES: dict[str, type[Scheme]] = {"packed": Packed, "lattice": LatticeMasked}
+
+
+def scheme_for(name: str, plan: Plan, key: PublicKey) -> Scheme:
+    """Return the named scheme, or the packed one for a plan that is too wide to be safe in it."""
+    kind = SCHEMES[name]
+    return (kind if plan.bits <= kind.bit_range(len(plan.cohort))[1] else Packed)(plan, key)

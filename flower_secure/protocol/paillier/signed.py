@@ -9,7 +9,7 @@ from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Bytes32, Plan, Share, SiteId
 from flower_secure.protocol.paillier.messages import Terms
-from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme
+from flower_secure.protocol.paillier.schemes import Scheme, scheme_for
 from flower_secure.protocol.pinning import CeremonyKey, Consortium, contribution_parts
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Blob, Message
@@ -37,7 +37,7 @@ def pinned_scheme(consortium: Consortium, plan: Plan) -> tuple[CeremonyKey, Sche
     terms, pinned = wire.decode(plan.terms, Terms), consortium.key
     if pinned is None or terms.key.read() != pinned.key:
         raise Refusal("wrong-key", "the plan's key is not the consortium's current one")
-    return pinned, SCHEMES[terms.scheme](plan, pinned.key.public)
+    return pinned, scheme_for(terms.scheme, plan, pinned.key.public)
 
 
 def proof_context(plan: Plan, site: int) -> bytes:

@@ -14,7 +14,7 @@ from flower_secure.protocol.base import SiteProtocol
 from flower_secure.protocol.link import KEY_LOST
 from flower_secure.protocol.messages import Plan, Share
 from flower_secure.protocol.paillier.messages import NAME, Deal, Dealt, Decrypt, Key, Part, Terms
-from flower_secure.protocol.paillier.schemes import SCHEMES
+from flower_secure.protocol.paillier.schemes import scheme_for
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame, Message
 
@@ -29,7 +29,7 @@ class PaillierSite(SiteProtocol):
         """Encrypt under the plan's key."""
         terms = wire.decode(plan.terms, Terms)
         key = terms.key.read().public
-        scheme = SCHEMES[terms.scheme](plan, key)
+        scheme = scheme_for(terms.scheme, plan, key)
         open_part, secret = scheme.split(values.words)
         plaintexts = scheme.to_plaintexts(Values(secret, values.wide))
         exponents = key.draw_exponents(len(plaintexts))
@@ -60,7 +60,7 @@ class PaillierSite(SiteProtocol):
         terms = wire.decode(plan.terms, Terms)
         key = terms.key.read()
         size = key.public.size
-        if len(request.residues) != size * SCHEMES[terms.scheme](plan, key.public).ciphertexts:
+        if len(request.residues) != size * scheme_for(terms.scheme, plan, key.public).ciphertexts:
             raise WireError("the number of ciphertexts is not the plan's")
         try:
             label = terms.key.share_label(request.holder)

@@ -7,6 +7,7 @@ import numpy as np
 
 from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.link import Steps
+from flower_secure.protocol.messages import MAX_BITS
 from flower_secure.protocol.summing import require_sites
 from flower_secure.protocol.values import Values
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Shape, Sum
@@ -42,11 +43,12 @@ def add_up(
     def sums(current: Round) -> Steps[list[Sum]]:
         sites = len(current.cohort)
         protection.require_honest_site(sites)
+        bit_range = current.protocol.bit_range(sites)[0], MAX_BITS
         layout = BoundedLayout(
             inquiry=inquiry.digest,
             execution=execution,
             asks=tuple(map(WrittenAsk.of, asks)),
-            bits=choose_bits(shapes, protection, sites, current.protocol.bit_range(sites)),
+            bits=choose_bits(shapes, protection, sites, bit_range),
             sites=sites,
             instructions=call.instructions,
         )
@@ -54,8 +56,7 @@ def add_up(
         try:
             steps = [step_size(*pair, layout) for pair in zip(shapes, deviations, strict=True)]
         except Refusal as refusal:
-            detail = f"{refusal.detail}: use secret sharing or packed Paillier"
-            raise RoundError("imprecise", detail) from None
+            raise RoundError("imprecise", refusal.detail) from None
         if asks:
             yield from current.gather_parcels(layout)
         plan = current.plan(current.sum_id, current.cohort, length, layout.bits, layout, wide)
