@@ -4,7 +4,7 @@ Such a unit adds nothing, and the site's log says why: a refusal would show that
 table with a column of NaN, or with labels 1 and 2 for a binary loss, would then give a wrong model
 and no error. So a site without a ledger stops if a survey finds many such units. The survey does
 not use the trained weights, so they cannot move a site to the edge of it. But any exact test has an
-edge that one patient can tip, so a site with a ledger makes none.
+edge that one patient can tip, so a site with a ledger relies on the noised count of `BatchCounts`.
 """
 
 import logging

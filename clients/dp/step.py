@@ -15,8 +15,8 @@ from flower_secure.clients.dp.rows import Rows
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.account import Account
 from flower_secure.privacy.ledger_account import LedgerAccount
-from flower_secure.privacy.sum_noise import BatchCounts
-from flower_secure.privacy.terms import COUNT_SHARE, GRADIENT_SHARE
+from flower_secure.privacy.sum_noise import LEFT_OUT, BatchCounts
+from flower_secure.privacy.terms import GRADIENT_SHARE
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.release import Floats, Sums
 
@@ -70,13 +70,13 @@ class Pool:
         lay_out: Callable[[Floats], Floats] = np.asarray,
         weight: float = 1.0,
     ) -> Floats:
-        """Release a batch's summed gradients, as `lay_out` places them, and then its count."""
+        """Release a batch's summed gradients, as `lay_out` places them, and then its counts."""
         bound = clipper.bound / GRADIENT_SHARE
 
         def clipped_total(chosen: NDArray[np.intp]) -> Floats:
             batch = self._table.select(self._units[chosen], self._most_rows)
             gradients = lay_out(clipper.clipped_sum(batch).cpu().double().numpy())
-            total = np.append(gradients, COUNT_SHARE * bound * len(chosen))
+            total = np.append(gradients, BatchCounts.entries(len(chosen), clipper.left_out, bound))
             return total if weight == 1 else weight * total
 
         return sums.add(len(self), clipped_total, weight * bound)
@@ -89,11 +89,13 @@ def train_round(sums: Sums, clipper: Clipper, descent: Descent, pool: Pool, size
     took its place because it was far too low.
     """
     (event,), parameters, counts = sums.paid, descent.parameters, BatchCounts()
+    bound = clipper.bound / GRADIENT_SHARE
     starts = [parameter.detach().clone() for parameter in parameters]
     for _ in range(event.steps):
         noised = pool.noised_sum(sums, clipper)
-        count = noised[-1] * GRADIENT_SHARE / (COUNT_SHARE * clipper.bound)
-        counts.add(count, event.noise_multiplier / COUNT_SHARE, event.sample_rate)
+        counts.add(noised[-2:].tolist(), event.noise_multiplier * bound, bound, event.sample_rate)
+        if counts.many_left_out:
+            raise Refusal("bad-data", LEFT_OUT)
         if (counted := counts.size(size)) != size:
             _log.warning(
                 "The site's size of %d is far too low, so a noised count of %d takes its place.",
@@ -102,7 +104,7 @@ def train_round(sums: Sums, clipper: Clipper, descent: Descent, pool: Pool, size
             )
             _shorten(parameters, starts, size / counted)
             size = counted
-        descent.step(torch.from_numpy(noised[:-1]), event.sample_rate * size)
+        descent.step(torch.from_numpy(noised[:-2]), event.sample_rate * size)
         clipper.follow(parameters)
     return size
 

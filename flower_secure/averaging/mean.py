@@ -15,8 +15,7 @@ from flower_secure.encoding import fixed_point
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.encoding.ranges import Magnitudes
 from flower_secure.errors import RoundError
-from flower_secure.privacy.sum_noise import BatchCounts, SumNoise
-from flower_secure.privacy.terms import COUNT_SHARE
+from flower_secure.privacy.sum_noise import LEFT_OUT, BatchCounts, SumNoise
 from flower_secure.protocol.values import Values
 from flower_secure.sums.messages import TRAIN, Form, Metrics, MetricShape
 from flower_secure.sums.names import parts_of
@@ -108,15 +107,16 @@ def _noised_tensors(
     terms, step = noise.terms(vector.sum_id.round), vector.layout.ranges[0] / vector.limit
     deviation = share_deviation(terms, min_sites) * math.sqrt(sites)
     if terms.mode == "central":
-        deviation = central_deviation(terms, vector.counts.start + 1, step)
+        deviation = central_deviation(terms, vector.counts.start + 2, step)
 
     def noised(steps: Tensor) -> Tensor:
         is_due = terms.mode == "central"
         return add_central_noise(steps.astype(float), deviation / step) if is_due else steps
 
-    patient = COUNT_SHARE * terms.bound
-    count = float(noised(total[vector.counts][-1:])[0]) * step / patient
-    counts.add(count, deviation / patient, terms.sample_rate)
+    entries = noised(total[vector.counts][-2:]) * step
+    counts.add(entries.tolist(), deviation, terms.bound, terms.sample_rate)
+    if terms.unit == "patient" and counts.many_left_out:
+        raise RoundError("bad-data", LEFT_OUT)
     divisor = noise.divisor(vector.sum_id.round, sites, counts)
     return {
         name: vector.read_tensor(at, start, noised(total[vector.tensors[at]]), divisor)

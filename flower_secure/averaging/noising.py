@@ -33,7 +33,7 @@ def release_round(
 ) -> Noised[Update]:
     """Release the round's one noised sum, as an update.
 
-    `draw` gives all the model's values in order, and for patients their count after them. A site
+    `draw` gives all the model's values in order, and for patients their counts after them. A site
     that scales those and their bound by a `weight` under 1 adds the same noise, and so pays less.
     `also` adds the caller's own entries and checks to the charge, and is given the rounds to come.
     """
@@ -56,7 +56,7 @@ def release_round(
 
     def compute(sums: Sums) -> Update:
         ends = list(accumulate(tensor.size for tensor in offer.task.model.values()))
-        *changes, count = np.split(draw(sums), ends)
+        *changes, counts = np.split(draw(sums), ends)
         if terms.mode == "local":
             changes = [
                 change * is_trained for change, is_trained in zip(changes, trained, strict=True)
@@ -64,7 +64,7 @@ def release_round(
         epsilon = spent_epsilon(sums.spent, terms.delta)
         settings = (epsilon, terms.delta, event.noise_multiplier, terms.sample_rate, steps)
         metrics = dict(zip(DP_SETTINGS, settings, strict=True))
-        return Update(1, {**metrics}, changes, trained=tuple(trained), count=float(count.sum()))
+        return Update(1, {**metrics}, changes, trained=tuple(trained), counts=(*counts,) or (0, 0))
 
     request = Request(
         TRAIN, price, has_ids, terms.mode, terms.unit, terms.colluders, sites=offer.min_sites

@@ -35,8 +35,8 @@ class Update:
     """Under noise: which tensors the model's change applies to."""
     form: Form | None = None
     """That of `tensors`, if it is not the model's."""
-    count: float = 0.0
-    """Under `PatientNoise`: the entry that counts the batch."""
+    counts: tuple[float, ...] = (0.0, 0.0)
+    """Under `PatientNoise`: the entries of `BatchCounts`."""
 
     @classmethod
     def check(cls, task: Task, result: Result) -> Self:

@@ -41,7 +41,7 @@ class Vector:
     """Where each part lies, how a site writes it and how the coordinator reads the sum.
 
     The counts are of magnitudes. Under distributed or central noise, whose ranges are public,
-    there is instead one for each tensor, of the sites that train it, and one of the patients.
+    there is instead one for each tensor, of the sites that train it, and two of the patients.
     """
 
     sum_id: SumId
@@ -64,7 +64,7 @@ class Vector:
         sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
         rows = max(self._rows, default=-1) + 2
         rows += len(self.layout.from_zero) if purpose == RANGES else 0
-        counts = tensors + 1 if self.layout.has_public_ranges else ranges.BUCKETS * rows
+        counts = tensors + 2 if self.layout.has_public_ranges else ranges.BUCKETS * rows
         sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
         return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
@@ -94,7 +94,7 @@ class Vector:
         magnitudes = dict(enumerate(update.magnitudes)) | self._values_magnitudes(update)
         spans = zip(magnitudes.values(), self.layout.ranges, strict=False)
         fits = all(magnitude <= span * _RANGE_MARGIN for magnitude, span in spans)
-        fits &= abs(update.count) <= min(self.layout.ranges, default=0) * _RANGE_MARGIN
+        fits &= max(map(abs, update.counts)) <= min(self.layout.ranges, default=0) * _RANGE_MARGIN
         return fits and update.weight >= self.layout.least_weight
 
     def _values_magnitudes(self, update: Update) -> dict[int, float]:
@@ -116,9 +116,9 @@ class Vector:
         for place, span, pair in zip(self.tensors, layout.ranges, pairs, strict=False):
             fixed_point.quantize(*pair, update.weight * self.limit / span, out[place], dither)
         if layout.has_public_ranges:
-            out[self.counts][:-1] = update.trained
+            out[self.counts][:-2] = update.trained
             scale = self.limit / layout.ranges[0]
-            fixed_point.quantize(np.array([update.count]), None, scale, out[self.counts][-1:])
+            fixed_point.quantize(np.array(update.counts, float), None, scale, out[self.counts][-2:])
         elif self.sum_id.purpose in (TRAIN, RANGES):
             values = self._values_magnitudes(update) if self.sum_id.purpose == RANGES else {}
             largest = np.zeros(max(self._rows, default=-1) + 1)

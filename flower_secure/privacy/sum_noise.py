@@ -1,14 +1,14 @@
 """The coordinator's settings for noise that the secure sum takes care of."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.schedule import noise_schedule
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.privacy.terms import COUNT_SHARE, GRADIENT_SHARE, NoiseTerms
 from flower_secure.setting_checks import (
     require_choice,
     require_count,
@@ -19,21 +19,45 @@ from flower_secure.setting_checks import (
 _MOST_PATIENTS = 1 << 18
 # A size is replaced once the counts exceed this multiple of it by so many of their deviations.
 _TOO_LOW, _DEVIATIONS = 2.0, 3.0
+# Training stops once this share of the patients adds nothing, by so many deviations.
+_MOST_LEFT_OUT, _SURE = 0.05, 5.0
+LEFT_OUT = (
+    "many patients add nothing, as with a column of NaN or labels that do not suit the loss: the "
+    "site's log has the cause"
+)
 
 
 @dataclass
 class BatchCounts:
-    """The noised counts of the batches of DP-SGD so far, which tell how many patients there are."""
+    """What the noised counts of the batches of DP-SGD have shown so far.
+
+    A step's sum ends with two entries. Each sampled patient adds to the first. One who adds no
+    gradient adds to the second in its place.
+    """
 
     total: float = 0.0
+    left_out: float = 0.0
     variance: float = 0.0
     rates: float = 0.0
 
-    def add(self, count: float, deviation: float, sample_rate: float) -> None:
-        """Take in one batch's count."""
-        self.total += count
-        self.variance += deviation**2
-        self.rates += sample_rate
+    @staticmethod
+    def entries(sampled: int, left_out: int, bound: float) -> list[float]:
+        """Write the two entries of a sum with this bound."""
+        return [COUNT_SHARE * bound * sampled, GRADIENT_SHARE * bound * left_out]
+
+    def add(self, entries: Sequence[float], deviation: float, bound: float, rate: float) -> None:
+        """Take in one sum's entries, whose noise has this deviation."""
+        self.total += entries[0] / (COUNT_SHARE * bound)
+        self.left_out += entries[1] / (GRADIENT_SHARE * bound)
+        self.variance += (deviation / (COUNT_SHARE * bound)) ** 2
+        self.rates += rate
+
+    @property
+    def many_left_out(self) -> bool:
+        """Whether so many patients add nothing that the model would be wrong."""
+        deviation = math.sqrt(self.variance)
+        least = self.left_out - _SURE * deviation * COUNT_SHARE / GRADIENT_SHARE
+        return least > _MOST_LEFT_OUT * max(self.total, deviation)
 
     def size(self, stated: int | None) -> int:
         """Return the stated size, unless there is none or it is far too low."""

@@ -11,7 +11,8 @@ from flower_secure.averaging.noising import release_round
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.terms import COUNT_SHARE, MODES
+from flower_secure.privacy.sum_noise import BatchCounts
+from flower_secure.privacy.terms import MODES
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import PatientNoise, SiteNoise
@@ -36,14 +37,14 @@ def patient_noise(mode, **settings):
 class Hospitals(Federation):
     """Releases each site's change as DPClient does its gradients, from `patients` patients."""
 
-    patients = 0
+    patients = left_out = 0
 
     def work(self, site):
         (change,), offer = super().work(site).tensors.values(), handoff.current()
         bound = offer.terms.bound
 
         def total(chosen):
-            return np.append(change, COUNT_SHARE * bound * len(chosen))
+            return np.append(change, BatchCounts.entries(len(chosen), self.left_out, bound))
 
         offer.noised = release_round(
             offer, lambda sums: sums.add(self.patients, total, bound), [True], True
@@ -105,7 +106,7 @@ def test_central_noise_covers_the_rounding(monkeypatch):
     federation.average(*zeros(10_000))
     plan = federation.requests(Contribute)[0][1].plan
     layout = wire.decode(plan.layout, Layout)
-    sensitivity = layout.noise.bound * plan.limit / layout.ranges[0] + math.sqrt(10_001)
+    sensitivity = layout.noise.bound * plan.limit / layout.ranges[0] + math.sqrt(10_002)
     assert asked == [pytest.approx(layout.noise.noise_multiplier * sensitivity, rel=1e-12)] * 2
 
 
@@ -259,3 +260,12 @@ def test_the_noised_count_takes_the_place_of_a_size_that_is_far_too_low(mode, st
     federation.patients, model = 8000, zeros()[0]
     mean = federation.average(model, [Result(1, {"w": np.full(4, 2000.0)})] * 5)
     assert mean.tensors["w"] == pytest.approx(10_000 / (0.25 * divisor), rel=0.05)
+
+
+def test_a_round_in_which_many_patients_add_nothing_gives_no_model():
+    federation = Hospitals("secret-share", noise=patient_noise("distributed"))
+    federation.patients, federation.left_out = 8000, 20
+    federation.average(*zeros())
+    federation.left_out = 400
+    with pytest.raises(RoundError, match="bad-data: many patients add nothing"):
+        federation.average(*zeros())

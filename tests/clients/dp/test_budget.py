@@ -220,3 +220,14 @@ def test_a_ledger_takes_rows_for_patients_only_at_the_sites_word(fit, new_contex
     with pytest.raises(Refusal, match=r"no-patient-ids: .*dp-one-row-per-patient"):
         fit(model(), context=new_context(site))
     fit(model(), context=new_context(site), patients=np.arange(400))
+
+
+def test_a_site_with_a_ledger_stops_for_a_column_of_nan_by_a_noised_count(
+    fit, new_context, site, table
+):
+    features = table[0].copy()
+    features[0, 0] = np.nan
+    fit(model(), features, context=new_context(site))
+    features[:, 0] = np.nan
+    with pytest.raises(Refusal, match="bad-data: many patients add nothing"):
+        fit(model(), features, context=new_context(site))

@@ -37,7 +37,7 @@ def test_the_sum_goes_to_the_mod_alone(make_client, mode):
     update = handoff.noised.value
     np.testing.assert_allclose(np.hstack(update.tensors), [1.8 + 1, 2.4, 0, 0, 0, 0], rtol=1e-5)
     assert update.trained == (True, False, False)
-    assert np.hypot(3, update.count / 2) == pytest.approx(terms().bound)
+    assert np.hypot(3, update.counts[0] / 2) == pytest.approx(terms().bound)
     np.testing.assert_equal(result, (sent, 1, {}))
     np.testing.assert_equal(client.get_parameters({}), sent)
 
