@@ -26,7 +26,6 @@ from flower_secure.simulations.images.stored import features_of
 from flower_secure.simulations.models.head import Head, head_recipe
 from flower_secure.simulations.models.scoring import Score, score
 from flower_secure.simulations.report.rehearsal import rehearse
-from flower_secure.simulations.scenarios import public_size
 from flower_secure.tables.lots import lots_of
 from flower_secure.tables.patients import TEST_SHARE, Patients
 
@@ -43,8 +42,7 @@ def run(rows: Patients, epsilon: float, seed: int, is_test: Any = None) -> tuple
     sites = [rows.take(np.flatnonzero(~is_test & (homes == site))) for site in range(SITES)]
     settings = Settings(backbone="any", data="any.npz", noise="distributed", epsilon=epsilon)
     head = Head.for_classes(rows.features.shape[1], len(np.unique(rows.labels)))
-    recipe = head_recipe(settings, public_size.choose(None, sites)[0])
-    private = rehearse(sites, head, recipe, replace(settings, sites=SITES))
+    private = rehearse(sites, head, head_recipe(settings), replace(settings, sites=SITES))
     pooled = head.pooled_weights(rows.take(np.flatnonzero(~is_test)), seed)
     test = rows.take(np.flatnonzero(is_test))
     ours, mark = (score(head.logits(w, test.features), test.labels) for w in (private, pooled))

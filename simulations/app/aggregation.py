@@ -9,6 +9,7 @@ from flower_secure.simulations.app.baseline import PlainFedAvg
 from flower_secure.simulations.app.participation import FedAvgInTurns
 from flower_secure.simulations.app.settings import SUM_NOISES, Settings
 from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.models.table_recipe import Steering
 from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy, SiteNoise
 from flower_secure.strategies.constructors import Options
 
@@ -26,10 +27,15 @@ def build_strategy(
         raise SettingError(name.replace("_", "-"), value, allowed) from None
 
 
+def steering_of(settings: Settings, recipe: Recipe) -> Steering | None:
+    """Give the coordinator's half of a recipe that has one."""
+    return None if recipe.steered is None else Steering(settings, recipe, recipe.steered)
+
+
 def _build(settings: Settings, recipe: Recipe, audit_log: Path | None) -> ReportingStrategy:
     if settings.aggregation == "plain":
-        return PlainFedAvg(settings.cohort_size, audit_log)
-    fedavg = FedAvgInTurns(settings.cohort_size)
+        return PlainFedAvg(settings.cohort_size, audit_log, steering_of(settings, recipe))
+    fedavg = FedAvgInTurns(settings.cohort_size, steering_of(settings, recipe))
     options = Options(
         min_sites=settings.min_sites,
         bits=settings.bits,

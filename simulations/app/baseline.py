@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from flower_secure.errors import RoundError
 from flower_secure.flower.arrays import to_model
 from flower_secure.simulations.app.participation import FedAvgInTurns
+from flower_secure.simulations.models.table_recipe import Steering
 from flower_secure.strategies.auditing import Auditing
 from flower_secure.sums.report import RoundReport
 
@@ -20,8 +21,10 @@ TRAIN_SECONDS = "train-seconds"
 class PlainFedAvg(FedAvgInTurns):
     """FedAvg that keeps a report of each round, and stops when no site replies."""
 
-    def __init__(self, cohort_size: int, audit_log: Path | None = None) -> None:
-        super().__init__(cohort_size)
+    def __init__(
+        self, cohort_size: int, audit_log: Path | None = None, steering: Steering | None = None
+    ) -> None:
+        super().__init__(cohort_size, steering)
         self.reports: list[RoundReport] = []
         self._started = 0.0
         self._auditing = Auditing(audit_log)

@@ -7,6 +7,7 @@ from typing import cast
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import Result
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app import narration
@@ -26,12 +27,20 @@ from flower_secure.simulations.app.participation import DroppingGrid
 from flower_secure.simulations.app.progress import announce, telling_failure, telling_warnings
 from flower_secure.simulations.app.settings import SITES_KEY, TABLES, Settings, names_study
 from flower_secure.simulations.app.summary import summarise
-from flower_secure.simulations.models.problem import ENCODING_KEY, SCHEMA_KEY, Problem, Weights
+from flower_secure.simulations.models.problem import (
+    ENCODING_KEY,
+    SCHEMA_KEY,
+    WITHHELD_KEY,
+    WITHHELD_NOTE_KEY,
+    Problem,
+    Weights,
+)
 from flower_secure.simulations.models.scoring import Score, score
+from flower_secure.simulations.models.table_recipe import withheld_risks
 from flower_secure.simulations.report.page import write_report
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
-from flower_secure.tables.patients import pool
+from flower_secure.tables.patients import count_classes, pool
 
 # Nodes register while this app starts. They are taken to be all there after this much quiet.
 QUIET_SECONDS = 0.5
@@ -95,6 +104,9 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
         )
     if not scores:
         raise FileError(f"{settings.checkpoint} holds the model of the last round: none is left")
+    problem = _withhold_risks(settings, problem, result)
+    if WITHHELD_KEY in problem.metadata:
+        scores[-1] = scores[-1] and replace(scores[-1], mean_risk=None)
     # It is paid for, so it must outlast a failure of the baseline.
     write_model(folder, _weights(result.arrays), problem.metadata)
     pooled = None
@@ -107,6 +119,21 @@ def _train(grid: Grid, settings: Settings, problem: Problem, folder: Path) -> No
     announce(f"The model and its summary are in {folder}")
     if settings.files:
         announce(set_apart_model(folder, problem.is_covered and settings.noise != "off"))
+
+
+def _withhold_risks(settings: Settings, problem: Problem, result: Result) -> Problem:
+    """Say in the notes and in the model's metadata which risks may be wrong, if any."""
+    metrics = result.train_metrics_clientapp[max(result.train_metrics_clientapp)]
+    classes = len(problem.classes) or count_classes([problem.test])
+    withheld, why = withheld_risks(settings, problem.recipe, metrics, classes)
+    if not withheld:
+        return problem
+    which = "risks"
+    if len(withheld) < classes:
+        which = f"chances of {', '.join(repr(problem.classes[place]) for place in withheld)}"
+    announce(note := f"The {which} are withheld: {why}. The model still ranks.")
+    marks = {WITHHELD_KEY: ",".join(map(str, withheld)), WITHHELD_NOTE_KEY: note}
+    return replace(problem, notes=[note, *problem.notes], metadata={**problem.metadata, **marks})
 
 
 def _train_config(settings: Settings, problem: Problem) -> ConfigRecord:

@@ -106,7 +106,8 @@ def planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:
     if settings.preset.unit == "site":
         rate = 1.0
     elif settings.noise == "local":
-        plan = BudgetSettings(epsilon, delta, rounds, recipe.steps_per_round, rate, None, schedule)
+        steps, size = recipe.steps_per_round, recipe.site_size
+        plan = BudgetSettings(epsilon, delta, rounds, steps, rate, size, schedule)
         return [*plan.count(), *plan.events(plan.calibrate(1))]
     multipliers = noise_schedule(epsilon, delta, rate, rounds, schedule=schedule)
     return [GaussianEvent(multiplier, rate) for multiplier in multipliers]

@@ -12,8 +12,7 @@ from flower_secure.simulations.images import stored
 from flower_secure.simulations.models.head import Head, head_recipe
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.simulations.models.table_models import table_model
-from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.models.table_models import table_training
 from flower_secure.simulations.scenarios.table_schema import encoding_digest
 from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
@@ -50,13 +49,13 @@ def load_own(
         if encoding_digest(schema) != encoding:
             detail = f"{schema_file} and the coordinator's schema differ in features or roles"
             raise Refusal("schema-mismatch", detail)
-        model = table_model(settings.model, schema)
+        model, recipe = table_training(settings, schema)
         patients = _read(data, schema)
     except (FileError, SettingError) as error:
         raise Refusal("no-data", str(error)) from None
     if (approval := APPROVAL.get()) is not None:
         approval.require_same_data()
-    return patients, model, table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
+    return patients, model, recipe
 
 
 def _load_features(
@@ -72,7 +71,7 @@ def _load_features(
             "schema-mismatch", "this site's backbone or classes are not the coordinator's"
         )
     head = Head.for_classes(patients.features.shape[1], len(split_values(settings.classes)))
-    return patients, head, head_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
+    return patients, head, head_recipe(settings)
 
 
 def _path(node_config: UserConfig, key: str) -> Path:

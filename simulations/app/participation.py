@@ -3,13 +3,16 @@
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.flower import envelope
+from flower_secure.flower.arrays import to_model, to_record
 from flower_secure.protocol.sizing import Risks
+from flower_secure.simulations.models.table_recipe import Memory, Steering
 from flower_secure.sums.report import RoundReport
 
 
@@ -17,14 +20,15 @@ class FedAvgInTurns(FedAvg):
     """FedAvg that samples at random among the sites that have had the fewest turns.
 
     A site's noise must cover the most turns that it can get. Sampled independently, that would
-    be every round.
+    be every round. With a `steering`, that decides what is sent, and what the mean comes to.
     """
 
-    def __init__(self, cohort_size: int) -> None:
+    def __init__(self, cohort_size: int, steering: Steering | None = None) -> None:
         # The coordinator scores the model on its test rows, so the sites evaluate nothing.
         super().__init__(fraction_evaluate=0.0)
         self.cohort_size = cohort_size
         self._turns: Counter[int] = Counter()
+        self._steering, self._memory = steering, Memory()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -34,8 +38,27 @@ class FedAvgInTurns(FedAvg):
         cohort = sorted(nodes, key=self._turns.__getitem__)[: self.cohort_size]
         self._turns.update(cohort)
         config["server-round"] = server_round
+        if self._steering is not None:
+            weights, keys = self._steering.ask(self._memory, server_round, to_model(arrays))
+            arrays, config = to_record(weights), ConfigRecord({**config, **keys})
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         return [Message(content, node, MessageType.TRAIN) for node in cohort]
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = list(replies)
+        mean, metrics = super().aggregate_train(server_round, replies)
+        if mean is None or self._steering is None:
+            return mean, metrics
+        # A secure sum comes as one reply, beside an error for each site that is not in it.
+        contents = [reply.content for reply in replies if reply.has_content()]
+        weight = sum(cast(float, each["metrics"][self.weighted_by_key]) for each in contents)
+        sites = self.cohort_size - len(replies) + len(contents)
+        weights, found = self._steering.conclude(
+            self._memory, server_round, to_model(mean), weight, sites
+        )
+        return to_record(weights), MetricRecord({**(metrics or {}), **found})
 
 
 class DroppingGrid:

@@ -75,8 +75,8 @@ def summarise(
         "columns_used": list(problem.columns_used),
         "columns_left_out": list(problem.columns_left_out),
         "drafted_schema": problem.drafted_schema,
-        "public_size": settings.num_sites if is_for_sites else problem.recipe.public_size,
-        "model_bytes": reports[-1].model_bytes,
+        "public_size": settings.num_sites if is_for_sites else _rough_size(settings, problem),
+        "model_bytes": min(report.model_bytes for report in reports),
         "rounds": sum(report.error is None for report in reports),
         "auc": last and last.auc,
         "pooled_auc": pooled and pooled.auc,
@@ -112,6 +112,12 @@ def summarise(
             for done, (report, score) in enumerate(zip(reports, scores, strict=True), start=1)
         ],
     }
+
+
+def _rough_size(settings: Settings, problem: Problem) -> int | None:
+    """Give the size that the report holds δ against. The model does not depend on it."""
+    patients = sum(site.count_patients() for site in problem.sites)
+    return settings.public_size or int(float(f"{patients:.0e}")) or None
 
 
 def _against_any_update(settings: Settings) -> float:

@@ -61,19 +61,25 @@ class Head:
         return {CENTRE: centre, HEAD: head}
 
 
-def head_recipe(settings: Settings, public_size: int) -> Recipe:
-    """Take few steps on all patients, with momentum."""
+def head_recipe(settings: Settings) -> Recipe:
+    """Take few steps on all patients, with momentum.
+
+    A sum is divided by the size from which the gradient limits the step, and not by the patients.
+    So a step's noise is the same for fewer, and a noised count takes over for many more.
+    """
     multiplier = calibrate_noise(settings.epsilon, settings.delta, 1.0, settings.num_rounds)
     draws = 1 if settings.noise in SUM_NOISES else settings.num_sites
-    rate = min(_LONGEST_STEP, _STEP_PER_SIGNAL * public_size / (multiplier * math.sqrt(draws)))
+    size = _LONGEST_STEP * multiplier * math.sqrt(draws) / _STEP_PER_SIGNAL
     return Recipe(
-        public_size=public_size,
+        public_size=math.ceil(size),
+        # `DPClient` takes a size of more digits for a count.
+        site_size=math.ceil(float(f"{size / settings.num_sites:.1e}")),
         sample_rate=1.0,
         clipping_norm=CLIPPING_NORM,
         steps_per_round=1,
-        learning_rates=(rate, rate),
+        learning_rates=(_LONGEST_STEP, _LONGEST_STEP),
         momentum=0.8,
-        unclipped_factor=_UNCLIPPED_STEP / rate,
+        unclipped_factor=_UNCLIPPED_STEP / _LONGEST_STEP,
         unclipped_steps=10,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from scipy.special import expit, softmax
+from scipy.special import expit, log_softmax
 
 from flower_secure.analyses.prediction.model import FORMAT as STUDY_FORMAT
 from flower_secure.analyses.prediction.model import RiskModel
@@ -21,6 +21,8 @@ from flower_secure.simulations.models.problem import (
     MODEL_FORMAT_KEY,
     MODEL_KEY,
     SCHEMA_KEY,
+    WITHHELD_KEY,
+    WITHHELD_NOTE_KEY,
     Weights,
     require_fit,
 )
@@ -84,30 +86,33 @@ def score_file(
 ) -> tuple[str, Sequence[str]]:
     """Return CSV with a line for each row of `data`, and the notes on reading that file."""
     metadata, weights = _open(saved)
+    withheld = metadata[WITHHELD_KEY].split(",") if WITHHELD_KEY in metadata else []
+    notes = ["".join(filter(str.isprintable, metadata.get(WITHHELD_NOTE_KEY, "")))] * bool(withheld)
     if IMAGES_KEY in metadata:
         from flower_secure.simulations.models.image_scores import score_images
 
         sheet = read_sheet(data, ["file"]) if copied else None
         more = _copy(sheet, copied, sheet.rows) if sheet else []
         captions, logits, classes = score_images(saved, metadata, weights, data, backbone, show)
-        return _as_csv([("image", list(map(as_text, captions))), *more], logits, classes, []), ()
+        columns: Columns = [("image", list(map(as_text, captions))), *more]
+        return _as_csv([*columns, *_scores(logits, classes, withheld)]), notes
     if backbone is not None:
         raise SettingError("backbone", backbone, f"left out, since {saved} was trained on none")
     logits_of, schema = load_model(saved, factory)
     schema = schema.model_copy(update={"encoding": encoding or schema.encoding})
     table = read_table(data, schema, labelled=False)
-    columns, notes = [("row", table.rows.tolist())], list(table.notes)
+    columns, notes = [("row", table.rows.tolist())], [*notes, *table.notes]
     if copied:
         sheet = read_sheet(data, [column.name for column in schema.columns], schema.encoding)
         columns += _copy(sheet, copied, table.rows)
-    flags: Columns = []
+    columns += _scores(logits_of(table), schema.classes, withheld)
     if (blank := table.is_blank()).any():
-        flags = [("flag", np.where(blank, _BLANK, "").tolist())]
+        columns.append(("flag", np.where(blank, _BLANK, "").tolist()))
         place = f"row {table.rows[blank.argmax()]} and {blank.sum() - 1:,} more"
         notes.append(
             f"{data}, {place.removesuffix(' and 0 more')}: {_BLANK}, so the score says nothing"
         )
-    return _as_csv(columns, logits_of(table), schema.classes, flags), notes
+    return _as_csv(columns), notes
 
 
 def _copy(sheet: Sheet, names: Sequence[str], rows: NDArray[np.intp]) -> Columns:
@@ -115,16 +120,23 @@ def _copy(sheet: Sheet, names: Sequence[str], rows: NDArray[np.intp]) -> Columns
     return [(name, [*map(as_text, sheet.column(name).take(places).by_row())]) for name in names]
 
 
-def _as_csv(columns: Columns, logits: NDArray[Any], classes: Sequence[str], last: Columns) -> str:
+def _scores(logits: NDArray[Any], classes: Sequence[str], withheld: Sequence[str]) -> Columns:
+    """A withheld risk gives way to a score on a scale of logs, which nobody takes for a chance."""
     logits = logits.astype(np.float64)
     if logits.shape[1] == 1:
-        columns.append(("risk", expit(logits[:, 0]).round(6).tolist()))
-    else:
-        names = np.array([as_text(name) for name in classes])
-        columns.append(("class", names[logits.argmax(axis=1)].tolist()))
-        for name, chances in zip(classes, softmax(logits, axis=1).T, strict=True):
-            columns.append((f"chance of {name}", chances.round(6).tolist()))
-    columns += last
+        name, values = ("ranking", logits) if withheld else ("risk", expit(logits))
+        return [(name, values[:, 0].round(6).tolist())]
+    names = np.array([as_text(name) for name in classes])
+    columns: Columns = [("class", names[logits.argmax(axis=1)].tolist())]
+    for place, logs in enumerate(log_softmax(logits, axis=1).T):
+        name, values = (
+            ("ranking for", logs) if str(place) in withheld else ("chance of", np.exp(logs))
+        )
+        columns.append((f"{name} {classes[place]}", values.round(6).tolist()))
+    return columns
+
+
+def _as_csv(columns: Columns) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(as_text(name) for name, _ in columns)

@@ -22,6 +22,8 @@ MODEL_FORMAT = 1
 MODEL_FORMAT_KEY = "flower-secure-format"
 # The metadata of a model for tables. Sites are sent the last, to compare with their own schemas.
 SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
+# The places of the classes whose risks are withheld, joined by commas, and a sentence on why.
+WITHHELD_KEY, WITHHELD_NOTE_KEY = "withheld-risks", "withheld-note"
 # The metadata of a head for images.
 IMAGES_KEY = "images"
 NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."

@@ -5,9 +5,14 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from flower_secure.errors import SettingError
+from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Classifier
+from flower_secure.simulations.models.recipe import Outputs, Recipe
+from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.schema import Schema
 
@@ -30,6 +35,30 @@ def table_model(name: str, schema: Schema) -> Classifier:
 
     factory = build_mlp if name == "mlp" else _import_factory(name, features, outputs)
     return TorchClassifier(partial(factory, features, outputs), _POOLED_EPOCHS)
+
+
+def table_training(settings: Settings, schema: Schema) -> tuple[Classifier, Recipe]:
+    """Give the model that the settings name, and its recipe."""
+    model = table_model(settings.model, schema)
+    intercept = _find_intercept(model, len(feature_names(schema)))
+    outputs = Outputs(len(schema.classes), intercept, is_linear=isinstance(model, Logistic))
+    return model, table_recipe(settings, outputs=outputs)
+
+
+def _find_intercept(model: Classifier, features: int) -> str | None:
+    """Name the last tensor that moves the log odds of made-up rows by just what is added to it."""
+    weights = model.initial_weights(0)
+    rows = np.random.default_rng(0).normal(size=(8, features)).astype(np.float32)
+    logits = model.logits(weights, rows)
+    shift = np.arange(1, logits.shape[1] + 1, dtype=np.float32)
+    for name, values in reversed(list(weights.items())):
+        if values.shape == shift.shape:
+            errors = model.logits({**weights, name: values + shift}, rows) - logits - shift
+            # Among several classes, what is added to all logits of a row changes no chance.
+            errors -= errors[:, :1] * (len(shift) > 1)
+            if np.abs(errors).max() < 1e-3:
+                return name
+    return None
 
 
 def build_mlp(features: int, outputs: int) -> "nn.Module":

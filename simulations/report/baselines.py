@@ -80,7 +80,8 @@ def _train_privately_alone(baselines: Baselines, problem: Problem, settings: Set
     """Train what a site could publish by itself at the run's ε."""
     model, recipe, test = problem.model, problem.recipe, problem.test
     first, last = recipe.learning_rates
-    recipes = [replace(recipe, learning_rates=(first * x, last * x)) for x in _OWN_RATES]
+    factors = _OWN_RATES[:1] if recipe.steered else _OWN_RATES  # Steering suits them itself.
+    recipes = [replace(recipe, learning_rates=(first * x, last * x)) for x in factors]
     for place in _largest(problem, list(baselines.alone), MOST_PRIVATE_SITES):
         tries = [rehearse([problem.sites[place]], model, each, settings) for each in recipes]
         aucs = [score(model.logits(each, test.features), test.labels).auc for each in tries]

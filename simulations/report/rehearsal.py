@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 
 from flower_secure.clients import secure_mod
 from flower_secure.errors import RoundError
-from flower_secure.simulations.app.aggregation import build_strategy
+from flower_secure.simulations.app.aggregation import build_strategy, steering_of
 from flower_secure.simulations.app.participation import FedAvgInTurns
 from flower_secure.simulations.app.settings import SUM_NOISES, Settings
 from flower_secure.simulations.app.site_training import train_round
@@ -39,7 +39,8 @@ def rehearse(
 
     first = model.initial_weights(settings.seed)
     with _apart():
-        strategy = build_strategy(settings, recipe) if secure else FedAvgInTurns(len(sites))
+        plain = FedAvgInTurns(len(sites), steering_of(settings, recipe))
+        strategy = build_strategy(settings, recipe) if secure else plain
         result = strategy.start(
             cast(Grid, DirectGrid(app, len(sites))),
             ArrayRecord({name: Array(values) for name, values in first.items()}),

@@ -18,7 +18,7 @@ class Scenario:
     module_for_files
         The same for the user's files, if `data` may name some.
     sum_rounds_factor
-        How many times the rounds a run takes if each is a single step, as under distributed noise.
+        How many times the rounds a run takes under distributed or central noise.
     """
 
     module: str
@@ -40,7 +40,7 @@ class Scenario:
 
 
 SCENARIOS = {
-    "nhanes": Scenario(module="nhanes", aggregation="paillier"),
+    "nhanes": Scenario(module="nhanes", aggregation="paillier", rounds=25, sum_rounds_factor=2),
     "imaging": Scenario(
         module="imaging",
         aggregation="paillier",
@@ -70,7 +70,12 @@ SCENARIOS = {
         unit_name="image at one site",
     ),
     "tables": Scenario(
-        module="own_tables", aggregation="paillier", epsilon=1.0, module_for_files="own_tables"
+        module="own_tables",
+        aggregation="paillier",
+        epsilon=1.0,
+        rounds=25,
+        module_for_files="own_tables",
+        sum_rounds_factor=2,
     ),
 }
 # The imaging scenario, where a backbone is named.

@@ -32,7 +32,7 @@ def load(settings: Settings) -> Problem:
         sites=[],
         test=NOBODY,
         model=TorchClassifier(network, 2),
-        recipe=replace(RECIPE, public_size=sites.public_size),
+        recipe=replace(RECIPE, public_size=settings.public_size),
         notes=[FROM_NOTHING],
         metadata=describe_input(first.channels),
     )

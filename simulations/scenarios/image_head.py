@@ -12,7 +12,6 @@ from flower_secure.simulations.images.backbone import Backbone
 from flower_secure.simulations.images.stored import features_of
 from flower_secure.simulations.models.head import Head, head_recipe
 from flower_secure.simulations.models.problem import ENCODING_KEY, IMAGES_KEY, Problem
-from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS
 from flower_secure.simulations.scenarios.own_images import ImageSites
 from flower_secure.tables.patients import NOBODY
 
@@ -24,15 +23,12 @@ def load(settings: Settings) -> Problem:
         raise SettingError("backbone", settings.backbone, "an absolute path in a run config")
     backbone = Backbone(Path(str(settings.backbone)), settings.image_side)
     if not settings.files:
-        size = settings.public_size or ASSUMED_PATIENTS
-        return _without_rows(
-            settings, backbone, split_values(settings.classes), backbone.width, size
-        )
+        return _without_rows(settings, backbone, split_values(settings.classes), backbone.width)
     sites = ImageSites(settings)
     folder = None if settings.features is None else Path(settings.features)
     features = {file: features_of(file, backbone, folder) for file in sites.files}
     settings, width = replace(settings, sites=len(sites.names)), features[sites.files[0]].shape[1]
-    problem = _without_rows(settings, backbone, sites.classes, width, sites.public_size)
+    problem = _without_rows(settings, backbone, sites.classes, width)
     return sites.fill(problem, features.__getitem__)
 
 
@@ -42,7 +38,7 @@ def encoding_digest(backbone: Backbone, classes: Sequence[str]) -> str:
 
 
 def _without_rows(
-    settings: Settings, backbone: Backbone, classes: Sequence[str], width: int, size: int
+    settings: Settings, backbone: Backbone, classes: Sequence[str], width: int
 ) -> Problem:
     described = {"backbone": backbone.digest, "side": backbone.side, "classes": classes}
     risk = [f"The risk is that of the class {classes[1]!r}."] * (len(classes) == 2)
@@ -52,7 +48,7 @@ def _without_rows(
         sites=[],
         test=NOBODY,
         model=Head.for_classes(width, len(classes)),
-        recipe=head_recipe(settings, size),
+        recipe=head_recipe(settings),
         classes=classes,
         notes=[*risk, PUBLIC_BACKBONE],
         metadata={

@@ -6,9 +6,10 @@ from importlib.resources import files
 
 import numpy as np
 
+from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Problem, Source
-from flower_secure.simulations.models.recipe import Recipe
+from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.simulations.scenarios.dealing import deal, split_among_sites
 from flower_secure.tables.patients import Patients, hold_out
 
@@ -31,15 +32,6 @@ SCALES = {
     "vigorous_recreation": (0.25, 0.5),
 }
 
-RECIPE = Recipe(
-    public_size=3800,
-    sample_rate=0.2,
-    # Clipping hits mostly the rare positive patients, so a smaller norm lowers the predicted risk.
-    clipping_norm=2.5,
-    steps_per_round=5,
-    learning_rates=(1.2, 0.1),
-)
-
 
 def load(source: Source) -> Problem:
     training, test = hold_out(load_nhanes(), source.seed)
@@ -49,7 +41,7 @@ def load(source: Source) -> Problem:
         sites=split_among_sites(training, source.sites),
         test=test,
         model=Logistic(len(SCALES)),
-        recipe=RECIPE,
+        recipe=table_recipe(Settings()),
         names=[f"site {number + 1}" for number in range(source.sites)],
         site_tests=deal(test, source.sites),
         columns_used=list(SCALES),

@@ -12,7 +12,6 @@ from flower_secure.simulations.app.settings import Settings, split_values
 from flower_secure.simulations.images.collection import NAMING_PATIENTS, Images, find_classes
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.problem import NAMED_SITES, NOT_COVERED, Problem
-from flower_secure.simulations.scenarios import public_size
 from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.lots import lots_of
 from flower_secure.tables.patients import Patients, count_classes, hold_out_by_lot, pool
@@ -42,7 +41,6 @@ class ImageSites:
         if len(self.names) < 2 or settings.sites not in (None, len(self.names)):
             allowed = f"2 or more, and the number in the data, {len(self.names)}"
             raise SettingError("sites", settings.sites, allowed)
-        self.public_size, self._warnings = public_size.choose(settings.public_size, training)
 
     def fill(self, problem: Problem, describe: Callable[[Images], NDArray[Any]]) -> Problem:
         """Give a problem its rows: for each image, what `describe` makes of it."""
@@ -59,7 +57,6 @@ class ImageSites:
             site_tests=tests,
             notes=[*problem.notes, *units, *uncovered, NOT_COVERED],
             is_covered=not uncovered,
-            file_notes=self._warnings,
             unit_name="image at one site" if by_image else None,
         )
 
@@ -90,7 +87,5 @@ class ImageSites:
     def _not_covered(self) -> Iterator[str]:
         if not self._are_stated:
             yield COUNTED_CLASSES
-        if self._settings.public_size is None:
-            yield public_size.NOT_COVERED
         if any(file.sites is not None for file in self.files):
             yield NAMED_SITES

@@ -13,9 +13,7 @@ from flower_secure.simulations.models.problem import (
     SCHEMA_KEY,
     Problem,
 )
-from flower_secure.simulations.models.table_models import table_model
-from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
-from flower_secure.simulations.scenarios import public_size
+from flower_secure.simulations.models.table_models import table_training
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import giveaways, limits
 from flower_secure.tables.features import feature_names
@@ -32,8 +30,8 @@ DRAFTED = (
 )
 BY_ROW = "There is no patient column, so each row counts as a patient."
 BY_PATIENT = (
-    "Under noise a patient's rows count as one, and the scores count rows: the mean risk is too "
-    "low if patients with many rows are at more risk."
+    "Under noise a patient's rows count as one in training, and the scores count rows. In setting "
+    "the mean risk, a patient counts as several rows only as far as the noise allows."
 )
 
 
@@ -41,7 +39,7 @@ def load(settings: Settings) -> Problem:
     schema = run_schema(settings)
     if not settings.files:
         require_reviewed(schema, settings.schema_file)
-        return _without_rows(settings, schema, settings.public_size or ASSUMED_PATIENTS)
+        return _without_rows(settings, schema)
     sites = _read_sites(settings, schema)
     training, tests = zip(*(split(site, settings.seed) for site in sites), strict=True)
     if min(count_classes(training), count_classes(tests)) < 2:
@@ -49,9 +47,8 @@ def load(settings: Settings) -> Problem:
             f"{', '.join(map(str, settings.files))}, column {schema.label!r}: too few patients "
             "are outside the largest class to have some in both training and test, with this seed"
         )
-    size, warnings = public_size.choose(settings.public_size, training)
-    problem = _without_rows(replace(settings, sites=len(sites)), schema, size)
-    uncovered = list(_not_covered(settings, schema))
+    problem = _without_rows(replace(settings, sites=len(sites)), schema)
+    uncovered = [NAMED_SITES] * (schema.site_column is not None)
     return replace(
         problem,
         sites=training,
@@ -60,26 +57,23 @@ def load(settings: Settings) -> Problem:
         site_tests=tests,
         notes=[*problem.notes, *uncovered, NOT_COVERED],
         is_covered=not (uncovered or schema.drafted),
-        file_notes=[
-            *(note for site in sites for note in site.notes),
-            *warnings,
-            *_draft_notes(schema),
-        ],
+        file_notes=[*(note for site in sites for note in site.notes), *_draft_notes(schema)],
     )
 
 
-def _without_rows(settings: Settings, schema: Schema, size: int) -> Problem:
+def _without_rows(settings: Settings, schema: Schema) -> Problem:
     if not feature_names(schema):
         raise FileError("the schema leaves no number or category to learn from")
     used = [column.name for column in schema.feature_columns]
     read = {*used, schema.label_column.name}
+    model, recipe = table_training(settings, schema)
     return Problem(
         title=f"Predicting {schema.label!r} from your tables",
         generated=False,
         sites=[],
         test=NOBODY,
-        model=table_model(settings.model, schema),
-        recipe=table_recipe(settings, size),
+        model=model,
+        recipe=recipe,
         classes=schema.classes,
         columns_used=used,
         columns_left_out=[c.name for c in schema.columns if c.name not in read],
@@ -129,10 +123,3 @@ def _draft_notes(schema: Schema) -> Iterator[str]:
     for column in schema.feature_columns:
         if schema.drafted and column.note == giveaways.WARNING:
             yield f"{column.note} The column is {column.name!r}: --drop leaves it out."
-
-
-def _not_covered(settings: Settings, schema: Schema) -> Iterator[str]:
-    if settings.public_size is None:
-        yield public_size.NOT_COVERED
-    if schema.site_column is not None:
-        yield NAMED_SITES

@@ -72,13 +72,13 @@ def test_a_short_run_is_encrypted_and_private_and_leaves_no_process(tmp_path):
 @pytest.mark.slow
 def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_path):
     with subprocess.Popen(COMMAND, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        family = follow(process, until="Round 5/10: 5 of 5 sites")
-        assert "Round 10/10" in process.stdout.read()
+        family = follow(process, until="Round 5/25: 5 of 5 sites")
+        assert "Round 25/25" in process.stdout.read()
     assert process.returncode == 0
     assert not survivors(family)
 
     summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert (summary["format"], summary["rounds"], summary["delta"]) == (1, 10, 1e-5)
+    assert (summary["format"], summary["rounds"], summary["delta"]) == (1, 25, 1e-5)
     assert summary["settings"]["aggregation"] == "paillier"
     # The noise cannot be seeded, so these bounds are many standard deviations wide.
     assert summary["auc"] > summary["pooled_auc"] - 0.12
@@ -86,9 +86,9 @@ def test_the_default_run_gives_a_private_useful_model_and_leaves_no_process(tmp_
     assert len(summary["sites"]) == 5
     for site in summary["sites"]:
         assert 0.45 < site["epsilon"] <= summary["epsilon"] <= 0.5
-        assert (site["steps"], site["sample_rate"]) == (50, 0.2)
+        assert (site["steps"], site["sample_rate"]) == (25, 1)
         assert site["noise_multiplier"] > 5
-        assert site["bytes_up"] > 10 * 512  # At least a ciphertext a round.
+        assert site["bytes_up"] > 25 * 512  # At least a ciphertext a round.
 
     logs = [tmp_path / "out/audit.jsonl", *tmp_path.glob("out/site-logs/*/*")]
     verdict = subprocess.check_output(["flower-secure", "audit", "verify", *logs], text=True)

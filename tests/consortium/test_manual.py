@@ -165,7 +165,7 @@ def interrupt(manual, script):
 def test_the_packaged_app_and_an_approved_bundle_train(manual):
     manual.approve("training.toml")
     printed = manual.run("flower-secure consortium run hub training.toml --out model")
-    assert "Round 3/3: 3 of 3 sites" in printed
+    assert "Round 10/10: 3 of 3 sites" in printed
     assert (manual.folder / "model/model.safetensors").exists()
     script = f"flower-secure consortium run hub {APP} --run-config \"out='bundle.npy'\""
     assert "has not approved" in manual.run(script, status=1)

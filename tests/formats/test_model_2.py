@@ -45,3 +45,12 @@ def test_a_newer_or_damaged_file_is_refused(rows, tmp_path, changes, version, ca
 def test_it_takes_no_code(rows):
     with pytest.raises(SettingError, match="a study's model"):
         score_file(SAMPLE, rows, "logistic")
+
+
+def test_a_model_whose_risks_are_withheld_gives_its_log_odds_and_no_risk():
+    samples = Path(__file__).parent
+    text, notes = score_file(samples / "3/withheld.safetensors", samples / "1/ward.csv")
+    header, first, *_ = text.splitlines()
+    assert header == "row,ranking"
+    assert float(first.split(",")[1]) == pytest.approx(-1.38921, abs=1e-4)  # A risk of 0.199534.
+    assert notes[0].startswith("The risks are withheld")

@@ -16,7 +16,6 @@ from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
 from flower_secure.simulations.images.collection import NAMING_PATIENTS
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.head import head_recipe
-from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS
 from flower_secure.simulations.scenarios.image_head import encoding_digest
 from flower_secure.tables.patients import Patients
 from flower_secure.trust.approval import Config
@@ -52,8 +51,7 @@ class ImageTraining(TrainingJob):
             f"({self._backbone.digest[:12]} here), to tell {', '.join(map(quoted, self._classes))}."
         )
         yield "It reads each image and its label. Their features stay in this site's folder."
-        size = self.settings.public_size or ASSUMED_PATIENTS
-        yield from self._describe_release(head_recipe(self.settings, size))
+        yield from self._describe_release(head_recipe(self.settings))
 
     def check_data(self, path: Path) -> Checked:
         """Count the images that it will train on."""

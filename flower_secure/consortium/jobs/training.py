@@ -26,7 +26,7 @@ from flower_secure.simulations.app.events import LISTENER, Failed, Finished
 from flower_secure.simulations.app.ledgers import planned_events
 from flower_secure.simulations.app.settings import MODELS, Settings, join_values
 from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.simulations.models.table_recipe import ASSUMED_PATIENTS, table_recipe
+from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.schema_file import schema_text
@@ -143,9 +143,7 @@ class TableTraining(TrainingJob):
         yield f"It also reads these columns: {', '.join(features)}."
         if settings.model not in MODELS:
             yield "That model is code, which must be installed here, and which this site will run."
-        yield from self._describe_release(
-            table_recipe(settings, settings.public_size or ASSUMED_PATIENTS)
-        )
+        yield from self._describe_release(table_recipe(settings))
 
     def check_data(self, path: Path) -> Checked:
         """Count the rows that it will train on."""

@@ -7,7 +7,6 @@ from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings.choices import (
     IMAGING,
     NO_LEDGER,
-    SUM_NOISES,
     TABLES,
 )
 from flower_secure.simulations.app.settings.declaration import (
@@ -75,9 +74,6 @@ def _check_deployment(settings: Declared) -> None:
         raise SettingError("aggregation", "plain", f"paillier or secret-share {when}")
     if settings.noise == "off":
         raise SettingError("noise", "off", f"local, distributed or central {when}")
-    if settings.noise in SUM_NOISES and settings.public_size is None:
-        allowed = f"about how many patients all sites have, for {settings.noise} noise {when}"
-        raise SettingError("public-size", None, allowed)
 
 
 def _check_cohort(settings: Declared) -> None:

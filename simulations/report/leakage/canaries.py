@@ -1,6 +1,6 @@
 """The one-run audit: plant canaries by coin toss in a separate run, and guess which went in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,8 @@ def _trial(problem: Problem, settings: Settings, noise: str) -> Trial:
     rows = _plant(problem, planted, rng)
     parts = [rows.take(np.arange(site, len(rows), sites)) for site in range(sites)]
     model = Marked(problem.model, problem.test.features.shape[1:], CANARIES)
-    traces = rehearse(parts, model, problem.recipe, separate)[TRACES][0]
+    # Every round is a plain step, so that all of ε goes where the canaries leave their traces.
+    traces = rehearse(parts, model, replace(problem.recipe, steered=None), separate)[TRACES][0]
     ranked, half = planted[np.argsort(traces, kind="stable")], GUESSES // 2
     right = int((~ranked[:half]).sum() + ranked[-half:].sum())
     return Trial(right, epsilon_lower_bound(CANARIES, GUESSES, right, settings.delta))

@@ -8,7 +8,7 @@ from flower_secure.simulations.app.ledgers import virtual_ledgers
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.app.site import train
 from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.scenarios.nhanes import RECIPE
+from flower_secure.simulations.models.table_recipe import table_recipe
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
 NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]
@@ -25,7 +25,8 @@ def plain_request():
 
 @pytest.fixture
 def ledger(tmp_path):
-    with virtual_ledgers(Settings(ledger=str(tmp_path)), RECIPE, run_id=1, sites=5):
+    settings = Settings(ledger=str(tmp_path))
+    with virtual_ledgers(settings, table_recipe(settings), run_id=1, sites=5):
         yield str(tmp_path)
 
 

@@ -72,14 +72,14 @@ def test_no_setting_renews_a_spent_ledger(run, kept, change):
 
 
 def test_a_given_cap_lasts_for_later_runs_and_cannot_be_raised(run, kept):
-    run(ledger=str(kept), ledger_cap=1.45)
+    run(ledger=str(kept), ledger_cap=1.5)
     assert run(ledger=str(kept))["rounds"] == 2
     spent = statements(kept)
-    assert [(each.cap, len(each.runs)) for each in spent] == [(1.45, 2)] * SITES
+    assert [(each.cap, len(each.runs)) for each in spent] == [(1.5, 2)] * SITES
     # There is room for the first round of a third run, and not for its second.
     with pytest.raises(Refusal, match="budget-spent"):
         run(ledger=str(kept))
-    with pytest.raises(SettingError, match=r"ledger-cap = 9 .* the cap of 1\.45"):
+    with pytest.raises(SettingError, match=r"ledger-cap = 9 .* the cap of 1\.5"):
         run(ledger=str(kept), ledger_cap=9)
     assert statements(kept) == spent
 

@@ -38,7 +38,6 @@ from flower_secure.simulations.launch.simulate import write_app
         ({"schema": "/s", "drop": 3}, "drop = 3", "text"),
         ({"schema": "/s", "aggregation": "plain"}, "aggregation = 'plain'", "their own tables"),
         ({"schema": "/s", "noise": "off"}, "noise = 'off'", "their own tables"),
-        ({"schema": "/s", "noise": "distributed"}, "public-size = None", "how many patients"),
         ({"schema": "/s", "data": "/a.csv", "skew": 0}, "skew = 0", "above 0"),
         ({"scenario": "imaging", "data": ":" * 500}, "data = ':", "from 1 to 500 files"),
         ({"backbone": "/b"}, "data = None", "your images, or else classes"),
@@ -119,9 +118,9 @@ def test_a_scenario_s_defaults_give_way_to_the_baseline(scenario):
     assert Settings.from_run_config(baseline.to_run_config()) == baseline
 
 
-def test_modes_with_one_step_a_round_get_more_rounds():
+def test_shared_noise_gets_more_rounds():
     noises = ("local", "off", "distributed", "central")
-    assert [Settings(noise=noise).num_rounds for noise in noises] == [10, 10, 50, 50]
+    assert [Settings(noise=noise).num_rounds for noise in noises] == [25, 25, 50, 50]
     assert Settings(noise="central", rounds=10).num_rounds == 10
 
 

@@ -106,13 +106,13 @@ def test_removing_a_patient_moves_no_other_image(tmp_path, with_ids):
         assert not placed(owners != gone) - everyone
 
 
-def test_stated_classes_and_size_do_not_follow_the_rows(tmp_path):
+def test_stated_classes_and_the_size_do_not_follow_the_rows(tmp_path):
     one = {"images": np.zeros((1, 4, 4), np.uint8), "labels": [1]}
     paths = write(tmp_path / "a.npz", classes=5), write(tmp_path / "b.npz", classes=5, **one)
-    problem = task_of(*paths, public_size=123)
+    problem = task_of(*paths)
     assert problem.model.initial_weights(0)["9.bias"].shape == (5,)
-    assert problem.recipe.public_size == 123
-    assert not any("does not cover it" in note or "digit" in note for note in problem.notes)
+    assert problem.recipe.public_size is None
+    assert not any("does not cover it" in note for note in problem.notes)
 
 
 def test_one_class_is_refused(tmp_path):

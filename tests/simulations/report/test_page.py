@@ -107,7 +107,7 @@ def test_the_fedavg_baseline_is_the_model_of_a_plain_run(tmp_path):
 
 
 def test_baselines_that_are_too_slow_or_impossible_are_left_out_with_a_reason():
-    settings = Settings(rounds=1)
+    settings = Settings(rounds=2)
     problem = load_problem(settings)
     large = train_baselines(problem, settings, parameters=5_000_000)
     assert (large.pooled, large.fedavg, large.alone, len(large.left_out)) == (None, None, {}, 2)

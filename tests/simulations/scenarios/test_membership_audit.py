@@ -81,8 +81,6 @@ def write_neighbours(folder, with_ids):
         rounds=1,
         epsilon=EPSILON,
         delta=DELTA,
-        # Low, for short steps: the noiseless model then points where the noised one goes.
-        public_size=1000,
     )
     return shared, replace(shared, data=str(folder / "without.csv"))
 

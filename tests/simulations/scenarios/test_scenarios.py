@@ -67,7 +67,7 @@ def test_devices_take_turns_drop_out_and_spend_their_budget_once(run, caplog):
 def test_a_budget_lasts_for_the_most_turns_that_a_site_can_get(run):
     summary, _ = run(aggregation="secret-share", sites=5, fraction=0.6, rounds=4)
     assert [entry["sites_counted"] for entry in summary["history"]] == [3] * 4
-    assert sorted(site["steps"] for site in summary["sites"]) == [10, 10, 10, 15, 15]
+    assert sorted(site["steps"] for site in summary["sites"]) == [2, 2, 2, 3, 3]
     assert 0.49 < summary["epsilon"] <= 0.5
 
 
@@ -97,7 +97,9 @@ def test_the_mlp_learns_at_a_tenth_of_the_bytes(run):
 def test_every_round_has_its_costs(run, caplog, aggregation, exchanges, phases):
     summary, _ = run(aggregation=aggregation, noise="off", sites=3, rounds=2)
     for entry in summary["history"]:
-        assert entry["expansion"] == pytest.approx(entry["bytes_up"] / 3 / (13 * 4))
+        # The round that counts the classes sends a tally of eight values with the model.
+        values = 13 + 8 * (entry["round"] == 1 and aggregation != "plain")
+        assert entry["expansion"] == pytest.approx(entry["bytes_up"] / 3 / (values * 4))
         assert entry["bytes_down"] > 3 * 13 * 4
         assert entry["exchanges"] >= exchanges
         assert entry["seconds"].keys() == {"setup", "train", "protect", "sum", "open", "total"}

@@ -16,6 +16,12 @@ from torch import nn
 def build(features, outputs):
     return nn.Sequential(nn.Linear(features, 3), nn.Tanh(), nn.Linear(3, outputs))
 
+def no_bias(features, outputs):
+    return nn.Sequential(nn.Linear(features, outputs), nn.Linear(outputs, outputs, bias=False))
+
+def logs(features, outputs):
+    return nn.Sequential(nn.Linear(features, outputs), nn.LogSoftmax(1))
+
 def too_wide(features, outputs):
     return nn.Linear(features, outputs + 1)
 """

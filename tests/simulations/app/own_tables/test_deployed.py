@@ -15,7 +15,7 @@ from tests.simulations.app.own_tables.runs import run, visits, write
 @pytest.mark.parametrize("noise", ["local", "distributed"])
 def test_deployed_sites_train_on_their_own_files(deployment, noise):
     settings, sites = deployment
-    settings = replace(settings, noise=noise, public_size=200, colluders=int(noise != "local"))
+    settings = replace(settings, noise=noise, colluders=int(noise != "local"))
     grid = grid_for(settings, sites, schema="/at/the/coordinator.toml", sites="auto")
     summary = run(settings, grid)
     assert (summary["rounds"], summary["auc"], summary["pooled_auc"]) == (2, None, None)
@@ -68,9 +68,7 @@ def test_a_site_with_another_schema_declines(deployment, tmp_path):
 def test_a_deployed_site_with_one_patient_trains(deployment, noise):
     settings, sites = deployment
     write(sites[0]["data"], visits(1))
-    settings = replace(
-        settings, noise=noise, public_size=200, rounds=1, colluders=int(noise != "local")
-    )
+    settings = replace(settings, noise=noise, rounds=1, colluders=int(noise != "local"))
     assert run(settings, grid_for(settings, sites))["history"][0]["sites_counted"] == 3
 
 

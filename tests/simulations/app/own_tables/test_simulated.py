@@ -13,20 +13,19 @@ from sklearn.metrics import roc_auc_score
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
 from flower_secure.simulations.report.completion import complete_report
-from flower_secure.simulations.scenarios import own_tables, public_size
+from flower_secure.simulations.scenarios import own_tables
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
-from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema_file import load_schema
 from tests.simulation_grid import grid_for
 from tests.simulations.app.own_tables.runs import command, run, visits, write
 
 
 def test_one_file_trains_with_a_drafted_schema_and_scores_new_rows(one_file, tmp_path):
-    summary = run(replace(one_file, epsilon=8))
+    summary = run(replace(one_file, epsilon=8, rounds=7))
     assert summary["privacy_unit"] == "patient at one site"
     assert summary["auc"] > 0.8
     assert "ε does not cover that step" in summary["notes"][0]
@@ -67,7 +66,7 @@ def test_a_patient_is_at_one_site_and_on_one_side(one_file, split):
 
 @pytest.mark.parametrize("model", ["logistic", "mlp", "ward_models:build"])
 def test_each_model_learns_three_classes(staged, model, factory):
-    summary = run(replace(staged, model=model, noise="off", rounds=3))
+    summary = run(replace(staged, model=model, noise="off", rounds=12))
     assert summary["auc"] > 0.75
     assert summary["mean_risk"] is None
 
@@ -187,24 +186,13 @@ def test_sites_with_three_patients_or_none_stop_nothing(deployment, tmp_path, ch
     assert "Sites with no rows" in report.read_text()
 
 
-def test_a_size_from_the_rows_is_said_to_be_outside_epsilon(one_file):
-    assert public_size.NOT_COVERED in load_problem(one_file).notes
-    stated = load_problem(replace(one_file, public_size=123))
-    assert public_size.NOT_COVERED not in stated.notes
-    assert stated.recipe.public_size == 123
-
-
-@pytest.mark.parametrize(
-    ("patients", "size", "warned"),
-    [(148, 100, False), (149, 100, True), (150, 200, True), (151, 200, False)],
-)
-def test_a_size_that_one_patient_decides_is_warned_of(patients, size, warned):
-    site = Patients(np.zeros((patients, 1)), np.zeros(patients))
-    assert public_size.choose(None, [site]) == (size, [public_size.ON_THE_EDGE] * warned)
+def test_the_recipe_does_not_follow_the_number_of_patients(one_file, tmp_path):
+    fewer = replace(one_file, data=write(tmp_path / "fewer.csv", visits(40)))
+    assert load_problem(fewer).recipe == load_problem(one_file).recipe
 
 
 def test_only_a_model_that_epsilon_covers_is_set_apart_to_be_shared(one_file, deployment):
-    reviewed = replace(one_file, schema=deployment[0].schema, public_size=200, rounds=1)
+    reviewed = replace(one_file, schema=deployment[0].schema, rounds=1)
     out = Path(one_file.out)
     for uncovered in (replace(reviewed, noise="off"), replace(reviewed, schema=None)):
         run(reviewed)
