@@ -16,7 +16,7 @@ class Party(NamedTuple):
 def parties(summary: Summary) -> Iterator[Party]:
     settings = summary["settings"]
     aggregation, noise = settings["aggregation"], settings["noise"]
-    is_pinned = summary.get("trust_level") == "pinned"
+    is_pinned = summary["trust_level"] == "pinned"
     if aggregation == "plain":
         saw, trusted = "Every site's update and weight", "To keep the updates to itself"
     else:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
 
 
-# A reply's work grows with the rows. These are some four times what one busy core was measured to
-# take for a cell that is read, and for a value in a row of an analysis or a model.
+# The time allowed for a cell that is read, and for a value in a row of an analysis or a model.
+# benchmarks/padding.py measures the margin that they leave.
 _SECONDS_A_CELL, _SECONDS_A_WORKBOOKS_CELL, _SECONDS_A_VALUE = 2e-6, 5e-5, 2e-6
 _FIXED_SECONDS, _LEAST_ROWS = 3, 100_000
 # Even doubled, this is within the coordinator's default timeout.

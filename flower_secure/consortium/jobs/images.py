@@ -59,7 +59,7 @@ class ImageTraining(TrainingJob):
         self._images = images = read_images(path)
         self._labels = images.classes_of(self._classes)
         line = f"{path} fits the plan. The training uses {len(images):,} images."
-        # A feature is ready to use, and takes a tenth of what a table's value does.
+        # A feature needs no parsing or encoding, so it gets a tenth of a table's value.
         values = self._backbone.width * len(self._classes) // 10 + 1
         return Checked([line], len(images), values, images.patients is not None, images.repeated_id)
 
