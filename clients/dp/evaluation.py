@@ -23,7 +23,7 @@ from flower_secure.sums.release import Floats, Sums
 _log = logging.getLogger("flwr.secure")
 
 # A loss is withheld once over this share of the patients, beyond the noise, is not in it whole.
-_MOST_OUTSIDE, _DEVIATIONS = 0.05, 3.5
+_MOST_OUTSIDE, _DEVIATIONS = 0.05, 4.5
 _ROUNDING = 1e-6
 
 
