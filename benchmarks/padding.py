@@ -20,7 +20,7 @@ from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.trust.passphrase import VARIABLE
 from tests.consortium.parties import NAMES, Parties
-from tests.consortium.test_approvals import Coordinator, grid_for
+from tests.consortium.test_approvals import Coordinator, grid_for, hub_files
 from tests.consortium_files import PASSPHRASE
 
 ROWS = 100_000
@@ -64,7 +64,7 @@ def slowest_reply(parties: Parties, plan: Path) -> float:
     if study:
         study.study.run(study.add_up)
     else:
-        own = {"out": str(parties.folder / "out"), "roster": str(parties.hub.roster)}
+        own = {"out": str(parties.folder / "out"), **hub_files(parties)}
         coordinate(grid, replace(job.settings, **own))
     return max(seconds)
 

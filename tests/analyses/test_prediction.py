@@ -126,8 +126,9 @@ def test_no_patient_is_clipped_by_the_engine_whatever_their_rows(tmp_path):
         rows, shape = study.analyses["a0"].contribute(ask, sites[0]), study.shape(ask)
         clipped = rows.clipped_total(shape.length, owners, shape.bound)
         assert clipped == pytest.approx(rows.total(shape.length), abs=1e-4)
-        nobody = study.respondent(sites[0].take(np.arange(0)), lambda *kept: json.dumps(kept))
-        assert not nobody.total(ask, shape).any()
+        nobody = sites[0].take(np.arange(0))
+        assert not study.respondent(nobody).total(ask, shape).any()
+        json.dumps(study.own_figures(nobody, [ask]))
 
 
 @pytest.mark.parametrize(
