@@ -37,7 +37,7 @@ def test_a_head_learns_and_scores_new_images(settings, tmp_path, noise):
     assert read_summary(tmp_path / "out")["auc"] > 0.95
     new, model = write_listing(tmp_path / "new.csv", 6, seed=1), tmp_path / "out/model.safetensors"
     text, _ = score_file(model, new, copied=["label"], backbone=settings.backbone)
-    risks = pd.read_csv(io.StringIO(text)).groupby("label")["risk"]
+    risks = pd.read_csv(io.StringIO(text)).groupby("label")["risk" if noise == "off" else "ranking"]
     assert risks.min()["ill"] > risks.max()["well"]
     with pytest.raises(SettingError, match=r"the one that .* was trained on"):
         score_file(model, new, backbone=str(write_backbone(tmp_path / "other", seed=1)))
