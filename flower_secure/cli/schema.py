@@ -1,12 +1,15 @@
 """`flower-secure schema`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
 from flower_secure.cli.options import Encoding
 from flower_secure.errors import FileError, SettingError
+
+if TYPE_CHECKING:
+    from flower_secure.tables.table import Table
 
 
 def schema(
@@ -44,8 +47,7 @@ def schema(
 ) -> None:
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import require_writable, write_atomically
-    from flower_secure.tables.drafting import draft_schema
-    from flower_secure.tables.review import describe_draft, describe_site
+    from flower_secure.tables.drafting import describe_draft, draft_schema
     from flower_secure.tables.schema_file import load_schema, schema_text
     from flower_secure.tables.sites import read_sites, require_classes
 
@@ -73,7 +75,7 @@ def schema(
         if agreed.label:
             require_classes(sites)
         for site in sites:
-            echo(describe_site(site))
+            echo(_describe_site(site))
         return
     if out is not None:
         if out.exists():
@@ -96,3 +98,16 @@ def schema(
     else:
         write_atomically(out, schema_text(draft).encode())
     echo(describe_draft(draft), err=True)
+
+
+def _describe_site(site: "Table") -> str:
+    import numpy as np
+
+    from flower_secure.tables.features import digest, feature_names
+
+    parts = [f"{len(site):,} rows", f"{site.count_patients():,} patients"]
+    if site.schema.label:
+        counts = np.bincount(site.labels(), minlength=len(site.schema.classes))
+        parts.append("classes " + " / ".join(f"{count:,}" for count in counts))
+    parts += [f"{len(feature_names(site.schema))} features", f"digest {digest(site)}"]
+    return f"Site {site.name!r}: {', '.join(parts)}"

@@ -3,20 +3,23 @@
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import SettingError
-from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, Cells, is_number, value_key
 from flower_secure.tables.dates import DATE
-from flower_secure.tables.tally import Tally, without
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
 MOST_CATEGORIES = 30
+MISSING_KEYS = {*map(value_key, MISSING_MARKS), *PACKAGE_MARKS}
 # Among numbers these mean missing. Among words they may be categories, as `None` often is.
 MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--")
 
@@ -25,6 +28,47 @@ _DATE = re.compile(DATE)
 _YES = ("1", "yes", "y", "true", "positive")
 
 Keys = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Count:
+    """`text` is the value's usual spelling."""
+
+    text: str
+    rows: int
+    patients: int
+
+
+Tally = dict[str, Count]
+
+
+def tally_of(cells: Cells, patients: NDArray[np.intp] | None, as_text: bool = False) -> Tally:
+    """Count what is not missing, by value key and in order. `patients` numbers each row's."""
+    keys, counts = cells.value_keys(as_text), cells.counts()
+    places, distinct = pd.factorize(keys)
+    rows = having = np.bincount(places, counts).astype(np.intp)
+    if patients is not None:
+        pairs = np.unique(patients * len(distinct) + places[cells.codes])
+        having = np.bincount(pairs % len(distinct), minlength=len(distinct))
+    spellings = Counter[tuple[str, str]]()
+    for key, text, count in zip(keys, cells.listed, counts.tolist(), strict=True):
+        spellings[key, text] += count
+    usual = dict(sorted(spellings, key=lambda pair: (-spellings[pair], pair), reverse=True))
+    tally = {
+        key: Count(key if is_number(key) and not as_text else usual[key], count, people)
+        for key, count, people in zip(distinct, rows.tolist(), having.tolist(), strict=True)
+        if key not in MISSING_KEYS
+    }
+    return {key: tally[key] for key in sorted(tally, key=_place)}
+
+
+def without(tally: Tally, keys: Iterable[str]) -> Tally:
+    gone = set(keys)
+    return {key: count for key, count in tally.items() if key not in gone}
+
+
+def _place(key: str) -> tuple[int, float, str]:
+    return (0, float(key.replace(",", ".")), key) if is_number(key) else (1, 0, key)
 
 
 def unused(reason: str) -> Keys:

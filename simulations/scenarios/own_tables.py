@@ -15,9 +15,10 @@ from flower_secure.simulations.models.problem import (
 )
 from flower_secure.simulations.models.table_models import table_training
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
-from flower_secure.tables import giveaways, limits
+from flower_secure.tables import limits
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.identifiers import require_separate_patients
+from flower_secure.tables.outcomes import GIVES_AWAY
 from flower_secure.tables.patients import NOBODY, count_classes, pool
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import require_reviewed, schema_text
@@ -121,5 +122,5 @@ def _notes(schema: Schema) -> Iterator[str]:
 
 def _draft_notes(schema: Schema) -> Iterator[str]:
     for column in schema.feature_columns:
-        if schema.drafted and column.note == giveaways.WARNING:
+        if schema.drafted and column.note == GIVES_AWAY:
             yield f"{column.note} The column is {column.name!r}: --drop leaves it out."

@@ -10,9 +10,9 @@ import pytest
 from openpyxl.styles import PatternFill
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables import giveaways
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.features import digest
+from flower_secure.tables.outcomes import GIVES_AWAY
 from flower_secure.tables.schema_file import parse_schema, schema_text
 from flower_secure.tables.table import read_table
 
@@ -164,7 +164,7 @@ def test_a_draft_warns_of_just_the_columns_that_give_the_label_away(frame, draft
     frame["days_to_death"] = np.where(died, rng.normal(100, 30, 400).round(1), np.nan)
     frame["last_pulse"] = np.where(died, 0.5, rng.normal(70, 9, 400).round(1))
     frame["risk_score"] = (died + rng.normal(size=400)).round(2)
-    warned = [column.name for column in draft(frame).columns if column.note == giveaways.WARNING]
+    warned = [column.name for column in draft(frame).columns if column.note == GIVES_AWAY]
     assert warned == ["cause", "days_to_death", "last_pulse"]
 
 

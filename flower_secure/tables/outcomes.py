@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WARNING = "Warning: it gives the label away. If it is not known when a prediction is made, drop it."
+GIVES_AWAY = (
+    "Warning: it gives the label away. If it is not known when a prediction is made, drop it."
+)
 _LEAST_ROWS, _PURITY = 10, 0.98
 
 
