@@ -12,6 +12,7 @@ from flower_secure.analyses.base import HELD_OUT, Analysis
 from flower_secure.analyses.registry import KINDS
 from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.errors import AnalysisError, Refusal, SettingError
+from flower_secure.files.parsing import explain
 from flower_secure.setting_checks import require_choice
 from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape, Sum
 from flower_secure.tables.lots import draw_lots
@@ -99,11 +100,10 @@ class Programme:
         try:
             options = TypeAdapter(kind.options_type).validate_python(item.options)
         except ValidationError as error:
-            first = error.errors()[0]
-            if isinstance(cause := first.get("ctx", {}).get("error"), SettingError):
+            if isinstance(cause := error.errors()[0].get("ctx", {}).get("error"), SettingError):
                 raise cause from None
-            key = ".".join(map(str, first["loc"]))
-            raise SettingError(key, first["input"], f"valid ({first['msg']})") from None
+            reason = explain(error, kind.options_type, item.options)
+            raise SettingError("analysis", name, f"valid, but {reason}") from None
         return kind(options, self.schema, self.protection)
 
 

@@ -81,7 +81,7 @@ def ledger_of(policy: Policy) -> Ledger:
 
 
 def _set(path: Path, values: dict[str, object]) -> None:
-    text = read_bytes(path).decode(errors="surrogateescape")
+    text = read_bytes(path).decode("utf-8-sig", errors="surrogateescape")
     for key, value in values.items():
         line = "" if value is None else tomli_w.dumps({key: value})
         old = re.search(rf"(?m)^[ \t]*{key}[ \t]*=[ \t]*(\[[^\]]*\])?.*\n", text)

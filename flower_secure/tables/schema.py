@@ -39,6 +39,8 @@ class _Fields(BaseModel):
 class Column(_Fields):
     """One column. docs/reference/tables.md explains each key."""
 
+    model_config = ConfigDict(title="column")
+
     name: Annotated[str, Field(min_length=1)]
     type: Literal["number", "category", "text", "unused"]
     tier: Tier = "sensitive"

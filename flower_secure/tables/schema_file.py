@@ -1,18 +1,17 @@
 """A schema as TOML, laid out for editing by hand."""
 
 import json
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
+from flower_secure.files.parsing import parse, read_toml
 from flower_secure.tables.schema import Schema
 
 FORMAT = 1
+MOST_BYTES = 2**23
 
 _DRAFT_COMMENT = """\
 # Drafted from patients' rows, a step that no ε covers. Review each column. Set drafted = false
@@ -20,40 +19,19 @@ _DRAFT_COMMENT = """\
 
 
 def load_schema(path: Path) -> Schema:
-    try:
-        return parse_schema(path.read_text(encoding="utf-8-sig"), path)
-    except OSError as error:
-        raise FileError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text, so it is not a schema") from None
+    return parse_schema(None, path)
 
 
-def parse_schema(text: str, source: Path = Path("schema")) -> Schema:
-    """Read what `schema_text` writes. Errors name `source`."""
-    try:
-        fields = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise FileError(f"{source} is not valid TOML: {error}") from None
+def parse_schema(text: str | None, source: Path = Path("schema")) -> Schema:
+    """Read what `schema_text` writes, or with no text the file `source`. Errors name `source`."""
+    fields = read_toml(source, MOST_BYTES, text)
     check_format(source, "schema", fields.pop("format", None), FORMAT)
     return build_schema(fields, source)
 
 
 def build_schema(fields: Mapping[str, Any], source: Path) -> Schema:
     """Check a schema's keys, and put the first fault into one line."""
-    try:
-        return Schema.model_validate(fields)
-    except ValidationError as error:
-        fault = error.errors()[0]
-    place, keys = [str(source)], fault["loc"]
-    if len(keys) > 1 and keys[0] == "columns":
-        column = fields["columns"][keys[1]]
-        name = column.get("name") if isinstance(column, dict) else None
-        place.append(f"column {name or int(keys[1]) + 1!r}")
-        keys = keys[2:]
-    place += [f"key {key!r}" for key in keys[:1]]
-    reason = fault["msg"].removeprefix("Value error, ").replace("tuple", "list")
-    reason = "there is no such key" if fault["type"] == "extra_forbidden" else reason
-    raise FileError(f"{', '.join(place)}: {reason}")
+    return parse(Schema, fields, source)
 
 
 def require_reviewed(schema: Schema, source: Path | None) -> None:

@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, StringConstraints
 
 from flower_secure.crypto import channel
 from flower_secure.errors import FileError
 from flower_secure.files import check_format, write_atomically
+from flower_secure.files.parsing import parse
 
 FORMAT = 1
 
@@ -68,13 +69,7 @@ def read(path: Path, *expected: type[Expected]) -> Expected:
     kind = next((kind for kind in expected if kind.kind == found), None)
     if kind is None:
         raise FileError(f"{path} is of the kind {found!r}, and the {wanted} file is needed")
-    try:
-        document = kind.model_validate(fields)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        reason = f"{place!r} is not valid" if place else problem["ctx"]["error"]
-        raise FileError(f"{damaged}: {reason}") from None
+    document = parse(kind, fields, damaged)
     if document.fingerprint != fingerprint:
         raise FileError(f"{damaged}: its content does not match its fingerprint")
     return document

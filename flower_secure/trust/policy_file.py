@@ -1,23 +1,23 @@
-"""The keys of a site's policy file, and one line for each way to get them wrong."""
+"""The keys of a site's policy file."""
 
-import difflib
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import ConfigDict, Field, StringConstraints
 
-from flower_secure.errors import FileError
 from flower_secure.files import check_format
+from flower_secure.files.parsing import parse, read_toml
 from flower_secure.privacy.terms import Mode, Unit
 from flower_secure.sums.rules import MOST_REPLY_SECONDS, ChangedUpdate, Evaluation
-from flower_secure.trust.documents import Fields, read_bytes
+from flower_secure.trust.documents import Fields
 
 FORMAT = 1
 DP_NOT_REQUIRED = "not-required"
 
-_Text = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]*[^\s\x00-\x1f][^\x00-\x1f]*$")]
-_Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
+_LINE = r"^[^\x00-\x1f]*[^\s\x00-\x1f][^\x00-\x1f]*$"
+_Text = Annotated[str, Field(pattern=_LINE, description="a line of text")]
+_HEX = StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)
+_Digest = Annotated[str, _HEX, Field(description="64 hex digits")]
 
 
 class _Table(Fields):
@@ -65,46 +65,14 @@ class PolicyFile(_Table):
     approved_bundles: list[_Digest] = Field(default_factory=list)
     approvals: _Text | None = None
     data: _Text | None = None
-    dp: DPTable | None
+    dp: Annotated[DPTable | None, Field(description=f'a [dp] table, or "{DP_NOT_REQUIRED}"')]
 
 
 def read_policy_file(path: Path) -> PolicyFile:
     """Read a policy's keys, without opening the files that it names."""
-    try:
-        fields = tomllib.loads(read_bytes(path).decode())
-    except ValueError as error:
-        raise FileError(f"the policy {path} is not valid TOML: {error}") from None
+    fields = read_toml(path)
     if "format" in fields:
         check_format(path, "policy", fields["format"], FORMAT)
     if fields.get("dp") == DP_NOT_REQUIRED:
         fields["dp"] = None
-    try:
-        return PolicyFile.model_validate(fields)
-    except ValidationError as error:
-        # A mistyped key also leaves a key missing, but it is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        raise FileError(f"the policy {path} {_explain(first)}") from None
-
-
-def _explain(problem: Any) -> str:
-    # The value is left out, since it could be a passphrase in the wrong place.
-    parts = [part for part in problem["loc"] if isinstance(part, str)]
-    key = ".".join(parts)
-    if problem["type"] == "extra_forbidden":
-        return f"has an unknown key {key!r}{_hint(parts[-1], in_table=len(parts) > 1)}"
-    if key == "dp":
-        return f'needs either a [dp] table or dp = "{DP_NOT_REQUIRED}"'
-    if problem["type"] == "missing":
-        return f"lacks the key {key!r}"
-    if problem["type"] == "string_pattern_mismatch":
-        digest = key in ("roster-fingerprint", "approved-bundles")
-        return f"has a wrong {key!r}: it must be {'64 hex digits' if digest else 'a line of text'}"
-    return f"has a wrong {key!r}: {problem['msg']}"
-
-
-def _hint(key: str, *, in_table: bool) -> str:
-    top, table = ([str(f.alias) for f in t.model_fields.values()] for t in (PolicyFile, DPTable))
-    if key in (top if in_table else table):
-        return ": it belongs above [dp]" if in_table else ": it belongs under [dp]"
-    close = difflib.get_close_matches(key, table if in_table else top, 1)
-    return f": did you mean {close[0]!r}?" if close else ""
+    return parse(PolicyFile, fields, f"the policy {path}")

@@ -90,7 +90,7 @@ def test_any_name_survives_the_schema_file(frame, draft):
         ("format = 1", "format = 2", "upgrade"),
         ("format = 1", "format = ", "not valid TOML"),
         ("range = [0, 3000]", "range = [3000, 0]", "column 'cost': a number needs range"),
-        ("range = [0, 3000]", "rang = [0, 3000]", "column 'cost', key 'rang': there is no such"),
+        ("range = [0, 3000]", "rang = [0, 3000]", "column 'cost': there is no key 'rang': did you"),
         ('"Female"', '"MALE"', "column 'sex': categories must"),
         ('"Female"', '"Female", "Unknown"', "column 'sex': shares needs"),
         ('tier = "identifier"', 'tier = "public"', "the patient column must"),

@@ -1,12 +1,9 @@
-"""A study's plan file, and one line for each way to get it wrong."""
+"""A study's plan file."""
 
-import difflib
 import hashlib
 import json
-import tomllib
-from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +21,7 @@ from flower_secure.analyses.registry import COHORT, study_kinds
 from flower_secure.analyses.study_analysis import StudyOptions
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
+from flower_secure.files.parsing import explain, parse, read_toml
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.dates import check_layout
@@ -31,17 +29,20 @@ from flower_secure.tables.schema import Schema
 
 FORMAT = 1
 EXACT = "exact"
-_MOST_BYTES = 1 << 20
+MOST_ANALYSES = 100
 # The study sets these for every analysis.
 _NO_KEYS = ("min-cell", "outcomes")
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
+_Epsilon = Annotated[
+    Annotated[float, Field(ge=1e-3, le=1e3, strict=True)] | Literal["exact"],
+    Field(description=f'a number from 0.001 to 1000, or "{EXACT}"'),
+]
 
 
 class PlannedAnalysis(BaseModel):
     """An `[[analysis]]` table. Its other keys are those of its kind."""
 
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = ConfigDict(frozen=True, extra="allow", title="analysis")
     __pydantic_extra__: dict[str, JsonValue]
 
     name: str
@@ -65,7 +66,7 @@ class StudyPlan(BaseModel):
     site_column: str | None = None
     patient_column: str | None = None
     sites: Annotated[int, Field(ge=2, le=50_000, strict=True)] | None = None
-    epsilon: Annotated[float, Field(ge=1e-3, le=1e3, strict=True)] | Literal["exact"]
+    epsilon: _Epsilon
     delta: Annotated[float, Field(ge=1e-12, lt=1, strict=True)] = 1e-5
     noise: Literal["distributed", "local"] = "distributed"
     colluders: Annotated[int, Field(ge=0, le=50_000, strict=True)] = 1
@@ -74,7 +75,7 @@ class StudyPlan(BaseModel):
     encoding: str | None = None
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
-    analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=100)]
+    analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=MOST_ANALYSES)]
 
     @property
     def protection(self) -> Protection:
@@ -96,15 +97,20 @@ class StudyPlan(BaseModel):
         if self.include:
             options[COHORT] = CohortOptions(include=self.include)
         kinds = study_kinds()
+        above = {*_NO_KEYS, *(field.alias for field in StudyPlan.model_fields.values())}
         for planned in self.analysis:
             place, keys = f"analysis {planned.name!r}", planned.model_extra or {}
             if planned.kind not in kinds:
                 raise ValueError(f"{place}: its kind must be one of {', '.join(kinds)}")
-            if odd := [key for key in keys if key in _NO_KEYS or key in _keys(StudyPlan)]:
+            if odd := [key for key in keys if key in above]:
                 raise ValueError(
                     f"{place}: the key {odd[0]!r} belongs above the first [[analysis]]"
                 )
-            options[planned.name] = _parse(kinds[planned.kind].options_type, keys, f"{place}: ")
+            model = kinds[planned.kind].options_type
+            try:
+                options[planned.name] = model.model_validate(keys)
+            except ValidationError as error:
+                raise ValueError(f"{place}: {explain(error, model, keys)}") from None
         return options
 
     def shares(self) -> dict[str, float]:
@@ -135,33 +141,16 @@ class StudyPlan(BaseModel):
 
 def read_plan(path: Path) -> StudyPlan:
     """Read a plan's keys, without opening its schema."""
-    return parse_plan(path, StudyPlan, read_plan_fields(path))
+    return parse(StudyPlan, read_plan_fields(path), path)
 
 
 def read_plan_fields(path: Path) -> dict[str, Any]:
     """Read a plan's TOML, and check its format."""
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise FileError(f"{path} is over {_MOST_BYTES:,} bytes, so it is not a study plan")
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise FileError(f"{path} cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text, so it is not a study plan") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise FileError(f"{path} is not valid TOML: {error}") from None
+    fields = read_toml(path)
     if "format" not in fields:
         raise FileError(f"{path}: a study plan begins with the line format = {FORMAT}")
     check_format(path, "study plan", fields["format"], FORMAT)
     return fields
-
-
-def parse_plan(path: Path, model: type[Parsed], fields: Mapping[str, Any]) -> Parsed:
-    """Check a plan's keys, and put the first fault into one line."""
-    try:
-        return _parse(model, fields, "")
-    except ValueError as error:
-        raise FileError(f"{path}: {error}") from None
 
 
 def naming_in_plan(schema: Schema, column: str | None, place: str = "in the plan") -> str:
@@ -174,33 +163,3 @@ def naming_in_plan(schema: Schema, column: str | None, place: str = "in the plan
 
 def _is_plain(name: str) -> bool:
     return all(letter.isalnum() or letter in " _-" for letter in name)
-
-
-def _parse(model: type[Parsed], fields: Mapping[str, Any], place: str) -> Parsed:
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        # A mistyped key also leaves a key missing, but it is the cause.
-        first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    raise ValueError(place + _explain(first, _keys(model)))
-
-
-def _keys(model: type[BaseModel]) -> set[str]:
-    return {str(field.alias) for field in model.model_fields.values()}
-
-
-def _explain(problem: Any, keys: Collection[str]) -> str:
-    reason, place = problem["msg"].removeprefix("Value error, "), list(problem["loc"])
-    if not place:
-        return str(reason)
-    if place[0] == "analysis" and len(place) > 2:
-        return f"analysis {place[1] + 1}: {_explain({**problem, 'loc': place[2:]}, ())}"
-    key = str(place[-1] if problem["type"] in ("extra_forbidden", "missing") else place[0])
-    if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key, keys, 1)
-        return f"there is no key {key!r}" + (f": did you mean {close[0]!r}?" if close else "")
-    if key == "epsilon" and "analysis" in keys:
-        return f'epsilon must be a number from 0.001 to 1000, or "{EXACT}"'
-    if problem["type"] == "missing":
-        return f"the key {key!r} is missing"
-    return f"the key {key!r} is wrong: {reason.replace('tuple', 'list').replace('Tuple', 'List')}"

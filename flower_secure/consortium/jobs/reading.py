@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from flower_secure.analyses.study.plan import parse_plan, read_plan_fields
+from flower_secure.analyses.study.plan import read_plan_fields
 from flower_secure.consortium.jobs.base import Job
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files.parsing import parse
 from flower_secure.trust.roster import Roster
 
 
@@ -18,7 +19,7 @@ def read_job(path: Path, roster: Roster) -> Job:
         from flower_secure.consortium.jobs.images import ImageTraining
         from flower_secure.consortium.jobs.training import TableTraining, TrainingPlan
 
-        plan = parse_plan(path, TrainingPlan, fields)
+        plan = parse(TrainingPlan, fields, path)
         kind = ImageTraining if "backbone" in plan.training else TableTraining
         try:
             return kind(path, plan, roster)

@@ -47,6 +47,9 @@ _KEYS = (
 _UNHASHED = ("one-row-per-patient",)
 # A round's work on a row, in values: so many for each feature, and some for the row itself.
 _PASSES, _A_ROWS_OVERHEAD = {"logistic": 1, "mlp": 2}, 40
+_Setting = Annotated[
+    bool | int | float | str | list[str], Field(description="a number, a text or a list of texts")
+]
 
 
 class TrainingPlan(BaseModel):
@@ -59,7 +62,7 @@ class TrainingPlan(BaseModel):
     schema_file: Annotated[str | None, Field(alias="schema")] = None
     epsilon: Annotated[float, Field(gt=0, strict=True)]
     delta: Annotated[float, Field(gt=0, lt=1, strict=True)] = 1e-5
-    training: dict[str, bool | int | float | str | list[str]]
+    training: dict[str, _Setting]
 
 
 class TrainingJob(Job):
