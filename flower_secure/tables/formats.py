@@ -16,7 +16,7 @@ import pyarrow as pa
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables import limits, packages
 from flower_secure.tables.cells import Cells
-from flower_secure.tables.grid import RawTable, typed_cells
+from flower_secure.tables.grid import Grid, typed_cells
 
 _SEPARATORS = "\t;,|"
 _SAMPLE_LINES, _CELLS_AT_ONCE = 200, 1 << 16
@@ -32,7 +32,7 @@ def check_encoding(encoding: str) -> str:
     return encoding
 
 
-def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) -> RawTable:
+def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) -> Grid:
     """Read a file in the format that its extension names. Any unknown one is text."""
     suffix = path.suffix.lower()
     check_encoding(encoding or "utf-8")
@@ -63,7 +63,7 @@ def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) 
         raise FileError(f"{path} is damaged, or not what its extension says") from None
 
 
-def _read_text(path: Path, encoding: str | None) -> RawTable:
+def _read_text(path: Path, encoding: str | None) -> Grid:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         _check_unpacked_size(path, file)
         file.seek(0)
@@ -75,7 +75,7 @@ def _read_text(path: Path, encoding: str | None) -> RawTable:
     widths = np.array(counted, np.int32)
     starts, empty = np.cumsum(widths, dtype=np.int64) - widths, len(cells) - 1
     places = (np.where(at < widths, starts + at, empty) for at in range(widths.max(initial=0)))
-    return RawTable([Cells.of(cells.take(each)) for each in places], None, separator, widths)
+    return Grid([Cells.of(cells.take(each)) for each in places], None, separator, widths)
 
 
 def _check_unpacked_size(path: Path, file: io.BufferedIOBase) -> None:
@@ -132,7 +132,7 @@ def _read_fields(
     yield pa.array([*fields, ""], pa.string())
 
 
-def _read_parquet(path: Path) -> RawTable:
+def _read_parquet(path: Path) -> Grid:
     import pyarrow.parquet as pq
 
     layout = pq.read_metadata(path)
@@ -149,4 +149,4 @@ def _read_parquet(path: Path) -> RawTable:
         for field in fields
         if field.name not in names
     ]
-    return RawTable(columns, names=names, notes=tuple(notes))
+    return Grid(columns, names=names, notes=tuple(notes))

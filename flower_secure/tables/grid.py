@@ -14,12 +14,14 @@ TOP_ROWS = 60
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RawTable:
+class Grid:
     """A file with its titles, header and empty rows.
 
     `names` is set where the format keeps them apart from the rows. `separator` and `widths`, each
     row's number of fields, are set for a text file. `labels` has, by a column's name, the words
     that a statistical package shows for its codes.
+
+    A database's rows make one as `Grid([typed_cells(column), ...], names)`.
     """
 
     columns: list[Cells]

@@ -9,7 +9,7 @@ from flower_secure.errors import FileError
 from flower_secure.extras import import_extra
 from flower_secure.tables import limits
 from flower_secure.tables.cells import tidy, value_key
-from flower_secure.tables.grid import RawTable, typed_cells
+from flower_secure.tables.grid import Grid, typed_cells
 
 READERS = {
     ".dta": "read_dta",
@@ -20,7 +20,7 @@ READERS = {
 }
 
 
-def read_package(path: Path, encoding: str | None) -> RawTable:
+def read_package(path: Path, encoding: str | None) -> Grid:
     """SAS keeps its value labels beside the file, in NAME.sas7bcat or formats.sas7bcat."""
     library = import_extra("pyreadstat", "statistical", f"{path} is a statistical package's file")
     read = getattr(library, READERS[path.suffix.lower()])
@@ -45,7 +45,7 @@ def read_package(path: Path, encoding: str | None) -> RawTable:
         values = frame[name].astype("float32") if kind == "float" else frame[name]
         columns.append(typed_cells(pa.array(values, from_pandas=True)))
     by_key = {name: _by_key(own) for name, own in labels.items() if own}
-    return RawTable(columns, names=list(frame), labels=by_key)
+    return Grid(columns, names=list(frame), labels=by_key)
 
 
 def _by_key(labels: dict[Any, str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import Cells, is_number, name_key
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import TOP_ROWS, RawTable
+from flower_secure.tables.grid import TOP_ROWS, Grid
 
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
@@ -71,9 +71,17 @@ def read_sheet(path: Path, expected: Collection[str] = (), encoding: str | None 
 
     Columns without a name are called `column_1`, `column_2` and so on.
     """
-    # A name that is a number could match a patient's row.
-    wanted = {name_key(name) for name in expected if not is_number(name)}
-    grid = read_grid(path, wanted, encoding)
+    return sheet_of(read_grid(path, header_keys(expected), encoding), path, expected)
+
+
+def header_keys(names: Collection[str]) -> set[str]:
+    """A name that is a number could match a patient's row, so no header is found by it."""
+    return {name_key(name) for name in names if not is_number(name)}
+
+
+def sheet_of(grid: Grid, path: Path, expected: Collection[str] = ()) -> Sheet:
+    """Do as `read_sheet` does, with a grid from anywhere. Errors name `path`."""
+    wanted = header_keys(expected)
     filled = _filled_rows(grid)
     if not len(filled):
         raise FileError(f"{path} has no rows")
@@ -100,7 +108,7 @@ def read_sheet(path: Path, expected: Collection[str] = (), encoding: str | None 
     return Sheet(path, names, columns, body + 1, header is not None, grid.separator, notes, labels)
 
 
-def _filled_rows(grid: RawTable) -> NDArray[np.intp]:
+def _filled_rows(grid: Grid) -> NDArray[np.intp]:
     filled = np.zeros(len(grid.columns[0].codes) if grid.columns else 0, bool)
     for column in grid.columns:
         if (filled := filled | column.filled()).all():
@@ -108,7 +116,7 @@ def _filled_rows(grid: RawTable) -> NDArray[np.intp]:
     return np.flatnonzero(filled)
 
 
-def _texts(grid: RawTable, rows: NDArray[np.intp]) -> list[list[str]]:
+def _texts(grid: Grid, rows: NDArray[np.intp]) -> list[list[str]]:
     columns = [column.texts.take(column.codes[rows]).to_pylist() for column in grid.columns]
     return [list(row) for row in zip(*columns, strict=True)]
 
@@ -146,7 +154,7 @@ def _looks_like_names(row: list[str], below: list[list[str]]) -> bool:
     return not repeats and 3 * _numbers(row) < sum(map(bool, row))
 
 
-def _check_widths(path: Path, grid: RawTable, rows: NDArray[np.intp]) -> None:
+def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
     if grid.widths is None:
         return
     widths = grid.widths[rows]

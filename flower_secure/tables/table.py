@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import PACKAGE_MARKS, value_key
 from flower_secure.tables.dates import read_days
+from flower_secure.tables.formats import read_grid
+from flower_secure.tables.grid import Grid
 from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.merging import merge_rows
 from flower_secure.tables.numbers import NumberReader
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.sheet import Sheet, read_sheet
+from flower_secure.tables.sheet import Sheet, header_keys, sheet_of
 from flower_secure.tables.values import MISSING as MISSING
 from flower_secure.tables.values import (
     find_labelled,
@@ -158,7 +160,15 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
 
 def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
     """`read_table`, or with `study` as that asks."""
-    sheet = read_sheet(path, [c.name for c in schema.columns], schema.encoding)
+    grid = read_grid(path, header_keys([c.name for c in schema.columns]), schema.encoding)
+    return table_of(grid, path, schema, study, labelled)
+
+
+def table_of(
+    grid: Grid, path: Path, schema: Schema, study: Reading | None = None, labelled: bool = True
+) -> Table:
+    """Do as `read_columns` does, with a grid from anywhere. Errors name `path`."""
+    sheet = sheet_of(grid, path, [c.name for c in schema.columns])
     sheet = _name_columns(sheet, schema, labelled)
     dates = [] if study is None else [schema.column(name) for name in study.dates]
     columns = [c for c in schema.feature_columns if study is None or c.name in study.columns]

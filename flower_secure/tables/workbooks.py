@@ -13,7 +13,7 @@ from openpyxl.utils import range_boundaries
 
 from flower_secure.tables import limits
 from flower_secure.tables.cells import Cells, name_key
-from flower_secure.tables.grid import TOP_ROWS, RawTable
+from flower_secure.tables.grid import TOP_ROWS, Grid
 
 _UNSEEN = {
     "formula": "a formula has no saved value, so it is missing: open the workbook, and save it",
@@ -22,7 +22,7 @@ _UNSEEN = {
 }
 
 
-def read_workbook(path: Path, wanted: Collection[str]) -> RawTable:
+def read_workbook(path: Path, wanted: Collection[str]) -> Grid:
     """Read the first visible sheet with the most of the wanted column names."""
     with zipfile.ZipFile(path) as archive:
         # zipfile stops at the declared size, so a member cannot unpack to more.
@@ -46,7 +46,7 @@ def read_workbook(path: Path, wanted: Collection[str]) -> RawTable:
     notes = [f"{path}: only sheet {sheets.index(chosen) + 1} is read"] * (len(sheets) > 1)
     for kind, (first, *more) in unseen.items():
         notes.append(f"{path}, {first}{f' and {len(more):,} more' * bool(more)}: {_UNSEEN[kind]}")
-    return RawTable(list(map(Cells.of, columns)), notes=tuple(notes))
+    return Grid(list(map(Cells.of, columns)), notes=tuple(notes))
 
 
 def _read_columns(path: Path, sheet: Any) -> list[list[str]]:
