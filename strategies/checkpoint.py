@@ -110,7 +110,8 @@ class Checkpoint:
         }
         state = StrategyState(header["strategy"], header["numbers"], arrays)
         model, first = {name: tensors[name] for name in header["model"]}, header.get("first_run")
-        spent = EarlierSpend.model_validate(header.get("spent", {"rounds": header["round"]}))
+        every_round = dict.fromkeys(("rounds", "evaluations"), header["round"])
+        spent = EarlierSpend.model_validate(header.get("spent", every_round))
         is_partial = header.get("partial", False)
         return cls(header["round"], model, state, first and int(first), spent, is_partial)
 

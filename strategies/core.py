@@ -23,6 +23,7 @@ from flower_secure.errors import FileError, MismatchError, RoundError, SettingEr
 from flower_secure.files import require_no_input, require_writable
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
+from flower_secure.protocol.messages import EarlierSpend
 from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
@@ -251,14 +252,20 @@ class StrategyCore(Generic[Wrapped]):
             first_run = self._resumed.first_run or grid.run.run_id
             self._coordinator.options = replace(self._coordinator.options, resumes=first_run)
             self._coordinator.history = SpendHistory(self._resumed.spent)
-        worst = self._coordinator.history.worst
-        if assignment.purpose == TRAIN and worst.epsilon and self._path and self._path.exists():
+        if assignment.purpose == TRAIN:
             # The sites spend this round even if it never reaches the checkpoint.
-            spent = worst.model_copy(update={"rounds": worst.rounds + 1})
-            stored = replace(Checkpoint.load(self._path), spent=spent)
-            stored.save(self._path, noising_depth(self.strategy))
+            self._store_spend(rounds_due=1)
         average = partial(self._coordinator.average, model=assignment.model)
         return Driver(self._coordinator, average, grid, assignment, self._timeout, self._auditing)
+
+    def _spend(self, rounds_due: int = 0) -> EarlierSpend:
+        """Give the most that a site will have spent by the next write: an evaluation may follow."""
+        return self._coordinator.history.worst.plus(rounds_due, evaluations=1)
+
+    def _store_spend(self, rounds_due: int = 0) -> None:
+        if (spent := self._spend(rounds_due)).epsilon and self._path and self._path.exists():
+            stored = replace(Checkpoint.load(self._path), spent=spent)
+            stored.save(self._path, noising_depth(self.strategy))
 
     def _take_driver(self) -> Driver[Mean] | None:
         driver, self._driver = self._driver, None
@@ -292,6 +299,8 @@ class StrategyCore(Generic[Wrapped]):
             self._progress.mean_moved = _has_moved(own, driver.assignment.model)
         self._progress.opened |= driver.error is None
         self._progress.last_error = driver.error
+        if driver.error:
+            self._store_spend()
         self._failed_rounds = self._failed_rounds + 1 if driver.error else 0
         if driver.error and self._failed_rounds >= _MOST_FAILED_ROUNDS:
             detail = f"{self._failed_rounds} rounds in a row failed, the last with {driver.error}"
@@ -311,8 +320,7 @@ class StrategyCore(Generic[Wrapped]):
         if self._path is not None:
             state = StrategyState.of(self.strategy, self._as_built)
             first_run = self._coordinator.options.resumes or driver.run_id
-            spent = self._coordinator.history.worst
-            stored = Checkpoint(driver.assignment.round, model, state, first_run, spent)
+            stored = Checkpoint(driver.assignment.round, model, state, first_run, self._spend())
             stored.save(self._path, noising_depth(self.strategy))
         return model
 

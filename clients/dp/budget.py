@@ -192,7 +192,7 @@ class Budget:
     def evaluation_price(self, run: RunAccount) -> Price:
         """Price one evaluation, which must leave training what it still needs."""
         self._assume_evaluations(run)
-        done = len(run.events(EVALUATE)) + run.unseen.rounds
+        done = len(run.events(EVALUATE)) + run.unseen.evaluations
         if done >= self.plan.rounds:
             detail = f"the run has had its {self.plan.rounds} evaluations, one for each round"
             raise Refusal("budget-spent", detail + unseen_advice(run))
@@ -204,10 +204,10 @@ class Budget:
         plan, evaluations, unseen = self.plan, self._evaluations_within(run), run.unseen.rounds
         spending = replace(plan.calibrate(size, evaluations), rounds=unseen)
         rounds = plan.events(spending)
-        if not unseen or unseen >= plan.rounds:
-            return spending
-        run.assume(TRAIN, [*plan.count(), *rounds[:unseen]])
         self._assume_evaluations(run)
+        if not (unseen or run.unseen.epsilon) or unseen >= plan.rounds:
+            return spending
+        run.assume(TRAIN, [*plan.count(), *rounds[:unseen]] if unseen else [])
         beside, rest = (*run.training(), *evaluations), tuple(rounds[unseen:])
 
         def fits(scale: float) -> bool:
@@ -261,8 +261,8 @@ class Budget:
         return self._evaluations() if is_within else []
 
     def _assume_evaluations(self, run: RunAccount) -> None:
-        if run.unseen.rounds and (self.evaluates or self.evaluation_epsilon):
-            run.assume(EVALUATE, self._evaluations(min(run.unseen.rounds, int(self.plan.rounds))))
+        if (unseen := run.unseen.evaluations) and (self.evaluates or self.evaluation_epsilon):
+            run.assume(EVALUATE, self._evaluations(min(unseen, int(self.plan.rounds))))
 
     @property
     def _part(self) -> dict[str, int]:

@@ -46,7 +46,9 @@ def release_round(
         nonlocal steps
         plan, past = planned_rounds(terms, offer.gate.memory, weight), run.events(TRAIN)
         run.assume(TRAIN, plan[: run.unseen.rounds])
-        ahead = plan[(steps := run.unseen.rounds + len(past) + 1) :]
+        steps = run.unseen.rounds + len(past) + 1
+        # The noise follows the round's number, so a round that the site missed will not come.
+        ahead = plan[max(steps, offer.round) :]
         also(run, [event, *ahead])
         if spent_epsilon([*run.training(), event], terms.delta) > terms.epsilon:
             detail = f"another round would pass the run's ε of {terms.epsilon}"
@@ -77,8 +79,8 @@ def unseen_advice(run: RunAccount) -> str:
     if not run.unseen.rounds:
         return ""
     return (
-        f". This site has no record of the run's first {run.unseen.rounds} rounds, so it counts "
-        "them as spent: with a ledger it would count only its own"
+        f". This site has no record of {run.unseen.rounds} earlier rounds, so it counts them as "
+        "spent: with a ledger that shows the run, it would count only its own"
     )
 
 

@@ -176,10 +176,13 @@ class AveragingWork(Work[Layout]):
         terms, resumes = self.layout.noise, self.layout.resumes
         is_plain = terms is None and self.layout.keep == 1 and self.gate.rules.ledger is None
         task = replace(self.task, run=timed_run, takes_any_form=alone and is_plain)
-        # All parts of a resumed run are booked as one, so that they share its budget.
-        gate = self.gate if resumes is None else replace(self.gate, run=resumes, is_resumed=True)
+        # A ledger books all parts of a resumed run as one, so that they share its budget. In
+        # memory there is no earlier part, and no cap: each id would be a fresh budget.
+        if (gate := self.gate).rules.ledger is not None and resumes is not None:
+            gate = replace(gate, run=resumes, is_resumed=True)
         terms = terms if task.purpose == TRAIN else None
-        return self._with_steps(released_update(Handoff(gate, task, terms, min_sites)))
+        offer = Handoff(gate, task, terms, min_sites, work_id.round)
+        return self._with_steps(released_update(offer))
 
 
 SUM_KINDS = (AveragingWork, BoundedWork)

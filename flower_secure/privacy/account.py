@@ -130,7 +130,7 @@ class RunAccount:
         if (kept := account.recall(key)) is not None:
             # A ledger of release 0.1.0 has further fields here.
             told = EarlierSpend.model_validate_json(kept, extra="ignore")
-        elif not (told.rounds or told.epsilon) or account.events(run):
+        elif told == EarlierSpend() or self.events(TRAIN) or self.events(EVALUATE):
             told = EarlierSpend()
         else:
             account.keep(key, told.model_dump_json().encode())

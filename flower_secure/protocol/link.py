@@ -63,6 +63,8 @@ class Link:
     """Each site's latest failure."""
     silent: set[int] = field(default_factory=set)
     """The sites that were waited for to the end, and have not answered since."""
+    tasked: set[int] = field(default_factory=set)
+    """The sites that were sent the model and config, and so may have read their rows."""
     exchanges: int = 0
     bytes_up: Counter[int] = field(default_factory=Counter)
     bytes_down: Counter[int] = field(default_factory=Counter)
@@ -119,6 +121,7 @@ class Link:
         encoded = {key: wire.encode(request) for key, request in distinct.items()}
         frames = {site: encoded[id(request)] for site, request in requests.items()}
         self.exchanges += 1
+        self.tasked.update(frames if with_task else ())
         along = self.task_bytes if with_task else 0
         sent = {site: len(frame) + along for site, frame in frames.items()}
         self.bytes_down.update(sent)

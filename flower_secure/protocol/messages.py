@@ -40,11 +40,17 @@ class SumId(Message):
 
 
 class EarlierSpend(Message):
-    """The most that a site can have spent in a run so far: its rounds of training, and their ε."""
+    """The most that a site can have spent in a run so far: rounds, evaluations, and their ε."""
 
     rounds: Annotated[int, Field(ge=0, le=1_000_000)] = 0
+    evaluations: Annotated[int, Field(ge=0, le=1_000_000)] = 0
     epsilon: Annotated[float, Field(ge=0, le=1e12)] = 0.0
     delta: Annotated[float, Field(ge=1e-12, lt=1)] = 1e-5
+
+    def plus(self, rounds: int, evaluations: int) -> "EarlierSpend":
+        """Return this with further work, whose ε is not known."""
+        more = {"rounds": self.rounds + rounds, "evaluations": self.evaluations + evaluations}
+        return self.model_copy(update=more)
 
 
 class Hello(Message):
@@ -54,6 +60,8 @@ class Hello(Message):
     """The fingerprint of the coordinator's roster, at the pinned level."""
     earlier: EarlierSpend = EarlierSpend()
     """For a site that has no account of the run, as after a restart."""
+    series: Name = ""
+    """The sequence of rounds that `earlier` tells of."""
 
 
 class Credentials(Message):

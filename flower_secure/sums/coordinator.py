@@ -208,7 +208,10 @@ class Coordinator:
         silent = [site for site in new if site in link.silent]
 
         def hellos(sites: Collection[int]) -> dict[int, Hello]:
-            return {site: Hello(roster=roster, earlier=self.history.of(site)) for site in sites}
+            return {
+                site: Hello(roster=roster, earlier=self.history.of(site), series=state.name)
+                for site in sites
+            }
 
         def meet(identities: Mapping[int, Identity]) -> None:
             for site, identity in identities.items():
@@ -265,9 +268,8 @@ class Coordinator:
         for site in lost:
             state.directory.pop(site, None)
         if report.purpose != QUERY:
-            self.history.add_round(
-                {*report.cohort} if report.purpose == TRAIN else (), report.public
-            )
+            for site in link.tasked:
+                self.history.add_work(site, report.purpose == TRAIN, report.public.get(site, {}))
             report.most_spent = self.history.worst
         counted = set(report.counted)
         report.left_out = {

@@ -13,7 +13,7 @@ from typing import Literal
 from flower_secure.errors import Refusal
 from flower_secure.privacy.account import MemoryAccount, RunAccount
 from flower_secure.protocol.base import Memory
-from flower_secure.protocol.messages import EarlierSpend
+from flower_secure.protocol.messages import EarlierSpend, Hello
 from flower_secure.sums.rules import SiteRules
 
 _log = logging.getLogger("flwr.secure")
@@ -68,7 +68,7 @@ class Gate:
     Attributes
     ----------
     run
-        The id under which the run is booked. That of a resumed run is its first part's.
+        The id under which the run is booked. In a ledger, a resumed run has its first part's.
     memory
         What the site remembers of this Flower run. Without a ledger, the account is kept there.
     """
@@ -78,12 +78,16 @@ class Gate:
     memory: Memory = field(default_factory=dict, repr=False)
     is_resumed: bool = False
 
-    def begin(self, told: EarlierSpend) -> None:
-        """Remember what the first greeting says that this site may have spent, and make its ledger.
+    def begin(self, hello: Hello) -> None:
+        """Remember what a series first says that this site may have spent, and make its ledger.
 
         A site that has only refused can then show that too. A fault is named at the first charge.
         """
-        self.memory.setdefault(_EARLIER, told.model_dump_json().encode())
+        # Another series of the Flower run, such as a query's, knows nothing of the training.
+        if (series := f"greeted/{hello.series}") not in self.memory:
+            self.memory[series] = b""
+            if hello.earlier != EarlierSpend():
+                self.memory[_EARLIER] = hello.earlier.model_dump_json().encode()
         if (ledger := self.rules.ledger) is not None and not ledger.path.exists():
             with suppress(Refusal), ledger.transaction() as account:
                 account.open()

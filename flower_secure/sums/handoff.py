@@ -29,8 +29,9 @@ class Handoff:
     ----------
     gate, task
         The site's rules, and what it was asked.
-    terms, min_sites
-        The noise that the round's plan calls for, if any, and the fewest sites in its sum.
+    terms, min_sites, round
+        The noise that the round's plan calls for, if any, the fewest sites in its sum, and its
+        number.
     has_dp_client
         Set when a `DPClient` is built, whose refusals may reach the coordinator.
     noised
@@ -45,6 +46,7 @@ class Handoff:
     task: Task
     terms: NoiseTerms | None = None
     min_sites: int = 2
+    round: int = 0
     has_dp_client: bool = False
     noised: Noised[Any] | None = None
     changed_start: bool = False

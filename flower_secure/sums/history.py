@@ -1,6 +1,7 @@
 """What the coordinator knows of the sites' spending, for a site that loses its own account."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from flower_secure.protocol.messages import EarlierSpend
 
@@ -23,26 +24,19 @@ class SpendHistory:
         """Take note of the nodes that are connected."""
         self._nodes = dict.fromkeys(online, self.worst) | self._nodes
 
-    def add_round(
-        self, trained: Collection[int], public: Mapping[int, Mapping[str, float]]
-    ) -> None:
-        """Count a round for the nodes that were asked to train, and take in the ε they reported."""
-        for node in {*trained, *public}:
-            before, reported = self.of(node), public.get(node, {})
-            self._nodes[node] = after = _larger(
-                before,
-                before.rounds + (node in trained),
-                reported.get("dp-epsilon", 0),
-                reported.get("dp-delta", before.delta),
-            )
-            self.worst = _larger(self.worst, after.rounds, after.epsilon, after.delta)
+    def add_work(self, node: int, trains: bool, public: Mapping[str, float]) -> None:
+        """Count a round or an evaluation that a node was sent, and take in the ε it reported."""
+        after = self.of(node).plus(int(trains), int(not trains))
+        # A site without a ledger reports what its app likes, which must not break a greeting.
+        with suppress(KeyError, ValueError):
+            delta = public.get("dp-delta", after.delta)
+            after = _larger(after, EarlierSpend(epsilon=public["dp-epsilon"], delta=delta))
+        self._nodes[node], self.worst = after, _larger(self.worst, after)
 
 
-def _larger(spend: EarlierSpend, rounds: int, epsilon: float, delta: float) -> EarlierSpend:
-    """A site without a ledger reports what its app likes, which must not break a greeting."""
-    try:
-        reported = EarlierSpend(epsilon=epsilon, delta=delta)
-    except ValueError:
-        reported = spend
-    larger = reported if reported.epsilon > spend.epsilon else spend
-    return larger.model_copy(update={"rounds": max(rounds, spend.rounds)})
+def _larger(one: EarlierSpend, other: EarlierSpend) -> EarlierSpend:
+    most = {
+        "rounds": max(one.rounds, other.rounds),
+        "evaluations": max(one.evaluations, other.evaluations),
+    }
+    return (other if other.epsilon > one.epsilon else one).model_copy(update=most)

@@ -89,7 +89,7 @@ class Site:
         member = self._member
         if isinstance(request, Hello):
             identity = member.greet(request)
-            self._gate.begin(request.earlier)
+            self._gate.begin(request)
             return identity
         if isinstance(request, Contribute):
             return self._work(request.plan.layout, task).contribute(request)

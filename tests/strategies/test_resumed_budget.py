@@ -1,9 +1,11 @@
 """A resumed run goes on with its budget. The rows are made up."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
@@ -17,6 +19,7 @@ from tests.grid import RUN, LocalGrid, message_app, record
 
 ROUNDS = 4
 MODEL = {"weight": np.zeros((1, 1), "f4"), "bias": np.zeros(1, "f4")}
+ROWS = np.ones((20, 1), "f4"), np.ones(20, "f4")
 KINDS = ["DPClient", "PatientNoise", "SiteNoise"]
 
 
@@ -27,15 +30,14 @@ class Training:
         self.folder, self.kind, self.cap, self.run_id = folder, kind, cap, RUN
         self.checkpoint = folder / "run.safetensors"
         self.budget = {"epsilon": 1.0, "rounds": ROUNDS, "schedule": "rising"}
-        self.public_size = 20
+        self.public_size, self.sites = 20, 2
+        self.own, self.strategy = {}, lambda: FedAvg(fraction_evaluate=0)
 
     def client(self, context):
         noise = "local" if self.kind == "DPClient" else "distributed"
         settings = {"noise": noise, "sample_rate": 1.0, "steps_per_round": 1, **self.budget}
-        rows = np.ones((20, 1), "f4"), np.ones(20, "f4")
-        return DPClient(
-            nn.Linear(1, 1), *rows, context=context, public_size=self.public_size, **settings
-        ).to_client()
+        settings |= {"public_size": self.public_size, **self.own}
+        return DPClient(nn.Linear(1, 1), *ROWS, context=context, **settings).to_client()
 
     def node_config(self, site):
         unit = "site" if self.kind == "SiteNoise" else "patient"
@@ -51,14 +53,15 @@ class Training:
             noise = PatientNoise(mode="distributed", public_size=40, sample_rate=1, **self.budget)
         return app, noise
 
-    def until(self, last_round):
+    def until(self, last_round, prepare=lambda grid: None):
         """Give the ε that each round reports, or None for a round that failed."""
         app, noise = self.app_and_noise()
         strategy = SecretShareStrategy(
-            FedAvg(fraction_evaluate=0), noise=noise, checkpoint=self.checkpoint, resume=True
+            self.strategy(), noise=noise, checkpoint=self.checkpoint, resume=True
         )
         self.run_id += 1
-        strategy.start(LocalGrid(app, 2, self.node_config, self.run_id), record(MODEL), last_round)
+        prepare(grid := LocalGrid(app, self.sites, self.node_config, self.run_id))
+        strategy.start(grid, record(MODEL), last_round)
         return [report.metrics().get("dp-epsilon") for report in strategy.reports]
 
     def statement(self):
@@ -192,9 +195,8 @@ def test_a_round_that_was_cut_short_counts_without_a_ledger(tmp_path, monkeypatc
 def test_the_runs_epsilon_is_that_of_its_highest_site_even_if_that_is_away():
     def client_fn(context):
         epsilon = 3.0 if context.node_id == 101 else 1.0
-        rows = np.ones((20, 1), "f4"), np.ones(20, "f4")
         settings = {"epsilon": epsilon, "rounds": 2, "public_size": 20, "sample_rate": 1.0}
-        return DPClient(nn.Linear(1, 1), *rows, context=context, **settings).to_client()
+        return DPClient(nn.Linear(1, 1), *ROWS, context=context, **settings).to_client()
 
     grid = LocalGrid(ClientApp(client_fn=client_fn, mods=[secure_mod]), 4)
     strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0))
@@ -206,3 +208,66 @@ def test_the_runs_epsilon_is_that_of_its_highest_site_even_if_that_is_away():
     strategy.start(grid, record(MODEL), 2, evaluate_fn=leave)
     first, second = (report.metrics()["dp-epsilon"] for report in strategy.reports)
     assert first == second > 2
+
+
+@pytest.mark.parametrize("kind", ["DPClient", "PatientNoise"])
+def test_a_query_before_the_resumed_training_does_not_hide_the_earlier_part(kind, tmp_path):
+    def query(grid):
+        with suppress(RoundError):  # The app has no answer, but it is greeted.
+            SecretShareStrategy().query(grid, ConfigRecord())
+
+    training = Training(tmp_path, kind, None)
+    training.until(2, query)
+    assert 0.99 < training.until(ROUNDS, query)[-1] <= 1
+
+
+def test_rounds_that_failed_before_any_site_had_work_are_not_spent(tmp_path):
+    def lose_a_site(grid):
+        grid.loses = lambda message: message.metadata.dst_node_id == 101
+
+    training = Training(tmp_path, "SiteNoise", None)
+    training.until(1)
+    with pytest.raises(RoundError, match="3 rounds in a row"):
+        training.until(ROUNDS, lose_a_site)
+    assert 0.99 < training.until(ROUNDS)[-1] <= 1
+
+
+class InTurns(FedAvg):
+    """Trains three of six sites in each round, and evaluates at all of them."""
+
+    def configure_train(self, number, *given):
+        messages = super().configure_train(number, *given)
+        return [each for each in messages if (each.metadata.dst_node_id + number) % 2]
+
+
+def test_evaluations_beyond_the_rounds_of_training_count_after_a_resume(tmp_path_factory):
+    def last_epsilon(cap):
+        training = Training(tmp_path_factory.mktemp("run"), "DPClient", cap)
+        training.sites, training.strategy, training.budget["schedule"] = 6, InTurns, "constant"
+        training.own = {"held_out": ROWS, "evaluation_epsilon": 2.0}
+        training.until(2)
+        return training.until(ROUNDS)[-1]
+
+    assert last_epsilon(cap=None) == pytest.approx(last_epsilon(cap=9.0))
+
+
+@pytest.mark.parametrize("cap", [1.0, None], ids=["a ledger", "no ledger"])
+def test_a_site_that_missed_rounds_of_falling_noise_takes_part_in_the_rest(cap, tmp_path):
+    training = Training(tmp_path, "PatientNoise", cap)
+    training.sites, training.strategy, training.budget["schedule"] = 6, InTurns, "falling"
+    training.own = {"held_out": ROWS}
+    assert None not in training.until(ROUNDS)
+
+
+def test_without_a_ledger_naming_another_first_run_gives_no_fresh_budget(tmp_path):
+    training = Training(tmp_path, "SiteNoise", None)
+    training.budget["rounds"] = 1
+    app, noise = training.app_and_noise()
+    strategy = SecretShareStrategy(FedAvg(fraction_evaluate=0), noise=noise)
+
+    def rename(number, arrays):
+        coordinator = strategy._coordinator
+        coordinator.options = replace(coordinator.options, resumes=number)
+
+    strategy.start(LocalGrid(app, 2), record(MODEL), 2, evaluate_fn=rename)
+    assert set(strategy.reports[1].left_out.values()) == {"budget-spent"}

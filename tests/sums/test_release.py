@@ -9,6 +9,7 @@ import pytest
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent, shortfall, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.protocol.messages import EarlierSpend, Hello
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.release import Price, Request, release
 from flower_secure.sums.rules import SiteRules
@@ -164,3 +165,14 @@ def test_only_the_release_function_makes_a_noised_figure():
         if isinstance(node, ast.Call) and ast.unparse(node.func) in ("Noised", "Sums")
     }
     assert makers == {"release.py"}
+
+
+def test_an_analysis_is_no_record_of_the_training_before_a_restart():
+    gate, told = Gate(SiteRules(), 1), EarlierSpend(rounds=3)
+    gate.begin(Hello(series="analysis"))
+    release(gate, request(purpose="statistics"), one_sum)
+    gate.begin(Hello(series="training", earlier=told))
+    # A site that has not restarted since knows better than a later greeting.
+    gate.begin(Hello(series="training", earlier=EarlierSpend(rounds=4)))
+    with gate.account() as run:
+        assert run.unseen == told
