@@ -85,10 +85,10 @@ class BudgetSettings:
     def require_round(self, *names: str) -> None:
         """Refuse a setting that leaves the site and looks computed from its number of rows."""
         for name in names:
-            if not is_round(value := getattr(self, name)):
+            if (value := getattr(self, name)) is not None and not is_round(value):
                 allowed = (
-                    "a constant of at most two significant digits, or a power of two, since it is "
-                    "sent in clear and could show the site's size"
+                    "a constant of at most two significant digits, or a power of two, since it "
+                    "leaves the site and could show the site's size"
                 )
                 hint = ". For a batch of so many patients, give batch_size"
                 raise SettingError(name, value, allowed + hint * (name == "sample_rate"))

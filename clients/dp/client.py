@@ -81,12 +81,12 @@ class DPClient(NumPyClient):
         The budget of all that the client releases in the run, for each patient, or for each row
         without `patients`.
     rounds
-        How many times `fit` may be called in the run. A further call is refused.
+        How many times the run may call `fit` under local noise, and a noised `evaluate` under any.
     noise
         "local": the client adds the noise. "distributed" or "central": `fit` hands one gradient
         sum to `secure_mod`, if the strategy's noise is of that mode, has this
-        `sample_rate` and `clipping_norm`, and keeps to `epsilon` and `delta`. `rounds`,
-        `schedule`, `steps_per_round`, `learning_rate` and `public_size` then have no effect.
+        `sample_rate` and `clipping_norm`, and keeps to `epsilon` and `delta`. `schedule`,
+        `steps_per_round`, `learning_rate` and `public_size` then have no effect.
     schedule
         "constant", "rising" or "falling" noise over the rounds, for the same ε.
     steps_per_round
@@ -96,7 +96,7 @@ class DPClient(NumPyClient):
         it is sent in clear, so it must be a round constant and not computed from the rows.
     batch_size
         In place of `sample_rate`, under local noise: about how many rows or patients are in a
-        batch. The rate is this over the site's public or noised size.
+        batch, as a round constant. The rate is this over the site's public or noised size.
     clipping_norm
         The most that one row or patient adds to a gradient sum.
     learning_rate
@@ -187,7 +187,8 @@ class DPClient(NumPyClient):
             epsilon, delta, rounds, steps_per_round, sample_rate, public_size, schedule, batch_size
         )
         require_choice("noise", noise, MODES)
-        self._plan.require_round("delta", *["sample_rate", "steps_per_round"] * (noise == "local"))
+        of_steps = ["sample_rate", "batch_size", "steps_per_round"]
+        self._plan.require_round("delta", *of_steps * (noise == "local"))
         if batch_size is not None and (noise != "local" or sample_rate != _USUAL_SAMPLE_RATE):
             raise SettingError("batch_size", batch_size, "given in place of a local sample_rate")
         require_positive("clipping_norm", clipping_norm)
@@ -283,8 +284,10 @@ class DPClient(NumPyClient):
         if self._by_patient and not self._held_out_by_patient:
             raise Refusal("no-patient-ids", "give held_out as (features, labels, patients)")
         budget, offer = self._budget(gate), handoff.current()
+        if offer is not None and offer.task.purpose == TRAIN:
+            offer = None  # It is for the app alone, and must not take the update's place.
         # The check refuses a model that keeps state, by which one row could move another's loss.
-        at_once = self._checked_clipper(parameters, gate, rows).rows_at_once
+        at_once = self._checked_clipper(parameters, gate, offer, rows).rows_at_once
         scorer = Scorer(self._model, self._loss, self._device, at_once)
 
         def compute(sums: Sums) -> Result:
@@ -297,17 +300,18 @@ class DPClient(NumPyClient):
             return Result(size, metrics={name: loss, **self._spent(sums.spent)})
 
         request = Request(EVALUATE, budget.evaluation_price, self._held_out_by_patient)
-        result = _hand_over(release(gate, request, compute))
+        result = _hand_over(offer, release(gate, request, compute))
         loss, *_ = result.metrics.values()
         return cast(float, loss), int(result.weight), _dp_settings(result)
 
     def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        plan, gate = self._plan, self._gate()
-        require_no_terms(handoff.current())
+        plan, gate, offer = self._plan, self._gate(), handoff.current()
+        require_no_terms(offer)
         self._descent.require_unused()
         gate.require_noise("local", "patient")
         gate.require_patients(self._by_patient)
-        clipper, budget = self._checked_clipper(parameters, gate, self._table), self._budget(gate)
+        clipper = self._checked_clipper(parameters, gate, offer, self._table)
+        budget = self._budget(gate)
         pool, kept = Pool(self._table, self._most_rows, self._limit), self._weights.head
         head = None if kept is None else HeadAccount(kept, self._by_patient)
         if kept is not None:
@@ -346,7 +350,7 @@ class DPClient(NumPyClient):
             tensors = {} if gate.rules.ledger is None else self._weights.shared()
             return Result(plan.stated_size or divisor, tensors, metrics)
 
-        result = _hand_over(release(gate, Request(TRAIN, price, self._by_patient), compute))
+        result = _hand_over(offer, release(gate, Request(TRAIN, price, self._by_patient), compute))
         return list(self._weights.shared().values()), int(result.weight), _dp_settings(result)
 
     def _noised_size(self, budget: Budget, pool: Pool) -> int:
@@ -368,7 +372,7 @@ class DPClient(NumPyClient):
     def _take_shared_step(self, parameters: NDArrays) -> None:
         offer = require_terms(handoff.current(), self._noise, self._plan, self._clipping_norm)
         require_same_order(offer.task.model, self._weights.entries)
-        clipper = self._checked_clipper(parameters, offer.gate, self._table)
+        clipper = self._checked_clipper(parameters, offer.gate, offer, self._table)
         placing = Placing(self._model, self._weights.entries.values(), offer.task.model)
         pool, budget = Pool(self._table, self._most_rows, self._limit), self._budget(offer.gate)
         assert offer.terms is not None
@@ -411,9 +415,11 @@ class DPClient(NumPyClient):
         delta = float(self._plan.delta)
         return {"dp-epsilon": spent_epsilon(events, delta), "dp-delta": delta}
 
-    def _checked_clipper(self, parameters: NDArrays, gate: Gate, rows: Rows) -> Clipper:
+    def _checked_clipper(
+        self, parameters: NDArrays, gate: Gate, offer: handoff.Handoff | None, rows: Rows
+    ) -> Clipper:
         self._weights.load(parameters)
-        if (offer := handoff.current()) is not None and gate.rules.ledger is not None:
+        if offer is not None and gate.rules.ledger is not None:
             offer.note_start(self._weights.shared())
         return checked_clipper(
             self._model,
@@ -427,8 +433,8 @@ class DPClient(NumPyClient):
         )
 
 
-def _hand_over(noised: Noised[Result]) -> Result:
-    if (offer := handoff.current()) is not None:
+def _hand_over(offer: handoff.Handoff | None, noised: Noised[Result]) -> Result:
+    if offer is not None:
         offer.noised = noised
     return noised.value
 

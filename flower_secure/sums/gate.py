@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy.account import MemoryAccount, RunAccount
+from flower_secure.privacy.account import EVALUATE, MemoryAccount, RunAccount
 from flower_secure.protocol.base import Memory
 from flower_secure.protocol.messages import EarlierSpend, Hello
 from flower_secure.sums.rules import SiteRules
@@ -130,13 +130,13 @@ class Gate:
             )
             raise Refusal(kind, detail)
 
-    def require_noise(self, mode: str, unit: str, colluders: int = 0) -> None:
-        """Refuse noise that is weaker than the site accepts."""
+    def require_noise(self, mode: str, unit: str, colluders: int = 0, purpose: str = "") -> None:
+        """Refuse noise that is weaker than the site accepts. An evaluation's is always local."""
         rules = self.rules
         if rules.ledger is not None and unit != rules.ledger.unit:
             detail = f"the noise is per {unit}, but this site's dp-unit is {rules.ledger.unit!r}"
             raise Refusal("ledger-unit", detail)
-        if rules.ledger is not None and mode not in rules.noise:
+        if rules.ledger is not None and mode not in rules.noise and purpose != EVALUATE:
             detail = f"the noise is {mode}, and dp-noise accepts only {', '.join(rules.noise)}"
             raise Refusal("unsafe-noise", detail)
         if rules.ledger is not None and mode == "central" and not rules.trusts_coordinator:

@@ -117,7 +117,7 @@ def release(gate: Gate, request: Request, compute: Callable[[Sums], Value]) -> N
 
     `compute` may read rows only through `Sums.add`. The mod holds the reply until its time.
     """
-    gate.require_noise(request.mode, request.unit, request.colluders)
+    gate.require_noise(request.mode, request.unit, request.colluders, request.purpose)
     gate.require_patients(request.has_ids)
     if request.mode == "distributed" and request.colluders >= request.sites:
         raise Refusal("unsafe-noise", "the plan leaves no honest site to add noise")

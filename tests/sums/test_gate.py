@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto
 from flwr.proto.message_pb2 import Message as Proto
@@ -322,6 +323,30 @@ def test_evaluation_fits_the_apps_epsilon_and_leaves_training_its_budget(tmp_pat
     strategy.start(sites(app, tmp_path, **{"dp-epsilon-cap": 1.0}), record(MODEL), 3)
     assert [len(report.counted) for report in strategy.reports] == [3, 0 if own else 3] * 3
     assert 0.99 < read_statements(tmp_path / "0.db")[0].epsilon <= 1
+
+
+def test_a_site_that_accepts_only_distributed_noise_still_evaluates(tmp_path):
+    grid = sites(careless_app(noise="distributed"), tmp_path, **{"dp-noise": "distributed"})
+    assert [len(report.counted) for report in run(grid, "distributed").reports] == [3, 3]
+
+
+@pytest.mark.parametrize("mode", ["local", "distributed"])
+@pytest.mark.parametrize("has_ledger", [True, False])
+def test_an_app_may_evaluate_before_and_after_it_trains(tmp_path, mode, has_ledger):
+    class Validating(NumPyClient):
+        def __init__(self, context):
+            self.client = client_of(context, noise=mode, rounds=2)
+
+        def fit(self, parameters, config):
+            self.client.evaluate(parameters, config)
+            result = self.client.fit(parameters, config)
+            self.client.evaluate(result[0], config)
+            return result
+
+    app = ClientApp(client_fn=lambda context: Validating(context).to_client(), mods=[secure_mod])
+    grid = sites(app, tmp_path) if has_ledger else LocalGrid(app, 3)
+    opened = run(grid, mode, fraction_evaluate=0).strategy.opened
+    assert opened["train"] == {"num-examples": 3 * SIZE if mode == "local" else 3}
 
 
 def test_a_legacy_server_gets_the_noised_loss(tmp_path):

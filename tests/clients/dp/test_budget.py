@@ -184,7 +184,13 @@ def test_the_limit_needs_lasting_ids_and_a_ledger(make_client, new_context, site
 
 
 @pytest.mark.parametrize(
-    "setting", [{"sample_rate": 64 / 1237}, {"delta": 0.1 / 1237}, {"steps_per_round": 1237}]
+    "setting",
+    [
+        {"sample_rate": 64 / 1237},
+        {"delta": 0.1 / 1237},
+        {"steps_per_round": 1237},
+        {"batch_size": 1237},
+    ],
 )
 def test_a_setting_that_could_show_the_size_is_refused(make_client, setting):
     with pytest.raises(SettingError, match="could show the site's size"):
