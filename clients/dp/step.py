@@ -77,7 +77,8 @@ class Pool:
             batch = self._table.select(self._units[chosen], self._most_rows)
             gradients = lay_out(clipper.clipped_sum(batch).cpu().double().numpy())
             total = np.append(gradients, BatchCounts.entries(len(chosen), clipper.left_out, bound))
-            return total if weight == 1 else weight * total
+            # Central noise allows for a rounding of 0.1% of the bound, which no weight scales.
+            return total if weight == 1 else (weight - 1e-3) * total
 
         return sums.add(len(self), clipped_total, weight * bound)
 
