@@ -9,8 +9,8 @@ import safetensors.numpy
 from flwr.app import ConfigRecord, Context
 
 from flower_secure.encoding.model import Model, Tensor
-from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.files import check_format, require_writable, write_atomically
+from flower_secure.errors import Refusal, SettingError
+from flower_secure.files import read_tensors, require_writable, write_atomically
 from flower_secure.flower.arrays import to_model, to_record
 from flower_secure.sums import handoff
 
@@ -125,13 +125,7 @@ class PersonalHead:
             return {} if record is None else to_model(record), spend
         if not self._path.exists():
             return {}, None
-        try:
-            with safetensors.safe_open(self._path, "numpy") as file:
-                header = file.metadata() or {}
-            check_format(self._path, "personal head", int(header.get("format", 0)), FORMAT)
-            own: Model = safetensors.numpy.load_file(self._path)
-        except (OSError, ValueError, safetensors.SafetensorError) as error:
-            raise FileError(f"{self._path} is not a whole personal head: {error}") from None
+        header, own = read_tensors(self._path, "personal head", FORMAT, "format")
         if self._private and header.get("private") != "True":
             # Its layers would steer every later gradient by patients' data, with no noise.
             raise Refusal("unsafe-model", f"{self._path} was trained without DP: name another file")

@@ -17,6 +17,8 @@ from flower_secure.strategies.strategy_state import StrategyState, classes_of
 
 FORMAT = 1
 _HEADER = "flower-secure"
+# NumPy answers a type that it lacks with either of the last two.
+_UNREADABLE = OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Checkpoint:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if header.pop("digest") != _digest(header, tensors):
                 raise ValueError("it does not match its digest")
-        except (OSError, safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        except _UNREADABLE as error:
             raise FileError(f"{path} is not a whole checkpoint: {error}") from None
         arrays = {
             name: (held["kind"], {key: tensors[_state_name(name, key)] for key in held["keys"]})

@@ -3,6 +3,10 @@
 import numpy as np
 import torch
 from PIL import Image
+from pydicom import Dataset
+from pydicom.uid import ImplicitVRLittleEndian, SecondaryCaptureImageStorage, generate_uid
+
+RAMP = np.array([[0, 1000], [2000, 4000]], np.uint16)
 
 
 def write_backbone(folder, seed=0):
@@ -13,6 +17,17 @@ def write_backbone(folder, seed=0):
     ResNetModel(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"size": 32}')
     return folder
+
+
+def write_dicom(path, stored=RAMP, kind="MONOCHROME2", **tags):
+    """It has implicit VR, where a reader must work out which numbers are signed."""
+    dataset = Dataset()
+    dataset.set_pixel_data(stored, kind, 8 * stored.itemsize)
+    dataset.SOPClassUID, dataset.SOPInstanceUID = SecondaryCaptureImageStorage, generate_uid()
+    dataset.file_meta.TransferSyntaxUID = ImplicitVRLittleEndian
+    dataset.update({"PatientName": "Secret", **tags})
+    dataset.save_as(path, enforce_file_format=True)
+    return path
 
 
 def write_listing(path, patients=60, seed=0, **columns):

@@ -10,7 +10,7 @@ from flower_secure.files.atomic import (
 )
 from flower_secure.files.checks import require_distinct, require_no_input, require_writable
 from flower_secure.files.outputs import record_output, require_replaceable, write_output
-from flower_secure.files.versions import check_format
+from flower_secure.files.versions import check_format, read_tensors
 
 __all__ = [
     "check_format",
@@ -18,6 +18,7 @@ __all__ = [
     "create_atomically",
     "make_folder",
     "naming_failure",
+    "read_tensors",
     "record_output",
     "require_distinct",
     "require_no_input",

@@ -89,7 +89,8 @@ def explain(error: ValidationError, model: type, fields: Mapping[str, Any]) -> s
     """Put the first fault into a sentence. A field's `description` says what it must be."""
     # A mistyped key also leaves a key missing, but it is the cause.
     fault = min(error.errors(include_url=False), key=lambda f: f["type"] != "extra_forbidden")
-    place, names, tables, heading, must = "", [], [model], "", None
+    place, heading, must, tables = "", "", None, [model]
+    names: list[str] = []
     value: Any = fields
     for part in fault["loc"]:
         if isinstance(value, list | tuple) and isinstance(part, int) and part < len(value):

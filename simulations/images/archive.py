@@ -1,8 +1,8 @@
 """A hospital's images from an .npz file. Errors name the file and the array, never a value."""
 
 import hashlib
+import math
 import zipfile
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.images.collection import MOST_CLASSES, Images
+from flower_secure.simulations.images.collection import MOST_CLASSES, Images, require_size
 from flower_secure.tables.cells import value_key
 from flower_secure.tables.identifiers import is_repeated_id
 from flower_secure.tables.lots import name_rows
 
 _ARRAYS = ("images", "labels", "patients", "classes")
+MOST_BYTES = 2**34
 
 
 def read_archive(path: Path, labelled: bool) -> Images:
@@ -63,6 +64,9 @@ def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[n
 def _read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            if sum(each.file_size for each in archive.zip.infolist()) > MOST_BYTES:
+                limit = f"{MOST_BYTES:,} bytes when unpacked, which is the limit"
+                raise FileError(f"{path} has over {limit}: list image files in a table")
             for name in names[:2]:
                 if name not in archive:
                     raise FileError(f"{path} has no array named {name!r}")
@@ -70,18 +74,31 @@ def _read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
             return {name: _read_array(path, archive, name) for name in present}
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
         raise FileError(f"{path} is not an .npz file: write it with numpy.savez") from None
 
 
 def _read_array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
+    """Check an array's header, and only then take the memory that it asks for."""
     try:
-        return np.asarray(archive[name])
+        with archive.zip.open(member := archive.zip.getinfo(f"{name}.npy")) as file:
+            is_first = np.lib.format.read_magic(file) == (1, 0)
+            read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
+            shape, _, dtype = read(file)
+        if dtype.hasobject:
+            problem = "holds Python objects, which are never unpickled: save numbers or text"
+        elif math.prod(shape) * max(1, dtype.itemsize) > member.file_size:
+            problem = "is damaged: it is shorter than its shape"
+        else:
+            require_size(path, math.prod(shape[1:3]))
+            return np.asarray(archive[name])
+    except FileError:
+        raise
     except MemoryError:
-        raise FileError(f"{path}: {name!r} does not fit in memory") from None
-    except (ValueError, EOFError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        problem = "is damaged, or holds Python objects, which are never unpickled"
-        raise FileError(f"{path}: {name!r} {problem}") from None
+        problem = "does not fit in memory"
+    except Exception:
+        problem = "is damaged, or was not written by numpy.savez"
+    raise FileError(f"{path}: {name!r} {problem}")
 
 
 def _checked_images(path: Path, images: NDArray[Any]) -> NDArray[Any]:

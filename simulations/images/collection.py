@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import value_key
 
-MOST_CLASSES = 100
+MOST_CLASSES, MOST_PIXELS = 100, 100_000_000
 NAMING_PATIENTS = "give the patients' ids in a column 'patient', or in an .npz an array 'patients'"
 Picture = NDArray[np.float32]
 """Height × width × 1 or 3 channels, from 0 for black to 1 for white."""
@@ -22,6 +23,8 @@ class Images:
 
     Attributes
     ----------
+    check
+        Refuses, before the work, each file whose header shows that it cannot be read.
     captions
         What names each image in a file of scores.
     labels, patients, sites
@@ -38,6 +41,7 @@ class Images:
 
     path: Path
     picture: Callable[[int], Picture]
+    check: Callable[[], object] = lambda: None
     channels: int
     captions: Sequence[str]
     labels: NDArray[np.str_] | None
@@ -82,3 +86,17 @@ def find_classes(files: Sequence[Images]) -> tuple[list[str], bool]:
     if len(seen) > MOST_CLASSES:
         raise FileError(f"{first.path}: there are more than {MOST_CLASSES} different labels")
     return seen, False
+
+
+def require_size(path: Path, pixels: int) -> None:
+    """Refuse an image of too many pixels."""
+    if pixels > MOST_PIXELS:
+        raise FileError(f"{path} has an image of over {MOST_PIXELS:,} pixels, which is the limit")
+
+
+def stretched(values: NDArray[Any], counted: Any = True) -> NDArray[Any]:
+    """Scale by the range of the image's own `counted` pixels, which depends on no other patient."""
+    values = values.astype(np.float64)
+    low = values.min(where=counted, initial=np.inf)
+    high = values.max(where=counted, initial=-np.inf)
+    return np.asarray((values - low) / (high - low or 1))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import Images
-from flower_secure.simulations.images.pictures import read_picture
+from flower_secure.simulations.images.pictures import check_picture, read_picture
 from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
 from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.sheet import Sheet, read_sheet
@@ -17,7 +17,7 @@ from flower_secure.tables.sheet import Sheet, read_sheet
 FILE, LABEL, PATIENT, SITE = "file", "label", "patient", "site"
 
 
-def read_listing(path: Path, labelled: bool) -> Images:
+def read_listing(path: Path, labelled: bool, as_in_0_1: bool = False) -> Images:
     """Paths are relative to the table's folder."""
     sheet = read_sheet(path, (FILE, LABEL, PATIENT, SITE))
     cells = sheet.column(FILE)
@@ -44,7 +44,8 @@ def read_listing(path: Path, labelled: bool) -> Images:
         sheet.refuse(PATIENT, moved, f"the patient is at another site too: {advice}")
     return Images(
         path=path,
-        picture=lambda at: read_picture(files[at]),
+        picture=lambda at: read_picture(files[at], as_in_0_1),
+        check=lambda: list(map(check_picture, files)),
         channels=3,
         captions=captions,
         labels=labels,

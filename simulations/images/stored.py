@@ -9,7 +9,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
-from flower_secure.files import check_format, make_folder, write_atomically
+from flower_secure.files import make_folder, read_tensors, write_atomically
 from flower_secure.simulations.images.backbone import Backbone
 from flower_secure.simulations.images.collection import Images
 from flower_secure.tables.patients import Patients
@@ -40,12 +40,9 @@ def store(path: Path, rows: Patients, encoding: str) -> None:
 
 def load(path: Path) -> tuple[Patients, str]:
     """Read what `store` wrote."""
+    metadata, arrays = read_tensors(path, "file of features", FORMAT, _FORMAT)
     try:
-        with safetensors.safe_open(path, "numpy") as saved:
-            metadata, names = saved.metadata(), saved.keys()
-            arrays = {name: saved.get_tensor(name) for name in names}
-        check_format(path, "file of features", int(metadata[_FORMAT]), FORMAT)
         ids = arrays["patients"].astype(np.str_) if "patients" in arrays else None
         return Patients(arrays["features"], arrays["labels"], ids), metadata[_ENCODING]
-    except (OSError, safetensors.SafetensorError, LookupError, TypeError, ValueError):
-        raise FileError(f"{path} is missing or damaged: remove it, and compute it again") from None
+    except (LookupError, TypeError, ValueError):
+        raise FileError(f"{path} is damaged: remove it, and compute it again") from None

@@ -1,17 +1,26 @@
 """Score new images with a saved head, and the backbone that it was trained on."""
 
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
+from flower_secure.files import check_format
+from flower_secure.simulations.app.settings.declared import MOST_IMAGE_SIDE
+from flower_secure.simulations.images.backbone import Backbone, BackboneOf01, fetch_backbone
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.head import Head
-from flower_secure.simulations.models.problem import IMAGES_KEY, Weights, require_fit
+from flower_secure.simulations.models.problem import IMAGES_FORMAT, IMAGES_KEY, Weights, require_fit
+
+
+class _Described(BaseModel, strict=True):
+    format: int = 1
+    backbone: str
+    side: Annotated[int, Field(ge=1, le=MOST_IMAGE_SIDE)] | None
+    classes: Annotated[list[str], Field(min_length=2)]
 
 
 def score_images(
@@ -26,13 +35,14 @@ def score_images(
     if name is None:
         raise SettingError("backbone", None, f"given: the one that {saved} was trained on")
     try:
-        described = json.loads(metadata[IMAGES_KEY])
-        digest, side, classes = (described[key] for key in ("backbone", "side", "classes"))
-    except (ValueError, LookupError, TypeError):
+        described = _Described.model_validate_json(metadata[IMAGES_KEY])
+    except ValidationError:
         raise FileError(f"{saved} is damaged: it does not describe its backbone") from None
-    images = read_images(data, labelled=False)
-    backbone = Backbone(fetch_backbone(name, show), side)
-    if backbone.digest != digest:
+    check_format(saved, "model for images", described.format, IMAGES_FORMAT)
+    is_of_0_1, classes = described.format == 1, described.classes
+    images = read_images(data, labelled=False, as_in_0_1=is_of_0_1)
+    backbone = (BackboneOf01 if is_of_0_1 else Backbone)(fetch_backbone(name, show), described.side)
+    if backbone.digest != described.backbone:
         raise SettingError("backbone", name, f"the one that {saved} was trained on")
     head = Head.for_classes(backbone.width, len(classes))
     require_fit(saved, weights, head)

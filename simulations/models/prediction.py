@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from scipy.special import expit, log_softmax
 
 from flower_secure.analyses.prediction.model import FORMAT as STUDY_FORMAT
 from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.errors import FileError, SettingError
-from flower_secure.files import check_format
+from flower_secure.files import read_tensors
 from flower_secure.simulations.app.settings import MODELS
 from flower_secure.simulations.models.problem import (
     IMAGES_KEY,
@@ -40,20 +39,7 @@ _BLANK = "no usable feature"
 
 
 def _open(path: Path) -> tuple[dict[str, str], Weights]:
-    try:
-        path.open("rb").close()  # safetensors would call every fault a missing file.
-    except OSError as error:
-        raise FileError(f"{path} cannot be read as a safetensors file: {error.strerror}") from None
-    try:
-        with safe_open(path, "numpy") as saved:
-            metadata, names = saved.metadata() or {}, saved.keys()
-            weights = {name: saved.get_tensor(name) for name in names}
-    except (OSError, SafetensorError, TypeError):
-        raise FileError(f"{path} cannot be read as a safetensors file") from None
-    written = metadata.get(MODEL_FORMAT_KEY, "")
-    version = int(written) if written.isdecimal() else None
-    check_format(path, "model file", version, STUDY_FORMAT)
-    return metadata, weights
+    return read_tensors(path, "model file", STUDY_FORMAT)
 
 
 def load_model(path: Path, factory: str | None = None) -> tuple[Logits, Schema]:
@@ -95,7 +81,7 @@ def score_file(
         more = _copy(sheet, copied, sheet.rows) if sheet else []
         captions, logits, classes = score_images(saved, metadata, weights, data, backbone, show)
         columns: Columns = [("image", list(map(as_text, captions))), *more]
-        return _as_csv([*columns, *_scores(logits, classes, withheld)]), notes
+        return _as_csv([*columns, *_scores(saved, logits, classes, withheld)]), notes
     if backbone is not None:
         raise SettingError("backbone", backbone, f"left out, since {saved} was trained on none")
     logits_of, schema = load_model(saved, factory)
@@ -105,7 +91,7 @@ def score_file(
     if copied:
         sheet = read_sheet(data, [column.name for column in schema.columns], schema.encoding)
         columns += _copy(sheet, copied, table.rows)
-    columns += _scores(logits_of(table), schema.classes, withheld)
+    columns += _scores(saved, logits_of(table), schema.classes, withheld)
     if (blank := table.is_blank()).any():
         columns.append(("flag", np.where(blank, _BLANK, "").tolist()))
         place = f"row {table.rows[blank.argmax()]} and {blank.sum() - 1:,} more"
@@ -120,9 +106,12 @@ def _copy(sheet: Sheet, names: Sequence[str], rows: NDArray[np.intp]) -> Columns
     return [(name, [*map(as_text, sheet.column(name).take(places).by_row())]) for name in names]
 
 
-def _scores(logits: NDArray[Any], classes: Sequence[str], withheld: Sequence[str]) -> Columns:
+def _scores(
+    saved: Path, logits: NDArray[Any], classes: Sequence[str], withheld: Sequence[str]
+) -> Columns:
     """A withheld risk gives way to a score on a scale of logs, which nobody takes for a chance."""
-    logits = logits.astype(np.float64)
+    if not np.isfinite(logits := logits.astype(np.float64)).all():
+        raise FileError(f"{saved} gives scores that are not numbers: train it again")
     if logits.shape[1] == 1:
         name, values = ("ranking", logits) if withheld else ("risk", expit(logits))
         return [(name, values[:, 0].round(6).tolist())]

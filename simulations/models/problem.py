@@ -24,8 +24,8 @@ MODEL_FORMAT_KEY = "flower-secure-format"
 SCHEMA_KEY, MODEL_KEY, ENCODING_KEY = "schema", "model", "encoding-digest"
 # The places of the classes whose risks are withheld, joined by commas, and a sentence on why.
 WITHHELD_KEY, WITHHELD_NOTE_KEY = "withheld-risks", "withheld-note"
-# The metadata of a head for images.
-IMAGES_KEY = "images"
+# The metadata of a head for images, and the version of how those become features.
+IMAGES_KEY, IMAGES_FORMAT = "images", 2
 NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."
 # A note for every problem on the user's files.
 NOT_COVERED = "ε covers the model. It does not cover the scores, the report or the logs."

@@ -41,6 +41,7 @@ def load(settings: Settings) -> Problem:
 
 def pixels(images: Images, side: int = SIDE) -> NDArray[np.float32]:
     """Give the shape (rows, channels, side, side), and values from −1 to 1."""
+    images.check()
     resized = np.empty((len(images), images.channels, side, side), np.float32)
     for at in range(len(images)):
         planes = torch.from_numpy(images.picture(at)).permute(2, 0, 1)

@@ -11,7 +11,12 @@ from flower_secure.simulations.app.settings import Settings, split_values
 from flower_secure.simulations.images.backbone import Backbone
 from flower_secure.simulations.images.stored import features_of
 from flower_secure.simulations.models.head import Head, head_recipe
-from flower_secure.simulations.models.problem import ENCODING_KEY, IMAGES_KEY, Problem
+from flower_secure.simulations.models.problem import (
+    ENCODING_KEY,
+    IMAGES_FORMAT,
+    IMAGES_KEY,
+    Problem,
+)
 from flower_secure.simulations.scenarios.own_images import ImageSites
 from flower_secure.tables.patients import NOBODY
 
@@ -52,7 +57,7 @@ def _without_rows(
         classes=classes,
         notes=[*risk, PUBLIC_BACKBONE],
         metadata={
-            IMAGES_KEY: json.dumps(described),
+            IMAGES_KEY: json.dumps({"format": IMAGES_FORMAT, **described}),
             ENCODING_KEY: encoding_digest(backbone, classes),
         },
     )

@@ -3,6 +3,7 @@
 Never write the sample again.
 """
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -54,3 +55,16 @@ def test_a_model_whose_risks_are_withheld_gives_its_log_odds_and_no_risk():
     assert header == "row,ranking"
     assert float(first.split(",")[1]) == pytest.approx(-1.38921, abs=1e-4)  # A risk of 0.199534.
     assert notes[0].startswith("The risks are withheld")
+
+
+@pytest.mark.parametrize(
+    ("version", "dtype", "cause"),
+    [("2", "F8_E4M3", "a type that NumPy lacks"), ("9" * 5000, "U8", "no format version")],
+    ids=["float8", "long version"],
+)
+def test_another_programs_file_is_refused(rows, tmp_path, version, dtype, cause):
+    tensor = {"dtype": dtype, "shape": [4], "data_offsets": [0, 4]}
+    header = json.dumps({"__metadata__": {"flower-secure-format": version}, "w": tensor}).encode()
+    (tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(FileError, match=cause):
+        score_file(tmp_path / "model", rows)

@@ -16,6 +16,7 @@ from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
 from flower_secure.simulations.images.collection import NAMING_PATIENTS
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.head import head_recipe
+from flower_secure.simulations.models.problem import IMAGES_FORMAT
 from flower_secure.simulations.scenarios.image_head import encoding_digest
 from flower_secure.tables.patients import Patients
 from flower_secure.trust.approval import Config
@@ -33,7 +34,8 @@ class ImageTraining(TrainingJob):
             raise SettingError("schema", plan.schema_file, "left out with a backbone")
         super().__init__(plan, plan_settings(plan, roster, {}), roster)
         self._beside, self._classes = path.parent, split_values(self.settings.classes)
-        self.terms = self._terms(self.settings, "images")
+        # Neither an approval nor a checkpoint may carry over to features that are made otherwise.
+        self.terms = self._terms(self.settings, f"images {IMAGES_FORMAT}")
         self._backbone: Backbone | None = None
 
     def use_backbone(self, folder: Path | None) -> None:

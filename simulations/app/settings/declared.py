@@ -40,6 +40,7 @@ _MODEL = Limits(
     f"{', '.join(MODELS)} or package.module:factory",
     pattern=rf"^({'|'.join(MODELS)}|\w[\w.]*:\w[\w.]*)$",
 )
+MOST_IMAGE_SIDE = 2048
 _DELTA = Limits(float, "a number above 0 and below 1", gt=0, lt=1)
 _DROPOUT = Limits(float, "a share, from 0 to under 0.5", ge=0, lt=0.5)
 
@@ -101,8 +102,8 @@ class Declared:
     )
     image_side: int | None = setting(
         None,
-        whole(32, 2048),
-        "Pixels to which a backbone's images are resized.",
+        whole(32, MOST_IMAGE_SIDE),
+        "Resize each whole image to a square of so many pixels, and crop nothing.",
         metavar="N",
         shown="the backbone's own",
     )

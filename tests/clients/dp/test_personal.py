@@ -66,7 +66,7 @@ def test_dp_refuses_a_head_that_was_trained_without_it(new_context, tmp_path):
     with pytest.raises(Refusal, match="trained without DP"):
         client(context).fit(shared, {})
     path.write_bytes(path.read_bytes()[:-3])
-    with pytest.raises(FileError, match="not a whole personal head"):
+    with pytest.raises(FileError, match="cannot be read as a safetensors file"):
         client(context).fit(shared, {})
 
 

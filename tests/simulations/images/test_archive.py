@@ -1,3 +1,4 @@
+import zipfile
 from collections import Counter
 
 import numpy as np
@@ -119,3 +120,21 @@ def test_one_class_is_refused(tmp_path):
     paths = [write(tmp_path / f"{seed}.npz", seed, labels=np.ones(ROWS)) for seed in range(2)]
     with pytest.raises(FileError, match="two classes"):
         task_of(*paths)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "problem"),
+    [
+        ((10**30, 2, 2), 200, "shorter than its shape"),
+        ((1, 20_000, 20_000), 2**30, "over 100,000,000 pixels"),
+        ((2**20, 256, 256), 2**37, "over 17,179,869,184 bytes when unpacked"),
+    ],
+)
+def test_a_size_is_refused_from_the_headers(tmp_path, shape, size, problem):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        with archive.open("images.npy", "w") as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+        archive.getinfo("images.npy").file_size = size
+    with pytest.raises(FileError, match=problem):
+        read_images(tmp_path / "a.npz", labelled=False)
