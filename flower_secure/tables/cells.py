@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache
 
@@ -55,11 +55,13 @@ def is_number(text: str) -> bool:
 class Cells:
     """A column's distinct texts, and for each row the index of its own.
 
-    Most columns repeat a few texts, so each is stored and interpreted once.
+    Most columns repeat a few texts, so each is stored and interpreted once. `typed` marks the
+    texts that the file holds as numbers or dates, which no decimal mark or layout applies to.
     """
 
     texts: pa.StringArray
     codes: NDArray[np.int32]
+    typed: NDArray[np.bool_] = field(default_factory=lambda: np.array(False))
 
     @classmethod
     def of(cls, column: pa.Array | Iterable[str]) -> "Cells":
@@ -91,7 +93,8 @@ class Cells:
 
     def take(self, rows: NDArray[np.intp]) -> "Cells":
         codes, used = pd.factorize(self.codes[rows])
-        return Cells(self.texts.take(used), codes.astype(np.int32))
+        typed = self.typed[used] if self.typed.ndim else self.typed
+        return Cells(self.texts.take(used), codes.astype(np.int32), typed)
 
     def by_row(self) -> list[str]:
         return [self.listed[code] for code in self.codes.tolist()]

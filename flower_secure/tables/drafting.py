@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_distinct
 from flower_secure.tables import identifiers
-from flower_secure.tables.cells import MISSING_MARKS, Cells, name_key, value_key
+from flower_secure.tables.cells import Cells, name_key, value_key
 from flower_secure.tables.draft_columns import (
     COMMON,
     MISSING_KEYS,
@@ -30,13 +30,13 @@ from flower_secure.tables.draft_columns import (
     unused,
     without,
 )
+from flower_secure.tables.draft_layout import first_values, guess_decimal, guess_sheet
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.merging import merge_rows
-from flower_secure.tables.numbers import CENSORED, NumberReader, limits_of, parse
+from flower_secure.tables.numbers import CENSORED, limits_of, numbers_of, parse
 from flower_secure.tables.outcomes import GIVES_AWAY, Giveaways
-from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import build_schema
-from flower_secure.tables.sheet import Sheet, read_sheet
+from flower_secure.tables.sheet import Sheet
 from flower_secure.tables.values import read_patients
 
 # REDCap's columns that say which of a patient's rows this is.
@@ -90,15 +90,14 @@ def draft_schema(
         elif one_row_a_patient and key.removeprefix("redcap ") in _OF_A_ROW:
             settled[each] = unused("Differs among a patient's rows, which are merged.")
     patients = None
+    ticks = [each for each in spelled.values() if one_row_a_patient and "___" in each]
     if name := roles["patient_column"]:
-        as_text = any(sheet.column(name).merged_codes().any() for sheet in sheets)
-        settled[name] = unused("Keeps a patient's rows together.")
-        settled[name] |= {"tier": "identifier", "as_text": as_text}
-        ids = [read_patients(sheet, name, MISSING_MARKS, as_text) for sheet in sheets]
+        settled[name] = unused("Keeps a patient's rows together.") | {"tier": "identifier"}
+        # Whether similar ids are one patient is not for a draft to say: reading stops at them.
+        as_written = Column(name=name, type="unused", similar="different")
+        ids = [read_patients(sheet, as_written, MISSING_KEYS) for sheet in sheets]
         if one_row_a_patient:
-            merged = [each for each in spelled.values() if each not in settled]
-            pairs = zip(sheets, ids, strict=True)
-            sheets = [merge_rows(*pair, merged, MISSING_MARKS, label) for pair in pairs]
+            sheets = [first_values(*pair, ticks) for pair in zip(sheets, ids, strict=True)]
         else:
             patients = pd.factorize(np.concatenate(ids))[0]
     if name := roles["site_column"]:
@@ -108,13 +107,17 @@ def draft_schema(
         settled[name], positive = _draft_label(drafter, name, positive)
     types = {spelled[name_key(name)]: kind for name, kind in (wanted or {}).items()}
     described = settled | drafter.describe([n for n in spelled.values() if n not in settled], types)
+    for name in ticks:
+        # REDCap exports a checkbox, `illness___1`, as 0 wherever its form was not filled in.
+        if described[name].get("categories") == ["0", "1"]:
+            described[name] |= {"merge": "max", "note": "Ticked if it is in any of the rows."}
     fields = {
         "drafted": True,
         "positive": positive,
         "one_row_a_patient": one_row_a_patient,
         "header": all(sheet.has_header for sheet in sheets),
         "encoding": encoding,
-        "decimal": decimal,
+        "decimal": drafter.decimal,
         "columns": [{"name": name} | described[name] for name in spelled.values()],
     }
     return build_schema(fields | roles, files[0])
@@ -143,7 +146,7 @@ class Drafter:
     def __init__(
         self, sheets: Sequence[Sheet], patients: NDArray[np.intp] | None, decimal: str | None
     ) -> None:
-        self.sheets, self.patients, self._decimal = sheets, patients, decimal
+        self.sheets, self.patients, self.decimal = sheets, patients, decimal
         self.files = ", ".join(str(sheet.path) for sheet in sheets)
         self.giveaways: Giveaways | None = None
 
@@ -151,10 +154,11 @@ class Drafter:
         """Give each column's keys. `wanted` has the types that a study needs."""
         described = {name: self._classify(name, wanted.get(name)) for name in names}
         numbers = [name for name, keys in described.items() if keys["type"] == "number"]
-        readers = [(sheet, NumberReader(sheet, numbers, self._decimal)) for sheet in self.sheets]
+        self.decimal = self.decimal or guess_decimal(self.sheets, numbers)
         for name in numbers:
             rule = described[name].get("censored")
-            values = np.concatenate([r.read(name, rule)[s.column(name).codes] for s, r in readers])
+            columns = (sheet.column(name) for sheet in self.sheets)
+            values = np.concatenate([numbers_of(c, self.decimal, rule)[c.codes] for c in columns])
             keys = describe_number(values, name in wanted)
             described[name] = described[name] | keys if keys["type"] == "number" else keys
             if self.giveaways and keys["type"] == "number" and self.giveaways.by_number(values):
@@ -261,7 +265,7 @@ def _read_sheets(
         raise SettingError("data", [], "one file or more")
     sheets: list[Sheet] = []
     for path in files:
-        sheet = read_sheet(path, [*given, *names], encoding)
+        sheet = guess_sheet(path, [*given, *names], encoding)
         if names and not sheet.has_header:
             if len(names) != len(sheet.names):
                 raise FileError(

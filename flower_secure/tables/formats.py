@@ -5,8 +5,9 @@ import gzip
 import io
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -16,11 +17,19 @@ import pyarrow as pa
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables import limits, packages
 from flower_secure.tables.cells import Cells
-from flower_secure.tables.grid import Grid, typed_cells
+from flower_secure.tables.grid import TOP_ROWS, Grid, find_header, typed_cells
 
+# Commas lose a tie with tabs and semicolons, since they may be decimal marks.
 _SEPARATORS = "\t;,|"
-_SAMPLE_LINES, _CELLS_AT_ONCE = 200, 1 << 16
+_SAMPLE_LINES, _CELLS_AT_ONCE = 5 * TOP_ROWS, 1 << 16
 _FORMATS = "CSV, TSV, xlsx, Parquet, or a file of SAS, Stata or SPSS"
+_DAMAGED = (
+    *(ArithmeticError, EOFError, LookupError, SyntaxError, TypeError, ValueError),
+    *(zipfile.BadZipFile, zlib.error),
+)
+
+Chooser = Callable[[Mapping[str, list[list[str]]]], str]
+"""Chooses a separator, given the first rows as each of them would cut them."""
 
 
 def check_encoding(encoding: str) -> str:
@@ -32,8 +41,13 @@ def check_encoding(encoding: str) -> str:
     return encoding
 
 
-def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) -> Grid:
-    """Read a file in the format that its extension names. Any unknown one is text."""
+def read_grid(
+    path: Path, names: Collection[str], encoding: str | None = None, guess: Chooser | None = None
+) -> Grid:
+    """Read a file in the format that its extension names. Any unknown one is text.
+
+    The names tell a workbook's sheet and, unless a draft gives its `guess`, a text's separator.
+    """
     suffix = path.suffix.lower()
     check_encoding(encoding or "utf-8")
     try:
@@ -45,10 +59,12 @@ def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) 
         if suffix in (".xlsx", ".xlsm"):
             from flower_secure.tables.workbooks import read_workbook
 
-            return read_workbook(path, wanted)
+            return read_workbook(path, names)
         if suffix in packages.READERS:
             return packages.read_package(path, encoding)
-        return _read_parquet(path) if suffix in (".parquet", ".pq") else _read_text(path, encoding)
+        if suffix in (".parquet", ".pq"):
+            return _read_parquet(path)
+        return _read_text(path, encoding, guess or partial(_find_separator, path, names))
     except MemoryError:
         raise FileError(f"{path} cannot be read: there is not enough memory") from None
     except UnicodeError:
@@ -59,16 +75,17 @@ def read_grid(path: Path, wanted: Collection[str], encoding: str | None = None) 
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror or 'it is damaged'}") from None
     # The libraries' own messages may quote a cell.
-    except (EOFError, LookupError, SyntaxError, ValueError, zipfile.BadZipFile, zlib.error):
+    except _DAMAGED:
         raise FileError(f"{path} is damaged, or not what its extension says") from None
 
 
-def _read_text(path: Path, encoding: str | None) -> Grid:
+def _read_text(path: Path, encoding: str | None, choose: Chooser) -> Grid:
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         _check_unpacked_size(path, file)
         file.seek(0)
         text = io.TextIOWrapper(file, encoding=encoding or "utf-8-sig")
-        separator = _find_separator(list(islice(text, _SAMPLE_LINES)))
+        lines = list(islice(text, _SAMPLE_LINES))
+        separator = choose({each: list(_top_rows(lines, each)) for each in _SEPARATORS})
         text.seek(0)
         counted: list[int] = []
         cells = pa.concat_arrays(list(_read_fields(path, text, separator, counted)))
@@ -88,21 +105,26 @@ def _check_unpacked_size(path: Path, file: io.BufferedIOBase) -> None:
         limits.check(path, lines, limits.ROWS, "rows")
 
 
-def _find_separator(lines: list[str]) -> str:
-    """Choose the one that cuts the most lines into the same number of fields.
+def _top_rows(lines: list[str], separator: str) -> Iterator[list[str]]:
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):
+        yield from islice(filter(any, rows), TOP_ROWS)
 
-    Commas lose a tie with tabs and semicolons, since they may be decimal marks.
-    """
 
-    def agreeing_lines(separator: str) -> int:
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        try:
-            return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
-        except csv.Error:
-            return 0
-
-    best = max(_SEPARATORS, key=agreeing_lines)
-    return best if agreeing_lines(best) else ","
+def _find_separator(path: Path, names: Collection[str], tops: Mapping[str, list[list[str]]]) -> str:
+    """Choose the one in the header. Without a header, two rows must agree, so that none decides."""
+    headers = {each: find_header(top, names) for each, top in tops.items()}
+    best = max(headers, key=lambda each: (headers[each][0], -headers[each][1]))
+    if headers[best][0]:
+        return best
+    fitting = (
+        [each for each, top in tops.items() if top[at:] and len(top[at]) >= max(len(names) - 1, 2)]
+        for at in (0, 1)
+    )
+    first, *others = {own[0] for own in fitting if own} or {best}
+    if others:
+        raise FileError(f"{path} has no header, and its first two rows have different separators")
+    return first
 
 
 def _read_fields(
@@ -142,11 +164,7 @@ def _read_parquet(path: Path) -> Grid:
     fields = [field for field in pq.read_schema(path) if not field.name.startswith("__index_")]
     names = [field.name for field in fields if not pa.types.is_nested(field.type)]
     # As dictionaries, so that one long text in a million rows is held once.
-    with pq.ParquetFile(path, read_dictionary=names) as file:
+    # In nanoseconds, the default, a year after 2262 would wrap around.
+    with pq.ParquetFile(path, read_dictionary=names, coerce_int96_timestamp_unit="us") as file:
         columns = [typed_cells(file.read([name]).column(0)) for name in names]
-    notes = [
-        f"{path}, column {field.name!r}: lists and records are not read"
-        for field in fields
-        if field.name not in names
-    ]
-    return Grid(columns, names=names, notes=tuple(notes))
+    return Grid(columns, names)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from flower_secure.errors import FileError
 
-ROWS = 5_000_000
+ROWS = 20_000_000
 COLUMNS = 5_000
 CELLS = 200_000_000
 BYTES = 2**30

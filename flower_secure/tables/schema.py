@@ -16,6 +16,8 @@ OTHER = "(other)"
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Tier = Literal["identifier", "sensitive", "public"]
+# A key that came after the first release enters a digest only if it is set.
+_LATER = Field(exclude_if=lambda value: not value)
 
 _KEYS_OF_TYPE = {
     "number": ("range", "centre", "spread", "missing_share", "censored"),
@@ -54,6 +56,8 @@ class Column(_Fields):
     other: bool = False
     shares: tuple[Share, ...] = ()
     missing: tuple[str, ...] = ()
+    similar: Annotated[Literal["same", "different"] | None, _LATER] = None
+    merge: Annotated[Literal["first", "last", "min", "max"] | None, _LATER] = None
     note: str = ""
 
     @property
@@ -81,6 +85,8 @@ class Column(_Fields):
     def _check(self) -> Self:
         if not self.is_read:
             return self
+        if self.similar == "different":
+            raise ValueError('similar = "different" is for ids: give a category as_text = true')
         for kind, keys in _KEYS_OF_TYPE.items():
             for key in keys:
                 if kind != self.type and getattr(self, key) != Column.model_fields[key].default:
@@ -109,9 +115,12 @@ class Schema(_Fields):
     positive: tuple[str, ...] = ()
     patient_column: str | None = None
     patient_ids: Literal["shared", "local"] = "shared"
+    at_several_sites: Annotated[Literal["first"] | None, _LATER] = None
     one_row_a_patient: bool = False
     site_column: str | None = None
     header: bool = True
+    read_hidden_rows: Annotated[bool, _LATER] = False
+    fill_merged_cells: Annotated[bool, _LATER] = False
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     decimal: Literal[".", ","] | None = None

@@ -1,7 +1,7 @@
 """Find the table in a grid: its header, and the rows that hold patients."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import Cells, is_number, name_key
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import TOP_ROWS, Grid
+from flower_secure.tables.grid import TOP_ROWS, Grid, find_header, is_comment
 
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 
@@ -66,92 +66,94 @@ class Sheet:
             self.notes.append(f"{self.place(name, marked)}: {what}")
 
 
-def read_sheet(path: Path, expected: Collection[str] = (), encoding: str | None = None) -> Sheet:
-    """Read a file whose header, if it has one, may hold the expected names.
+def read_sheet(path: Path, names: Sequence[str], encoding: str | None = None) -> Sheet:
+    """Read a file whose header has some of these names."""
+    return sheet_of(read_grid(path, names, encoding), path, names, names)
 
-    Columns without a name are called `column_1`, `column_2` and so on.
+
+def sheet_of(
+    grid: Grid,
+    path: Path,
+    names: Sequence[str],
+    needed: Collection[str],
+    *,
+    by_position: Collection[Sequence[str]] = (),
+    settled: Collection[str] = (),
+) -> Sheet:
+    """Find the header by its names, so that no patient's row has a say. Errors name `path`.
+
+    `needed` are the columns that will be read, and any of the grid's doubts about them is an error
+    unless it is `settled`. A file without a header has one of the lists of names in `by_position`.
     """
-    return sheet_of(read_grid(path, header_keys(expected), encoding), path, expected)
-
-
-def header_keys(names: Collection[str]) -> set[str]:
-    """A name that is a number could match a patient's row, so no header is found by it."""
-    return {name_key(name) for name in names if not is_number(name)}
-
-
-def sheet_of(grid: Grid, path: Path, expected: Collection[str] = ()) -> Sheet:
-    """Do as `read_sheet` does, with a grid from anywhere. Errors name `path`."""
-    wanted = header_keys(expected)
-    filled = _filled_rows(grid)
-    if not len(filled):
-        raise FileError(f"{path} has no rows")
-    notes = list(grid.notes)
-    header, body = grid.names, filled
+    filled, header, start = grid.filled_rows(), grid.names, 0
+    if header is None and len(filled):
+        top = grid.texts(filled[:TOP_ROWS])
+        count, start = find_header(top, names)
+        if by_position and (2 * count <= len(names) or not all(map(is_comment, top[:start]))):
+            start = 0
+        elif count:
+            header = top[start]
+        else:
+            advice = "add one, or put header = false in the schema"
+            problem = f"it is not a header with the columns that are expected: {advice}"
+            raise FileError(f"{path}, row {filled[0] + 1}: {problem}")
+        for at, row in enumerate(top[:start]):
+            _check_title(f"{path}, row {filled[at] + 1}", row, top[start], needed)
+    sheet = cut_sheet(grid, path, filled[start:], header)
     if header is None:
-        top = _texts(grid, filled[:TOP_ROWS])
-        start, has_header = _find_start(top, wanted)
-        header = top[start] if has_header else None
-        body = filled[start + has_header :]
-        if start:
-            notes.append(f"{path}: what stands above row {filled[start] + 1} is taken for a title")
-        _check_widths(path, grid, filled[start:])
+        sheet = replace(sheet, names=(header := _names_by_position(sheet, by_position)))
+    keys = {*map(name_key, needed)}
+    for (problem, at), rows in grid.doubts.items():
+        if problem not in settled and at < len(header) and name_key(header[at]) in keys:
+            sheet.refuse(header[at], np.isin(sheet.rows - 1, rows), problem)
+    return sheet
+
+
+def cut_sheet(grid: Grid, path: Path, rows: NDArray[np.intp], header: list[str] | None) -> Sheet:
+    """Take these rows, of which the first is the header unless the grid has its names apart.
+
+    A column without a name is called by its place: `column_1`, `column_2` and so on.
+    """
+    if not len(rows):
+        raise FileError(f"{path} has no rows")
+    _check_widths(path, grid, rows)
+    body = rows[header is not None and grid.names is None :]
     if not len(body):
         raise FileError(f"{path} has no rows below its header")
-    names = list(header or [""] * len(grid.columns))
     columns = [column.take(body) for column in grid.columns]
     _refuse_totals(path, columns, body[-1] + 1)
-    if header:
-        used = [i for i, name in enumerate(names) if name or columns[i].filled().any()]
-        names, columns = [names[i] for i in used], [columns[i] for i in used]
-    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    given = header or [""] * len(columns)
+    used = [at for at, name in enumerate(given) if name or not header or columns[at].filled().any()]
+    names, columns = [given[at] or f"column_{at + 1}" for at in used], [columns[at] for at in used]
     labels = {name_key(name): words for name, words in grid.labels.items()}
-    return Sheet(path, names, columns, body + 1, header is not None, grid.separator, notes, labels)
+    return Sheet(path, names, columns, body + 1, header is not None, grid.separator, [], labels)
 
 
-def _filled_rows(grid: Grid) -> NDArray[np.intp]:
-    filled = np.zeros(len(grid.columns[0].codes) if grid.columns else 0, bool)
-    for column in grid.columns:
-        if (filled := filled | column.filled()).all():
-            break
-    return np.flatnonzero(filled)
+def _check_title(place: str, row: list[str], header: list[str], needed: Collection[str]) -> None:
+    """What stands above the header is skipped, so it must be neither a patient nor a header."""
+    if is_comment(row):
+        return
+    is_header = find_header([row], needed)[0] >= max(find_header([header], needed)[0], 1)
+    is_wide = 2 * sum(map(bool, row)) > max(sum(map(bool, header)), 4)
+    if is_header or (is_wide and any(map(is_number, row))):
+        raise FileError(
+            f"{place}: it looks like a {'header' if is_header else 'patient'}, and stands above "
+            "the header: move it, delete it, or begin it with #"
+        )
 
 
-def _texts(grid: Grid, rows: NDArray[np.intp]) -> list[list[str]]:
-    columns = [column.texts.take(column.codes[rows]).to_pylist() for column in grid.columns]
-    return [list(row) for row in zip(*columns, strict=True)]
-
-
-def _find_start(top: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
-    """Return the table's first row, and whether that is a header."""
-    sizes = [sum(map(bool, row)) for row in top]
-    words = ((text for text in row if not is_number(text)) for row in top if wanted)
-    matches = [len(wanted.intersection(map(name_key, row))) for row in words]
-    if any(matches):
-        return max(range(len(top)), key=lambda row: (matches[row], sizes[row])), True
-    wide = [row for row, size in enumerate(sizes) if 2 * size > max(sizes)]
-    if not _looks_like_names(top[wide[0]], top[wide[0] + 1 :]):
-        # Sparse first rows are patients too, unless they hold nothing but words.
-        sparse = [row for row in range(wide[0]) if sizes[row] > 1 and _numbers(top[row])]
-        return min([*sparse, wide[0]]), False
-    start = wide[0]
-    # Export details and group names have fewer distinct cells than the header below them.
-    for row in wide[1:]:
-        if _numbers(top[row]) or not _looks_like_names(top[row], top[row + 1 :]):
-            break
-        if len(set(top[row][1:]) - {""}) > len(set(top[start][1:]) - {""}):
-            start = row
-    return start, True
-
-
-def _numbers(row: Sequence[str]) -> int:
-    return sum(map(is_number, row))
-
-
-def _looks_like_names(row: list[str], below: list[list[str]]) -> bool:
-    """Names are words, and do not come again in their own column."""
-    others = [other for other in below if other != row]
-    repeats = any(text and text == other[i] for other in others for i, text in enumerate(row))
-    return not repeats and 3 * _numbers(row) < sum(map(bool, row))
+def _names_by_position(sheet: Sheet, choices: Collection[Sequence[str]]) -> list[str]:
+    place, width = f"{sheet.path}, row {sheet.rows[0]}", len(sheet.columns)
+    filled = [column.filled() for column in sheet.columns]
+    if width > 2 and sum(each[0] for each in filled) == 1:
+        raise FileError(f"{place}: it seems to be a title, and there is no header: delete it")
+    names = next((each for each in choices if len(each) <= width), None)
+    if names is None or any(each.any() for each in filled[len(names) :]):
+        expected = max(map(len, choices))
+        raise FileError(
+            f"{place}: it has {width} columns and no header, and the schema has {expected}"
+        )
+    return list(names)
 
 
 def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:

@@ -21,9 +21,8 @@ from flower_secure.tables.patients import Patients, hold_out_by_lot
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table, read_table
 
-# Up to so many sites, or patients at two sites, are too few to point to a wrong schema.
+# Up to so many sites are too few to point to a wrong schema.
 _FEW = 10
-_IF_LOCAL = 'if each site numbers its own patients, put patient_ids = "local" in the schema'
 
 
 def read_sites(files: Sequence[Path], schema: Schema) -> list[Table]:
@@ -120,14 +119,13 @@ def _keep_at_first_site(sites: list[Table]) -> list[Table]:
                 f"{site.path}, row {site.rows[again.argmax()]}, "
                 f"column {site.schema.patient_column!r}"
             )
-            twice = len(pd.unique(site.patients[again]))
-            if twice > max(site.count_patients() / 2, _FEW):
+            if site.schema.at_several_sites is None:
                 raise FileError(
-                    f"{place}: most of this site's patients are at another site too: {_IF_LOCAL}"
+                    f"{place}: the patient is at another site too ({again.sum():,} rows). If each "
+                    'site numbers its own patients, put patient_ids = "local" in the schema. To '
+                    'keep such a patient at the first site alone, put at_several_sites = "first"'
                 )
             note = f"{place}: the patient is at another site, so left out ({again.sum():,} rows)"
-            if twice > site.count_patients() / 2:
-                note += f": {_IF_LOCAL}"
             site = replace(site.take(np.flatnonzero(~again)), notes=(*site.notes, note))
         kept.append(site)
     return kept

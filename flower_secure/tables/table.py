@@ -13,12 +13,10 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import PACKAGE_MARKS, value_key
 from flower_secure.tables.dates import read_days
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import Grid
+from flower_secure.tables.grid import HIDDEN, MERGED, Grid
 from flower_secure.tables.identifiers import find_repeated_id
-from flower_secure.tables.merging import merge_rows
-from flower_secure.tables.numbers import NumberReader
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.sheet import Sheet, header_keys, sheet_of
+from flower_secure.tables.schema import Column, Schema
+from flower_secure.tables.sheet import Sheet, sheet_of
 from flower_secure.tables.values import MISSING as MISSING
 from flower_secure.tables.values import (
     find_labelled,
@@ -160,42 +158,58 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
 
 def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
     """`read_table`, or with `study` as that asks."""
-    grid = read_grid(path, header_keys([c.name for c in schema.columns]), schema.encoding)
+    grid = read_grid(path, [c.name for c in schema.columns], schema.encoding)
     return table_of(grid, path, schema, study, labelled)
 
 
 def table_of(
     grid: Grid, path: Path, schema: Schema, study: Reading | None = None, labelled: bool = True
 ) -> Table:
-    """Do as `read_columns` does, with a grid from anywhere. Errors name `path`."""
-    sheet = sheet_of(grid, path, [c.name for c in schema.columns])
-    sheet = _name_columns(sheet, schema, labelled)
+    """Do as `read_columns` does, with a grid from anywhere. Errors name `path`.
+
+    What a row becomes follows from the schema, the header and that row. Other rows can only bring
+    about an error, or under `one_row_a_patient` add to their own patient's row.
+    """
     dates = [] if study is None else [schema.column(name) for name in study.dates]
     columns = [c for c in schema.feature_columns if study is None or c.name in study.columns]
     columns = [column for column in columns if column not in dates]
     label = schema.label if labelled else None
     columns += [schema.label_column] if label else []
-    if schema.one_row_a_patient:
-        names = [c.name for c in (*columns, *dates)] + [schema.site_column or ""]
-        sheet = merge_rows(sheet, _patients(sheet, schema), names, schema.missing, label)
-    reader = NumberReader(sheet, [c.name for c in columns if c.type == "number"], schema.decimal)
-    numbers, codes, usual = {}, {}, {"", *PACKAGE_MARKS, *map(value_key, schema.missing)}
+    patient = schema.patient_column if labelled or schema.one_row_a_patient else None
+    site = schema.site_column if labelled else None
+    needed = [c.name for c in (*columns, *dates)] + [name for name in (patient, site) if name]
+    sheet = sheet_for(grid, path, schema, needed, labelled)
+    usual = {"", *PACKAGE_MARKS, *map(value_key, schema.missing)}
+
+    def marks(column: Column) -> set[str]:
+        return usual | set(map(column.key, column.missing))
+
+    numbers, codes = {}, {}
     for column in [*columns, *dates]:
-        marks = usual | set(map(column.key, column.missing))
         if study is not None and column in dates:
             layout = study.date_layout or schema.date_format
-            numbers[column.name] = read_days(sheet, column.name, marks, layout)
+            numbers[column.name] = read_days(sheet, column.name, marks(column), layout)
         elif column.type == "number":
-            numbers[column.name] = read_numbers(sheet, column, marks, reader, clip=study is None)
+            values = read_numbers(sheet, column, marks(column), schema.decimal, clip=study is None)
+            numbers[column.name] = values
         else:
-            codes[column.name] = read_codes(sheet, column, marks)
+            codes[column.name] = read_codes(sheet, column, marks(column))
     patients, sites, repeated = np.arange(len(sheet.rows), dtype=np.uint64), None, None
-    if labelled and schema.patient_column:
-        patients = _patients(sheet, schema)
+    if patient:
+        patients = read_patients(sheet, schema.column(patient), marks(schema.column(patient)))
     elif labelled:
-        repeated = find_repeated_id(sheet, schema.missing, schema.site_column)
-    if labelled and schema.site_column:
-        sites = read_site_names(sheet, schema.site_column, schema.missing)
+        repeated = find_repeated_id(sheet, schema.missing, site)
+    if site:
+        sites = read_site_names(sheet, schema.column(site), marks(schema.column(site)))
+        codes[site] = sites.codes.astype(np.int32)
+    if schema.one_row_a_patient:
+        merged = _merge_rows(sheet, schema, patients, numbers | codes)
+        numbers, codes = ({name: merged[name] for name in each} for each in (numbers, codes))
+        firsts = ~pd.Series(patients).duplicated().to_numpy()
+        sheet, patients = replace(sheet, rows=sheet.rows[firsts]), patients[firsts]
+    if site and sites is not None:
+        sites = pd.Categorical.from_codes(codes.pop(site), sites.categories)
+        sheet.refuse(site, sites.isna(), "the site is missing: fill it in, or remove the row")
     is_kept = np.ones(len(sheet.rows), dtype=bool)
     if label:
         is_kept = find_labelled(sheet, schema, codes[schema.label_column.name])
@@ -208,9 +222,41 @@ def table_of(
     return table if is_kept.all() else table.take(np.flatnonzero(is_kept))
 
 
-def _patients(sheet: Sheet, schema: Schema) -> NDArray[np.uint64]:
-    column = schema.column(str(schema.patient_column))
-    return read_patients(sheet, column.name, schema.missing, column.as_text)
+def sheet_for(
+    grid: Grid, path: Path, schema: Schema, needed: Collection[str], labelled: bool = True
+) -> Sheet:
+    """Lay a grid out as the schema says. Without a header, its columns are in that order."""
+    names = [column.name for column in schema.columns]
+    orders = [] if schema.header else [names]
+    if orders and schema.label and not labelled:
+        orders.append([name for name in names if name != schema.label_column.name])
+    settled = [HIDDEN] * schema.read_hidden_rows + [MERGED] * schema.fill_merged_cells
+    return sheet_of(grid, path, names, needed, by_position=orders, settled=settled)
+
+
+def _merge_rows(
+    sheet: Sheet, schema: Schema, patients: NDArray[np.uint64], read: Mapping[str, NDArray[Any]]
+) -> dict[str, NDArray[Any]]:
+    """Give each patient's one value in each column, as for REDCap's row for each event or form."""
+    owners, merged, conflicts = pd.factorize(patients)[0], {}, {}
+    for name, values in read.items():
+        is_code, rule = values.dtype.kind == "i", schema.column(name).merge
+        given = np.where(values == MISSING, np.nan, values) if is_code else values
+        kept = pd.Series(given).groupby(owners).agg(rule or "first").to_numpy()
+        if rule is None and (differs := ~np.isnan(given) & (given != kept[owners])).any():
+            conflicts[name] = differs
+        merged[name] = np.nan_to_num(kept, nan=MISSING).astype(np.int32) if is_code else kept
+    for name, differs in conflicts.items():
+        others = ", ".join(repr(other) for other in conflicts if other != name)
+        sheet.refuse(
+            name,
+            differs,
+            "the patient has another value in an earlier row: correct it, or say which counts "
+            'with merge = "first", "last", "min" or "max" for this column in the schema'
+            + f". So it is with {others}"
+            * bool(others),
+        )
+    return merged
 
 
 def _refuse_if_alike(
@@ -226,24 +272,3 @@ def _refuse_if_alike(
                 "put one_row_a_patient = true in the schema (--one-row-a-patient)"
             )
         raise FileError(f"{sheet.path}: all rows with a label have the same features: {advice}")
-
-
-def _name_columns(sheet: Sheet, schema: Schema, labelled: bool) -> Sheet:
-    """Without a header, the columns are the schema's, in its order."""
-    if sheet.has_header:
-        return sheet
-    if schema.header:
-        raise FileError(
-            f"{sheet.path}, row {sheet.rows[0]}: it is not a header with the schema's columns: "
-            "add one, or put header = false in the schema"
-        )
-    names = [column.name for column in schema.columns]
-    if not labelled and schema.label and len(sheet.columns) == len(names) - 1:
-        names.remove(schema.label_column.name)
-    surplus = sheet.columns[len(names) :]
-    if len(sheet.columns) < len(names) or any(column.filled().any() for column in surplus):
-        raise FileError(
-            f"{sheet.path}, row {sheet.rows[0]}: it has {len(sheet.columns)} columns and no "
-            f"header, and the schema has {len(names)}"
-        )
-    return replace(sheet, names=names)

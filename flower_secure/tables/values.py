@@ -2,24 +2,28 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key, value_key
-from flower_secure.tables.numbers import CENSORED, NumberReader
+from flower_secure.tables.numbers import CENSORED, in_doubt, numbers_of
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet
 
 MISSING = -1
 # So many values outside a range, if they are also the majority, point to another unit.
 _MANY_OUTSIDE = 10
+_LEADING_ZEROS = r"(^|\D)0+(\d)", r"\1\2"
 _RULES = {"half": "half of a lower limit, or as an upper one", "limit": "the limit"}
 
 
 def read_numbers(
-    sheet: Sheet, column: Column, marks: set[str], reader: NumberReader, clip: bool
+    sheet: Sheet, column: Column, marks: set[str], decimal: str | None, clip: bool
 ) -> NDArray[np.float64]:
     """Give each row's number, or NaN."""
-    cells, values = sheet.column(column.name), reader.read(column.name, column.censored)
+    cells = sheet.column(column.name)
+    values = numbers_of(cells, decimal, column.censored)
     if column.censored:
         what = f"beyond what was measured, so taken as {_RULES[column.censored]}"
         sheet.note(column.name, cells.matches(f"{CENSORED}.+")[cells.codes], what)
@@ -28,10 +32,23 @@ def read_numbers(
         texts = cells.texts.filter(unreadable).to_pylist()
         unreadable[unreadable] = [value_key(text) not in marks for text in texts]
     if unreadable.any():
+        own, other = ("comma", ".") if decimal == "," else ("point", ",")
+        sheet.refuse(
+            column.name,
+            (unreadable & np.isfinite(numbers_of(cells, other, column.censored)))[cells.codes],
+            f"the schema's decimal mark is a {own}: write the cell with one, or if the whole file "
+            f'is written like this cell, put decimal = "{other}" in the schema',
+        )
         advice = "correct it, remove the row if it is no patient, or list the mark under missing"
         if cells.matches(rf"{CENSORED}[-\d.,]+")[unreadable].all():
             advice = 'for values such as <5, give the column censored = "half" or "limit"'
         sheet.refuse(column.name, unreadable[cells.codes], f"not a number: {advice}")
+    if decimal is None and (sheet.separator == ";" or cells.plain_numbers is None):
+        sheet.refuse(
+            column.name,
+            in_doubt(cells, ".," if sheet.separator == ";" else ",")[cells.codes],
+            'the mark may be decimal or thousands: put decimal = "." or "," in the schema',
+        )
     for mark in filter(is_number, marks - PACKAGE_MARKS):
         values[values == float(mark)] = np.nan
     values = values[cells.codes]
@@ -60,8 +77,8 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
     if not column.other:
         sheet.refuse(column.name, unlisted, f"{fault}: correct it, list it, or set other = true")
     sheet.note(column.name, unlisted, f"{fault}, so counted as other")
-    if len(cells.texts) > len(pd.unique(codes)) and not column.as_text:
-        _note_merged(sheet, column.name)
+    if len(cells.texts) > len(pd.unique(codes)):
+        _refuse_merged_codes(sheet, column, (codes != MISSING) & ~unlisted)
     _note_if_empty(sheet, column, codes == MISSING)
     return codes
 
@@ -87,43 +104,70 @@ def find_labelled(sheet: Sheet, schema: Schema, codes: NDArray[np.int32]) -> NDA
     return ~unlabelled
 
 
-def read_patients(
-    sheet: Sheet, name: str, missing: tuple[str, ...], as_text: bool = False
-) -> NDArray[np.uint64]:
-    """Hash the ids, so that they can be compared between files and are not carried along."""
-    keys = _required_keys(sheet, name, missing, "the patient", as_text)
-    hashes: NDArray[np.uint64] = pd.util.hash_array(keys, categorize=False)
-    if not as_text and len(pd.unique(hashes)) < len(hashes):
-        _note_merged(sheet, name)
-    return hashes[sheet.column(name).codes]
+def read_patients(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.uint64]:
+    """Hash the ids, so that they can be compared between files and are not carried along.
+
+    Lots and ledgers rest on these hashes: that of an id must never change unless `similar` does.
+    """
+    cells = sheet.column(column.name)
+    # A shortcut for the ids whose key is their lower case, as most are.
+    keys, is_odd = pc.ascii_lower(cells.texts), ~cells.matches("[1-9][0-9]*|[A-Za-z][ -~]*")
+    odd_keys = pa.array(map(column.key, cells.texts.filter(is_odd).to_pylist()), pa.string())
+    keys = pc.replace_with_mask(keys, pa.array(is_odd), odd_keys)
+    absent = np.asarray(pc.is_in(keys, pa.array(sorted(marks))))[cells.codes]
+    sheet.refuse(column.name, absent, "the patient is missing: fill it in, or remove the row")
+    if column.similar == "different":
+        keys = cells.texts
+    else:
+        bare = pc.replace_substring(keys, " ", "")
+        alike = bare if column.as_text else pc.replace_substring_regex(bare, *_LEADING_ZEROS)
+        is_same = column.similar == "same"
+        keys, spellings = (bare, bare) if is_same else (keys, cells.texts)
+        if (clashes := _clashes(alike, spellings)).any():
+            advice = "write them alike" if is_same else 'give the column similar = "same"'
+            sheet.refuse(
+                column.name,
+                clashes[cells.codes],
+                f"the id differs from another only in case, zeros or spaces. If such ids are one "
+                f'patient, {advice}, and if they are not, put similar = "different" in the schema',
+            )
+    rounded = (cells.matches(r"\d([.,]\d+)?E\+\d\d") & ~cells.typed)[cells.codes]
+    sheet.refuse(column.name, rounded, "a spreadsheet has rounded the id: export the ids as text")
+    hashes: NDArray[np.uint64] = pd.util.hash_array(np.asarray(keys, object), categorize=False)
+    return hashes[cells.codes]
 
 
-def read_site_names(sheet: Sheet, name: str, missing: tuple[str, ...]) -> pd.Categorical:
-    """Give each row's site, in its first spelling."""
-    cells = sheet.column(name)
-    codes, _ = pd.factorize(_required_keys(sheet, name, missing, "the site"), sort=True)
-    first_spellings = pd.Series(cells.listed).groupby(codes).first()
+def read_site_names(sheet: Sheet, column: Column, marks: set[str]) -> pd.Categorical:
+    """Give each row's site, if it has one, in its first spelling."""
+    cells = sheet.column(column.name)
+    keys = pd.Series(cells.value_keys(column.as_text), dtype=object)
+    codes, _ = pd.factorize(keys.mask(keys.isin(marks)), sort=True)
+    _refuse_merged_codes(sheet, column, codes[cells.codes] != MISSING)
+    first_spellings = pd.Series(cells.listed).groupby(codes).first().drop(MISSING, errors="ignore")
     return pd.Categorical.from_codes(codes[cells.codes], first_spellings.tolist())
 
 
-def _required_keys(
-    sheet: Sheet, name: str, missing: tuple[str, ...], role: str, as_text: bool = False
-) -> NDArray[np.object_]:
-    cells = sheet.column(name)
-    keys = cells.value_keys(as_text)
-    absent = pd.Series(keys).isin(["", *PACKAGE_MARKS, *map(value_key, missing)]).to_numpy()
-    sheet.refuse(name, absent[cells.codes], f"{role} is missing: fill it in, or remove the row")
-    return keys
-
-
-def _note_merged(sheet: Sheet, name: str) -> None:
-    cells = sheet.column(name)
-    sheet.note(
-        name,
-        cells.merged_codes()[cells.codes],
-        "as a number it equals another value, so the two count as one. If they are different "
-        "codes, give the column as_text = true in the schema",
+def _clashes(keys: pa.StringArray, spellings: pa.StringArray) -> NDArray[np.bool_]:
+    """Mark the keys that come with more than one spelling."""
+    if keys.equals(spellings):
+        return np.zeros(len(keys), bool)
+    groups = keys.dictionary_encode().indices.to_numpy()
+    one_of = np.zeros(len(groups), np.intp)
+    one_of[groups] = np.arange(len(groups))
+    return np.isin(
+        groups, groups[np.asarray(pc.not_equal(spellings, spellings.take(one_of[groups])))]
     )
+
+
+def _refuse_merged_codes(sheet: Sheet, column: Column, rows: NDArray[np.bool_]) -> None:
+    if not (column.as_text or column.similar):
+        cells = sheet.column(column.name)
+        sheet.refuse(
+            column.name,
+            rows & cells.merged_codes()[cells.codes],
+            "as a number it equals another value. If they are different codes, give the column "
+            'as_text = true in the schema, and if they are one, similar = "same"',
+        )
 
 
 def _note_if_empty(sheet: Sheet, column: Column, absent: NDArray[np.bool_]) -> None:

@@ -28,10 +28,11 @@ from flower_secure.simulations.models.problem import (
 from flower_secure.simulations.models.table_models import table_model
 from flower_secure.tables.export import as_text
 from flower_secure.tables.features import encode_features
+from flower_secure.tables.formats import read_grid
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import parse_schema
 from flower_secure.tables.sheet import Sheet, read_sheet
-from flower_secure.tables.table import Table, read_table
+from flower_secure.tables.table import Table, read_table, sheet_for
 
 Logits = Callable[[Table], NDArray[np.floating]]
 Columns = list[tuple[str, list[Any]]]
@@ -89,7 +90,8 @@ def score_file(
     table = read_table(data, schema, labelled=False)
     columns, notes = [("row", table.rows.tolist())], [*notes, *table.notes]
     if copied:
-        sheet = read_sheet(data, [column.name for column in schema.columns], schema.encoding)
+        grid = read_grid(data, [column.name for column in schema.columns], schema.encoding)
+        sheet = sheet_for(grid, data, schema, (), labelled=False)
         columns += _copy(sheet, copied, table.rows)
     columns += _scores(saved, logits_of(table), schema.classes, withheld)
     if (blank := table.is_blank()).any():

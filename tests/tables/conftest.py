@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 
 from flower_secure.tables.drafting import draft_schema
+from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema_file import parse_schema, schema_text
 
 
 def make_frame():
@@ -20,6 +22,18 @@ def make_frame():
             "outcome": np.where(age + generator.normal(0, 10, rows) > 60, "yes", "no"),
         }
     )
+
+
+@pytest.fixture
+def edit():
+    def edit(schema, column=None, **keys):
+        """Set keys of a schema, or of one of its columns."""
+        fields = schema.model_dump()
+        named = [each for each in fields["columns"] if each["name"] == column]
+        (named[0] if column else fields).update(keys)
+        return parse_schema(schema_text(Schema(**fields)))
+
+    return edit
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Files as hospitals' systems write them. The rows are generated."""
 
+from zipfile import ZipFile
+
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -10,6 +12,7 @@ import pytest
 from openpyxl.styles import PatternFill
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.tables import limits
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.features import digest
 from flower_secure.tables.outcomes import GIVES_AWAY
@@ -127,14 +130,14 @@ def test_a_censored_value_is_a_number_by_the_schemas_rule(frame, write, draft):
         read_table(path, parse_schema(text.replace('\ncensored = "half"', "")))
 
 
-def test_codes_keep_their_zeros(frame, write, draft):
+def test_codes_keep_their_zeros(frame, write, draft, edit):
     frame["icd"] = np.array(["038.9", "38.9", "250.1", "250.10"])[frame.index % 4]
-    frame["patient_id"] = [f"{at // 2:0{3 + at % 2}}" for at in frame.index]
-    table = read(write(frame))
-    assert (len(set(table.codes("icd"))), table.count_patients()) == (4, 400)
-    earlier = draft(frame.assign(patient_id=frame.index, icd=frame["icd"].astype(float)))
-    merged = read_table(write(frame), earlier)
-    assert sum("as_text = true" in note for note in merged.notes) == 2
+    path = write(frame)
+    assert len(set(read(path).codes("icd"))) == 4
+    as_numbers = draft(frame.assign(icd=frame["icd"].astype(float)), wanted={"icd": "category"})
+    with pytest.raises(FileError, match=r"row 2 and 199 more, column 'icd'.*as_text = true"):
+        read_table(path, as_numbers)
+    assert len(set(read_table(path, edit(as_numbers, "icd", similar="same")).codes("icd"))) == 2
 
 
 def test_redcaps_events_become_one_row_on_request_and_are_an_error_otherwise(frame, write):
@@ -145,9 +148,23 @@ def test_redcaps_events_become_one_row_on_request_and_are_an_error_otherwise(fra
     with pytest.raises(FileError, match="one_row_a_patient"):
         read(write(long))
     assert digest(read(write(long), one_row_a_patient=True)) == digest(read(write(frame)))
-    long.iloc[0, long.columns.get_loc("outcome")] = "maybe"
-    with pytest.raises(FileError, match="row 3, column 'outcome': the patient has another label"):
-        read(write(long), one_row_a_patient=True)
+
+
+def test_a_patients_rows_that_differ_need_a_rule(frame, draft, write, edit):
+    schema = edit(draft(frame.assign(site="a"), site_column="site"), one_row_a_patient=True)
+    schema = edit(schema, "age", missing=["-1"])
+    rows = frame.iloc[[0] * 5].assign(age=[-1, 50, 70, 30, 40], site=["", "a", "a", "a", ""])
+    with pytest.raises(FileError, match=r"row 4 and 2 more, column 'age'.*merge = .*'outcome'"):
+        read_table(write(rows.assign(outcome=["no"] * 4 + ["yes"])), schema)
+    for rule, age in {"first": 50, "last": 40, "min": 30, "max": 70}.items():
+        table = read_table(write(rows), edit(schema, "age", merge=rule))
+        assert (table.numbers("age").tolist(), list(table.sites)) == ([age], ["a"])
+
+
+def test_a_checkbox_is_ticked_if_it_is_at_any_event(frame, write):
+    frame = frame.assign(patient_id=frame.index, illness___1=1 * (frame["age"] > 50))
+    events = pd.concat([frame.assign(illness___1=0), frame, frame.assign(illness___1=0)])
+    assert digest(read(write(events), one_row_a_patient=True)) == digest(read(write(frame)))
 
 
 def test_unused_columns_may_share_a_name(frame, write):
@@ -168,18 +185,63 @@ def test_a_draft_warns_of_just_the_columns_that_give_the_label_away(frame, draft
     assert warned == ["cause", "days_to_death", "last_pulse"]
 
 
-def test_a_workbook_says_what_its_values_do_not_show(frame, write, schema):
-    book = openpyxl.load_workbook(path := write(frame, "a.xlsx"))
-    sheet = book.active
-    sheet.cell(900_000, 9000).fill = PatternFill("solid", fgColor="FFFF00")
-    sheet["C2"], sheet.row_dimensions[9].hidden = "=10*3", True
-    sheet.merge_cells("B4:B6")
+def changed_workbook(path, change):
+    book = openpyxl.load_workbook(path)
+    change(book.active)
     book.save(path)
-    table = read_table(path, schema)
-    assert len(table) == len(frame)
-    assert table.numbers("age")[2:5].tolist() == [frame["age"][2]] * 3
-    for note in ("C2: a formula has no saved value", "B4:B6: cells are merged", "row 9: a hidden"):
-        assert note in "".join(table.notes)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("change", "problem", "key"),
+    [
+        (lambda s: s.cell(2, 3, "=10*3"), "row 2, column 'cost': a formula has no", None),
+        (lambda s: s.merge_cells("B4:C4"), "row 4, column 'cost': the cell is merged", None),
+        (lambda s: s.merge_cells("B4:B6"), "row 5 and 1 more, column 'age'", "fill_merged_cells"),
+        (lambda s: s.row_dimensions.group(9, hidden=True), "row 9, .*hidden", "read_hidden_rows"),
+        (lambda s: s.parent.copy_worksheet(s), "the columns in several sheets", None),
+    ],
+)
+def test_what_a_workbooks_values_do_not_show_stops_it(
+    frame, write, schema, edit, change, problem, key
+):
+    frame.loc[3:4, "age"] = frame["age"][2]
+    path = changed_workbook(write(frame := frame.head(10), "a.xlsx"), change)
+    with pytest.raises(FileError, match=problem):
+        read_table(path, schema)
+    if key:
+        table = read_table(path, edit(schema, **{key: True}))
+        assert digest(table) == digest(read_table(write(frame), schema))
+
+
+def test_what_is_not_read_in_a_workbook_does_not_stop_it(frame, write, schema):
+    def change(sheet):
+        sheet.cell(900_000, 9000).fill = PatternFill("solid", fgColor="FFFF00")
+        sheet["A1"], sheet["H2"], sheet["H3"] = "Export", "spare", "=10*3"
+        sheet.merge_cells("A1:G1")
+        sheet.merge_cells("H4:H6")
+
+    path = changed_workbook(write(frame.head(10), "a.xlsx", startrow=1), change)
+    assert digest(read_table(path, schema)) == digest(read_table(write(frame.head(10)), schema))
+
+
+@pytest.mark.parametrize(
+    ("ending", "problem"),
+    [
+        (b'<row r="2000000000"></row></sheetData>', "rows, which is the limit"),
+        (b'</sheetData><mergeCells><mergeCell ref="C:C"/></mergeCells>', "is damaged"),
+        (b"</sheetData>" + b'<mergeCell ref="A1:XFD999999"/>' * 99, "merged cells, which is the"),
+    ],
+    ids=["far row", "endless merge", "many merges"],
+)
+def test_an_impossible_workbook_is_refused(frame, write, schema, monkeypatch, ending, problem):
+    monkeypatch.setattr(limits, "WORKBOOK_CELLS", 1000)
+    path = write(frame.head(10), "a.xlsx")
+    with ZipFile(path) as sound, ZipFile(odd := path.with_stem("b"), "w") as written:
+        for name in sound.namelist():
+            written.writestr(name, sound.read(name).replace(b"</sheetData>", ending))
+    with pytest.raises(FileError, match=problem):
+        read_table(odd, schema)
 
 
 def test_parquet_may_hold_bytes(frame, write, schema, tmp_path):

@@ -25,8 +25,8 @@ def with_cell(frame, column, value):
 
 
 SAME_TABLE = {
-    "decimal commas": lambda f: text(f, sep=";", decimal=","),
-    "quoted decimal commas": lambda f: text(f, decimal=","),
+    "semicolons": lambda f: text(f, sep=";"),
+    "comments": lambda f: "#Who,Age,Cost,Sex,Test,Stage,Outcome\n#1,1,1,1,1,1,1\n" + text(f),
     "thousands": lambda f: text(f.assign(cost=f.cost.map("{:,.2f}".format))),
     "tabs": lambda f: text(f, sep="\t"),
     "title": lambda f: "Export, May\n\nBy,Someone\n" + text(f),
@@ -52,6 +52,37 @@ def test_other_spellings_give_the_same_table(frame, schema, write, rewrite):
     assert redrafted.column("cost").range == schema.column("cost").range
 
 
+@pytest.mark.parametrize(
+    "above", ["#The key\tYears\tKilos\n#1\t1\t1\n", "# a, b\n# c, d\n" * 20, "#"]
+)
+def test_a_draft_looks_past_comments(frame, write, above):
+    path = write(above + text(frame[["patient_id", "age", "cost"]].head(25), sep="\t"))
+    schema = draft_schema([path])
+    assert [column.name for column in schema.columns[1:]] == ["age", "cost"]
+    assert read_table(path, schema).numbers("age").tolist() == frame.age[:25].tolist()
+
+
+@pytest.mark.parametrize("separator", [";", ","])
+def test_a_draft_writes_a_decimal_comma_down(frame, schema, write, separator):
+    path = write(text(frame, sep=separator, decimal=","))
+    with pytest.raises(FileError, match=r"row 2 and \d+ more, column 'cost'.*decimal = \",\""):
+        read_table(path, schema)
+    drafted = draft_schema([path], label="outcome", patient_column="patient_id")
+    assert (schema.decimal, drafted.decimal) == (None, ",")
+    assert digest(read_table(path, drafted)) == digest(read_table(write(frame), schema))
+
+
+def test_one_comma_decides_nothing_for_a_draft_or_another_column(frame, write):
+    frame = with_cell(frame.assign(cost=(frame.cost / 500 + 2).map("{:.3f}".format)), "age", "70,5")
+    path = write(frame, sep="\t")
+    with pytest.raises(FileError, match=r"column 'cost'.*--decimal"):
+        draft_schema([path])
+    with pytest.raises(
+        FileError, match="row 7, column 'age': the schema's decimal mark is a point"
+    ):
+        read_table(path, draft_schema([path], decimal="."))
+
+
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.xlsx", "a.parquet"])
 def test_other_formats_give_the_same_table(frame, schema, write, name):
     frame.loc[3, ["cost", "sex"]] = None
@@ -61,13 +92,16 @@ def test_other_formats_give_the_same_table(frame, schema, write, name):
 
 
 def test_a_workbook_may_have_a_cover_sheet_and_numbers_as_text(frame, schema, write, tmp_path):
+    frame.loc[:1, "cost"] = [1234, 1.234]
     german = frame.cost.map("{:,.2f}".format).str.translate(str.maketrans(".,", ",."))
     typed = frame.assign(cost=german.astype(object).where(frame.index % 2 == 0, frame.cost))
+    typed.loc[0, "cost"] = "1.234"
     with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
         pd.DataFrame({"Column": list(frame)}).to_excel(book, sheet_name="Cover")
         typed.to_excel(book, sheet_name="Data", startrow=2, startcol=1, index=False)
-    table = read_table(tmp_path / "book.xlsx", schema)
+    table = read_table(tmp_path / "book.xlsx", schema.model_copy(update={"decimal": ","}))
     assert digest(table) == digest(read_table(write(frame), schema))
+    assert len(draft_schema([tmp_path / "book.xlsx"]).columns) == 7
 
 
 def test_files_without_a_header_are_read_by_position(frame, write):
@@ -80,6 +114,16 @@ def test_files_without_a_header_are_read_by_position(frame, write):
     assert len(read_table(unlabelled, schema, labelled=False)) == len(frame)
     with pytest.raises(FileError, match="6 columns and no header"):
         read_table(unlabelled, schema)
+    with pytest.raises(FileError, match="row 1: it seems to be a title"):
+        read_table(write("Export,,,,,,\n" + text(frame, header=False)), schema)
+    assert digest(read_table(write(frame, header=False, sep=";"), schema)) == digest(
+        read_table(write(frame, header=False), schema)
+    )
+
+
+def test_a_column_without_a_name_goes_by_its_place(write):
+    schema = draft_schema([write("a,,\n" + "x,,1\ny,,2\n" * 20)], wanted={"a": "any"})
+    assert read_table(write("a,,\nx,2,1\ny,,2\n"), schema).codes("column_3").tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +133,9 @@ def test_files_without_a_header_are_read_by_position(frame, write):
         ("outcome", "Secret", "not one of the schema's categories"),
         ("age", "Secret 12", "not a number"),
         ("age", "inf", "not a number"),
-        ("cost", "12,5", "decimal points and commas are mixed"),
+        ("cost", "12,5", "the schema's decimal mark is a point"),
+        ("cost", "1,250", "the mark may be decimal or thousands"),
+        ("patient_id", "1.23457E+11", "a spreadsheet has rounded the id"),
         ("patient_id", "", "the patient is missing"),
     ],
 )
@@ -111,6 +157,7 @@ def test_a_bad_cell_is_located_and_not_quoted(frame, schema, write, column, valu
         (lambda f: text(f) + '1,"50\n', "row 402: a quotation mark"),
         (lambda f: text(f) + "Total,1,1,,,1,\n", "row 402: it seems to be a row of totals"),
         (lambda f: text(f, header=False), "row 1: it is not a header"),
+        (lambda f: "1,50,10,Male,None,1,no\n" + text(f), "row 1: it looks like a patient"),
         (lambda f: text(f.head(0)), "no rows below its header"),
         (lambda f: "", "has no rows"),
         (lambda f: text(f.assign(age=f.age * 365)), "column 'age': outside .* check the unit"),

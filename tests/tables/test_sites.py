@@ -33,11 +33,14 @@ def test_a_patient_is_on_one_side(frame, schema, write):
     assert len(set(train.ids)) + len(set(test.ids)) == frame.patient_id.nunique()
 
 
-def test_a_site_column_divides_and_a_patient_stays_at_the_first_site(frame, draft, write):
+def test_a_site_column_divides_and_a_patient_stays_at_the_first_site(frame, draft, write, edit):
     frame["hospital"] = np.where(frame.patient_id % 2, "=1+1", "<script>")
     frame.loc[:3, "patient_id"] = 1
     frame.loc[:3, "hospital"] = ["<script>", "=1+1", "=1+1", "<SCRIPT>"]
-    sites = read_sites([write(frame)], draft(frame, site_column="hospital"))
+    schema = draft(frame, site_column="hospital")
+    with pytest.raises(FileError, match=r"row 3, column 'patient_id'.*at_several_sites"):
+        read_sites([write(frame)], schema)
+    sites = read_sites([write(frame)], edit(schema, at_several_sites="first"))
     assert [site.name for site in sites] == ["<script>", "=1+1"]
     assert sum(map(len, sites)) == len(frame) - 2
     assert "row 3, column 'patient_id': the patient is at another site" in sites[1].notes[-1]
@@ -62,10 +65,30 @@ def test_there_may_be_more_sites_than_patients(frame, draft, write, skew, patien
     assert sum(len(side) for site in largest for side in split(site, 0)) == 3
 
 
-def test_a_tiny_site_may_share_its_patients_with_another(frame, schema, write):
-    _, tiny = read_sites([write(frame, "north.csv"), write(frame.head(3), "south.csv")], schema)
-    assert len(tiny) == 0
-    assert 'patient_ids = "local"' in tiny.notes[-1]
+@pytest.mark.parametrize(
+    "ids", [("Pa", "PA"), ("7", "007"), ("1.1", "1.10"), ("AB 12", "AB12"), ("P7", "P07")]
+)
+def test_similar_ids_stop_until_the_schema_says_what_they_are(frame, schema, write, edit, ids):
+    path = write(frame.head(3).assign(patient_id=["x", *ids]))
+    with pytest.raises(FileError, match=r"row [34].*, column 'patient_id': the id differs"):
+        read_table(path, schema)
+    assert read_table(path, edit(schema, "patient_id", similar="different")).count_patients() == 3
+    same = edit(schema, "patient_id", similar="same")
+    if "P07" in ids:
+        with pytest.raises(FileError, match="write them alike"):
+            read_table(path, same)
+    else:
+        assert read_table(path, same).count_patients() == 2
+
+
+def test_ids_as_text_keep_their_zeros_and_still_stop_at_case(frame, schema, write, edit):
+    schema = edit(schema, "patient_id", as_text=True)
+    assert (
+        read_table(write(frame.head(2).assign(patient_id=["7", "07"])), schema).count_patients()
+        == 2
+    )
+    with pytest.raises(FileError, match="the id differs"):
+        read_table(write(frame.head(2).assign(patient_id=["Pa", "PA"])), schema)
 
 
 def placed(table, skew):

@@ -176,9 +176,11 @@ def test_sites_with_three_patients_or_none_stop_nothing(deployment, tmp_path, ch
     settings, sites = deployment
     tiny = write(tmp_path / "tiny.csv", visits(3, first=7000))
     # Its patient stays at the first site.
+    schema = tmp_path / "overlapping.toml"
+    schema.write_text('at_several_sites = "first"\n' + Path(settings.schema).read_text())
     emptied = write(tmp_path / "emptied.csv", visits(1))
     data = join_files([sites[0]["data"], tiny, emptied])
-    settings = replace(settings, data=data, rounds=1, min_sites=None, **change)
+    settings = replace(settings, data=data, schema=str(schema), rounds=1, min_sites=None, **change)
     problem = load_problem(settings)
     assert len(problem.sites[2]) == 0
     assert run(settings)["history"][0]["sites_counted"] == 3
