@@ -1,5 +1,6 @@
-"""The app that answers an approved study. Its plan, schema and data are those of the approval."""
+"""The app that answers an approved study. Its plan, schema and rows are those of the approval."""
 
+from functools import cache
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -8,7 +9,7 @@ from flwr.clientapp import ClientApp
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.results import write_own_figures
 from flower_secure.analyses.study.study import Study
-from flower_secure.clients.analyses import hand_over, require_sound
+from flower_secure.clients.analyses import hand_over
 from flower_secure.clients.mod import secure_mod
 from flower_secure.clients.mod_rules import APPROVAL
 from flower_secure.clients.node.worker import AFTERWARDS
@@ -16,7 +17,8 @@ from flower_secure.errors import Refusal
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.tables.schema_file import load_schema
-from flower_secure.tables.table import read_columns
+from flower_secure.tables.snapshot import load_table
+from flower_secure.tables.table import Table
 from flower_secure.trust.audit.dataset import note_dataset
 
 app = ClientApp(mods=[secure_mod])
@@ -30,10 +32,18 @@ def query(message: Message, context: Context) -> Message:
         Path(str(context.node_config[key])) for key in ("plan", "schema", "data", "results")
     )
     study = Study(read_plan(plan), load_schema(schema))
-    table = read_columns(data, study.schema, study.reading)
-    approval.require_same_data()
-    require_sound(table, study)
-    note_dataset(data)
     asks: list[Ask] = []
-    AFTERWARDS.get().append(lambda: write_own_figures(results, study.own_figures(table, asks)))
-    return hand_over(message, study.respondent(table, asks.append))
+
+    @cache
+    def table() -> Table:
+        """The engine asks for a part only after it has charged, so a refusal has read no row."""
+        approval.require_snapshot(data)
+        return load_table(data, study.schema)
+
+    def keep_own_figures() -> None:
+        if asks:
+            write_own_figures(results, study.own_figures(table(), asks))
+
+    note_dataset(approval.allowance.data)
+    AFTERWARDS.get().append(keep_own_figures)
+    return hand_over(message, study.lazy_respondent(table, asks.append))

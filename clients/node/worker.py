@@ -31,7 +31,14 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.protocol.messages import Declined
 from flower_secure.sums.messages import Contribution, HandedOver
-from flower_secure.trust.approval import JOB_KEY, Approval, find_approval, reply_seconds
+from flower_secure.trust.approval import (
+    JOB_KEY,
+    Approval,
+    DataFile,
+    data_changed,
+    find_approval,
+    reply_seconds,
+)
 from flower_secure.trust.passphrase import STRETCHED, VARIABLE
 from flower_secure.trust.policy import Policy, load_policy
 
@@ -45,10 +52,12 @@ _OWNER = "flower-secure.owner"
 
 @dataclass
 class _Admission:
-    """Whose the task's state is, and its reply's time. No app can reach them here."""
+    """Whose the task's state is, its reply's time, and its data. No app can reach them here."""
 
     owner: ConfigRecord | None
     seconds: float = 0.0
+    data: DataFile | None = None
+    stamp: tuple[int, ...] = ()
 
 
 def answer(written_order: bytes, written_task: bytes, send: Callable[[bytes], object]) -> None:
@@ -86,12 +95,7 @@ def _reply(
     try:
         app = _load(task, order, context, admission)
     except Refusal as refusal:
-        _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
-        _audit_refusal(message, context, refusal)
-        if refusal.code == UNAPPROVED:
-            error = Error(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
-            return Message(error, reply_to=message)
-        return declining(message, envelope.read_request(message.content), refusal.code)
+        return _decline(message, context, refusal)
     except (FileError, SettingError) as problem:
         _log.error("This site cannot take part: %s", problem)
         return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
@@ -99,11 +103,15 @@ def _reply(
         _log.exception("The app failed to load.")
         return failure(ErrorCode.LOAD_CLIENT_APP_EXCEPTION, "the app failed to load")
     try:
-        return app(message, context)
+        reply = app(message, context)
     except Exception:
         # Only what is raised outside `secure_mod` gets here.
         _log.exception("The app raised an exception.")
         return failure(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, f"{envelope.NAME}: site-error")
+    # An app reads its file by itself, and might have read one that took its place meanwhile.
+    if admission.data is not None and admission.data.stamp_now() != admission.stamp:
+        return _decline(message, context, data_changed(admission.data))
+    return reply
 
 
 def _admit(
@@ -131,9 +139,12 @@ def _load(task: NodeTask, order: Order, context: Context, admission: _Admission)
     (policy, approval), bundle = _admit(task, order, context, admission), Bundle(task.bundle)
     approved = policy.approved_bundles
     if approval is not None:
-        approval.require_valid(policy.roster.fingerprint)
+        assert policy.approvals is not None
+        admission.data = data = approval.file_to_read(policy.approvals)
+        admission.stamp = data.stamp_now()
+        approval.require_valid(policy.roster.fingerprint, policy.approvals)
         APPROVAL.set(approval)
-        _equip(context, approval, order.folder)
+        _equip(context, approval, data, order.folder)
         if (terms := approval.terms).app:
             # The code and all its settings are the site's own. The bundle is not opened.
             RUNNING_BUNDLE.set(bytes.fromhex(terms.job))
@@ -154,16 +165,21 @@ def _contributes(message: Message, reply: Message) -> bool:
     return not isinstance(wire.decode(sent.frame, *kinds, reply_to=asked), Declined)
 
 
-def _equip(context: Context, approval: Approval, folder: Path) -> None:
-    context.node_config.update({"data": approval.data.path, **approval.terms.node_config})
+def _equip(context: Context, approval: Approval, data: DataFile, folder: Path) -> None:
+    context.node_config.update({"data": data.path, **approval.terms.node_config})
     for key, text in approval.terms.files.items():
         (path := folder / f"{key}.toml").write_text(text, encoding="utf-8")
         context.node_config[key] = str(path)
 
 
-def _audit_refusal(message: Message, context: Context, refusal: Refusal) -> None:
+def _decline(message: Message, context: Context, refusal: Refusal) -> Message:
+    _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
     try:
         audit = read_rules(context, allow=(), min_sites=2).audit
         audit.plain(message.metadata.message_type, refusal.code)
     except Exception as problem:
         _log.error("The refusal is in no audit log: %s", problem)
+    if refusal.code == UNAPPROVED:
+        error = Error(ErrorCode.INVALID_FAB, f"{envelope.NAME}: {refusal}")
+        return Message(error, reply_to=message)
+    return declining(message, envelope.read_request(message.content), refusal.code)

@@ -26,6 +26,8 @@ class Analysis(ABC, Generic[Options, Result]):
     """
 
     options_type: ClassVar[type[Any]]
+    draws_lots: ClassVar[bool] = False
+    """Whether it divides the patients by lot. A site keeps hashes of their ids only then."""
 
     def __init__(self, options: Options, schema: Schema, protection: Protection) -> None:
         self.options, self.schema, self.protection = options, schema, protection

@@ -143,10 +143,22 @@ def approve(
 
 
 @site.command()
+def snapshot(
+    data: Annotated[Path, Argument(help="This site's table.")],
+    schema: Annotated[Path, Option(metavar="FILE", help="The schema that the node config names.")],
+    out: Annotated[Path, Option(metavar="FILE", help="A new file, for the node config's data.")],
+) -> None:
+    """Read and check a table for the packaged app, at a site that is in no consortium."""
+    from flower_secure.consortium.snapshots import snapshot_table
+
+    echo("\n".join(snapshot_table(data, schema, out)))
+
+
+@site.command()
 def withdraw(
     job: Annotated[str, Argument(help="The job's hash, as `site status` shows it.")], folder: Folder
 ) -> None:
-    """Take an approval back. The node declines the job's next message."""
+    """Take an approval back, and remove its snapshot. The node declines the job's next message."""
     from flower_secure.consortium import approving
     from flower_secure.consortium.site_policy import open_policy
 

@@ -22,7 +22,9 @@ from flower_secure.trust.approval import (
     Terms,
     all_approvals,
     approval_file,
+    changing_approvals,
     reply_seconds,
+    write_snapshot,
 )
 from flower_secure.trust.policy import Policy
 
@@ -52,28 +54,31 @@ class Review:
         self._ledger, terms = ledger_of(policy), job.terms
         self._one_row_per_patient = one_row_per_patient
         self._require_allowed(terms)
-        self._data = DataFile.at(data.absolute())
+        self._data = DataFile.at(data := data.absolute())
         with self._ledger.transaction(create=False) as account:
             self._spent = account.events()
             self._open = [
                 a for a in all_approvals(self._approvals) if not a.allowance.is_used(account)
             ]
         self._open = [each for each in self._open if each.terms.job != terms.job]
-        checked = job.check_data(Path(self._data.path))
-        self._seconds = None if checked is None else checked.reply_seconds()
+        self._checked = checked = job.check_data(data)
+        if self._data.stamp_now() != self._data.stamp:
+            raise FileError(f"{data} changed while it was read: try again once it is complete")
+        self._seconds = checked.reply_seconds()
         self.lines = [
             f"{quoted(terms.title)} ({terms.job[:12]})",
             *job.describe(),
-            *(checked.lines if checked else ()),
+            *checked.lines,
             *self._tell_patients_apart(checked),
             *(self._exact_warnings(terms) if terms.epsilon is None else self._cost(terms)),
             *self._describe_padding(terms),
         ]
 
     def grant(self) -> None:
-        """Store the approval, in place of any earlier one of this job."""
+        """Store the approval and its snapshot, in place of any earlier ones of this job."""
         terms, results = self._job.terms, self._folder.results / self._job.terms.job[:12]
-        keys = {"results": str(results), **terms.node_config, **self._job.prepare(results)}
+        keys = {"results": str(results), **terms.node_config}
+        content = self._checked.pack() if self._checked.pack else None
         own = terms.model_copy(update={"node_config": keys})
         approval = Approval(
             terms=own,
@@ -84,8 +89,13 @@ class Review:
             reply_seconds=self._seconds,
             one_row_per_patient=self._one_row_per_patient,
         )
-        approval.require_same_data()
-        documents.replace({approval_file(self._approvals, terms.job): approval})
+        with changing_approvals(self._approvals):
+            if content is not None:
+                snapshot = write_snapshot(self._approvals, approval, content)
+                approval = approval.model_copy(
+                    update={"snapshot": snapshot, "rows": snapshot.digest}
+                )
+            documents.replace({approval_file(self._approvals, terms.job): approval})
 
     def _require_allowed(self, terms: Terms) -> None:
         policy, rules = self._policy, self._policy.dp
@@ -109,28 +119,26 @@ class Review:
                 allowed = "a new file's absolute path, or another approval's spend would steer this"
                 raise SettingError(_HEAD, head, allowed)
 
-    def _tell_patients_apart(self, checked: Checked | None) -> Iterator[str]:
+    def _tell_patients_apart(self, checked: Checked) -> Iterator[str]:
         assert self._policy.dp is not None
         is_declared = self._one_row_per_patient or self._policy.dp.one_row_per_patient
-        if checked is None and not is_declared:
-            yield (
-                "The app must give DPClient the patients' ids, or this site will decline it. If "
-                "each patient has one row, give --one-row-per-patient instead."
-            )
-        elif checked is None or not checked.has_ids:
-            naming = self._job.naming_patients(checked.repeated_id) if checked else ""
-            if checked and checked.repeated_id is not None:
-                raise FileError(
-                    f"{self._data.path}: {checked.repeated_id!r} looks like a patient's id and "
-                    f"repeats, so its rows cannot count as patients: {naming}. If it is no such "
-                    "id, leave it out of the file"
-                )
+        if checked.has_ids:
+            return
+        if checked.has_ids is False:
+            naming = self._job.naming_patients(checked.repeated_id)
+            checked.require_separate_patients(Path(self._data.path), naming)
             if not is_declared:
                 raise FileError(
                     f"nothing tells which rows of {self._data.path} are one patient's: {naming}. "
                     "If each patient has one row, give --one-row-per-patient instead"
                 )
+        if is_declared:
             yield "This site declares that each patient has one row."
+        else:
+            yield (
+                "The app must give DPClient the patients' ids, or this site will decline it. If "
+                "each patient has one row, give --one-row-per-patient instead."
+            )
 
     def _cost(self, terms: Terms) -> Iterator[str]:
         ledger = self._ledger
@@ -182,12 +190,13 @@ class Review:
 
 
 def withdraw(policy: Policy, start: str) -> Approval:
-    """Remove the one approval whose hash begins so."""
+    """Remove the one approval whose hash begins so, and its snapshot."""
     assert policy.approvals is not None
     found = [a for a in all_approvals(policy.approvals) if a.terms.job.startswith(start.lower())]
     if len(found) != 1 or not start:
         raise SettingError("job", start, "the start of one hash that `site status` lists")
-    approval_file(policy.approvals, found[0].terms.job).unlink()
+    with changing_approvals(policy.approvals):
+        approval_file(policy.approvals, found[0].terms.job).unlink(missing_ok=True)
     return found[0]
 
 

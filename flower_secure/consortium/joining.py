@@ -11,6 +11,7 @@ from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
 from flower_secure.trust import certificates, documents
+from flower_secure.trust.approval import changing_approvals
 from flower_secure.trust.audit.site_log import SiteLog
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import Locker, new_identity
@@ -68,8 +69,9 @@ def accept_roster(folder: SiteFolder, path: Path, fingerprint: str) -> bool:
     approvals = open_policy(folder).approvals
     if before in (None, roster) or approvals is None:
         return False
-    for void in approvals.glob("*.json"):
-        void.unlink()
+    with changing_approvals(approvals):
+        for void in approvals.glob("*.json"):
+            void.unlink()
     return True
 
 

@@ -10,6 +10,7 @@ from flower_secure.consortium.folders import SiteFolder
 from flower_secure.errors import FileError
 from flower_secure.files import write_atomically
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.trust.approval import changing_approvals
 from flower_secure.trust.documents import read, read_bytes
 from flower_secure.trust.policy import Policy, load_policy
 from flower_secure.trust.policy_file import read_policy_file
@@ -57,7 +58,10 @@ def name_passphrase_file(folder: SiteFolder, file: Path) -> None:
 
 
 def open_policy(folder: SiteFolder) -> Policy:
-    """Load the policy, after letting it follow a Paillier key that was installed or retired."""
+    """Load the policy, after letting it follow a Paillier key that was installed or retired.
+
+    Each of a site's commands does this, so it also removes a snapshot that a crash left behind.
+    """
     if not folder.roster.exists():
         raise FileError(
             f"{folder.folder} has no roster yet: run `site start` with --roster and --fingerprint"
@@ -70,6 +74,9 @@ def open_policy(folder: SiteFolder) -> Policy:
     policy = load_policy(folder.policy)
     if policy.approvals is None or policy.roster != read(folder.roster, Roster):
         raise FileError(f"the policy {policy.path} must keep its keys 'approvals' and 'roster'")
+    if policy.approvals.exists():
+        with changing_approvals(policy.approvals):
+            pass
     return policy
 
 

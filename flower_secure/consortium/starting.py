@@ -23,11 +23,13 @@ from flower_secure.trust.roster import Roster
 def start(folder: SiteFolder, policy: Policy, ask: Ask) -> NoReturn:
     """Run the node until it is stopped."""
     from flower_secure.clients.node.supernode import Node
+    from flower_secure.consortium.snapshots import snapshot_earlier_approvals
 
     with holding(folder.service_lock, f"the node of {folder.folder} is running already"):
         passphrase = find_passphrase(policy.passphrase_file, ask)
         unlock_identity(folder.identity, policy.passphrase_file, lambda: passphrase)
         check_journal(folder.journal)
+        snapshot_earlier_approvals(policy)
         typed = None if policy.passphrase_file else os.fsencode(passphrase)
         Node(policy, {NODE_CONFIG_KEY: str(policy.path)}, typed).run(uplink_of(folder, policy))
 
@@ -39,7 +41,8 @@ def uplink_of(folder: SiteFolder, policy: Policy) -> Uplink:
         roster, approved = "", {}
         with suppress(FileError):  # The site's own status says which file is damaged.
             roster = read(folder.roster, Roster).fingerprint
-            latest = [each.terms for each in all_approvals(policy.approvals or folder.approvals)]
+            approvals = all_approvals(policy.approvals or folder.approvals)
+            latest = [each.terms for each in approvals if not each.lacks_snapshot]
             approved = {each.job: each.title[:LONGEST_TITLE] for each in latest[-MOST_LISTED:]}
         fields = SiteNote(release=__version__, roster=roster, approved=approved).model_dump()
         return json.dumps(fields)  # A header takes ASCII only.

@@ -155,10 +155,19 @@ def _add_ledger(status: Status, policy: Policy) -> None:
         terms, state = approval.terms, "used" if is_used else "not used yet"
         title = f"{quoted(terms.title)} ({terms.job[:12]})"
         status.lines.append(f"Approved {title}, {budget(terms.epsilon)}, {state}")
-        if not (is_used or approval.data.is_unchanged):
+        file = approval.file_to_read(policy.approvals)
+        if approval.lacks_snapshot:
             status.problems.append(
-                f"The data has changed since {title} was approved: approve anew."
+                f"{title} was approved by an earlier release and has no snapshot: restart the "
+                "node, which makes one or says why it cannot, or approve it again."
             )
+        elif approval.snapshot is None:
+            if not (is_used or file.is_unchanged):
+                status.problems.append(f"{file.path} has changed: approve {title} again.")
+        elif file.has_its_digest:
+            status.lines[-1] += ". Its snapshot is kept until `site withdraw`."
+        else:
+            status.problems.append(f"The snapshot of {title} is lost or damaged: approve it again.")
 
 
 def _clock_problems(clock: str, lead: float) -> Iterator[str]:

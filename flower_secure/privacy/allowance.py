@@ -11,7 +11,7 @@ from flower_secure.protocol.link import APPROVAL_USED, DATA_CHANGED
 
 @dataclass(frozen=True)
 class Allowance:
-    """An approval's ε, which is 0 for an exact study. `data` is a hash of its file."""
+    """An approval's ε, which is 0 for an exact study. `data` is a hash of its rows."""
 
     name: str
     epsilon: float
@@ -19,14 +19,24 @@ class Allowance:
     data: str
 
     def spend(
-        self, account: Account, events: Sequence[GaussianEvent], later: Sequence[GaussianEvent]
+        self,
+        account: Account,
+        run: int,
+        events: Sequence[GaussianEvent],
+        later: Sequence[GaussianEvent],
     ) -> None:
-        """Count a charge, unless it and those that must follow it pass the approved ε."""
+        """Count a charge, unless it and those that must follow it pass the approved ε.
+
+        A run keeps to the rows that it began on, also under a later approval.
+        """
+        if account.recall(key := f"run/{run}/data") not in (None, self.data.encode()):
+            raise Refusal(DATA_CHANGED, "this run began on other data than the approval is for")
         spent = [*self._spent(account), *events]
         if not spent_epsilon([*spent, *later], self.delta) <= self.epsilon:
             detail = f"this would pass the ε of {self.epsilon:g} that was approved"
             raise Refusal(APPROVAL_USED, detail)
         account.keep(f"approval/{self.name}/spent", write_events(spent))
+        account.keep(key, self.data.encode())
 
     def hold_to(self, account: Account, execution: int, *, begins: bool) -> None:
         """Refuse a second execution, or one that began on other rows. `begins` claims this one."""

@@ -61,7 +61,7 @@ class LedgerAccount(Account):
             raise SettingError("has_ids", has_ids, "True, False or None")
         self._require_unit(unit)
         if (allowance := self._ledger.allowance) is not None:
-            allowance.spend(self, events, reserve)
+            allowance.spend(self, run_id, events, reserve)
         self._require_room([*events, *reserve])
         self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._terms())
         origin = (self._name, _run_key(run_id), mode, now())

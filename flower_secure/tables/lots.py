@@ -41,6 +41,8 @@ def name_rows(values: pd.DataFrame) -> NDArray[np.uint64]:
 
 def lots_of(ids: NDArray[np.uint64], key: str) -> NDArray[np.float64]:
     """Lots under different keys are unrelated."""
+    # A snapshot's mere numbering of the patients would let one of them move all the others.
+    assert ids.dtype == np.uint64, "an analysis that draws lots must set draws_lots"
     first, second = np.frombuffer(hashlib.sha256(key.encode()).digest(), "<u8")[:2]
     return (_mix(_mix(ids, first), second) >> np.uint64(11)) * 2.0**-53
 

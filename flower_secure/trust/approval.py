@@ -1,8 +1,13 @@
-"""A site's consent to one job: a study, a training or an app bundle. Each is a file of its own."""
+"""A site's consent to one job: a study, a training or an app bundle. Each is a file of its own.
 
+Beside it lies its snapshot, which holds the rows as they were read and checked at the approval.
+"""
+
+import fcntl
 import hashlib
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from flower_secure.errors import FileError, Refusal
+from flower_secure.files import clear_drafts, make_folder, naming_failure, write_atomically
 from flower_secure.privacy.terms import Mode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
 from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules
@@ -23,6 +29,7 @@ JOB_KEY = "flower-secure-job"
 """The key of the run config that names a job which has no bundle of its own."""
 UNKNOWN_WORK_SECONDS = 60.0
 """The padding for code whose work no public size foretells."""
+_SNAPSHOT, _LOCK = ".snapshot", ".lock"
 
 Config = dict[str, bool | int | float | str]
 
@@ -81,11 +88,22 @@ class DataFile(Fields):
     @property
     def is_unchanged(self) -> bool:
         """Whether it still has that content. A file that nobody has touched is not read again."""
+        return self.stamp_now() == self.stamp or self.has_its_digest
+
+    @property
+    def has_its_digest(self) -> bool:
+        """Whether it still has that content, by reading all of it."""
         try:
-            path = Path(self.path)
-            return _stamp(path.stat()) == self.stamp or self.at(path).digest == self.digest
-        except (OSError, FileError):
+            return self.at(Path(self.path)).digest == self.digest
+        except FileError:
             return False
+
+    def stamp_now(self) -> tuple[int, ...]:
+        """Give figures that change with any write to the file, or none if it is gone."""
+        try:
+            return _stamp(os.stat(self.path))
+        except OSError:
+            return ()
 
 
 class Approval(Document):
@@ -93,6 +111,14 @@ class Approval(Document):
 
     Attributes
     ----------
+    data
+        The site's file or query.
+    snapshot
+        What was read from it, by its name in the approval's folder. An app reads a file by itself
+        and has none. Nor has an approval of release 0.1.0, until the node is started.
+    rows
+        The snapshot's digest, by which the ledger knows the rows. Without it the ledger goes by the
+        file's, as it did for an execution that release 0.1.0 began.
     nonce
         Names it in the ledger.
     reply_seconds
@@ -106,6 +132,8 @@ class Approval(Document):
     terms: Terms
     roster: Hex32
     data: DataFile
+    snapshot: DataFile | None = None
+    rows: Hex32 | None = None
     granted: str
     nonce: Hex32
     reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
@@ -120,18 +148,34 @@ class Approval(Document):
         """What the ledger holds it to."""
         from flower_secure.privacy.allowance import Allowance
 
-        return Allowance(self.nonce, self.terms.epsilon or 0, self.terms.delta, self.data.digest)
+        rows = self.rows or self.data.digest
+        return Allowance(self.nonce, self.terms.epsilon or 0, self.terms.delta, rows)
 
-    def require_valid(self, roster: str) -> None:
-        """Refuse if the members or the data are no longer those that it was given for."""
+    @property
+    def lacks_snapshot(self) -> bool:
+        """Whether it is for a study or a training, and has none."""
+        return bool(self.terms.app) and self.snapshot is None
+
+    def file_to_read(self, folder: Path) -> DataFile:
+        """Return all that a run may read, given the approval's folder."""
+        if self.snapshot is None:
+            return self.data
+        return self.snapshot.model_copy(update={"path": str(folder / self.snapshot.path)})
+
+    def require_valid(self, roster: str, folder: Path) -> None:
+        """Refuse if the members or the rows are no longer those that it was given for."""
         if roster != self.roster:
             raise Refusal(UNAPPROVED_JOB, "the approval was given under another roster")
-        self.require_same_data()
+        # A row may be the cause, so to the coordinator it looks like a withdrawal.
+        if self.lacks_snapshot:
+            raise Refusal(UNAPPROVED_JOB, "the approval has no snapshot: approve the job again")
+        if not (file := self.file_to_read(folder)).is_unchanged:
+            raise data_changed(file)
 
-    def require_same_data(self) -> None:
-        """Refuse if the data has changed."""
-        if not self.data.is_unchanged:
-            raise Refusal(DATA_CHANGED, f"{self.data.path} is not as it was at the approval")
+    def require_snapshot(self, path: Path) -> None:
+        """Refuse to load anything but its snapshot, even one that the disk itself has altered."""
+        if not (file := self.file_to_read(path.parent)).has_its_digest:
+            raise data_changed(file)
 
     def narrow(self, rules: SiteRules) -> SiteRules:
         """Hold a policy's rules to these terms. An exact study is all that they can add."""
@@ -151,6 +195,11 @@ class Approval(Document):
             exact=self.terms.exact,
             one_row_per_patient=rules.one_row_per_patient or self.one_row_per_patient,
         )
+
+
+def data_changed(file: DataFile) -> Refusal:
+    """Return the refusal for a file that is not the approved one."""
+    return Refusal(DATA_CHANGED, f"{file.path} is not as it was at the approval: approve again")
 
 
 def reply_seconds(
@@ -182,6 +231,49 @@ def all_approvals(folder: Path) -> Iterator[Approval]:
     """List them, oldest first."""
     found = (read(path, Approval) for path in folder.glob("*.json"))
     yield from sorted(found, key=lambda approval: approval.granted)
+
+
+@contextmanager
+def changing_approvals(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder of approvals, and leave no snapshot without its approval.
+
+    A snapshot is written before its approval and removed after it, so a crash leaves at most a
+    spare one, which the next command removes here.
+    """
+    with naming_failure(folder):
+        make_folder(folder)
+        folder.chmod(0o700)
+        lock = (folder / _LOCK).open("ab")
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            clear_drafts(folder)
+            for snapshot in folder.glob(f"*{_SNAPSHOT}"):
+                with suppress(FileError):  # The approval is damaged, and may yet be restored.
+                    _remove_if_spare(snapshot)
+
+
+def write_snapshot(folder: Path, approval: Approval, content: bytes) -> DataFile:
+    """Store an approval's snapshot, inside `changing_approvals`."""
+    path = approval_file(folder, approval.terms.job).with_suffix(
+        f".{approval.nonce[:16]}{_SNAPSHOT}"
+    )
+    write_atomically(path, content, snapshot_mode(Path(approval.data.path)))
+    return DataFile.at(path).model_copy(update={"path": path.name})
+
+
+def snapshot_mode(source: Path) -> int:
+    """For its owner alone, and read-only unless the source can be written."""
+    return 0o600 if os.path.exists(source) and source.stat().st_mode & 0o200 else 0o400
+
+
+def _remove_if_spare(snapshot: Path) -> None:
+    owner = snapshot.with_name(f"{snapshot.name.partition('.')[0]}.json")
+    named = read(owner, Approval).snapshot if owner.exists() else None
+    if named is None or named.path != snapshot.name:
+        snapshot.unlink()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

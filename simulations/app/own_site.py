@@ -1,6 +1,8 @@
-"""A deployed site's own data. Its node config names every file and all code that it loads."""
+"""A deployed site's own data. Its node config names every file and all code that it loads.
 
-import logging
+The rows come from a snapshot, which was read and checked in private, so no row causes a refusal.
+"""
+
 from pathlib import Path
 
 from flwr.app import UserConfig
@@ -8,7 +10,6 @@ from flwr.app import UserConfig
 from flower_secure.clients.mod_rules import APPROVAL
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.simulations.app.settings import MODELS, Settings, split_values
-from flower_secure.simulations.images import stored
 from flower_secure.simulations.models.head import Head, head_recipe
 from flower_secure.simulations.models.problem import Classifier
 from flower_secure.simulations.models.recipe import Recipe
@@ -17,9 +18,8 @@ from flower_secure.simulations.scenarios.table_schema import encoding_digest
 from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
-from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema, require_reviewed
-from flower_secure.tables.table import read_table
+from flower_secure.tables.snapshot import load_features, load_table
 
 
 def load_own(
@@ -38,34 +38,37 @@ def load_own(
         raise Refusal("no-ledger", "a site with its own data needs dp-ledger, or a policy with DP")
     if not settings.is_deployment:
         raise Refusal("no-data", "this site joins only a run on its own data, with data left unset")
-    if settings.has_backbone:
-        return _load_features(node_config, settings, encoding)
-    if settings.model not in (*MODELS, node_config.get("model")):
-        raise Refusal("not-allowed", f"the node config does not name the model {settings.model!r}")
     try:
-        data, schema_file = _path(node_config, "data"), _path(node_config, "schema")
-        schema = load_schema(schema_file)
-        require_reviewed(schema, schema_file)
-        if encoding_digest(schema) != encoding:
-            detail = f"{schema_file} and the coordinator's schema differ in features or roles"
-            raise Refusal("schema-mismatch", detail)
-        model, recipe = table_training(settings, schema)
-        patients = _read(data, schema)
+        data = _path(node_config, "data")
+        if (approval := APPROVAL.get()) is not None:
+            approval.require_snapshot(data)
+        if settings.has_backbone:
+            return _load_features(data, settings, encoding)
+        return _load_table(data, node_config, settings, encoding)
     except (FileError, SettingError) as error:
         raise Refusal("no-data", str(error)) from None
-    if (approval := APPROVAL.get()) is not None:
-        approval.require_same_data()
-    return patients, model, recipe
+
+
+def _load_table(
+    data: Path, node_config: UserConfig, settings: Settings, encoding: object
+) -> tuple[Patients, Classifier, Recipe]:
+    """Take every row, however few: a refusal would tell the coordinator how many there are."""
+    if settings.model not in (*MODELS, node_config.get("model")):
+        raise Refusal("not-allowed", f"the node config does not name the model {settings.model!r}")
+    schema = load_schema(schema_file := _path(node_config, "schema"))
+    require_reviewed(schema, schema_file)
+    if encoding_digest(schema) != encoding:
+        detail = f"{schema_file} and the coordinator's schema differ in features or roles"
+        raise Refusal("schema-mismatch", detail)
+    model, recipe = table_training(settings, schema)
+    return encode(load_table(data, schema)), model, recipe
 
 
 def _load_features(
-    node_config: UserConfig, settings: Settings, encoding: object
+    data: Path, settings: Settings, encoding: object
 ) -> tuple[Patients, Classifier, Recipe]:
     """`site approve` has computed them. The run config's backbone is never opened."""
-    try:
-        patients, own = stored.load(_path(node_config, "features"))
-    except (FileError, SettingError) as error:
-        raise Refusal("no-data", str(error)) from None
+    patients, own = load_features(data)
     if own != encoding:
         raise Refusal(
             "schema-mismatch", "this site's backbone or classes are not the coordinator's"
@@ -79,14 +82,3 @@ def _path(node_config: UserConfig, key: str) -> Path:
     if not (isinstance(value, str) and Path(value).is_absolute()):
         raise SettingError(key, value, "an absolute path in the node config")
     return Path(value)
-
-
-def _read(path: Path, schema: Schema) -> Patients:
-    """Take every row, however few: a refusal would tell the coordinator how many there are."""
-    table = read_table(path, schema)
-    if table.repeated_id is not None:
-        detail = f"{table.repeated_id!r} repeats in {path}: make it the schema's patient_column"
-        raise Refusal("no-patient-ids", detail)
-    for note in table.notes:
-        logging.getLogger("flwr").warning("%s", note)
-    return encode(table)

@@ -14,14 +14,13 @@ from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, 
 from flower_secure.flower import fab
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.simulations.app import own_site
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.sums.bounded.inquiry import Execution, Shape
 from flower_secure.sums.rules import SiteRules
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JOB_KEY, all_approvals, approval_file
-from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command, write_patients
+from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command
 from tests.consortium.worker_grid import WorkerGrid
 from tests.deployment.marking_app import MarkingApp
 from tests.grid import LocalGrid, first_model, message_app, record
@@ -155,17 +154,6 @@ def test_an_exact_study_needs_consent(parties):
     assert nothing_left(parties)
 
 
-def test_an_approval_is_for_the_data_as_it_was(parties):
-    parties.approve(plan := parties.plan(ODDS))
-    parties.data("south").touch()
-    first = Coordinator(parties, plan)
-    first.add_up(first.first_asks())
-    write_patients(parties.data("north"), seed=99)
-    assert Coordinator(parties, plan).refused("data-changed") == 1
-    parties.approve(plan, at=["north"])
-    assert Coordinator(parties, plan).refused("data-changed") == 1
-
-
 def test_an_approval_that_is_put_back_after_a_change_of_members_is_void(parties):
     parties.approve(plan := parties.plan(ODDS))
     kept = shutil.copytree(parties.site("north").approvals, parties.folder / "kept")
@@ -201,21 +189,6 @@ def test_a_training_spends_its_approved_epsilon_once(parties):
     with pytest.raises(RoundError, match="3 × approval-used"):
         coordinate(grid_for(parties, job), replace(job.settings, **own))
     assert 0.49 < parties.statement("north").epsilon <= 0.5
-
-
-def test_a_training_reads_no_file_that_changed_after_the_approval_was_checked(parties, monkeypatch):
-    parties.approve(plan := parties.plan(training={"label": "died", "rounds": 1}))
-    job, read_table = read_job(plan, parties.hub.read_roster()), own_site.read_table
-
-    def replacing(path, schema):
-        write_patients(path, seed=99)
-        return read_table(path, schema)
-
-    monkeypatch.setattr(own_site, "read_table", replacing)
-    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
-    with pytest.raises((RoundError, MismatchError)):
-        coordinate(grid_for(parties, job), replace(job.settings, **own))
-    assert not parties.statement("north").runs
 
 
 @pytest.mark.parametrize(
@@ -270,6 +243,8 @@ def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
         coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
     assert nothing_left(parties, "west")
     parties.approve(plan, "--data", images, "--backbone", shared)
+    images.unlink()
+    assert not list(parties.folder.glob("*/results/*/*.safetensors"))
     coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
     assert 1.9 < parties.statement("west").epsilon <= 2
 

@@ -90,7 +90,7 @@ def test_a_change_of_members_voids_approvals_and_keeps_the_ledger_and_the_sites_
     before, ledger = parties.hub.read_roster().fingerprint, north.ledger.read_bytes()
     assert parties.admit(parties.join("east"), north.card) != before
     assert "every approval is void" in parties.accept("north")
-    assert not list(north.approvals.iterdir())
+    assert not list(north.approvals.glob("[!.]*"))
     assert north.ledger.read_bytes() == ledger
     assert "cap = 2.5 # Board" in north.policy.read_text()
     command("consortium", "remove", parties.hub.folder, "west")

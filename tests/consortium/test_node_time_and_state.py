@@ -55,13 +55,13 @@ def timed(grid, now):
 
 def times_of_a_sum(parties, plan, now, monkeypatch):
     """Reading takes a millisecond a row."""
-    read = study_app.read_columns
+    read = study_app.load_table
 
     def slowly(*arguments):
         now.sleep(len(table := read(*arguments)) / 1000)
         return table
 
-    monkeypatch.setattr(study_app, "read_columns", slowly)
+    monkeypatch.setattr(study_app, "load_table", slowly)
     coordinator = Coordinator(parties, plan)
     took = timed(coordinator.grid, now)
     coordinator.add_up(coordinator.first_asks())

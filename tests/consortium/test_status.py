@@ -11,7 +11,6 @@ from flower_secure.consortium.listeners import Listeners
 from flower_secure.consortium.notes import About, Sighting, SiteNote
 from flower_secure.flower.superlink import SuperLink
 from flower_secure.flower.uplink import ABOUT_PATH, Uplink
-from tests.consortium.parties import write_patients
 
 
 @pytest.mark.parametrize(
@@ -33,15 +32,6 @@ def test_both_sides_name_a_clock_or_a_release(parties, monkeypatch, lead, releas
     seen = Sighting(note=SiteNote(release=release, roster=roster), lead=lead)
     (found,) = status.site_problems("north", seen, False, roster)
     assert problem in found
-
-
-def test_a_site_is_told_that_its_data_has_left_its_approval_behind(parties, monkeypatch):
-    monkeypatch.setattr(Uplink, "about", lambda _: "not a SuperLink")
-    parties.approve(parties.plan(), at=["north"])
-    write_patients(parties.data("north"), seed=5)
-    found = status.of_site(parties.site("north"))
-    assert "ε = 1, not used yet" in found.lines[-1]
-    assert "The data has changed" in found.problems[-1]
 
 
 def test_the_public_port_has_the_nodes_routes_and_tells_a_stranger_no_names(caplog):

@@ -12,6 +12,8 @@ from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError
 from flower_secure.simulations.images import stored
+from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.snapshot import load_features, load_table
 from flower_secure.trust.approval import Approval
 from flower_secure.trust.documents import read
 from flower_secure.trust.invitation import AuthorityKey, Invitation, SiteCard
@@ -87,3 +89,19 @@ def test_an_approval_keeps_the_sites_own_keys():
         (None, False),
         (5, True),
     ]
+
+
+def test_an_approval_opens_with_its_snapshot():
+    (path,) = (folder := SAMPLES.parents[1] / "3" / "approvals").glob("*.json")
+    approval = read(path, Approval)
+    approval.require_valid(approval.roster, folder)
+    table = load_table(folder / approval.snapshot.path, load_schema(SAMPLES / "schema.toml"))
+    assert table.numbers("age")[:2].tolist() == [61, 47.5]
+    assert (table.codes("died").tolist(), table.count_patients()) == ([1, 0, -1], 2)
+    assert approval.allowance.data == approval.snapshot.digest
+
+
+def test_a_snapshot_of_features_opens():
+    rows, encoding = load_features(SAMPLES.parents[1] / "3" / "features.snapshot")
+    assert (rows.features.trace(), rows.labels.tolist(), rows.count_patients()) == (3, [0, 1, 1], 2)
+    assert encoding == "0" * 64

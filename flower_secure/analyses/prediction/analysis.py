@@ -50,7 +50,7 @@ class PredictionOptions(StudyOptions):
 class Prediction(StudyAnalysis[PredictionOptions]):
     """A logistic risk model, trained on some patients and validated on the others."""
 
-    options_type = PredictionOptions
+    options_type, draws_lots = PredictionOptions, True
     releases = (
         "counts of patients, sums of the covariates' products and of the model's errors, and a "
         "histogram of held-out patients by outcome and risk"

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -93,17 +92,24 @@ class Study(Programme):
         cohort = self.analyses.get(COHORT)
         return table if cohort is None else cast(Cohort, cohort).included(table)
 
-    def respondent(self, table: Table, keep: Callable[[Ask], object] | None = None) -> Respondent:
-        """Make a site's table ready to answer. `keep` gets each ask, for `own_figures` later."""
-        whole = super().respondent(table)
-        included = cache(lambda: Programme.respondent(self, self.included(table)))
+    def respondent(self, table: Table) -> Respondent:
+        """Make a site's table ready to answer."""
+        return self.lazy_respondent(lambda: table)
+
+    def lazy_respondent(
+        self, load: Callable[[], Table], keep: Callable[[Ask], object] | None = None
+    ) -> Respondent:
+        """Call `load` only once a part is asked for. `keep` gets each ask, for `own_figures`."""
+        whole = cache(lambda: Programme.respondent(self, load()))
+        included = cache(lambda: Programme.respondent(self, self.included(load())))
 
         def part(ask: Ask) -> Part:
             if keep is not None:
                 keep(ask)
-            return (whole if ask.analysis == COHORT else included()).part(ask)
+            return (whole if ask.analysis == COHORT else included)().part(ask)
 
-        return replace(whole, part=part, about=(self.plan.title, *self.columns))
+        has_ids = self.schema.patient_column is not None
+        return Respondent(self, part, has_ids, about=(self.plan.title, *self.columns))
 
     def own_figures(self, table: Table, asks: Sequence[Ask]) -> OwnFigures:
         """Work out the figures that stay at a site. No reply may wait for this, as ε omits it."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from secrets import SystemRandom
@@ -13,16 +13,16 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema, require_reviewed
 from flower_secure.tables.table import Table
-from flower_secure.trust.approval import UNKNOWN_WORK_SECONDS, Config, Terms
+from flower_secure.trust.approval import Terms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
 
 
-# The time allowed for a cell that is read, and for a value in a row of an analysis or a model.
-# benchmarks/padding.py measures the margin that they leave.
-_SECONDS_A_CELL, _SECONDS_A_WORKBOOKS_CELL, _SECONDS_A_VALUE = 2e-6, 5e-5, 2e-6
+# The time allowed for a value in a row of an analysis or a model, to load it and work on it.
+# benchmarks/padding.py measures the margin that it leaves.
+_SECONDS_A_VALUE = 2e-6
 _FIXED_SECONDS, _LEAST_ROWS = 3, 100_000
 # Even doubled, this is within the coordinator's default timeout.
 _MOST_SECONDS = 1500
@@ -30,43 +30,54 @@ _MOST_SECONDS = 1500
 
 @dataclass(frozen=True)
 class Checked:
-    """What a site's file holds for a job.
+    """What a site's data holds for a job.
 
     Attributes
     ----------
     values
         How many values the job works on in each row, or None if it runs code of unknown cost.
-    cell_seconds
-        The time allowed for reading one row's cells.
+    has_ids
+        Whether patients are told apart by their ids. It is None if only an app can know.
     repeated_id
         Without patient ids: a column that looks like them, and repeats.
+    pack
+        Gives the snapshot, which may take long. An app that reads a file by itself has none.
     """
 
-    lines: Sequence[str]
-    rows: int
-    values: int | None
-    has_ids: bool
-    repeated_id: str | None
-    cell_seconds: float = 0.0
+    lines: Sequence[str] = ()
+    rows: int = 0
+    values: int | None = None
+    has_ids: bool | None = None
+    repeated_id: str | None = None
+    pack: Callable[[], bytes] | None = None
 
     @classmethod
-    def of(cls, table: Table, line: str, values: int | None) -> "Checked":
-        """Describe a table, which each reply reads again."""
-        is_workbook = table.path.suffix.lower() in (".xlsx", ".xlsm")
-        reading = table.width * (_SECONDS_A_WORKBOOKS_CELL if is_workbook else _SECONDS_A_CELL)
+    def of(
+        cls, table: Table, line: str, values: int | None, pack: Callable[[], bytes]
+    ) -> "Checked":
+        """Describe a table."""
         has_ids = table.schema.patient_column is not None
-        return cls([line, *table.notes], len(table), values, has_ids, table.repeated_id, reading)
+        return cls([line, *table.notes], len(table), values, has_ids, table.repeated_id, pack)
 
-    def reply_seconds(self) -> int:
-        """Allow for a public number of rows: 100,000, or for a larger file some doubling of that.
+    def require_separate_patients(self, data: Path, naming: str) -> None:
+        """Refuse to count rows as patients where an id says that they are not."""
+        if not self.has_ids and self.repeated_id is not None:
+            raise FileError(
+                f"{data}: {self.repeated_id!r} looks like a patient's id and repeats, so its rows "
+                f"cannot count as patients: {naming}. If it is no such id, leave it out of the file"
+            )
+
+    def reply_seconds(self) -> float | None:
+        """Allow for a public number of rows: 100,000, or for more some doubling of that.
 
         The rounding is random, so that no size has an edge at which one patient decides it.
         """
+        if self.values is None:
+            return None
         doublings = math.log2(max(1, self.rows) / _LEAST_ROWS) + SystemRandom().random()
         rows = _LEAST_ROWS * 2 ** max(0, math.ceil(doublings))
-        work = self.cell_seconds + (self.values or 0) * _SECONDS_A_VALUE
-        fixed = _FIXED_SECONDS if self.values else UNKNOWN_WORK_SECONDS
-        return min(_MOST_SECONDS, math.ceil(fixed + rows * work))
+        seconds = math.ceil(_FIXED_SECONDS + rows * self.values * _SECONDS_A_VALUE)
+        return float(min(_MOST_SECONDS, seconds))
 
 
 class Job(ABC):
@@ -84,17 +95,13 @@ class Job(ABC):
         if folder is not None:
             raise SettingError("--backbone", str(folder), "left out, since this job has none")
 
-    def check_data(self, path: Path) -> Checked | None:
-        """Read a site's file as the job will, or raise FileError. Only an app knows how it does."""
-        return None
+    @abstractmethod
+    def check_data(self, path: Path) -> Checked:
+        """Read a site's data for the job, or raise FileError."""
 
     def naming_patients(self, column: str | None) -> str:
         """Say what to write so that the job has patient ids, perhaps from this column."""
         raise NotImplementedError
-
-    def prepare(self, folder: Path) -> Config:
-        """Write what the job needs of the checked data, and give the node config that names it."""
-        return {}
 
     @abstractmethod
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flwr.serverapp import ServerApp
 
 from flower_secure.clients.node.bundle import Bundle
-from flower_secure.consortium.jobs.base import Job, holds_against
+from flower_secure.consortium.jobs.base import Checked, Job, holds_against
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError
@@ -62,6 +62,10 @@ class BundleJob(Job):
         delta = min(1, terms.delta * (1 + math.exp(min(epsilon, 100))))
         yield f"A patient at two hospitals has up to ε = {2 * epsilon:g} (δ = {delta:.2g}) in all."
         yield holds_against(terms.noise, terms.colluders)
+
+    def check_data(self, path: Path) -> Checked:
+        """The app reads the file by itself, perhaps with others beside it, so no copy would do."""
+        return Checked([f"It reads {path} by itself, and this site declines if that file changes."])
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Run its ServerApp here. The app decides where its results go."""

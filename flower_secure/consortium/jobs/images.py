@@ -11,7 +11,6 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings import split_values
-from flower_secure.simulations.images import stored
 from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
 from flower_secure.simulations.images.collection import NAMING_PATIENTS
 from flower_secure.simulations.images.reading import read_images
@@ -19,7 +18,7 @@ from flower_secure.simulations.models.head import head_recipe
 from flower_secure.simulations.models.problem import IMAGES_FORMAT
 from flower_secure.simulations.scenarios.image_head import encoding_digest
 from flower_secure.tables.patients import Patients
-from flower_secure.trust.approval import Config
+from flower_secure.tables.snapshot import pack_features
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
@@ -57,25 +56,24 @@ class ImageTraining(TrainingJob):
 
     def check_data(self, path: Path) -> Checked:
         """Count the images that it will train on."""
-        assert self._backbone is not None
-        self._images = images = read_images(path)
-        self._labels = images.classes_of(self._classes)
+        backbone = self._backbone
+        assert backbone is not None
+        images = read_images(path)
+        labels = images.classes_of(self._classes)
+
+        def pack() -> bytes:
+            rows = Patients(backbone.features(images), labels, images.patients)
+            return pack_features(rows, encoding_digest(backbone, self._classes))
+
         line = f"{path} fits the plan. The training uses {len(images):,} images."
-        # A feature needs no parsing or encoding, so it gets a tenth of a table's value.
-        values = self._backbone.width * len(self._classes) // 10 + 1
-        return Checked([line], len(images), values, images.patients is not None, images.repeated_id)
+        # A feature needs no encoding, so it gets a tenth of a table's value.
+        values = backbone.width * len(self._classes) // 10 + 1
+        has_ids = images.patients is not None
+        return Checked([line], len(images), values, has_ids, images.repeated_id, pack)
 
     def naming_patients(self, column: str | None) -> str:
         """Name the file's column."""
         return NAMING_PATIENTS
-
-    def prepare(self, folder: Path) -> Config:
-        """Compute the features, so that what was approved is what is trained on."""
-        assert self._backbone is not None
-        rows = Patients(self._backbone.features(self._images), self._labels, self._images.patients)
-        path = folder / "features.safetensors"
-        stored.store(path, rows, encoding_digest(self._backbone, self._classes))
-        return {"features": str(path)}
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Fetch the backbone, whose hash the sites compare with theirs, and train."""

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.conducting import conduct
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import (
@@ -19,12 +22,15 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_columns
 from flower_secure.trust.approval import JOB_KEY, Terms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
+
+STUDY_APP = "flower_secure.clients.node.study_app:app"
 
 
 class StudyJob(Job):
@@ -49,7 +55,7 @@ class StudyJob(Job):
             min_sites=self._sites,
             exact=(STUDY,) * (protection.epsilon is None),
             columns=tuple(self.study.columns),
-            app="flower_secure.clients.node.study_app:app",
+            app=STUDY_APP,
             files={"plan": path.read_text(encoding="utf-8-sig"), "schema": schema_text(schema)},
         )
 
@@ -72,12 +78,7 @@ class StudyJob(Job):
 
     def check_data(self, path: Path) -> Checked:
         """Count the rows that it will use."""
-        study = self.study
-        table = read_columns(path, study.schema, study.reading)
-        used = len(study.included(table))
-        line = f"{path} fits the schema. The study includes {used:,} of its {len(table):,} rows."
-        columns = [column for each in study.analyses.values() for column in each.columns]
-        return Checked.of(table, line, sum(len(column.levels) or 1 for column in columns))
+        return check_study(self.study, path)
 
     def naming_patients(self, column: str | None) -> str:
         """Name the plan's key."""
@@ -110,3 +111,23 @@ class StudyJob(Job):
                 session.show(f"{name}: {warning}")
         session.show(f"The report is {(out / REPORT_FILE).absolute()}")
         return [f"{name}: {error}" for name, error in result.errors.items()]
+
+
+def check_study(study: Study, path: Path) -> Checked:
+    """Read a site's data for a study."""
+    table, analyses = read_columns(path, study.schema, study.reading), study.analyses
+    included = study.included(table).rows
+
+    def pack() -> bytes:
+        # Of a row that is left out, the study reads only why.
+        rules = {column.name for column in analyses[COHORT].columns} if COHORT in analyses else ()
+        is_left_out = ~np.isin(table.rows, included)
+        unread = {name: is_left_out for name in study.columns if name not in rules}
+        with_lots = any(each.draws_lots for each in analyses.values())
+        return pack_table(table, with_lots=with_lots, unread=unread)
+
+    line = (
+        f"{path} fits the schema. The study includes {len(included):,} of its {len(table):,} rows."
+    )
+    columns = [column for each in analyses.values() for column in each.columns]
+    return Checked.of(table, line, sum(len(column.levels) or 1 for column in columns), pack)

@@ -28,8 +28,10 @@ from flower_secure.simulations.app.settings import MODELS, Settings, join_values
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.simulations.scenarios.table_schema import run_schema
-from flower_secure.tables.features import feature_names
+from flower_secure.tables.features import encode
+from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_table
 from flower_secure.trust.approval import JOB_KEY, Config, Terms
 from flower_secure.trust.roster import Roster, consortium_of
@@ -150,15 +152,22 @@ class TableTraining(TrainingJob):
 
     def check_data(self, path: Path) -> Checked:
         """Count the rows that it will train on."""
-        table, model = read_table(path, self._schema), self.settings.model
-        line = f"{path} fits the schema. The training uses {len(table):,} rows."
-        values = _PASSES.get(model, 0) * len(feature_names(self._schema)) + _A_ROWS_OVERHEAD
-        return Checked.of(table, line, values if model in _PASSES else None)
+        return check_table(self._schema, self.settings.model, path)
 
     def naming_patients(self, column: str | None) -> str:
         """Name the plan's key."""
         place = f"under the plan's [{TABLE}]"
         return f"have the coordinator put {naming_in_plan(self._schema, column, place)}"
+
+
+def check_table(schema: Schema, model: str, path: Path) -> Checked:
+    """Read a site's data for a training."""
+    table = read_table(path, schema)
+    # Each round does this, and here a table that is too large for it is refused in private.
+    width = encode(table).features.shape[1]
+    line = f"{path} fits the schema. The training uses {len(table):,} rows."
+    values = _PASSES[model] * width + _A_ROWS_OVERHEAD if model in _PASSES else None
+    return Checked.of(table, line, values, lambda: pack_table(table, with_lots=False))
 
 
 def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:

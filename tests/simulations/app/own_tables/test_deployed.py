@@ -9,7 +9,20 @@ import pytest
 from flower_secure.errors import FileError, RoundError
 from flower_secure.privacy.ledger_statement import read_statements
 from tests.simulation_grid import grid_for
-from tests.simulations.app.own_tables.runs import run, visits, write
+from tests.simulations.app.own_tables.runs import command, run, visits, write
+
+
+def with_snapshot(site, rows=None):
+    data = site["data"] if rows is None else write(Path(site["data"]).with_suffix(".tsv"), rows)
+    command("site", "snapshot", data, "--schema", site["schema"], "--out", f"{data}.snapshot")
+    Path(data).unlink()
+    return site | {"data": f"{data}.snapshot"}
+
+
+@pytest.fixture
+def deployment(deployment):
+    settings, sites = deployment
+    return settings, list(map(with_snapshot, sites))
 
 
 @pytest.mark.parametrize("noise", ["local", "distributed"])
@@ -67,18 +80,29 @@ def test_a_site_with_another_schema_declines(deployment, tmp_path):
 @pytest.mark.parametrize("noise", ["local", "distributed"])
 def test_a_deployed_site_with_one_patient_trains(deployment, noise):
     settings, sites = deployment
-    write(sites[0]["data"], visits(1))
+    sites[0] = with_snapshot(sites[0], visits(1))
     settings = replace(settings, noise=noise, rounds=1, colluders=int(noise != "local"))
     assert run(settings, grid_for(settings, sites))["history"][0]["sites_counted"] == 3
 
 
-def test_a_file_s_error_stays_at_the_site(deployment, caplog):
+def test_a_rows_fault_is_found_in_private_and_a_node_declines_every_file_alike(deployment, caplog):
     settings, sites = deployment
-    write(sites[0]["data"], visits(60).assign(ward="east"))
+    with pytest.raises(FileError, match="column 'ward'"):
+        with_snapshot(sites[0], visits(60).assign(ward="east"))
+    sites[0]["data"] = write(Path(sites[0]["data"]).with_name("sound.csv"), visits(60))
     with pytest.raises(RoundError, match="1 × no-data") as failure:
         run(settings, grid := grid_for(settings, sites))
-    assert "column 'ward'" in caplog.text
-    assert b"own-0" not in b"".join([*grid.received, str(failure.value).encode()])
+    assert "`flower-secure site snapshot` makes one" in caplog.text
+    assert b"sound" not in b"".join([*grid.received, str(failure.value).encode()])
+
+
+def test_a_snapshot_serves_the_schema_that_it_was_read_with(deployment, caplog):
+    settings, sites = deployment
+    schema = Path(settings.schema)
+    schema.write_text(schema.read_text().replace('"NULL"', '"NULL", "70"'))
+    with pytest.raises(RoundError, match="3 × no-data"):
+        run(settings, grid_for(settings, sites))
+    assert "made with another schema" in caplog.text
 
 
 def test_neither_a_site_nor_the_coordinator_takes_a_draft(deployment, tmp_path):
@@ -96,7 +120,5 @@ def test_a_site_whose_ids_repeat_cannot_declare_one_row_per_patient(deployment):
     settings, sites = deployment
     schema = Path(settings.schema)
     schema.write_text(schema.read_text().replace('patient_column = "patient"', ""))
-    for site in sites[1:]:
-        write(site["data"], visits(60)[::2])
-    with pytest.raises(RoundError, match="1 × no-patient-ids"):
-        run(settings, grid_for(settings, [s | {"dp-one-row-per-patient": True} for s in sites]))
+    with pytest.raises(FileError, match="'patient' looks like a patient's id and repeats"):
+        with_snapshot(sites[0], visits(60))
