@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PANDAS_3 := .venv/pandas-3
 
-.PHONY: demo test test-slow test-all lint bench install
+.PHONY: demo test test-slow test-pandas-3 test-all lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/flower-secure simulate --noise distributed --min-sites 5 --colluders 1 --rounds 25
@@ -18,7 +19,16 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow --numprocesses 3 --dist loadfile
 
-test-all: test test-slow
+# A plain install gets pandas 3, but lifelines holds .venv below it. So it is laid over .venv.
+test-pandas-3: $(INSTALLED) $(PANDAS_3)
+	PYTHONPATH=$(CURDIR)/$(PANDAS_3) $(BIN)/python -c 'import pandas; assert pandas.__version__[0] == "3"'
+	PYTHONPATH=$(CURDIR)/$(PANDAS_3) $(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal \
+		tests/tables tests/analyses
+
+$(PANDAS_3): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ 'pandas>=3,<4'
+
+test-all: test test-slow test-pandas-3
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

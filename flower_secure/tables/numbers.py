@@ -16,7 +16,7 @@ CENSORED = "[<>≤≥]=? ?"
 def parse(cells: Cells, decimal: str) -> NDArray[np.float64]:
     """Read the distinct texts with this decimal mark. What is not a finite number becomes NaN."""
     if decimal == "." and cells.plain_numbers is not None:
-        return cells.plain_numbers.copy()
+        return cells.plain_numbers
     between = "[ '’,]" if decimal == "." else "[ '’.]"
     whole = rf"([0-9]+|[1-9][0-9]{{0,2}}({between}[0-9]{{3}})+)"
     fits = cells.matches(
@@ -41,8 +41,9 @@ def numbers_of(cells: Cells, decimal: str | None, censored: str | None) -> NDArr
     """Give each distinct text's number, or NaN, by the schema's keys of these names."""
     values = parse(limits_of(cells) if censored else cells, decimal or ".")
     if censored == "half":
-        values[cells.matches("[<≤].*") & (values > 0)] /= 2
-    return values
+        values = np.where(cells.matches("[<≤].*") & (values > 0), values / 2, values)
+    # Adding 0 turns -0 into 0, which is the same value with other bytes.
+    return values + 0.0
 
 
 def in_doubt(cells: Cells, marks: str) -> NDArray[np.bool_]:

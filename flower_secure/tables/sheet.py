@@ -1,8 +1,10 @@
 """Find the table in a grid: its header, and the rows that hold patients."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -121,7 +123,7 @@ def cut_sheet(grid: Grid, path: Path, rows: NDArray[np.intp], header: list[str] 
     if not len(body):
         raise FileError(f"{path} has no rows below its header")
     columns = [column.take(body) for column in grid.columns]
-    _refuse_totals(path, columns, body[-1] + 1)
+    _refuse_footer(path, columns, body[-1] + 1)
     given = header or [""] * len(columns)
     used = [at for at, name in enumerate(given) if name or not header or columns[at].filled().any()]
     names, columns = [given[at] or f"column_{at + 1}" for at in used], [columns[at] for at in used]
@@ -175,10 +177,12 @@ def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
         )
 
 
-def _refuse_totals(path: Path, columns: list[Cells], row: int) -> None:
-    for column in columns:
-        last = column.codes[-1]
-        if text := column.texts[last].as_py():
-            if text.casefold().rstrip(":") in _TOTALS and column.counts()[last] == 1:
-                raise FileError(f"{path}, row {row}: it seems to be a row of totals: remove it")
-            return
+def _refuse_footer(path: Path, columns: list[Cells], row: int) -> None:
+    """Totals, or a sentence alone in the last row, could pass for a patient."""
+    filled = (cells for cells in columns if cells.texts[cells.codes[-1]].as_py())
+    first, *others = islice(filled, 2)
+    text, is_single = first.texts[first.codes[-1]].as_py(), first.counts()[first.codes[-1]] == 1
+    is_note = len(columns) > 2 and not others and re.search(r"[^\W\d]{3}:? |^#\D", text)
+    if is_single and (is_note or text.casefold().rstrip(":") in _TOTALS):
+        what = "a footnote" if is_note else "a row of totals"
+        raise FileError(f"{path}, row {row}: it seems to be {what}: remove it")

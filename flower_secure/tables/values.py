@@ -15,6 +15,7 @@ MISSING = -1
 # So many values outside a range, if they are also the majority, point to another unit.
 _MANY_OUTSIDE = 10
 _LEADING_ZEROS = r"(^|\D)0+(\d)", r"\1\2"
+_STRAY = ".,;:\0"
 _RULES = {"half": "half of a lower limit, or as an upper one", "limit": "the limit"}
 
 
@@ -44,10 +45,15 @@ def read_numbers(
             advice = 'for values such as <5, give the column censored = "half" or "limit"'
         sheet.refuse(column.name, unreadable[cells.codes], f"not a number: {advice}")
     if decimal is None and (sheet.separator == ";" or cells.plain_numbers is None):
+        is_open = in_doubt(cells, ",")
+        if sheet.separator == ";":
+            # Such files often have points between thousands, unless the range rules that out.
+            is_open |= in_doubt(cells, ".") & (
+                1000 * abs(values) < 2 * max(map(abs, column.bounds))
+            )
+        advice = 'put decimal = "." or decimal = "," in the schema'
         sheet.refuse(
-            column.name,
-            in_doubt(cells, ".," if sheet.separator == ";" else ",")[cells.codes],
-            'the mark may be decimal or thousands: put decimal = "." or "," in the schema',
+            column.name, is_open[cells.codes], f"the mark may be decimal or thousands: {advice}"
         )
     for mark in filter(is_number, marks - PACKAGE_MARKS):
         values[values == float(mark)] = np.nan
@@ -76,6 +82,12 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
     fault = "not one of the schema's categories"
     if not column.other:
         sheet.refuse(column.name, unlisted, f"{fault}: correct it, list it, or set other = true")
+    if unlisted.any():
+        stray = cells.matches(f".+[{_STRAY}]")
+        texts = cells.texts.filter(stray).to_pylist()
+        stray[stray] = [known.get(column.key(t.rstrip(_STRAY)), MISSING) != MISSING for t in texts]
+        problem = "it is a category with a stray mark after it: correct it, or list it too"
+        sheet.refuse(column.name, unlisted & stray[cells.codes], problem)
     sheet.note(column.name, unlisted, f"{fault}, so counted as other")
     if len(cells.texts) > len(pd.unique(codes)):
         _refuse_merged_codes(sheet, column, (codes != MISSING) & ~unlisted)

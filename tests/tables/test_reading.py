@@ -156,6 +156,7 @@ def test_a_bad_cell_is_located_and_not_quoted(frame, schema, write, column, valu
         (lambda f: text(f) + "1,50,10,5,Male,None,1,no\n", "row 402: it has 8 fields"),
         (lambda f: text(f) + '1,"50\n', "row 402: a quotation mark"),
         (lambda f: text(f) + "Total,1,1,,,1,\n", "row 402: it seems to be a row of totals"),
+        (lambda f: text(f) + "Source: ward 4,,,,,,\n", "row 402: it seems to be a footnote"),
         (lambda f: text(f, header=False), "row 1: it is not a header"),
         (lambda f: "1,50,10,Male,None,1,no\n" + text(f), "row 1: it looks like a patient"),
         (lambda f: text(f.head(0)), "no rows below its header"),
@@ -184,6 +185,19 @@ def test_the_schema_settles_an_ambiguous_mark(frame, schema, write, decimal, val
         read_table(path, schema)
     settled = schema.model_copy(update={"decimal": decimal})
     assert read_table(path, settled).numbers("cost")[5] == value
+
+
+def test_a_point_is_decimal_beside_semicolons_if_the_range_allows_no_other(frame, schema, write):
+    assert (
+        read_table(write(with_cell(frame, "age", "7.125"), sep=";"), schema).numbers("age")[5] < 8
+    )
+
+
+def test_a_stray_mark_does_not_send_a_category_to_other(frame, schema, write, edit):
+    schema = edit(schema, "sex", other=True, shares=())
+    assert read_table(write(with_cell(frame, "sex", "Else.")), schema).codes("sex")[5] == 2
+    with pytest.raises(FileError, match="row 7, column 'sex': it is a category with a stray mark"):
+        read_table(write(with_cell(frame, "sex", "Male.")), schema)
 
 
 def test_a_value_out_of_range_is_clipped_with_a_note(frame, schema, write):
