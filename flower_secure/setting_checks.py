@@ -37,6 +37,12 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise SettingError(name, value, f"a whole number of {least} or more")
 
 
+def require_within(name: str, count: int, most: int, remedy: str) -> None:
+    """Raise `SettingError` if there are more of something than its limit."""
+    if count > most:
+        raise SettingError(f"the number of {name}", count, f"at most {most:,}: {remedy}")
+
+
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Raise `SettingError` unless the value is one of the choices."""
     if not (isinstance(value, str) and value in choices):
@@ -56,4 +62,9 @@ def use_python_numbers(settings: object) -> None:
 
 def _as_number(value: object) -> float:
     # NaN fails every comparison.
-    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return math.nan

@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from flower_secure.analyses.conditions import Condition
+from flower_secure.analyses.study_analysis import MOST_TERMS
 from flower_secure.errors import SettingError
+from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
+
+FEWER_TERMS = "use fewer covariates, or merge the levels of a category"
 
 
 class Design:
@@ -34,6 +38,7 @@ class Design:
         columns: Sequence[Column],
         reference: Mapping[str, str],
         include: Mapping[str, Sequence[str]] | None = None,
+        most_terms: int = MOST_TERMS,
     ) -> None:
         self.columns = list(dict.fromkeys(columns))
         chosen = {name_key(name): level for name, level in reference.items()}
@@ -53,6 +58,7 @@ class Design:
             self.levels += [(column, at) for at in codes]
             self.references[column.name] = column.levels[base]
             self._terms += [(column, at) for at in codes if at != base]
+        require_within("terms", len(self._terms), most_terms, FEWER_TERMS)
         self.sources = [column for column, _ in self._terms]
         self.terms = [
             c.name if at is None else f"{c.name}: {c.levels[at]}" for c, at in self._terms

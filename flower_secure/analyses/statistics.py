@@ -11,7 +11,12 @@ from flower_secure.analyses.base import Analysis, Coordination
 from flower_secure.analyses.figures import Figure, moments, shown_cells
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.errors import SettingError
-from flower_secure.setting_checks import require_count, require_delta, require_positive
+from flower_secure.setting_checks import (
+    require_count,
+    require_delta,
+    require_positive,
+    require_within,
+)
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Bins, Floats, Rows
 from flower_secure.tables.schema import Column, Schema
@@ -20,7 +25,7 @@ from flower_secure.tables.table import Table
 STATISTICS = "statistics"
 MISSING = "(missing)"
 EVERYONE = "all"
-_MOST_CELLS = 1 << 16
+MOST_CELLS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,9 +84,8 @@ class Statistics(Analysis[Question, list[Figure]]):
         self.groups = (EVERYONE,) if self._by is None else (*self._by.levels, MISSING)
         self.classes = schema.classes if schema.label else (EVERYONE,)
         self._widths = [len(self.classes), *map(self._width, self.columns)]
-        if (size := len(self.groups) * sum(self._widths)) > _MOST_CELLS:
-            allowed = f"at most {_MOST_CELLS}: ask for fewer columns, bins or groups"
-            raise SettingError("the number of cells", size, allowed)
+        cells = len(self.groups) * sum(self._widths)
+        require_within("cells", cells, MOST_CELLS, "ask for fewer columns, bins or groups")
 
     def coordinate(self) -> Coordination[list[Figure]]:
         """List each group's patients, incidence, means, variances and histograms."""

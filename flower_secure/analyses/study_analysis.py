@@ -3,6 +3,7 @@
 import difflib
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.conditions import Values
 from flower_secure.analyses.findings import Findings
+from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.sums.bounded.inquiry import Ask, Protection
 from flower_secure.tables.cells import name_key
@@ -18,6 +20,9 @@ from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.table import Table
 
 Role = Literal["number", "category", "date", "any"]
+
+# A sum holds a value for each pair of terms, and a comparison one for each pair of groups.
+MOST_TERMS, MOST_GROUPS = 500, 1000
 
 
 class StudyOptions(BaseModel):
@@ -54,6 +59,15 @@ class StudyOptions(BaseModel):
         return ()
 
 
+@dataclass(frozen=True)
+class Size:
+    """The most that an analysis takes: values and asks in one sum, and values kept for each row."""
+
+    values: int = 0
+    asks: int = MOST_POINTS
+    terms: int = 0
+
+
 Options = TypeVar("Options", bound=StudyOptions)
 
 
@@ -65,21 +79,25 @@ class StudyAnalysis(Analysis[Options, Findings]):
 
     most_steps: int
     """The most sums that it takes. A site refuses any later step."""
+    size = Size()
+    """What the study checks against its limits before any row is read."""
     releases: ClassVar[str]
     """What its sums hold, in a plain phrase for the site that approves it."""
 
     def __init__(self, options: Options, schema: Schema, protection: Protection) -> None:
         super().__init__(options, schema, protection)
         self.is_exact = protection.epsilon is None
-        self.columns: list[Column] = []
+        self._used: dict[str, Column] = {}
+
+    @property
+    def columns(self) -> list[Column]:
         """All that it reads. `use` adds to them."""
+        return list(self._used.values())
 
     def use(self, key: str, name: str, role: Role = "any") -> Column:
         """Find the column that a key names, and note it as read, or raise SettingError."""
         column = find_column(self.schema, key, name, role)
-        if column not in self.columns:
-            self.columns.append(column)
-        return column
+        return self._used.setdefault(column.name, column)
 
     def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:
         """Give figures of the site's own, which it writes to its own disk and sends nowhere."""
@@ -100,11 +118,13 @@ class StudyAnalysis(Analysis[Options, Findings]):
 
 def find_column(schema: Schema, key: str, name: str, role: Role = "any") -> Column:
     """Find a column that a study may read in this role, or raise SettingError."""
-    known = {name_key(column.name): column for column in schema.columns}
-    if (column := known.get(name_key(name))) is None:
+    try:
+        column = schema.column(name)
+    except SettingError:
+        known = {name_key(each.name): each.name for each in schema.columns}
         close = difflib.get_close_matches(name_key(name), known, 1)
-        hint = f", such as {known[close[0]].name!r}" if close else ""
-        raise SettingError(key, name, f"one of the schema's columns{hint}")
+        hint = f", such as {known[close[0]]!r}" if close else ""
+        raise SettingError(key, name, f"one of the schema's columns{hint}") from None
     if name_key(name) == name_key(schema.site_column or ""):
         raise SettingError(key, name, "another column than the site's, which would undo the sum")
     if name_key(name) == name_key(schema.patient_column or ""):

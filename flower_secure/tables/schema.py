@@ -11,8 +11,10 @@ from flower_secure.errors import SettingError
 from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
 from flower_secure.tables.dates import check_layout
 from flower_secure.tables.formats import check_encoding
+from flower_secure.tables.limits import COLUMNS
 
 OTHER = "(other)"
+MOST_LEVELS = 100_000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Tier = Literal["identifier", "sensitive", "public"]
@@ -51,7 +53,7 @@ class Column(_Fields):
     spread: Annotated[float, Field(gt=0)] | None = None
     missing_share: Share | None = None
     censored: Literal["half", "limit"] | None = None
-    categories: tuple[str, ...] = ()
+    categories: Annotated[tuple[str, ...], Field(max_length=MOST_LEVELS)] = ()
     as_text: bool = False
     other: bool = False
     shares: tuple[Share, ...] = ()
@@ -125,7 +127,7 @@ class Schema(_Fields):
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     decimal: Literal[".", ","] | None = None
     missing: tuple[str, ...] = MISSING_MARKS
-    columns: Annotated[tuple[Column, ...], Field(min_length=1)]
+    columns: Annotated[tuple[Column, ...], Field(min_length=1, max_length=COLUMNS)]
 
     @property
     def digest(self) -> bytes:

@@ -8,18 +8,26 @@ from flower_secure.analyses.describe.exact import ExactMethod
 from flower_secure.analyses.describe.forecast import forecast_lines
 from flower_secure.analyses.describe.listing import list_table
 from flower_secure.analyses.describe.noised import NoisedMethod
+from flower_secure.analyses.describe.quantiles import BINS, QUARTILES
 from flower_secure.analyses.describe.summary import TableOne
 from flower_secure.analyses.design import Design
 from flower_secure.analyses.findings import Findings
-from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions
+from flower_secure.analyses.statistics import MOST_CELLS
+from flower_secure.analyses.study_analysis import (
+    MOST_GROUPS,
+    Role,
+    Size,
+    StudyAnalysis,
+    StudyOptions,
+)
 from flower_secure.errors import SettingError
+from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
-# Both keep a sum's length, and its number of asks, within what a site takes.
-_MOST_CELLS, _MOST_NUMBERS = 1 << 16, 1000
+MOST_MEANS = 1000
 
 
 class DescribeOptions(StudyOptions):
@@ -50,15 +58,18 @@ class Describe(StudyAnalysis[DescribeOptions]):
         if not columns:
             raise SettingError("columns", list(names), "one readable column or more, besides by")
         self._cells = cells = Cells(columns, by)
-        if cells.length > _MOST_CELLS or len(cells.numbers) * len(cells.groups) > _MOST_NUMBERS:
-            allowed = f"fewer, for at most {_MOST_CELLS:,} counts and {_MOST_NUMBERS:,} means"
-            raise SettingError("the number of columns", len(columns), allowed)
+        means, remedy = len(cells.numbers) * len(cells.groups), "describe fewer columns or groups"
+        require_within("groups", len(cells.groups) - 1, MOST_GROUPS, "merge the levels of by")
+        require_within("counts", cells.length, MOST_CELLS, remedy)
+        require_within("means", means, MOST_MEANS, remedy)
+        # Each number is asked for its moments, and for a histogram around each quartile.
+        self.size = Size(cells.length + means * len(QUARTILES) * BINS, 2 * len(cells.numbers) + 1)
         reference = 0
         if options.reference is not None:
             if by is None:
                 raise SettingError("reference", options.reference, "left out, as there is no by")
             reference = by.levels.index(
-                Design([by], {by.name: options.reference}).references[by.name]
+                Design([by], {by.name: options.reference}, None, MOST_GROUPS).references[by.name]
             )
         self._method = (
             ExactMethod(cells, reference, options.min_cell)

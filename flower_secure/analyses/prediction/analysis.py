@@ -19,16 +19,19 @@ from flower_secure.analyses.prediction.performance import figures_of_rows
 from flower_secure.analyses.prediction.presenting import present, weights_in
 from flower_secure.analyses.prediction.private import PrivateFit
 from flower_secure.analyses.prediction.validation import HISTOGRAM, SIZES, Validation
-from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions, require_ask
+from flower_secure.analyses.study_analysis import (
+    Role,
+    Size,
+    StudyAnalysis,
+    StudyOptions,
+    require_ask,
+)
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
-from flower_secure.sums.bounded.rows import Rows
+from flower_secure.sums.bounded.rows import Rows, symmetric_length
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.table import Table
-
-# One sum holds a value for each pair of terms.
-_MOST_TERMS = 1000
 
 
 class PredictionOptions(StudyOptions):
@@ -61,8 +64,7 @@ class Prediction(StudyAnalysis[PredictionOptions]):
         self.outcome = Condition("positive", self.use("outcome", options.outcome), options.positive)
         self.features = Features(self._covariates(), options.curves)
         width, among = self.features.width, (options.held_out, 1.0)
-        if width > _MOST_TERMS:
-            raise SettingError("covariates", f"{width:,} terms", f"at most {_MOST_TERMS:,} terms")
+        self.size = Size(symmetric_length(width + 1), terms=width)
         self.fit = (
             ExactFit(self.features, among, options.min_cell)
             if self.is_exact
@@ -132,4 +134,5 @@ class Prediction(StudyAnalysis[PredictionOptions]):
             raise SettingError("covariates", outcome.name, "other columns than the outcome")
         if not chosen:
             raise SettingError("covariates", None, "given: the schema has no other usable column")
-        return [column for column in self.schema.columns if column in chosen]
+        names = {column.name for column in chosen}
+        return [column for column in self.schema.columns if column.name in names]

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_secure.analyses.design import number_scale
+from flower_secure.analyses.design import FEWER_TERMS, number_scale
 from flower_secure.analyses.terms import INTERCEPT
+from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.rows import Floats, Indices
 from flower_secure.tables import limits
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
+# Its sums are narrower than a regression's, and so have room for more.
+MOST_TERMS = 1000
 # Saved models depend on these figures, and on the order of the terms.
 _MOST_SPREADS = 4
 _KNOTS = (-2, -1, 0, 1, 2)
@@ -52,6 +55,7 @@ class Features:
             start = self.states[-1].stop if self.states else 0
             self.states.append(range(start, start + max(len(column.levels), 1) + 1))
         self.width, self.state_count = len(self.terms), self.states[-1].stop
+        require_within("terms", self.width, MOST_TERMS, FEWER_TERMS)
         self.groups = np.array([term.group for term in self.terms])
         self.variances = np.array([term.variance for term in self.terms])
         self.is_bump = np.array([term.is_bump for term in self.terms])

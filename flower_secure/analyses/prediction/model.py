@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from flower_secure.analyses.prediction.features import Features
-from flower_secure.errors import FileError
+from flower_secure.errors import FileError, SettingError
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import parse_schema, schema_text
@@ -50,7 +50,10 @@ class RiskModel:
             raise damaged from None
         if not schema.feature_columns:
             raise damaged
-        features = Features(schema.feature_columns, bool(tensors["curves"].any()))
+        try:
+            features = Features(schema.feature_columns, bool(tensors["curves"].any()))
+        except SettingError:
+            raise damaged from None
         weights = tensors["weights"].astype(np.float64)
         if weights.shape != (features.width,) or not np.isfinite(weights).all():
             raise damaged

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.findings import Findings
+from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
-from flower_secure.analyses.study_analysis import StudyAnalysis
+from flower_secure.analyses.study_analysis import Size, StudyAnalysis
 from flower_secure.analyses.terms import forecast_terms, show_terms
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
@@ -32,6 +33,8 @@ class Regression(StudyAnalysis[RegressionOptions]):
         self.model = Model(options, self.use)
         self._method = ExactMethod(self.model) if self.is_exact else NoisedMethod(self.model)
         self.most_steps = self._method.most_steps
+        terms = len(self.model.names)
+        self.size = Size(terms**2 * (MOST_POINTS if self.is_exact else 1), terms=terms)
 
     def coordinate(self) -> Coordination[Findings]:
         """Fit the model."""

@@ -22,7 +22,9 @@ from flower_secure.analyses.study_analysis import StudyOptions
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.files.parsing import explain, parse, read_toml
+from flower_secure.protocol.messages import MAX_SITES
 from flower_secure.sums.bounded.inquiry import Protection
+from flower_secure.sums.bounded.layout import MOST_PATIENTS
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.dates import check_layout
 from flower_secure.tables.schema import Schema
@@ -30,6 +32,8 @@ from flower_secure.tables.schema import Schema
 FORMAT = 1
 EXACT = "exact"
 MOST_ANALYSES = 100
+# Each analysis gets a copy of them.
+MOST_INCLUDED_VALUES = 10_000
 # The study sets these for every analysis.
 _NO_KEYS = ("min-cell", "outcomes")
 
@@ -65,13 +69,13 @@ class StudyPlan(BaseModel):
     schema_file: Annotated[str | None, Field(alias="schema")] = None
     site_column: str | None = None
     patient_column: str | None = None
-    sites: Annotated[int, Field(ge=2, le=50_000, strict=True)] | None = None
+    sites: Annotated[int, Field(ge=2, le=MAX_SITES, strict=True)] | None = None
     epsilon: _Epsilon
     delta: Annotated[float, Field(ge=1e-12, lt=1, strict=True)] = 1e-5
     noise: Literal["distributed", "local"] = "distributed"
-    colluders: Annotated[int, Field(ge=0, le=50_000, strict=True)] = 1
+    colluders: Annotated[int, Field(ge=0, le=MAX_SITES, strict=True)] = 1
     aggregation: Literal["secret-share", "paillier"] = "secret-share"
-    min_cell: Annotated[int, Field(ge=1, strict=True)] = 10
+    min_cell: Annotated[int, Field(ge=1, le=MOST_PATIENTS, strict=True)] = 10
     encoding: str | None = None
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
@@ -135,6 +139,8 @@ class StudyPlan(BaseModel):
             raise ValueError(
                 "the shares must add up to 1 at most, and leave some for each analysis"
             )
+        if sum(map(len, self.include.values())) > MOST_INCLUDED_VALUES:
+            raise ValueError(f"include may list at most {MOST_INCLUDED_VALUES:,} values in all")
         self.options()
         return self
 

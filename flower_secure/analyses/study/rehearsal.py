@@ -105,6 +105,8 @@ def load_rehearsal(
     else:
         study = Study(plan, load_schema(path.parent / plan.schema_file))
     tables = [read_columns(file, study.schema, study.reading) for file in files]
+    for table in tables:
+        study.require_room(table)
     for table in () if one_row_per_patient else tables:
         how = f"put {naming_in_plan(study.schema, table.repeated_id)}"
         require_separate_patients(table.path, table.repeated_id, how)

@@ -13,7 +13,10 @@ from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.plan import StudyPlan
 from flower_secure.analyses.study_analysis import Role, StudyAnalysis, require_ask
 from flower_secure.errors import AnalysisError, SettingError
+from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape
+from flower_secure.sums.bounded.layout import MOST_ASKS
+from flower_secure.tables import limits
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.schema import Schema
@@ -22,6 +25,8 @@ from flower_secure.tables.table import Reading, Table
 
 STUDY = "study"
 _COHORT_SHARE = 0.02
+# An exact value takes about 300 bytes on its way through a sum.
+MOST_VALUES = 5_000_000
 
 OwnFigures = Mapping[str, Mapping[str, Any]]
 """By analysis, the figures that a site keeps on its own disk."""
@@ -56,6 +61,13 @@ class Study(Programme):
         }
         agenda = Agenda(name=STUDY, protection=protection or plan.protection, items=items)
         super().__init__(agenda, _with_roles(schema, plan))
+        # The analyses share each sum.
+        sizes, remedy = (
+            [each.size for each in self.analyses.values()],
+            "use fewer terms or groups, or split the plan",
+        )
+        require_within("values in one sum", sum(s.values for s in sizes), MOST_VALUES, remedy)
+        require_within("parts of one sum", sum(s.asks for s in sizes), MOST_ASKS, remedy)
 
     @cached_property
     def digest(self) -> bytes:
@@ -67,8 +79,8 @@ class Study(Programme):
     @property
     def columns(self) -> list[str]:
         """The columns that any analysis reads, in the schema's order."""
-        used = {column for analysis in self.analyses.values() for column in analysis.columns}
-        return [column.name for column in self.schema.columns if column in used]
+        used = {column.name for each in self.analyses.values() for column in each.columns}
+        return [column.name for column in self.schema.columns if column.name in used]
 
     @property
     def most_sums(self) -> int:
@@ -86,6 +98,11 @@ class Study(Programme):
         require_ask(ask.analysis in self.analyses)
         require_ask(ask.step < self.analyses[ask.analysis].most_steps)
         return super().shape(ask)
+
+    def require_room(self, table: Table) -> None:
+        """Refuse a table whose rows' terms, which each analysis keeps, would not fit in memory."""
+        values = len(table) * sum(analysis.size.terms for analysis in self.analyses.values())
+        limits.check(table.path, values, limits.FEATURE_VALUES, "values in the plan's models")
 
     def included(self, table: Table) -> Table:
         """Keep the rows that the plan includes."""

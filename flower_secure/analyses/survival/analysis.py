@@ -7,16 +7,20 @@ import numpy as np
 
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.findings import Findings
-from flower_secure.analyses.study_analysis import StudyAnalysis
+from flower_secure.analyses.newton import MOST_POINTS
+from flower_secure.analyses.study_analysis import MOST_GROUPS, Size, StudyAnalysis
+from flower_secure.analyses.survival.cox import MOST_BINS, MOST_POOLED_TERMS
 from flower_secure.analyses.survival.exact import ExactSurvival
 from flower_secure.analyses.survival.follow_up import FollowUp
+from flower_secure.analyses.survival.grid import Grid
 from flower_secure.analyses.survival.noised import NoisedSurvival
 from flower_secure.analyses.survival.options import SurvivalOptions
 from flower_secure.analyses.survival.write_up import WriteUp
 from flower_secure.analyses.terms import forecast_terms
 from flower_secure.errors import SettingError
+from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
-from flower_secure.sums.bounded.rows import Rows
+from flower_secure.sums.bounded.rows import Rows, symmetric_length
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
@@ -39,6 +43,14 @@ class Survival(StudyAnalysis[SurvivalOptions]):
         if by_site and not options.covariates:
             raise SettingError("strata", "site", '"none", unless there are covariates')
         self.follow_up = FollowUp(options, self.use)
+        groups, terms = len(self.follow_up.groups), len(self.follow_up.design.terms)
+        require_within("groups", groups, MOST_GROUPS, "merge the levels of by")
+        products = symmetric_length(terms + 1) * (MOST_POINTS if self.is_exact else 2)
+        if self.is_exact and not by_site:
+            remedy = 'use fewer covariates, or strata = "site"'
+            require_within("terms", terms, MOST_POOLED_TERMS, remedy)
+            products *= MOST_BINS
+        self.size = Size(max(products, 2 * groups * len(Grid(options.horizon))), terms=terms)
         self._method = (
             ExactSurvival(self.follow_up, by_site)
             if self.is_exact

@@ -8,7 +8,9 @@ from flower_secure.analyses.survival.grid import merge_by_events
 from flower_secure.analyses.survival.life_table import from_the_end
 from flower_secure.sums.bounded.rows import Floats, Indices, symmetric_length
 
-_MOST_BINS = 50
+MOST_BINS = 50
+MOST_POOLED_TERMS = 100
+"""Risk sets that span the sites take a sum of the terms' products for each bin."""
 
 
 def efron(times: Floats, events: NDArray[np.bool_], terms: Floats, linear: Floats) -> Derivatives:
@@ -42,7 +44,7 @@ class RiskSets:
     """
 
     def __init__(self, events: Floats, censored: Floats, least: int) -> None:
-        self._merged = merge_by_events(events, max(least, events.sum() / _MOST_BINS))
+        self._merged = merge_by_events(events, max(least, events.sum() / MOST_BINS))
         self.events = np.bincount(self._merged, events)
         ended = np.repeat(np.arange(len(events)), events.astype(np.intp))
         gone = _gone(ended)

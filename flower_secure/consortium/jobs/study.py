@@ -116,6 +116,7 @@ class StudyJob(Job):
 def check_study(study: Study, path: Path) -> Checked:
     """Read a site's data for a study."""
     table, analyses = read_columns(path, study.schema, study.reading), study.analyses
+    study.require_room(table)
     included = study.included(table).rows
 
     def pack() -> bytes:

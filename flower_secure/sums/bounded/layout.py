@@ -16,7 +16,7 @@ from flower_secure.sums.bounded.inquiry import Ask, Execution, Protection, Shape
 MOST_PATIENTS = 1 << 24
 """The scale allows for this many patients at a site, so that it says nothing of the real number."""
 
-_MOST_ASKS = 4096
+MOST_ASKS = 4096
 # As for a model: see "Why ε holds for the integers that are sent" in docs/how-to/noise.md.
 _LEAST_STEPS, _USUAL_STEPS, _TAIL = 16, 1024, 10
 _LEAST_EXACT_STEPS = 1 << 16
@@ -54,7 +54,7 @@ class BoundedLayout(Message):
 
     inquiry: Bytes32
     execution: Execution
-    asks: Annotated[tuple[WrittenAsk, ...], Field(max_length=_MOST_ASKS)]
+    asks: Annotated[tuple[WrittenAsk, ...], Field(max_length=MOST_ASKS)]
     bits: int
     sites: int
     """The plan's bits and number of sites, which a light site needs too."""
