@@ -12,6 +12,7 @@ LINE_BYTES = 2**20
 # A workbook is parsed in Python, some thirty times more slowly than text.
 WORKBOOK_BYTES = 2**27
 WORKBOOK_CELLS = 10_000_000
+VIRTUAL_SITES = 1_000
 FEATURE_VALUES = 500_000_000
 
 

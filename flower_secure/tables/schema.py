@@ -94,7 +94,7 @@ class Column(_Fields):
                 if kind != self.type and getattr(self, key) != Column.model_fields[key].default:
                     raise ValueError(f"{key} is for a {kind}, and this is a {self.type}")
         if self.type == "number":
-            if self.range is None or not 0 < self.range[1] - self.range[0] < float("inf"):
+            if self.range is None or not 1e-100 < self.range[1] - self.range[0] < float("inf"):
                 raise ValueError("a number needs range = [lowest, highest]")
             if self.centre is not None and not self.range[0] <= self.centre <= self.range[1]:
                 raise ValueError("centre must be within the range")

@@ -16,6 +16,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_distinct
 from flower_secure.setting_checks import require_count
 from flower_secure.tables.features import encode
+from flower_secure.tables.limits import VIRTUAL_SITES
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.patients import Patients, hold_out_by_lot
 from flower_secure.tables.schema import Schema
@@ -91,7 +92,7 @@ def _by_site_column(table: Table) -> list[Table]:
         return [table]
     sites = table.sites.remove_unused_categories()
     count = len(sites.categories)
-    if count > max(len(table) // 2, _FEW):
+    if count > min(max(len(table) // 2, _FEW), VIRTUAL_SITES):
         raise FileError(f"{_place(table)}: it has {count:,} values, too many to be the sites")
     return _part(table, sites.codes, sites.categories.tolist())
 

@@ -81,7 +81,7 @@ def find_classes(files: Sequence[Images]) -> tuple[list[str], bool]:
     if first.classes:
         return list(first.classes), True
     seen = sorted({str(label) for file in files for label in np.asarray(file.labels)})
-    if all(map(str.isdecimal, seen)) and max(map(int, seen)) < MOST_CLASSES:
+    if {*seen} <= {*map(str, range(MOST_CLASSES))}:
         seen = list(map(str, range(1 + max(map(int, seen)))))
     if len(seen) > MOST_CLASSES:
         raise FileError(f"{first.path}: there are more than {MOST_CLASSES} different labels")

@@ -27,6 +27,7 @@ from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.sums.bounded.layout import MOST_PATIENTS
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.dates import check_layout
+from flower_secure.tables.limits import VIRTUAL_SITES
 from flower_secure.tables.schema import Schema
 
 FORMAT = 1
@@ -37,6 +38,10 @@ MOST_INCLUDED_VALUES = 10_000
 # The study sets these for every analysis.
 _NO_KEYS = ("min-cell", "outcomes")
 
+SchemaFile = Annotated[
+    str | None,
+    Field(alias="schema", pattern=r"^[^\x00-\x1f]+$", description="a path, with / between folders"),
+]
 _Epsilon = Annotated[
     Annotated[float, Field(ge=1e-3, le=1e3, strict=True)] | Literal["exact"],
     Field(description=f'a number from 0.001 to 1000, or "{EXACT}"'),
@@ -66,10 +71,10 @@ class StudyPlan(BaseModel):
 
     format: int
     title: Annotated[str, Field(min_length=1, max_length=300)] = "Untitled study"
-    schema_file: Annotated[str | None, Field(alias="schema")] = None
+    schema_file: SchemaFile = None
     site_column: str | None = None
     patient_column: str | None = None
-    sites: Annotated[int, Field(ge=2, le=MAX_SITES, strict=True)] | None = None
+    sites: Annotated[int, Field(ge=2, le=VIRTUAL_SITES, strict=True)] | None = None
     epsilon: _Epsilon
     delta: Annotated[float, Field(ge=1e-12, lt=1, strict=True)] = 1e-5
     noise: Literal["distributed", "local"] = "distributed"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flower_secure.analyses.study.plan import naming_in_plan
+from flower_secure.analyses.study.plan import SchemaFile, naming_in_plan
 from flower_secure.consortium.jobs.base import (
     Checked,
     Job,
@@ -61,7 +61,7 @@ class TrainingPlan(BaseModel):
 
     format: int
     title: Annotated[str, Field(min_length=1, max_length=300)] = "Untitled training"
-    schema_file: Annotated[str | None, Field(alias="schema")] = None
+    schema_file: SchemaFile = None
     epsilon: Annotated[float, Field(gt=0, strict=True)]
     delta: Annotated[float, Field(gt=0, lt=1, strict=True)] = 1e-5
     training: dict[str, _Setting]

@@ -40,7 +40,7 @@ _MODEL = Limits(
     f"{', '.join(MODELS)} or package.module:factory",
     pattern=rf"^({'|'.join(MODELS)}|\w[\w.]*:\w[\w.]*)$",
 )
-MOST_IMAGE_SIDE = 2048
+MOST_IMAGE_SIDE, MOST_ROUNDS = 2048, 100_000
 _DELTA = Limits(float, "a number above 0 and below 1", gt=0, lt=1)
 _DROPOUT = Limits(float, "a share, from 0 to under 0.5", ge=0, lt=0.5)
 
@@ -163,7 +163,7 @@ class Declared:
     dropout: float = _by_scenario(
         AUTO, _DROPOUT, "Share of each round's sites that is made to drop out."
     )
-    rounds: int | None = _by_scenario(None, whole(1), "Rounds of training.")
+    rounds: int | None = _by_scenario(None, whole(1, MOST_ROUNDS), "Rounds of training.")
     seed: int = setting(
         0, whole(0, 2**63 - 1), "Fixes the split and the first weights, never keys or noise."
     )
