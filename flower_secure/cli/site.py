@@ -26,7 +26,7 @@ def join(
     invitation: Annotated[Path, Argument(help="The coordinator's invitation.json.")],
     folder: Folder,
     name: Annotated[str, Option(help="This hospital's name in the roster.")],
-    data: Annotated[Path, Option(metavar="FILE", help="This hospital's table.")],
+    data: Annotated[Path, Option(metavar="FILE", help="This hospital's table, or its .sql query.")],
     epsilon_cap: Annotated[float, Option(help="The ε that all jobs together may ever spend.")],
     delta: Annotated[float, Option(help="The δ at which that ε is counted.")] = 1e-5,
     passphrase_file: PassphraseFile = None,
@@ -93,7 +93,7 @@ def approve(
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
     data: Annotated[
         Path | None,
-        Option(metavar="FILE", help="The data for this job.", show_default="the policy's"),
+        Option(metavar="FILE", help="This job's table or query.", show_default="the policy's"),
     ] = None,
     one_row_per_patient: OneRowPerPatient = False,
     epsilon: Annotated[float | None, Option(help="For an app: the ε that it may spend.")] = None,
@@ -144,7 +144,7 @@ def approve(
 
 @site.command()
 def snapshot(
-    data: Annotated[Path, Argument(help="This site's table.")],
+    data: Annotated[Path, Argument(help="This site's table, or its .sql query.")],
     schema: Annotated[Path, Option(metavar="FILE", help="The schema that the node config names.")],
     out: Annotated[Path, Option(metavar="FILE", help="A new file, for the node config's data.")],
 ) -> None:

@@ -41,6 +41,7 @@ def stats(
     from flower_secure.files import require_replaceable
     from flower_secure.simulations.app.ledgers import ledger_files
     from flower_secure.simulations.launch import joint_statistics
+    from flower_secure.tables.database import running_queries_once
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv
     from flower_secure.tables.identifiers import require_separate_patients
@@ -56,14 +57,15 @@ def stats(
         delta=delta,
         exact=exact,
     )
-    if schema is None:
-        agreed = draft_schema(files, encoding=encoding, patient_column=patient_column)
-    elif patient_column is None:
-        agreed = load_schema(schema)
-    else:
-        raise SettingError("patient-column", patient_column, "left out: put it in the schema")
-    agreed = agreed.model_copy(update={"encoding": encoding or agreed.encoding})
-    sites = read_sites(files, agreed)
+    with running_queries_once():
+        if schema is None:
+            agreed = draft_schema(files, encoding=encoding, patient_column=patient_column)
+        elif patient_column is None:
+            agreed = load_schema(schema)
+        else:
+            raise SettingError("patient-column", patient_column, "left out: put it in the schema")
+        agreed = agreed.model_copy(update={"encoding": encoding or agreed.encoding})
+        sites = read_sites(files, agreed)
     how = (
         "name it with --patient-column" if schema is None else "make it the schema's patient_column"
     )

@@ -9,6 +9,7 @@ from flower_secure.cli.consortium import TIMEOUT_SECONDS, Anew, Timeout, run
 from flower_secure.cli.options import OneRowPerPatient
 from flower_secure.cli.passphrases import PassphraseFile
 from flower_secure.errors import SettingError
+from flower_secure.files import refuse_url
 
 
 def study(
@@ -34,6 +35,8 @@ def study(
     passphrase_file: PassphraseFile = None,
 ) -> None:
     """Run a clinical study: Table 1, odds ratios, survival, and a validated risk model."""
+    for path in data or ():
+        refuse_url(path)
     if consortium is not None:
         own = {"data": data, "ledger": ledger, "ledger-cap": ledger_cap}
         for flag, value in (own | {"one-row-per-patient": one_row_per_patient}).items():

@@ -11,6 +11,7 @@ from flower_secure.consortium.records import now
 from flower_secure.consortium.site_policy import ledger_of
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.files import refuse_url
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.strategies.membership import require_ceremony
@@ -44,6 +45,7 @@ class Review:
     ) -> None:
         if (data := data or policy.data) is None:
             raise FileError(f"the policy {policy.path} names no data: give --data")
+        refuse_url(data)
         assert policy.approvals is not None
         self._folder, self._policy, self._approvals, self._job = (
             folder,

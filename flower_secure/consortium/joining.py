@@ -6,7 +6,7 @@ from pathlib import Path
 from flower_secure.consortium.folders import SiteFolder, access_of
 from flower_secure.consortium.site_policy import open_policy, pin_roster, strict_policy
 from flower_secure.errors import FileError, SettingError
-from flower_secure.files import write_atomically
+from flower_secure.files import refuse_url, write_atomically
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
@@ -36,8 +36,9 @@ def join(
         raise SettingError("name", name, "another than the coordinator's")
     require_positive("epsilon-cap", budget[0])
     require_delta(budget[1])
+    refuse_url(data)
     if not data.is_file():
-        raise FileError(f"there is no file {data}: --data names this site's table")
+        raise FileError(f"there is no file {data}: --data names this site's table or query")
     identity, key = new_identity(name, locker), certificates.new_key()
     folder.make(folder.card, folder.policy, folder.ledger, folder.node_key, folder.roster)
     if folder.invitation.exists() and folder.read_invitation() != invitation:

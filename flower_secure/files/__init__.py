@@ -8,7 +8,12 @@ from flower_secure.files.atomic import (
     sync_folder,
     write_atomically,
 )
-from flower_secure.files.checks import require_distinct, require_no_input, require_writable
+from flower_secure.files.checks import (
+    refuse_url,
+    require_distinct,
+    require_no_input,
+    require_writable,
+)
 from flower_secure.files.outputs import record_output, require_replaceable, write_output
 from flower_secure.files.versions import check_format, read_tensors
 
@@ -20,6 +25,7 @@ __all__ = [
     "naming_failure",
     "read_tensors",
     "record_output",
+    "refuse_url",
     "require_distinct",
     "require_no_input",
     "require_replaceable",

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +14,18 @@ from flower_secure.files.atomic import drafted, make_folder, naming_failure
 
 # A disk that is full may still take a few bytes, beside the file's name.
 _TRIAL_BYTES = 4096
+PASSWORDS_PLACE = (
+    "put the password in a file of its own, and name that in a line `-- password-file: FILE`"
+)
+
+
+def refuse_url(data: Path | str) -> None:
+    """Refuse a database's URL in place of a path, without repeating it: it may hold a password."""
+    if re.search(r"\w:/", str(data)) and not os.path.exists(data):
+        raise FileError(
+            "the data is named by a URL: name a .sql file, with the line `-- database: URL` above "
+            f"its query, and {PASSWORDS_PLACE}"
+        )
 
 
 def require_distinct(files: Iterable[Path]) -> None:

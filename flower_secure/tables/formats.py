@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables import limits, packages
+from flower_secure.files import refuse_url
+from flower_secure.tables import database, limits, packages
 from flower_secure.tables.cells import Cells
 from flower_secure.tables.grid import TOP_ROWS, Grid, find_header, typed_cells
 
@@ -50,6 +51,7 @@ def read_grid(
     """
     suffix = path.suffix.lower()
     check_encoding(encoding or "utf-8")
+    refuse_url(path)
     try:
         if path.exists() and not path.is_file():
             raise FileError(f"{path} is not a file")
@@ -60,6 +62,8 @@ def read_grid(
             from flower_secure.tables.workbooks import read_workbook
 
             return read_workbook(path, names)
+        if database.is_query(path):
+            return database.read_query(path)
         if suffix in packages.READERS:
             return packages.read_package(path, encoding)
         if suffix in (".parquet", ".pq"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files import refuse_url
 from flower_secure.protocol.pinning import Pin
 from flower_secure.sums.rules import SiteRules, listed
 from flower_secure.trust import journal
@@ -47,7 +48,7 @@ class Policy:
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
     approvals, data
-        The folder of the site's approvals, and the file that they are for unless they name another.
+        The folder of the site's approvals, and the file or query that they read by default.
         With that folder, the site answers no job that has no approval.
     """
 
@@ -85,6 +86,8 @@ class Policy:
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
         self.approvals = None if written.approvals is None else self._beside(written.approvals)
+        if "://" in (written.data or ""):
+            refuse_url(str(written.data))
         self.data = None if written.data is None else self._beside(written.data)
         if self.approvals is not None and (self.dp is None or self.approved_bundles):
             raise FileError(

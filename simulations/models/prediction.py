@@ -26,6 +26,7 @@ from flower_secure.simulations.models.problem import (
     require_fit,
 )
 from flower_secure.simulations.models.table_models import table_model
+from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.export import as_text
 from flower_secure.tables.features import encode_features
 from flower_secure.tables.formats import read_grid
@@ -62,6 +63,7 @@ def load_model(path: Path, factory: str | None = None) -> tuple[Logits, Schema]:
     return lambda table: model.logits(weights, encode_features(table)), schema
 
 
+@running_queries_once()
 def score_file(
     saved: Path,
     data: Path,

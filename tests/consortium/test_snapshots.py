@@ -5,6 +5,7 @@ import shutil
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ from tests.consortium.test_approvals import (
     without_ids,
 )
 from tests.consortium.worker_grid import WorkerGrid
+from tests.databases import KINDS, new_database
 from tests.deployment.marking_app import MarkingApp
 
 RISK = {"name": "risk", "kind": "prediction", "outcome": "died"}
@@ -274,6 +276,43 @@ def test_an_app_answers_only_while_its_file_is_the_approved_one(parties, problem
     for _during_and_after in range(2):
         assert "data-changed" in ask_app(parties, app).error.reason
     assert "north.csv has changed: approve" in problems()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_query_is_approved_like_its_rows_and_leaves_no_trace_of_itself(parties, kind):
+    (app := MarkingApp(parties.folder / "app")).client.write_text(APP)
+    parties.approve(plan := parties.plan(ODDS), at=NORTH)
+    of_file, rows = snapshots(parties)[0].read_bytes(), pd.read_csv(parties.data("north"))
+    with new_database(kind, parties.folder) as database:
+        types = {"mrn": "BIGINT", "age": "REAL", "arm": "TEXT", "died": "TEXT"}
+        database.create("admissions", types, rows.to_numpy().tolist())
+        query, policy = database.query("SELECT * FROM admissions"), parties.site("north").policy
+        policy.write_text(policy.read_text().replace("north.csv", query.name))
+        assert "query.sql fits the schema" in parties.approve(plan, at=NORTH)
+        assert snapshots(parties)[0].read_bytes() == of_file
+        assert "the 400 rows of" in parties.approve(app.folder, "--epsilon", 1, at=NORTH)
+    query.unlink()
+    assert pd.read_csv(StringIO(ask_app(parties, app).content["found"]["text"])).equals(
+        rows.astype({"age": int})
+    )
+    kept = b"".join(p.read_bytes() for p in (parties.folder / "north").rglob("*") if p.is_file())
+    for private in ("admissions", f"{kind}:", database.engine.url.password or "ward.db"):
+        assert private.encode() not in kept
+
+
+def test_a_url_is_not_taken_for_a_sites_data(parties):
+    url = f"postgresql://ann:hunter2@/ward?host={parties.folder}"
+    policy = parties.site("south").policy
+    policy.write_text(policy.read_text().replace(str(parties.data("south")), url))
+    joining = ["--dir", parties.folder / "east", "--name", "east", "--epsilon-cap", 1]
+    for words in (
+        ["join", parties.hub.invitation, *joining, "--data", url],
+        ["approve", parties.plan(), "--dir", parties.folder / "north", "--data", url],
+        ["status", "--dir", parties.folder / "south"],
+    ):
+        with pytest.raises(FileError, match="password-file") as failure:
+            command("site", *words)
+        assert "hunter2" not in str(failure.value)
 
 
 def as_released(parties, name="north"):

@@ -12,6 +12,7 @@ from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError
 from flower_secure.simulations.images import stored
+from flower_secure.tables.database import read_query
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.snapshot import load_features, load_table
 from flower_secure.trust.approval import Approval
@@ -105,3 +106,11 @@ def test_a_snapshot_of_features_opens():
     rows, encoding = load_features(SAMPLES.parents[1] / "3" / "features.snapshot")
     assert (rows.features.trace(), rows.labels.tolist(), rows.count_patients()) == (3, [0, 1, 1], 2)
     assert encoding == "0" * 64
+
+
+def test_a_query_runs(tmp_path):
+    query = Path(shutil.copy(SAMPLES.parents[1] / "3" / "query.sql", tmp_path))
+    for name in ("ward.db", "password"):
+        (tmp_path / name).touch()
+    rows = [column.by_row() for column in read_query(query).columns]
+    assert rows == [["9007199254740993"], ["61.5"], ["A"], [""]]

@@ -16,6 +16,7 @@ from flower_secure.analyses.study.study import Study, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
+from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.sites import as_sites, divide
@@ -92,6 +93,7 @@ def rehearse_with(
     return StudyResult(study, findings, sums, len(sites), outside)
 
 
+@running_queries_once()
 def load_rehearsal(
     path: Path, files: Sequence[Path], one_row_per_patient: bool = False
 ) -> tuple[Study, list[Table]]:

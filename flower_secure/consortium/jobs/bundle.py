@@ -17,6 +17,8 @@ from flower_secure.flower import fab
 from flower_secure.privacy.terms import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.sums.rules import SiteRules
+from flower_secure.tables.database import as_csv, is_query
+from flower_secure.tables.formats import read_grid
 from flower_secure.trust.approval import Config, Terms
 
 if TYPE_CHECKING:
@@ -64,8 +66,12 @@ class BundleJob(Job):
         yield holds_against(terms.noise, terms.colluders)
 
     def check_data(self, path: Path) -> Checked:
-        """The app reads the file by itself, perhaps with others beside it, so no copy would do."""
-        return Checked([f"It reads {path} by itself, and this site declines if that file changes."])
+        """An app reads a file by itself, perhaps with others beside it, so no copy would do."""
+        if not is_query(path):
+            return Checked([f"It reads {path} by itself, and is declined if that file changes."])
+        grid = read_grid(path, ())
+        line = f"It gets the {len(grid.columns[0].codes):,} rows of {path} as a CSV file."
+        return Checked([line], pack=lambda: as_csv(grid))
 
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Run its ServerApp here. The app decides where its results go."""

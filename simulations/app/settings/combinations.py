@@ -52,6 +52,10 @@ def _check_data(settings: Declared) -> None:
     if not (isinstance(settings.data, str) and settings.data and len(settings.named_files) <= most):
         raise SettingError("data", settings.data, f"from 1 to {most} files")
     files = settings.named_files
+    if any(path.suffix.lower() == ".sql" for path in files):
+        raise SettingError(
+            "data", settings.data, "no query, which each virtual site would run anew"
+        )
     # Only a table can say which site a row is from.
     is_one_site_each = len(files) > 1 and all(path.suffix == ".npz" for path in files)
     if is_one_site_each and settings.sites not in (None, len(files)):

@@ -6,11 +6,13 @@ import os
 from collections.abc import Sequence
 
 from flower_secure.errors import SettingError
+from flower_secure.files import refuse_url
 
 
 def join_files(paths: Sequence[str]) -> str:
     for path in paths:
         if os.pathsep in path:
+            refuse_url(path)
             raise SettingError("data", path, f"a path without {os.pathsep!r}")
     return os.pathsep.join(paths)
 
