@@ -29,6 +29,7 @@ BENCHMARKS = (
     "slots",
     "dataset_memory",
     "wide_tables",
+    "long_tables",
 )
 _PACKAGES = ("flwr", "ray", "numpy", "gmpy2", "phe", "sf-heu", "tenseal")
 

@@ -111,6 +111,15 @@ class Cells:
         """The `value_key` of each distinct text."""
         return np.array([value_key(text, as_text) for text in self.listed], dtype=object)
 
+    def many_keys(self, as_text: bool) -> pa.StringArray:
+        """The same for millions of texts, such as ids, of which few need a closer look."""
+        keys, is_odd = pc.ascii_lower(self.texts), ~np.asarray(pc.string_is_ascii(self.texts))
+        if not as_text:
+            keys = pc.replace_substring_regex(keys, r"^0+(\d+)$", r"\1")
+            is_odd |= self.matches(f"(?i){_PLAIN_NUMBER.pattern}") & ~self.matches(r"\d+")
+        odd = [value_key(text, as_text) for text in self.texts.filter(is_odd).to_pylist()]
+        return pc.replace_with_mask(keys, pa.array(is_odd), pa.array(odd, pa.string()))
+
     def among(self, keys: Iterable[str]) -> NDArray[np.bool_]:
         """Mark the distinct texts that have one of these value keys."""
         wanted = set(keys)

@@ -1,6 +1,6 @@
 """Dates in their usual spellings, and a column of them as days.
 
-They are read by Python's own types, so that no version of pandas decides which years there are.
+pandas 2 has no years after 2262, so Python's own types have the last word.
 """
 
 import re
@@ -8,9 +8,10 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from flower_secure.tables.cells import value_key
+from flower_secure.tables.cells import Cells, value_key
 from flower_secure.tables.sheet import Sheet
 
 _ANY_DAY = datetime(2024, 11, 23, tzinfo=UTC)
@@ -77,10 +78,7 @@ def read_days(sheet: Sheet, name: str, marks: set[str], layout: str | None) -> N
     01/02/2024 could be either of two days. A mark that is a date covers that whole day.
     """
     cells = sheet.column(name)
-    # A file's own dates come year first, whatever the layout says.
-    layouts = np.full(len(cells.texts), layout, object)
-    layouts[cells.typed] = None
-    days = np.fromiter(map(_days, cells.listed, layouts), np.float64)
+    days = _all_days(cells, layout)
     unreadable = np.isnan(days)
     unreadable[unreadable] = [
         value_key(text) not in marks for text in cells.texts.filter(unreadable).to_pylist()
@@ -111,6 +109,22 @@ def _refuse_placeholders(sheet: Sheet, name: str, days: NDArray[np.float64]) -> 
             sheet.refuse(name, (days == day)[codes], f"{problem}: {advice}")
     problem = f"it is before {_FIRST.year} or after {_LAST.year}, so it is no real day"
     sheet.refuse(name, is_far[codes], f"{problem}: {advice}")
+
+
+def _all_days(cells: Cells, layout: str | None) -> NDArray[np.float64]:
+    texts, days = np.array(cells.listed, object), np.full(len(cells.texts), np.nan)
+    layouts = np.full(len(texts), None)
+    if layout is not None:
+        # A file's own dates come year first, whatever the layout says.
+        is_iso = cells.matches(r"\d{4}-.*") & (not layout.startswith("%Y"))
+        # pandas is the quicker, in the years that it has. It would take "today" for a date.
+        laid_out = cells.matches(r".*\d.*") & ~cells.typed & ~is_iso
+        read = pd.to_datetime(texts[laid_out], format=layout, errors="coerce", utc=True)
+        seconds = read.tz_localize(None).to_numpy("datetime64[s]") - np.datetime64(0, "s")
+        days[laid_out], layouts[laid_out] = seconds / np.timedelta64(1, "D"), layout
+    left = np.isnan(days)
+    days[left] = list(map(_days, texts[left], layouts[left]))
+    return days
 
 
 def _days(text: str, layout: str | None) -> float:

@@ -122,10 +122,7 @@ def read_patients(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.u
     Lots and ledgers rest on these hashes: that of an id must never change unless `similar` does.
     """
     cells = sheet.column(column.name)
-    # A shortcut for the ids whose key is their lower case, as most are.
-    keys, is_odd = pc.ascii_lower(cells.texts), ~cells.matches("[1-9][0-9]*|[A-Za-z][ -~]*")
-    odd_keys = pa.array(map(column.key, cells.texts.filter(is_odd).to_pylist()), pa.string())
-    keys = pc.replace_with_mask(keys, pa.array(is_odd), odd_keys)
+    keys = cells.many_keys(column.as_text)
     absent = np.asarray(pc.is_in(keys, pa.array(sorted(marks))))[cells.codes]
     sheet.refuse(column.name, absent, "the patient is missing: fill it in, or remove the row")
     if column.similar == "different":

@@ -10,6 +10,7 @@ import openpyxl
 import pytest
 
 from flower_secure.errors import FileError
+from flower_secure.tables.cells import Cells
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import load_schema
@@ -120,6 +121,15 @@ def test_ids_have_the_hashes_and_lots_of_the_first_release(write, keys, expected
     both = table.patients.tobytes() + draw_lots(table, "side 0").tobytes()
     assert hashlib.sha256(both).hexdigest()[:16] == expected
     assert np.flatnonzero(read(similar="same").patients != table.patients).tolist() == [3]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_the_quick_keys_of_ids_are_those_of_any_value(as_text):
+    rng = random.Random(0)
+    cells = Cells.of(
+        ["".join(rng.choices("00017.,-+eEPß７ ", k=rng.randint(0, 5))) for _ in range(5000)]
+    )
+    assert cells.many_keys(as_text).to_pylist() == cells.value_keys(as_text).tolist()
 
 
 @pytest.mark.parametrize(
