@@ -132,7 +132,15 @@ class Cells:
     def merged_codes(self) -> NDArray[np.bool_]:
         """Mark the texts that look like codes, and are another's as a number: 038.9 and 38.9."""
         odd = self.matches(r"0\d[\d.]*|\d+[eE]\d+|\d+\.\d*[1-9]0+")
-        if not odd.any():
-            return odd
-        spellings = pd.DataFrame({"key": self.value_keys(), "text": self.value_keys(True)})
-        return np.asarray(odd & (spellings.groupby("key")["text"].transform("nunique") > 1))
+        return odd & clashes(self.many_keys(False), self.many_keys(True)) if odd.any() else odd
+
+
+def clashes(keys: pa.StringArray, spellings: pa.StringArray) -> NDArray[np.bool_]:
+    """Mark the keys that come with more than one spelling."""
+    if keys.equals(spellings):
+        return np.zeros(len(keys), bool)
+    groups = keys.dictionary_encode().indices.to_numpy()
+    one_of = np.zeros(len(groups), np.intp)
+    one_of[groups] = np.arange(len(groups))
+    differs = np.asarray(pc.not_equal(spellings, spellings.take(one_of[groups])))
+    return np.isin(groups, groups[differs])

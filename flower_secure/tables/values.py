@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key, value_key
+from flower_secure.tables.cells import PACKAGE_MARKS, clashes, is_number, name_key, value_key
 from flower_secure.tables.numbers import CENSORED, in_doubt, numbers_of
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet
@@ -132,11 +132,11 @@ def read_patients(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.u
         alike = bare if column.as_text else pc.replace_substring_regex(bare, *_LEADING_ZEROS)
         is_same = column.similar == "same"
         keys, spellings = (bare, bare) if is_same else (keys, cells.texts)
-        if (clashes := _clashes(alike, spellings)).any():
+        if (is_similar := clashes(alike, spellings)).any():
             advice = "write them alike" if is_same else 'give the column similar = "same"'
             sheet.refuse(
                 column.name,
-                clashes[cells.codes],
+                is_similar[cells.codes],
                 f"the id differs from another only in case, zeros or spaces. If such ids are one "
                 f'patient, {advice}, and if they are not, put similar = "different" in the schema',
             )
@@ -154,18 +154,6 @@ def read_site_names(sheet: Sheet, column: Column, marks: set[str]) -> pd.Categor
     _refuse_merged_codes(sheet, column, codes[cells.codes] != MISSING)
     first_spellings = pd.Series(cells.listed).groupby(codes).first().drop(MISSING, errors="ignore")
     return pd.Categorical.from_codes(codes[cells.codes], first_spellings.tolist())
-
-
-def _clashes(keys: pa.StringArray, spellings: pa.StringArray) -> NDArray[np.bool_]:
-    """Mark the keys that come with more than one spelling."""
-    if keys.equals(spellings):
-        return np.zeros(len(keys), bool)
-    groups = keys.dictionary_encode().indices.to_numpy()
-    one_of = np.zeros(len(groups), np.intp)
-    one_of[groups] = np.arange(len(groups))
-    return np.isin(
-        groups, groups[np.asarray(pc.not_equal(spellings, spellings.take(one_of[groups])))]
-    )
 
 
 def _refuse_merged_codes(sheet: Sheet, column: Column, rows: NDArray[np.bool_]) -> None:

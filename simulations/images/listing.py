@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import Images
 from flower_secure.simulations.images.pictures import check_picture, read_picture
-from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
+from flower_secure.tables.cells import MISSING_MARKS, clashes, name_key, value_key
 from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.sheet import Sheet, read_sheet
 
@@ -71,4 +71,8 @@ def _keys(sheet: Sheet, name: str) -> NDArray[np.str_]:
     keys = cells.value_keys().astype(np.str_)[cells.codes]
     absent = np.isin(keys, list(map(value_key, MISSING_MARKS)))
     sheet.refuse(name, absent, "it is missing: fill it in, or remove the row")
+    if name == PATIENT:
+        similar = clashes(cells.many_keys(False), cells.texts)[cells.codes]
+        advice = "write one patient's alike, and give different patients ids that differ more"
+        sheet.refuse(name, similar, f"the id differs from another only in case or zeros: {advice}")
     return np.asarray(keys)

@@ -31,6 +31,7 @@ def test_a_listing_names_its_sites_and_keeps_a_patient_on_one_side(tmp_path):
         ("a-3.png,ill", "a-3.png,", "row 5, column 'label': it is missing"),
         ("a-3.png,ill", "a-3.png,Secret", "image a-3.png: its label is none of the classes"),
         ("a-3.png,ill,0-1,y", "a-3.png,ill,0-1,x", "the patient is at another site too"),
+        ("0-1,y\na-3.png,ill,0-1", "p,y\na-3.png,ill,P", "only in case or zeros"),
         ("patient", "Patient ID", "name it 'patient'"),
     ],
 )
