@@ -4,6 +4,7 @@ No line repeats a value, which could be a passphrase in the wrong place.
 """
 
 import difflib
+import io
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -51,7 +52,7 @@ def read_toml(path: Path, most_bytes: int = MOST_BYTES, text: str | None = None)
             content = text.encode()
         if len(content) > most_bytes:
             raise FileError(f"{path} is over {most_bytes:,} bytes, which is the limit")
-        text = content.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeError:

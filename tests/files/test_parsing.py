@@ -50,7 +50,7 @@ def test_dots_in_texts_comments_and_numbers_are_no_key():
             "raw = '''\n'a.b.c.d.e'''",
         ]
     )
-    assert read_toml(Path("a"), text="\ufeff" + text) == tomllib.loads(text)
+    assert read_toml(Path("a"), text="\ufeff" + text.replace("\n", "\r")) == tomllib.loads(text)
 
 
 class Inner(BaseModel, extra="forbid"):
