@@ -85,6 +85,9 @@ def find_classes(files: Sequence[Images]) -> tuple[list[str], bool]:
         seen = list(map(str, range(1 + max(map(int, seen)))))
     if len(seen) > MOST_CLASSES:
         raise FileError(f"{first.path}: there are more than {MOST_CLASSES} different labels")
+    if len({label.rstrip(".,;") for label in seen}) < len(seen):
+        problem = "two labels differ only in a mark at the end: write them alike, or set classes"
+        raise FileError(f"{first.path}: {problem}")
     return seen, False
 
 

@@ -43,6 +43,13 @@ def test_a_fault_is_named(tmp_path, old, new, problem):
     assert "Secret" not in str(error.value)
 
 
+def test_a_stray_full_stop_makes_no_class(tmp_path):
+    path = write_listing(tmp_path / "a.csv", 30)
+    path.write_text(path.read_text().replace("a-3.png,ill", "a-3.png,ill."))
+    with pytest.raises(FileError, match="differ only in a mark at the end"):
+        problem_of(path)
+
+
 def test_the_last_files_header_is_checked_before_the_first_is_decoded(tmp_path, monkeypatch):
     path = write_listing(tmp_path / "a.csv", 30)
     (tmp_path / "a-59.png").write_bytes(b"GIF89a")
