@@ -5,7 +5,7 @@ import math
 import zipfile
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -64,7 +64,10 @@ def _name_images(images: NDArray[Any], labels: NDArray[np.float32]) -> NDArray[n
 def _read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            if sum(each.file_size for each in archive.zip.infolist()) > MOST_BYTES:
+            if (
+                sum(each.file_size for each in cast(zipfile.ZipFile, archive.zip).infolist())
+                > MOST_BYTES
+            ):
                 limit = f"{MOST_BYTES:,} bytes when unpacked, which is the limit"
                 raise FileError(f"{path} has over {limit}: list image files in a table")
             for name in names[:2]:
@@ -81,7 +84,8 @@ def _read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
 def _read_array(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> NDArray[Any]:
     """Check an array's header, and only then take the memory that it asks for."""
     try:
-        with archive.zip.open(member := archive.zip.getinfo(f"{name}.npy")) as file:
+        zipped = cast(zipfile.ZipFile, archive.zip)
+        with zipped.open(member := zipped.getinfo(f"{name}.npy")) as file:
             is_first = np.lib.format.read_magic(file) == (1, 0)
             read = getattr(np.lib.format, f"read_array_header_{1 if is_first else 2}_0")
             shape, _, dtype = read(file)

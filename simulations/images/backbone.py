@@ -64,7 +64,7 @@ class Backbone:
     def width(self) -> int:
         """The number of features of an image, once a trial has shown that they repeat."""
         rng = np.random.default_rng(0)
-        wide, tall = rng.random((48, 80, 3), np.float32), rng.random((64, 40, 1), np.float32) / 2
+        wide, tall = rng.random((48, 80, 3), np.float32), rng.random((64, 40, 1), np.float32)
         inputs = [self.prepare(wide), self.prepare(tall)]
         if inputs[0].shape != inputs[1].shape:
             raise FileError(f"{self.folder} leaves images of different sizes: set image-side")

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import pydicom
 from numpy.typing import NDArray
-from pydicom import Dataset, pixels, uid
+from pydicom import Dataset, uid
+from pydicom.pixels import processing
+from pydicom.pixels.decoders.base import get_decoder
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.images.collection import require_size, stretched
@@ -36,7 +38,7 @@ def open_dicom(path: Path) -> Dataset:
         explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
         dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
     try:
-        is_available = pixels.get_decoder(dataset.file_meta.TransferSyntaxUID).is_available
+        is_available = get_decoder(dataset.file_meta.TransferSyntaxUID).is_available
     except NotImplementedError:
         raise FileError(f"{path} has a compression that pydicom lacks: export it without") from None
     if not is_available:
@@ -77,7 +79,7 @@ def _greys(path: Path, stored: NDArray[Any], dataset: Dataset) -> NDArray[Any]:
         first -= 2**16 * (first >= 2**15 and (dataset.get("RescaleIntercept") or 0) < 0)
         greys = _look_up(values, (entries, first, bits), tables[0].LUTData, dataset) / (2**bits - 1)
     elif (window := _window(path, dataset)) is not None:
-        greys = pixels.apply_windowing(values, window)
+        greys = processing.apply_windowing(values, window)
     elif stored.dtype == np.uint8 and np.array_equal(values, stored):
         greys = values / (2**dataset.BitsStored - 1)
     else:
@@ -150,25 +152,26 @@ def _look_up(values: NDArray[Any], descriptor: Any, data: Any, dataset: Dataset)
 def _colours(stored: NDArray[Any], dataset: Dataset, as_in_0_1: bool) -> NDArray[Any]:
     if as_in_0_1 or "RedPaletteColorLookupTableData" not in dataset:
         dataset.pop("PixelPresentation", None)  # pydicom takes it for a palette on top of greys.
-        colours = pixels.apply_color_lut(stored, dataset)[..., :3]
+        colours = processing.apply_color_lut(stored, dataset)[..., :3]
         return np.asarray(colours / np.iinfo(colours.dtype).max)
     descriptor = dataset.RedPaletteColorLookupTableDescriptor
     tables = (dataset[f"{c}PaletteColorLookupTableData"].value for c in ("Red", "Green", "Blue"))
     colours = np.dstack([_look_up(stored, descriptor, table, dataset) for table in tables])
     # An entry of 8 bits may lie in either half of a word.
-    return colours / np.float32(255 if descriptor[2] == 8 and colours.max() <= 255 else 65535)
+    white = 255 if descriptor[2] == 8 and colours.max() <= 255 else 65535
+    return np.asarray(colours / np.float32(white))
 
 
 def _greys_of_0_1(stored: NDArray[Any], dataset: Dataset) -> NDArray[Any]:
     """Give what a model of release 0.1.0 was trained on."""
-    values = pixels.apply_modality_lut(stored, dataset).astype(np.float64)
+    values = processing.apply_modality_lut(stored, dataset).astype(np.float64)
     if None not in (window := [dataset.get(f"Window{key}") for key in ("Center", "Width")]):
         centre, width = (float(np.ravel(each)[0]) for each in window)
         greys = np.clip((values - (centre - 0.5)) / max(width - 1, 1e-6) + 0.5, 0, 1)
     elif stored.dtype == np.uint8 and np.array_equal(values, stored):
         greys = values / 255
     else:
-        greys = stretched(pixels.apply_voi_lut(values, dataset))
+        greys = stretched(processing.apply_voi_lut(values, dataset))
     return np.asarray(1 - greys if dataset.PhotometricInterpretation == "MONOCHROME1" else greys)
 
 

@@ -123,6 +123,6 @@ def _read(path: Path, kind: str) -> NDArray[Any]:
         ImageOps.exif_transpose(image, in_place=True)
     if not image.mode.startswith(("I", "F")):
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        return np.asarray(image.convert(mode)) / np.float32(255)
+        return np.asarray(np.divide(image.convert(mode), 255, dtype=np.float32))
     greys = stretched(np.asarray(image))
     return 1 - greys if tags.get(_TAG.PhotometricInterpretation) == _WHITE_IS_ZERO else greys

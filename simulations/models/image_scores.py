@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format
-from flower_secure.simulations.app.settings.declared import MOST_IMAGE_SIDE
+from flower_secure.simulations.app.settings import MOST_IMAGE_SIDE
 from flower_secure.simulations.images.backbone import Backbone, BackboneOf01, fetch_backbone
 from flower_secure.simulations.images.reading import read_images
 from flower_secure.simulations.models.head import Head

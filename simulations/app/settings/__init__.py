@@ -17,11 +17,13 @@ from flower_secure.simulations.app.settings.choices import (
     SUM_NOISES,
     TABLES,
 )
+from flower_secure.simulations.app.settings.declared import MOST_IMAGE_SIDE
 from flower_secure.simulations.app.settings.lists import join_files, join_values, split_values
 
 __all__ = [
     "COLUMN_SETTINGS",
     "MODELS",
+    "MOST_IMAGE_SIDE",
     "NO_LEDGER",
     "SCHEDULES",
     "SCHEMES",
