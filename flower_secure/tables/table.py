@@ -58,8 +58,6 @@ class Table:
         Each row's value in the site column, if the file has one.
     notes
         What was clipped, pooled or left out, one line each. Like errors, they stay at the site.
-    width
-        The number of the file's columns, read or not.
     repeated_id
         Without a patient column: one that looks like a patient's id, and whose values repeat.
     """
@@ -73,7 +71,6 @@ class Table:
     notes: tuple[str, ...]
     _numbers: Mapping[str, NDArray[np.float64]]
     _codes: Mapping[str, NDArray[np.int32]]
-    width: int = 0
     repeated_id: str | None = None
 
     def __len__(self) -> int:
@@ -217,8 +214,7 @@ def table_of(
         _refuse_if_alike(sheet, schema, features, is_kept)
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
     notes = tuple(dict.fromkeys(sheet.notes))
-    of_file = len(sheet.columns), repeated
-    table = Table(schema, path, name, sheet.rows, patients, sites, notes, numbers, codes, *of_file)
+    table = Table(schema, path, name, sheet.rows, patients, sites, notes, numbers, codes, repeated)
     return table if is_kept.all() else table.take(np.flatnonzero(is_kept))
 
 
