@@ -68,6 +68,7 @@ def heart(sheet: Sheet, folder: Path) -> None:
         for file in sorted(folder.glob("processed.*.data"))
     ]
     table = pd.concat(parts, ignore_index=True).reset_index(names="patient")
+    table["trestbps"] = table["trestbps"].replace(0, np.nan)
     rows = table[["site", "patient", "age", "sex", "cp", "trestbps", "exang", "oldpeak"]]
     disease = rows.assign(y=1 * (table["num"] > 0))
     compare(sheet, "Heart, logistic", disease, "logistic")

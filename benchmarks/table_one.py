@@ -73,7 +73,9 @@ def main() -> None:
     if options.heart:
         names = HEART_COLUMNS.split()
         heart = pd.concat(pd.read_csv(file, names=names, na_values="?") for file in options.heart)
-        heart = heart.assign(num=heart.num.clip(upper=1), chol=heart.chol.replace(0, np.nan))
+        heart = heart.assign(num=heart.num.clip(upper=1)).replace(
+            {"chol": 0, "trestbps": 0}, np.nan
+        )
         measure(sheet, "Heart", heart, "num")
     if options.diabetes:
         visits = pd.read_csv(options.diabetes, keep_default_na=False, low_memory=False)

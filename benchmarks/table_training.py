@@ -26,6 +26,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
+from benchmarks.table_one import HEART_COLUMNS
 from flower_secure.simulations import client_app
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.simulations.app.settings import Settings, join_files
@@ -65,8 +66,11 @@ def tables(folder: Path | None, scratch: Path) -> Iterator[tuple[str, dict[str, 
         return str(path)
 
     if folder is not None:
-        hospitals = join_files(sorted(map(str, folder.glob("processed.*.data"))))
-        yield "Heart", {"data": hospitals, "label": "column_14", "positive": ">0"}
+        hospitals = [
+            saved(file.suffixes[0][1:], pd.read_csv(file, names=HEART_COLUMNS.split(), dtype=str))
+            for file in sorted(folder.glob("processed.*.data"))
+        ]
+        yield "Heart", {"data": join_files(hospitals), "label": "num", "positive": ">0"}
         stays = pd.read_csv(folder / "eicu_apache.csv.gz", na_values=-1)
         stays = stays.drop(columns=["patientunitstayid", "hospitalid", "apacheapsvarid"])
         roles = {"label": "hospitaldischargestatus", "positive": "Expired"}

@@ -11,12 +11,12 @@ from pydantic import BeforeValidator
 
 from flower_secure.errors import SettingError
 from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.outcomes import YES_NO, answers_of, default_event, known_levels
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _COMPARISON = re.compile(r"([<>]=?) *([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
-_YES_NO = ({"1", "0"}, {"yes", "no"}, {"y", "n"}, {"true", "false"})
 
 
 def _as_texts(given: object) -> object:
@@ -35,17 +35,18 @@ class Condition:
     """
 
     def __init__(self, key: str, column: Column, listed: Sequence[str]) -> None:
-        self.column = column
+        self.column, self.is_known = column, np.ones(len(column.levels), bool)
         levels = [column.key(level) for level in column.levels]
-        self.listed = tuple(listed) or _yes_of(key, column, levels)
+        answers = [*map(column.key, answers_of(column))]
+        self.listed = tuple(listed) or _yes_of(key, column, answers)
         self._values, self._comparisons = [], []
         for text in self.listed:
             rule, wanted = _COMPARISON.fullmatch(text.strip()), column.key(text)
             # A drafted schema lacks the yes of an event that never happened.
-            is_unseen = any(wanted in pair and {*levels} < pair for pair in _YES_NO if levels)
+            is_unseen = any(wanted in pair and {*answers} < pair for pair in YES_NO if answers)
             if wanted in levels or is_unseen or (column.type == "number" and is_number(wanted)):
                 self._values.append(wanted)
-            elif rule and all(map(is_number, map(value_key, column.categories))):
+            elif rule and all(map(is_number, map(value_key, answers))):
                 self._comparisons.append((_COMPARISONS[rule[1]], float(rule[2])))
             else:
                 values = ", ".join(map(repr, column.levels)) or "a comparison such as '>=18'"
@@ -64,7 +65,8 @@ class Condition:
             numbers = table.numbers(self.column.name)
             holds = np.isin(numbers, [float(value) for value in self._values])
             return np.where(np.isnan(numbers), np.nan, holds | self._compares(numbers))
-        return np.append(self.of_levels(), np.nan)[table.codes(self.column.name)]
+        of_levels = np.where(self.is_known, self.of_levels(), np.nan)
+        return np.append(of_levels, np.nan)[table.codes(self.column.name)]
 
     def of_levels(self) -> NDArray[np.bool_]:
         """Mark the levels of a category for which it holds."""
@@ -79,9 +81,17 @@ class Condition:
         return met
 
 
-def _yes_of(key: str, column: Column, levels: Sequence[str]) -> tuple[str, ...]:
-    # Of each pair, the yes sorts last.
-    for pair in _YES_NO:
-        if levels and set(levels) <= pair:
-            return (max(pair),)
+class Event(Condition):
+    """An outcome. Each value is the event, a non-event or missing, and none is so by accident."""
+
+    def __init__(
+        self, column: Column, positive: Sequence[str], has_censoring: bool = False
+    ) -> None:
+        super().__init__("positive", column, positive)
+        self.is_known = known_levels(column, self.listed, has_censoring)
+
+
+def _yes_of(key: str, column: Column, answers: Sequence[str]) -> tuple[str, ...]:
+    if key == "positive" and (event := default_event(column.name, answers)):
+        return (event,)
     raise SettingError(key, None, f"the values of {column.name!r} that count as yes")

@@ -48,6 +48,7 @@ def schema(
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import require_writable, write_atomically
     from flower_secure.tables.drafting import describe_draft, draft_schema
+    from flower_secure.tables.questions import require_decided
     from flower_secure.tables.schema_file import load_schema, schema_text
     from flower_secure.tables.sites import read_sites, require_classes
 
@@ -98,6 +99,7 @@ def schema(
     else:
         write_atomically(out, schema_text(draft).encode())
     echo(describe_draft(draft), err=True)
+    require_decided(column for column in draft.columns if column.is_read)
 
 
 def _describe_site(site: "Table") -> str:

@@ -15,17 +15,17 @@ from numpy.typing import NDArray
 from flower_secure.errors import SettingError
 from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, Cells, is_number, value_key
 from flower_secure.tables.dates import DATE
+from flower_secure.tables.missing_codes import codes_among
+from flower_secure.tables.outcomes import default_event, is_inverted, unsure_values
+from flower_secure.tables.questions import question
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
 MOST_CATEGORIES = 30
 MISSING_KEYS = {*map(value_key, MISSING_MARKS), *PACKAGE_MARKS}
-# Among numbers these mean missing. Among words they may be categories, as `None` often is.
-MISSING_NUMBERS = ("none", "unknown", "missing", "-", "--")
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _DATE = re.compile(DATE)
-_YES = ("1", "yes", "y", "true", "positive")
 
 Keys = dict[str, Any]
 
@@ -98,9 +98,6 @@ def describe_number(values: NDArray[np.float64], is_wanted: bool = False) -> Key
     keys: Keys = {"type": "number", "range": (low, high), "centre": centre, "spread": spread}
     if len(values) - len(present) >= max(COMMON, len(values) / 100):
         keys["missing_share"] = _round_share(1 - len(present) / len(values))
-    above = inner[inner > 0]
-    if inner[0] == 0 and len(np.unique(above)) > 20 and above[0] > above.std():
-        keys["note"] = 'The zeros lie far from the rest. If 0 means unknown, add missing = ["0"].'
     return keys
 
 
@@ -123,37 +120,54 @@ def describe_category(tally: Tally) -> Keys:
     return keys
 
 
-def describe_wanted_category(tally: Tally, is_numeric: bool) -> Keys:
+def describe_wanted_category(tally: Tally) -> Keys:
     """List every value of a column that a study names, unless they are too many."""
-    marks = [key for key in tally if key in MISSING_NUMBERS and is_numeric]
-    if len(listed := without(tally, marks)) > MOST_CATEGORIES or _undated(listed) != list(listed):
-        return describe_category(listed) | {"missing": marks}
-    shares = _shares([count.rows for count in listed.values()])
-    categories = [count.text for count in listed.values()]
-    return {"type": "category", "categories": categories, "shares": shares, "missing": marks}
+    if not 0 < len(tally) <= MOST_CATEGORIES or _undated(tally) != list(tally):
+        return describe_category(tally)
+    shares = _shares([count.rows for count in tally.values()])
+    return {"type": "category", "categories": _texts(tally, tally), "shares": shares}
 
 
-def label_marks(tally: Tally) -> list[str]:
-    """List the words that mean missing in a label whose other values are numbers."""
-    others = without(tally, MISSING_NUMBERS)
-    is_numeric = len(others) > 1 and all(map(is_number, others))
-    return list(without(tally, others)) if is_numeric else []
+def codes_in(name: str, tally: Tally) -> tuple[list[str], list[str]]:
+    """List the keys of the values that clearly mean missing, and of those that may."""
+    return codes_among(name, list(tally), np.array([count.rows for count in tally.values()]))
 
 
-def describe_label(tally: Tally, positive: Sequence[str]) -> tuple[Keys, list[str]]:
+def with_codes(keys: Keys, tally: Tally, clear: Iterable[str], doubtful: Iterable[str]) -> Keys:
+    """Add to a category's keys the values that are missing, and a question on the doubtful ones."""
+    missing, asked = _texts(tally, clear), _texts(tally, doubtful)
+    if keys["type"] == "category" and asked:
+        listed = (*keys["categories"], *asked)
+        # An answer may add a category, for which there would be no share.
+        keys = keys | {"shares": ()}
+        keys["undecided"] = question(asked, missing, categories=listed, valid=tuple(asked))
+    return keys | {"missing": missing} if keys["type"] == "category" else keys
+
+
+def describe_label(name: str, tally: Tally, positive: Sequence[str]) -> tuple[Keys, list[str]]:
     """Return the label's keys, and its positive values. A label with more classes has none."""
-    keys: Keys = {"type": "category"}
-    chosen = {key for wanted in positive for key in _matching(tally, wanted)}
-    if len(chosen) == len(tally):
+    named = {value_key(each, as_text) for each in positive for as_text in (False, True)}
+    clear, doubtful = ([key for key in each if key not in named] for each in codes_in(name, tally))
+    classes = without(tally, clear + doubtful)
+    chosen = {key for wanted in positive for key in _matching(classes, wanted)}
+    if positive and len(chosen) == len(classes):
         raise SettingError("positive", list(positive), "some of the label's values, and not all")
-    if not chosen and len(tally) == 2:
-        rarer = min(tally, key=lambda key: tally[key].rows)
-        chosen = {next((key for key in tally if key in _YES), rarer)}
+    keys: Keys = {"type": "category"}
+    if not chosen and len(classes) == 2:
+        rarer = min(classes, key=lambda key: (is_inverted(key), classes[key].rows))
+        event = default_event(name, list(classes)) or rarer
+        # An answer may make a third class of a doubtful value.
+        chosen = set() if doubtful else {event}
         keys["note"] = "Check which value is positive."
-    common = {key for key in _undated(tally) if tally[key].patients >= COMMON}
-    listed = [count.text for key, count in tally.items() if key in chosen | common or not chosen]
-    keys |= {"categories": listed, "other": len(listed) < len(tally)}
-    return keys, [count.text for key, count in tally.items() if key in chosen]
+    if chosen:
+        doubtful += [key for key in unsure_values(list(classes)) if key not in chosen]
+    keys["categories"] = _texts(tally, without(classes, doubtful))
+    return with_codes(keys, tally, clear, doubtful), _texts(tally, chosen)
+
+
+def _texts(tally: Tally, keys: Iterable[str]) -> list[str]:
+    wanted = set(keys)
+    return [count.text for key, count in tally.items() if key in wanted]
 
 
 def _matching(tally: Tally, wanted: str) -> list[str]:

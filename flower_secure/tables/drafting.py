@@ -1,8 +1,11 @@
 """Draft a schema from the data, for a person to review."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,30 +15,30 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_distinct
-from flower_secure.tables import identifiers
-from flower_secure.tables.cells import Cells, name_key, value_key
+from flower_secure.tables import identifiers, missing_codes, questions
+from flower_secure.tables.cells import Cells, is_number, name_key, value_key
 from flower_secure.tables.draft_columns import (
     COMMON,
     MISSING_KEYS,
-    MISSING_NUMBERS,
     MOST_CATEGORIES,
     Keys,
-    Tally,
+    codes_in,
     describe_category,
     describe_label,
     describe_number,
     describe_wanted_category,
-    label_marks,
     tally_of,
     unused,
+    with_codes,
     without,
 )
 from flower_secure.tables.draft_layout import first_values, guess_decimal, guess_sheet
 from flower_secure.tables.features import feature_names
+from flower_secure.tables.missing_codes import Codes, show
 from flower_secure.tables.numbers import CENSORED, limits_of, numbers_of, parse
-from flower_secure.tables.outcomes import GIVES_AWAY, Giveaways
+from flower_secure.tables.outcomes import Giveaways
 from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import build_schema
+from flower_secure.tables.schema_file import assignment, build_schema
 from flower_secure.tables.sheet import Sheet
 from flower_secure.tables.values import read_patients
 
@@ -44,6 +47,8 @@ _OF_A_ROW = ("event name", "repeat instrument", "repeat instance")
 _WITH_UNIT = r"[$€£] ?[\d.,]+|[\d.,]+( ?[%$€£]| [^\d ]\S{0,7})"
 # Up to so many distinct whole numbers are taken for codes, in no order.
 _MOST_CODES = 5
+_MOST_STRAYS = 3
+GIVES_AWAY = "Left out, since it gives the label away."
 _MISSING = pc.SetLookupOptions(pa.array(sorted(MISSING_KEYS)))
 _CENSORED_NOTE = (
     'A value such as <5 is read as 2.5, and >90 as 90. With censored = "limit" it is 5.'
@@ -128,6 +133,7 @@ def describe_draft(schema: Schema) -> str:
     used, features = len(schema.feature_columns), len(feature_names(schema))
     lines = [f"{used} of {len(schema.columns)} columns give {features} features."]
     lines += [f"  {column.name!r}: {column.note}" for column in schema.columns if column.note]
+    lines += [f"  {line}" for line in questions.marked_missing(schema.columns)]
     if schema.label and schema.positive:
         label = schema.label_column
         negative = [level for level in label.levels if level not in schema.positive]
@@ -149,20 +155,23 @@ class Drafter:
         self.sheets, self.patients, self.decimal = sheets, patients, decimal
         self.files = ", ".join(str(sheet.path) for sheet in sheets)
         self.giveaways: Giveaways | None = None
+        self._codes: dict[str, Codes] = {}
 
     def describe(self, names: Sequence[str], wanted: Mapping[str, str]) -> dict[str, Keys]:
         """Give each column's keys. `wanted` has the types that a study needs."""
         described = {name: self._classify(name, wanted.get(name)) for name in names}
+        # A negative code that is clear in two columns is the file's own, and settles some doubts.
+        clear = Counter(code for codes in self._codes.values() for code in codes.clear if code < 0)
+        usual = {code for code, columns in clear.items() if columns > 1}
+        for name in [name for name, codes in self._codes.items() if usual & {*codes.doubtful}]:
+            described[name] = self._classify(name, wanted.get(name), usual)
         numbers = [name for name, keys in described.items() if keys["type"] == "number"]
         self.decimal = self.decimal or guess_decimal(self.sheets, numbers)
         for name in numbers:
-            rule = described[name].get("censored")
+            rule = "half" if "censored" in described[name] else None
             columns = (sheet.column(name) for sheet in self.sheets)
             values = np.concatenate([numbers_of(c, self.decimal, rule)[c.codes] for c in columns])
-            keys = describe_number(values, name in wanted)
-            described[name] = described[name] | keys if keys["type"] == "number" else keys
-            if self.giveaways and keys["type"] == "number" and self.giveaways.by_number(values):
-                described[name]["note"] = GIVES_AWAY
+            described[name] = self._number(name, described[name], values, name in wanted)
         return described
 
     def words_of(self, name: str) -> dict[str, str]:
@@ -190,12 +199,12 @@ class Drafter:
             return first
         return Cells.of(pa.concat_arrays([cells.texts.take(cells.codes) for cells in columns]))
 
-    def _classify(self, name: str, wanted: str | None) -> Keys:
+    def _classify(self, name: str, wanted: str | None, usual: Collection[float] = ()) -> Keys:
         """A number's figures come later, since its decimal mark may follow from other columns."""
         cells = self.worded(name)
         if not (counts := self.counts(cells)).any():
             return unused("It has no values.")
-        values, number = cells.plain_numbers, dict[str, object](type="number")
+        values, number = cells.plain_numbers, dict[str, Any](type="number", missing=[])
         strays = np.zeros(len(counts), bool)
         if values is None:
             values = np.fmax(parse(cells, "."), parse(cells, ","))
@@ -211,12 +220,24 @@ class Drafter:
             ):
                 values = np.fmax(parse(limits_of(cells), "."), parse(limits_of(cells), ","))
                 number |= {"censored": "half", "note": _CENSORED_NOTE}
-            marks = cells.matches(f"(?i){'|'.join(MISSING_NUMBERS)}")
-            number["missing"] = sorted(
-                {text.lower() for text in cells.texts.filter(marks).to_pylist()}
-            )
-            strays = np.isnan(values) & ~marks & (counts > 0)
-        numeric = bool(counts[strays].sum() < counts[~np.isnan(values)].sum() / 4)
+            strays = np.isnan(values) & (counts > 0)
+            if np.isfinite(values).any():
+                marks = strays & cells.matches(missing_codes.no_number(values))
+                number["missing"] = sorted({*map(str.lower, cells.texts.filter(marks).to_pylist())})
+                strays, counts = strays & ~marks, np.where(marks, 0, counts)
+        # A word or two among many numbers may be codes, in however many rows they are.
+        numeric = bool(counts[strays].sum() < counts[~np.isnan(values)].sum() / 4) or (
+            strays.sum() <= _MOST_STRAYS and np.isfinite(values).sum() > 20
+        )
+        if numeric:
+            labels = self.words_of(name)
+            codes = self._codes[name] = missing_codes.find_codes(name, values, counts, labels)
+            # Beside 0, -1 may be a real step down in any file.
+            settled = {*usual} & {*codes.doubtful} - ({-1} if 0 in values else set())
+            codes.clear += settled
+            codes.doubtful = [code for code in codes.doubtful if code not in settled]
+            is_code = codes.among(values)
+            values, counts = np.where(is_code, np.nan, values), np.where(is_code, 0, counts)
         if wanted is None:
             flagged = identifiers.flag(name, cells, counts, values if numeric else None)
         else:
@@ -225,20 +246,67 @@ class Drafter:
             return flagged
         is_measured = numeric and not _are_codes(name, cells, values, strays)
         if wanted == "number" or (is_measured and wanted != "category"):
-            return number
-        return self._category(name, cells, wanted is not None, numeric)
+            return number | self._ask_of_words(cells, strays, number)
+        return self._category(name, cells, wanted is not None)
 
-    def _category(self, name: str, cells: Cells, is_wanted: bool, numeric: bool) -> Keys:
+    def _ask_of_words(self, cells: Cells, strays: NDArray[np.bool_], keys: Keys) -> Keys:
+        """Ask what a number's other texts mean. Reading names the rows of the rare ones."""
+        if "censored" not in keys and not strays.any():
+            return {}
+        is_capped = cells.matches(r"[>≥].*") & ~strays
+        rows = np.flatnonzero((strays | is_capped)[cells.codes])
+        tally = tally_of(cells.take(rows), None if self.patients is None else self.patients[rows])
+        common = [count.text for count in tally.values() if count.patients >= COMMON]
+        if words := [text for text in common if text.isprintable() and re.fullmatch(r"\D+", text)]:
+            line = assignment("missing", (*keys["missing"], *words))
+            problem = f"{' and '.join(map(repr, words))} is no number"
+            otherwise = "If it stands for a number or a limit, export that, such as 0 or <5"
+            return {"undecided": f"{problem}. If it means unknown, write {line}. {otherwise}"}
+        if caps := [text for text in common if text[0] in ">≥" and "censored" in keys]:
+            problem = f"{caps[0]!r} is a cap, so neither a measurement nor missing"
+            answer = 'To read it as that limit, write censored = "limit"'
+            return {"undecided": f"{problem}. {answer}", "censored": None, "note": ""}
+        return {}
+
+    def _number(self, name: str, keys: Keys, values: NDArray[np.float64], is_wanted: bool) -> Keys:
+        codes = self._codes.get(name, Codes())
+        measured = np.where(codes.among(values), np.nan, values)
+        figures = describe_number(measured, is_wanted)
+        if figures["type"] != "number":
+            return figures
+        keys = keys | figures | {"missing": [*keys["missing"], *map(show, codes.clear)]}
+        if codes.capped:
+            keys["undecided"] = questions.AGE_CAP
+        elif asked := tuple(map(show, codes.doubtful)):
+            low, high = figures["range"]
+            wider = min(low, *codes.doubtful), max(high, *codes.doubtful)
+            if_real = {"valid": asked} | ({} if wider == (low, high) else {"range": wider})
+            keys["undecided"] = questions.question(asked, keys["missing"], **if_real)
+            keys["undecided"] += questions.OR_A_CAP * (codes.doubtful[-1] > figures["centre"])
+        return _left_out(keys) if self.giveaways and self.giveaways.by_number(measured) else keys
+
+    def _category(self, name: str, cells: Cells, is_wanted: bool) -> Keys:
         as_text = any(_has_leading_zero(text) for text in cells.listed) and (
             identifiers.names_a_code(name)
             or any(sheet.column(name).merged_codes().any() for sheet in self.sheets)
         )
         tally = tally_of(cells, self.patients, as_text)
-        keys = describe_wanted_category(tally, numeric) if is_wanted else describe_category(tally)
+        clear, doubtful = codes_in(name, tally)
+        settled = {*map(show, self._codes.get(name, Codes()).clear)} & {*tally}
+        clear, doubtful = [*clear, *settled], [key for key in doubtful if key not in settled]
+        real = without(tally, clear + doubtful)
+        keys = describe_wanted_category(real) if is_wanted else describe_category(real)
+        if keys["type"] != "category":
+            return keys
+        keys = with_codes(keys, tally, clear, doubtful) | {"as_text": as_text}
         codes = pd.factorize(cells.value_keys(as_text))[0][cells.codes]
-        if self.giveaways and keys["type"] == "category" and self.giveaways.by_category(codes):
-            keys["note"] = GIVES_AWAY
-        return keys | {"as_text": as_text and keys["type"] == "category"}
+        return _left_out(keys) if self.giveaways and self.giveaways.by_category(codes) else keys
+
+
+def _left_out(keys: Keys) -> Keys:
+    """The figures stay, so that one word brings the column back."""
+    way_back = f'If it is known when a prediction is made, set type = "{keys["type"]}".'
+    return keys | unused(f"{GIVES_AWAY} {way_back}")
 
 
 def _has_leading_zero(text: str) -> bool:
@@ -283,28 +351,31 @@ def _draft_label(drafter: Drafter, name: str, positive: Sequence[str]) -> tuple[
     if identifiers.flag_dates(cells, drafter.counts(cells)):
         raise FileError(f"{place}: the label holds dates: export whether it happened instead")
     tally = tally_of(cells, drafter.patients)
-    tally = without(tally, marks := label_marks(tally))
-    if len(tally) < 2:
-        raise FileError(f"{place}: the label has fewer than two classes, so nothing can be learnt")
     if len(tally) > MOST_CATEGORIES:
         raise FileError(f"{place}: a label may have at most {MOST_CATEGORIES} different values")
-    if not positive and len(tally) > 2:
-        _refuse_rare_classes(drafter, name, tally)
     words = drafter.words_of(name)
-    keys, positive = describe_label(tally, [words.get(value_key(p), p) for p in positive])
-    chosen = set(map(value_key, positive))
-    places = {key: int(key in chosen) if chosen else at for at, key in enumerate(tally)}
+    named = [words.get(value_key(each), each) for each in positive]
+    keys, positive = describe_label(name, tally, named) if len(tally) > 1 else ({}, [])
+    listed, chosen = [*map(value_key, keys.get("categories", ()))], {*map(value_key, positive)}
+    if len(listed) < 2:
+        raise FileError(f"{place}: the label has fewer than two classes, so nothing can be learnt")
+    # A rare word may be a slip for the event, and must not be written into a draft.
+    if len(given := without(tally, map(value_key, keys["missing"]))) > 2:
+        rare = [key for key in given if tally[key].patients < COMMON and key not in chosen]
+        _refuse_rare_classes(drafter, name, [k for k in rare if not (chosen and is_number(k))])
+    places = {key: int(key in chosen) if chosen else at for at, key in enumerate(listed)}
     classes = np.array([places.get(key, -1) for key in cells.value_keys()])[cells.codes]
     drafter.giveaways = Giveaways(classes)
-    return keys | {"missing": marks}, positive
+    return keys, positive
 
 
-def _refuse_rare_classes(drafter: Drafter, name: str, tally: Tally) -> None:
+def _refuse_rare_classes(drafter: Drafter, name: str, rare: list[str]) -> None:
     cells, start = drafter.worded(name), 0
-    is_rare = cells.among(key for key, count in tally.items() if count.patients < COMMON)
+    is_rare = cells.among(rare)
     for sheet in drafter.sheets:
         sheet.refuse(
             name,
             is_rare[cells.codes[start : (start := start + len(sheet.rows))]],
-            f"fewer than {COMMON} patients have this class: correct it, or give --positive",
+            f"fewer than {COMMON} patients have this class: correct it, give it as --positive, "
+            "or draft without a label and list it in the schema",
         )

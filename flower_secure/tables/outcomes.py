@@ -1,18 +1,100 @@
-"""Spot a column that gives the label away, such as a cause of death."""
+"""Which of an outcome's values are events, non-events or missing, and what gives it away."""
 
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-GIVES_AWAY = (
-    "Warning: it gives the label away. If it is not known when a prediction is made, drop it."
+from flower_secure.errors import FileError, SettingError
+from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, is_number, value_key
+from flower_secure.tables.identifiers import words
+from flower_secure.tables.missing_codes import NO_ANSWER, UNKNOWN, codes_among
+from flower_secure.tables.questions import question
+from flower_secure.tables.schema import OTHER, Column
+
+# Of each pair, the yes sorts last.
+YES_NO = ({"1", "0"}, {"yes", "no"}, {"y", "n"}, {"true", "false"}, {"positive", "negative"})
+# Under such a name, a yes says that the event did not happen.
+_INVERTED = re.compile(
+    r"cnsr|censor|\bcens\b|alive|surviv(ed|or|es?)\b|^surv(ival)?$|\bliv(ing|ed)\b|\bfree\b|^not? "
 )
+_UNSURE = re.compile(r"unknown|missing|equivocal|inconclusive|uncertain|unclear|^maybe$|^ne$")
+_LEFT = re.compile(r"\blost\b|\bltfu\b|withdr[ae]w|\bcensored\b|drop(ped)?.?out")
+_MARKS = {*map(value_key, MISSING_MARKS), *PACKAGE_MARKS}
 _LEAST_ROWS, _PURITY = 10, 0.98
 
 
+def default_event(name: str, keys: Collection[str]) -> str | None:
+    """Give the yes of a yes-or-no column, unless its name or its numbers leave the event open."""
+    pair = next((pair for pair in YES_NO if keys and set(keys) <= pair), None)
+    if pair and is_inverted(name):
+        allowed = (
+            f"the event: in a column named {name!r}, that may be {min(pair)!r} or {max(pair)!r}"
+        )
+        raise SettingError("positive", None, allowed)
+    if not pair and len(keys) == 2 and all(map(is_number, keys)):
+        allowed = f"the event: in {name!r}, that may be {' or '.join(map(repr, keys))}"
+        raise SettingError("positive", None, allowed)
+    return pair and max(pair)
+
+
+def is_inverted(text: str) -> bool:
+    return bool(_INVERTED.search(words(text)))
+
+
+def unsure_values(texts: Sequence[str], has_censoring: bool = False) -> list[str]:
+    """List the values that may be neither an event nor a non-event.
+
+    With `has_censoring`, as in a survival analysis, to be lost to follow-up is a non-event.
+    """
+    keys = list(map(value_key, texts))
+    pair = next((pair for pair in YES_NO if pair <= {*keys}), None)
+
+    def is_unsure(key: str) -> bool:
+        if _LEFT.search(key):
+            return not has_censoring
+        is_third = pair is not None and key not in pair and not is_number(key)
+        return is_third or bool(_UNSURE.search(key) or re.fullmatch(NO_ANSWER, key))
+
+    return [text for text, key in zip(texts, keys, strict=True) if is_unsure(key)]
+
+
+def answers_of(column: Column) -> list[str]:
+    """List an outcome's categories but for those that mean missing, which a schema may list."""
+    missing, valid = ({*map(column.key, each)} for each in (column.missing, column.valid))
+    unknown = {column.key(text) for text in column.categories if re.fullmatch(UNKNOWN, text)}
+    missing |= (unknown | _MARKS) - valid
+    return [text for text in column.categories if column.key(text) not in missing]
+
+
+def known_levels(
+    column: Column, positive: Collection[str] | None, has_censoring: bool = False
+) -> NDArray[np.bool_]:
+    """Mark the levels of an outcome that do not mean missing, or stop at one that may.
+
+    `positive` has the values that are named as events, or is None where there are no non-events.
+    Only the schema decides, so every site agrees and no row has a say.
+    """
+    stated = {*map(column.key, (*(positive or ()), *column.valid, *column.missing))}
+    listed, named = answers_of(column), {*map(column.key, positive or ())}
+    known = listed + [OTHER] * (column.other and OTHER not in column.missing)
+    known += [level for level in column.levels if column.key(level) in named]
+    clear, doubtful = codes_among(column.name, listed, np.full(len(listed), _LEAST_ROWS))
+    doubtful += [] if positive is None else [OTHER, *unsure_values(listed, has_censoring)]
+    if asked := [
+        level for level in known if column.key(level) not in stated and level in clear + doubtful
+    ]:
+        answers = question(asked, column.missing, valid=(*column.valid, *asked))
+        if asked == [OTHER]:
+            answers = answers.replace("may be a code", "pools the unlisted values")
+        raise FileError(f"the schema, column {column.name!r}: it is an outcome, and {answers}")
+    return np.isin(column.levels, known)
+
+
 class Giveaways:
-    """A column does so if its values alone pick out half of a class, and hardly anyone else.
+    """Spots a column whose values alone pick out much of a class, and hardly anyone else.
 
     `classes` has each row's class, or -1. The largest class is too easy to pick out.
     """
@@ -29,26 +111,24 @@ class Giveaways:
         sizes = np.bincount(codes)
         for members in self._members:
             inside = np.bincount(codes, members)
-            if _is_most(
-                inside[(inside >= _PURITY * sizes) & (sizes >= _LEAST_ROWS)].sum(), members
-            ):
+            is_pure = (inside >= _PURITY * sizes) & (sizes >= _LEAST_ROWS)
+            if inside[is_pure].sum() >= max(_LEAST_ROWS, members.sum() / 2):
                 return True
         return False
 
     def by_number(self, values: NDArray[np.float64]) -> bool:
-        """Try whether there is a value, and whether it lies beyond nearly everyone else's."""
-        known = values[self._known]
-        if (absent := np.isnan(values)).any() and self.by_category(absent.astype(np.intp)):
+        """Try whether there is a value, whether it is the usual one, and a threshold.
+
+        A threshold must pick out nearly all of the class, as any strong predictor's picks out half.
+        """
+        known, (distinct, rows) = values[self._known], np.unique(values, return_counts=True)
+        if self.by_category(np.where(np.isnan(values), 2, values == distinct[rows.argmax()])):
             return True
         for members in self._members:
             others = np.sort(known[~members & ~np.isnan(known)])
-            stray = int((1 - _PURITY) * members.sum() / 2)
+            stray, own = int((1 - _PURITY) * members.sum() / 2), known[members]
             if len(others) > 2 * stray + _LEAST_ROWS:
-                own = known[members]
-                if _is_most(((own < others[stray]) | (own > others[-1 - stray])).sum(), members):
+                beyond = ((own < others[stray]) | (own > others[-1 - stray])).sum()
+                if beyond >= max(_LEAST_ROWS, _PURITY * members.sum()):
                     return True
         return False
-
-
-def _is_most(count: float, members: NDArray[np.bool_]) -> bool:
-    return bool(count >= max(_LEAST_ROWS, members.sum() / 2))

@@ -22,7 +22,7 @@ Tier = Literal["identifier", "sensitive", "public"]
 _LATER = Field(exclude_if=lambda value: not value)
 
 _KEYS_OF_TYPE = {
-    "number": ("range", "centre", "spread", "missing_share", "censored"),
+    "number": ("range", "centre", "spread", "missing_share", "censored", "cap"),
     "category": ("categories", "other", "shares"),
 }
 
@@ -60,6 +60,9 @@ class Column(_Fields):
     missing: tuple[str, ...] = ()
     similar: Annotated[Literal["same", "different"] | None, _LATER] = None
     merge: Annotated[Literal["first", "last", "min", "max"] | None, _LATER] = None
+    valid: Annotated[tuple[str, ...], _LATER] = ()
+    cap: Annotated[float | None, Field(gt=0), _LATER] = None
+    undecided: Annotated[str, _LATER] = ""
     note: str = ""
 
     @property

@@ -55,7 +55,12 @@ def schema_text(schema: Schema) -> str:
 def _assignments(part: Any, always: tuple[str, ...]) -> Iterator[str]:
     for key, value in part:
         if key != "columns" and (key in always or value != type(part).model_fields[key].default):
-            yield f"{key} = {_toml(value)}"
+            yield assignment(key, value)
+
+
+def assignment(key: str, value: object) -> str:
+    """Write one line of a schema."""
+    return f"{key} = {_toml(value)}"
 
 
 def _toml(value: object) -> str:

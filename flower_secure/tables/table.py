@@ -15,6 +15,7 @@ from flower_secure.tables.dates import read_days
 from flower_secure.tables.formats import read_grid
 from flower_secure.tables.grid import HIDDEN, MERGED, Grid
 from flower_secure.tables.identifiers import find_repeated_id
+from flower_secure.tables.questions import check_column, require_decided
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet, sheet_of
 from flower_secure.tables.values import MISSING as MISSING
@@ -181,6 +182,9 @@ def table_of(
     def marks(column: Column) -> set[str]:
         return usual | set(map(column.key, column.missing))
 
+    require_decided(columns)
+    for column in columns:
+        check_column(sheet, schema, column, marks(column), is_scoring=not labelled)
     numbers, codes = {}, {}
     for column in [*columns, *dates]:
         if study is not None and column in dates:

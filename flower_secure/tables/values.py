@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from flower_secure.tables.cells import PACKAGE_MARKS, clashes, is_number, name_key, value_key
 from flower_secure.tables.numbers import CENSORED, in_doubt, numbers_of
+from flower_secure.tables.outcomes import known_levels
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet
 
@@ -57,7 +58,7 @@ def read_numbers(
         )
     for mark in filter(is_number, marks - PACKAGE_MARKS):
         values[values == float(mark)] = np.nan
-    values = values[cells.codes]
+    values = (values if column.cap is None else np.minimum(values, column.cap))[cells.codes]
     low, high = column.bounds
     outside = (values < low) | (values > high)
     fault = f"outside the range {low:g} to {high:g}"
@@ -96,23 +97,12 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
 
 
 def find_labelled(sheet: Sheet, schema: Schema, codes: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """Mark the rows that have a label, and say which values count as negative unasked."""
+    """Mark the rows that have a label."""
     label = schema.label_column
-    keys, positive = list(map(label.key, label.levels)), set(map(label.key, schema.positive))
-    # An earlier release drafted such marks as classes.
-    marks = [at for at, key in enumerate(keys) if key in PACKAGE_MARKS - positive]
-    unlabelled = np.isin(codes, [MISSING, *marks])
+    unlabelled = ~np.append(known_levels(label, schema.positive or None), False)[codes]
     if unlabelled.all():
         sheet.refuse(label.name, unlabelled, "no row has a label")
     sheet.note(label.name, unlabelled, "left out, for want of a label")
-    negative = [
-        label.levels[at] for at in np.unique(codes[~unlabelled]) if keys[at] not in positive
-    ]
-    if positive and schema.drafted and len(negative) > 1:
-        sheet.notes.append(
-            f"{sheet.path}, column {label.name!r}: {', '.join(map(repr, negative))} all count as "
-            "negative. If one means unknown, move it from categories to missing in the schema"
-        )
     return ~unlabelled
 
 

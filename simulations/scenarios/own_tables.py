@@ -16,9 +16,9 @@ from flower_secure.simulations.models.problem import (
 from flower_secure.simulations.models.table_models import table_training
 from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import limits
+from flower_secure.tables.drafting import GIVES_AWAY
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.identifiers import require_separate_patients
-from flower_secure.tables.outcomes import GIVES_AWAY
 from flower_secure.tables.patients import NOBODY, count_classes, pool
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import require_reviewed, schema_text
@@ -64,7 +64,8 @@ def load(settings: Settings) -> Problem:
 
 def _without_rows(settings: Settings, schema: Schema) -> Problem:
     if not feature_names(schema):
-        raise FileError("the schema leaves no number or category to learn from")
+        reasons = "".join(f". {note.rstrip('.')}" for note in _draft_notes(schema))
+        raise FileError(f"the schema leaves no number or category to learn from{reasons}")
     used = [column.name for column in schema.feature_columns]
     read = {*used, schema.label_column.name}
     model, recipe = table_training(settings, schema)
@@ -121,6 +122,6 @@ def _notes(schema: Schema) -> Iterator[str]:
 
 
 def _draft_notes(schema: Schema) -> Iterator[str]:
-    for column in schema.feature_columns:
-        if schema.drafted and column.note == GIVES_AWAY:
-            yield f"{column.note} The column is {column.name!r}: --drop leaves it out."
+    for column in schema.columns:
+        if not column.is_read and column.note.startswith(GIVES_AWAY):
+            yield f"{column.name!r}: {column.note}"

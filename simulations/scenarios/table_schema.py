@@ -8,6 +8,7 @@ from flower_secure.errors import SettingError
 from flower_secure.simulations.app.settings import Settings, split_values
 from flower_secure.tables.cells import name_key, value_key
 from flower_secure.tables.drafting import draft_schema
+from flower_secure.tables.outcomes import default_event
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import build_schema, load_schema
 
@@ -62,6 +63,10 @@ def _complete(schema: Schema, settings: Settings, path: Path) -> Schema:
         if schema.positive and {*map(value_key, positive)} != {*map(value_key, schema.positive)}:
             raise SettingError("positive", settings.positive, "left unset: the schema has others")
         fields["positive"] = positive
+    elif settings.label and not schema.label:
+        # Two classes are taken in the order listed, which nobody chose for this column.
+        label = schema.column(settings.label)
+        default_event(label.name, [*map(label.key, label.categories)])
     if settings.patient_column is not None:
         columns[schema.column(settings.patient_column).name]["tier"] = "identifier"
     for name in split_values(settings.drop):

@@ -56,7 +56,7 @@ columns = [
 EPSILON, PATIENTS = 50.0, 600
 WILD = [
     {"age": 1e300, "crp": -1e300},
-    {"days": -5.0, "visits": -1.0},
+    {"days": -5.0, "visits": -2.0},
     {"days": 1e12, "visits": 1e12, "crp": 1e6},
     {"days": 0.0, "visits": 2.5},
 ]

@@ -117,7 +117,7 @@ def test_training_and_validation_each_spend_the_budget_on_their_own_patients(pri
 
 def test_no_patient_is_clipped_by_the_engine_whatever_their_rows(tmp_path):
     frame = patients(3000).assign(mrn=np.arange(3000) // 3)
-    frame.loc[::7, "age"], frame.loc[::11, "died"] = 1e9, None
+    frame.loc[::7, "age"], frame.loc[::11, "died"] = 1e9 + frame.index[::7], None
     study, sites = load(tmp_path, frame, RISK | {"curves": True}, epsilon=5.0, patient_column="mrn")
     owners = np.unique(sites[0].patients, return_inverse=True)[1]
     seen = exchanges(study, sites[0])

@@ -192,7 +192,7 @@ def where(column, rule, value):
         ("logistic", where("arm", "mrn < 3", "D"), r"fewer than 10 .* level 'D'"),
         ("logistic", lambda f: f.assign(y=0), "no patient .* an event"),
         ("logistic", lambda f: f.assign(y=(f.mrn > 2) * 1), "fewer than 10 .* another outcome"),
-        ("poisson", where("y", "mrn == 0", -1), "'y' is negative"),
+        ("poisson", where("y", "mrn == 0", -2), "'y' is negative"),
         ("poisson", where("years", "mrn == 0", 0), "'years' is not above 0"),
         ("linear", where("dose", "mrn == 0", 1e30), "too far outside its range"),
     ],

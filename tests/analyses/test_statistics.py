@@ -63,7 +63,7 @@ def files(patients, tmp_path):
     paths = [tmp_path / f"{site}.csv" for site in range(3)]
     for site, path in enumerate(paths):
         own = patients[site::3]
-        pd.concat([own, own[:50].assign(age=99)]).to_csv(path, index=False)
+        pd.concat([own, own[:50].assign(age=93)]).to_csv(path, index=False)
     return paths
 
 

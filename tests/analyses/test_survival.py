@@ -151,7 +151,7 @@ def test_a_duration_far_past_the_horizon_and_an_outlier_are_used_as_they_are(tmp
     frame = cohort()
     frame.loc[0, ["months", "died"]], frame.loc[1, ["age", "months", "died"]] = (
         (1e7, 1),
-        (400, 3, 1),
+        (410, 3, 1),
     )
     data = rehearse(tmp_path, frame, COX, site_column="site").analyses["a0"]
     peer = lifelines_cox(frame)
@@ -165,7 +165,7 @@ BY_SITE = {"strata": "site"}
 @pytest.mark.parametrize(
     ("change", "keys", "cause", "last_step"),
     [
-        ({"months": lambda f: f.months.mask(FIRST_ROWS, -1)}, {}, "negative duration", 0),
+        ({"months": lambda f: f.months.mask(FIRST_ROWS, -0.5)}, {}, "negative duration", 0),
         ({"died": 0}, {}, "no events", 0),
         ({"died": FIRST_ROWS * 1}, {}, "fewer than 10 events", 0),
         ({"age": lambda f: f.age.where(FIRST_ROWS)}, {}, "fewer than 10 patients have all", 0),
@@ -198,7 +198,7 @@ def test_more_than_a_term_for_three_patients_is_refused(tmp_path):
 
 def test_a_site_learns_which_of_its_rows_are_negative(tmp_path):
     frame = cohort()
-    frame.loc[299, "months"] = -1
+    frame.loc[299, "months"] = -0.5
     result = rehearse(tmp_path, frame, CURVES, site_column="site")
     assert result.outside.own == {"2": {"a0": {"rows_with_a_negative_duration": [301]}}}
 

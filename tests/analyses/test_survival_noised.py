@@ -83,13 +83,13 @@ def test_a_patients_part_is_their_own_and_the_shares_fit_the_budget(tmp_path):
 
 def test_a_negative_duration_adds_only_to_its_count(tmp_path):
     frame = draw()
-    frame.loc[:1, "days"] = -3
+    frame.loc[:1, "days"] = -3.5
     study, sites = load(tmp_path / "few", frame, MODEL, epsilon=1.0)
     assert pooled(study, sites)["a0"].error is None
     bad = study.respondent(sites[0].take(np.arange(1)))
     totals = np.concatenate([bad.total(ask, study.shape(ask)) for ask in asks_of(study, sites)])
     assert totals[totals != 0] == pytest.approx([1])
-    frame.loc[:99, "days"] = -3
+    frame.loc[:99, "days"] = -3.5
     assert "negative duration ('days' is below 0)" in found(tmp_path / "many", frame).error
 
 

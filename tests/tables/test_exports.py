@@ -13,9 +13,8 @@ from openpyxl.styles import PatternFill
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables import limits
-from flower_secure.tables.drafting import draft_schema
+from flower_secure.tables.drafting import GIVES_AWAY, draft_schema
 from flower_secure.tables.features import digest
-from flower_secure.tables.outcomes import GIVES_AWAY
 from flower_secure.tables.schema_file import parse_schema, schema_text
 from flower_secure.tables.table import read_table
 
@@ -68,14 +67,6 @@ def test_a_stored_draft_that_lists_a_dot_as_a_label_no_longer_counts_it_as_negat
     text = schema_text(draft(frame)).replace('["no", "yes"]', '[".", "no", "yes"]')
     frame.loc[:39, "outcome"] = "."
     assert len(read_table(write(frame), parse_schema(text))) == 360
-
-
-def test_a_label_that_nobody_named_is_negative_only_with_a_note(frame, write):
-    assert not any("negative" in note for note in read(write(frame), positive=["yes"]).notes)
-    frame.loc[:39, "outcome"] = "lost"
-    assert "'lost', 'no' all count as negative" in "".join(
-        read(write(frame), positive=["yes"]).notes
-    )
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gb18030"])
@@ -172,7 +163,7 @@ def test_unused_columns_may_share_a_name(frame, write):
     assert digest(read(write(twice))) == digest(read(write(frame)))
 
 
-def test_a_draft_warns_of_just_the_columns_that_give_the_label_away(frame, draft):
+def test_a_draft_leaves_out_just_the_columns_that_give_the_label_away(frame, draft):
     rng, died = np.random.default_rng(0), frame.index % 5 == 0
     frame["outcome"] = np.where(died, "yes", "no")
     frame["cause"] = np.where(
@@ -181,8 +172,13 @@ def test_a_draft_warns_of_just_the_columns_that_give_the_label_away(frame, draft
     frame["days_to_death"] = np.where(died, rng.normal(100, 30, 400).round(1), np.nan)
     frame["last_pulse"] = np.where(died, 0.5, rng.normal(70, 9, 400).round(1))
     frame["risk_score"] = (died + rng.normal(size=400)).round(2)
-    warned = [column.name for column in draft(frame).columns if column.note == GIVES_AWAY]
-    assert warned == ["cause", "days_to_death", "last_pulse"]
+    frame["strong_marker"] = (3.5 * died + rng.normal(size=400)).round(2)
+    frame["hba1c"] = rng.uniform(5, 6.5, 400).round(2) + 1.5 * died
+    drafted = draft(frame)
+    left_out = [c.name for c in drafted.columns if GIVES_AWAY in c.note and not c.is_read]
+    assert left_out == ["cause", "days_to_death", "last_pulse", "hba1c"]
+    text = schema_text(drafted).replace('"hba1c"\ntype = "unused"', '"hba1c"\ntype = "number"')
+    assert parse_schema(text).column("hba1c").is_read
 
 
 def changed_workbook(path, change):

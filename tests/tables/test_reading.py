@@ -201,7 +201,7 @@ def test_a_stray_mark_does_not_send_a_category_to_other(frame, schema, write, ed
 
 
 def test_a_value_out_of_range_is_clipped_with_a_note(frame, schema, write):
-    path = write(with_cell(frame, "age", 999))
+    path = write(with_cell(frame, "age", 150))
     table = read_table(path, schema)
     assert table.numbers("age")[5] == schema.column("age").range[1]
     assert any(note.startswith(f"{path}, row 7, column 'age': outside") for note in table.notes)

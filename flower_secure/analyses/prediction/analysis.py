@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from pydantic import Field
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.conditions import Condition, Values
+from flower_secure.analyses.conditions import Event, Values
 from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.prediction.comparing import compare_models, expected, true_auc
 from flower_secure.analyses.prediction.exact import ExactFit
@@ -61,7 +61,7 @@ class Prediction(StudyAnalysis[PredictionOptions]):
 
     def __init__(self, options: PredictionOptions, schema: Schema, protection: Protection) -> None:
         super().__init__(options, schema, protection)
-        self.outcome = Condition("positive", self.use("outcome", options.outcome), options.positive)
+        self.outcome = Event(self.use("outcome", options.outcome), options.positive)
         self.features = Features(self._covariates(), options.curves)
         width, among = self.features.width, (options.held_out, 1.0)
         self.size = Size(symmetric_length(width + 1), terms=width)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import Field, StrictBool
 
-from flower_secure.analyses.conditions import Condition, Values
+from flower_secure.analyses.conditions import Event, Values
 from flower_secure.analyses.design import Design, number_scale
 from flower_secure.analyses.regression.families import FAMILIES
 from flower_secure.analyses.study_analysis import Role, StudyOptions
@@ -17,6 +17,7 @@ from flower_secure.analyses.terms import INTERCEPT, Term
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.rows import Floats, Indices
 from flower_secure.tables.cells import is_number, value_key
+from flower_secure.tables.outcomes import answers_of, known_levels
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
@@ -101,13 +102,16 @@ class Model:
             if options.family != "poisson":
                 raise SettingError("exposure", options.exposure, 'used with family = "poisson"')
             self.exposure = use("exposure", options.exposure, "number")
-        keys = [value_key(level) for level in self.outcome.levels]
         self.condition = None
-        if options.family == "logistic" or options.positive or not all(map(is_number, keys)):
-            self.condition = Condition("positive", self.outcome, options.positive)
-        self._values = np.array([0, 1] if self.condition else keys, float)
-        if len(self._values):
-            low, self.highest = self._values.min(), self._values.max()
+        are_numbers = all(map(is_number, answers_of(self.outcome))) and not self.outcome.other
+        if options.family == "logistic" or options.positive or not are_numbers:
+            self.condition = Event(self.outcome, options.positive)
+            self._values = np.array([0.0, 1.0])
+        else:
+            levels = zip(self.outcome.levels, known_levels(self.outcome, None), strict=True)
+            self._values = np.array([value_key(v) if ok else np.nan for v, ok in levels], float)
+        if not np.isnan(self._values).all():
+            low, self.highest = np.nanmin(self._values), np.nanmax(self._values)
             scale = (low + self.highest) / 2, (self.highest - low) / 2 or 1.0
         else:
             scale, self.highest = number_scale(self.outcome), self.outcome.bounds[1]

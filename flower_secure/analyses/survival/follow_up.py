@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.analyses.conditions import Condition
+from flower_secure.analyses.conditions import Condition, Event
 from flower_secure.analyses.design import Design
 from flower_secure.analyses.study_analysis import Role
 from flower_secure.analyses.survival.options import SurvivalOptions
@@ -56,7 +56,7 @@ class FollowUp:
         event = use("event", options.event, "any")
         if event in self.time:
             raise SettingError("event", event.name, "another column than the time")
-        self.event = Condition("positive", event, options.positive)
+        self.event = Event(event, options.positive, has_censoring=True)
         self.by = None if options.by is None else use("by", options.by, "category")
         covariates = [use("covariates", name, "any") for name in options.covariates]
         for key, column in [("by", self.by), *(("covariates", each) for each in covariates)]:

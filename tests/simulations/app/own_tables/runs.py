@@ -13,9 +13,11 @@ from tests.simulation_grid import grid_for
 
 
 def visits(patients, first=0):
-    """Two rows for each patient. Age tells patients apart, and decides both labels."""
+    """Two rows for each patient. Age tells patients apart, and nearly decides both labels."""
     rng = np.random.default_rng(first)
     age = np.repeat(rng.permutation(np.linspace(30, 80, patients)), 2)
+    # Otherwise a draft would leave age out, for giving the label away.
+    seems = age + np.repeat(rng.normal(0, 3, patients), 2)
     ids = first + np.arange(2 * patients) // 2
     return pd.DataFrame(
         {
@@ -23,8 +25,8 @@ def visits(patients, first=0):
             "ward": np.array(["<script>", "=1+1", "west"])[ids % 3],
             "age": age.round(3),
             "pulse": rng.normal(70, 10, len(age)).round(),
-            "died": np.where(age > 60, "yes", "no"),
-            "stage": np.array(["=1+1", "b", "c"])[np.digitize(age, [45, 62])],
+            "died": np.where(seems > 60, "yes", "no"),
+            "stage": np.array(["=1+1", "b", "c"])[np.digitize(seems, [45, 62])],
         }
     )
 
