@@ -77,7 +77,8 @@ def find_codes(
     capped = values[:0]
     if re.search(r"\bage\b", name) and 0 < values[values < _CAPPED_AGES[0]].max(initial=0) <= 125:
         capped = np.unique(values[is_left & (values.clip(*_CAPPED_AGES) == values)])
-    is_left &= ~np.isin(values, [*named, *capped])
+    if named or len(capped):
+        is_left &= ~np.isin(values, [*named, *capped])
     values, rows = values[is_left], rows[is_left]
     ends = usual if usual and rows.sum() - rows.max(initial=0) < _ENOUGH else ()
     values, places = np.unique(np.append(values, ends), return_inverse=True)
@@ -120,7 +121,7 @@ def _suspects(name: str, values: Floats, rows: Counts) -> Iterable[tuple[float, 
             rest = np.delete(values, at)
             if np.abs(rest - values[at]).min() > 3 * np.ptp(rest):
                 yield float(values[at]), False
-        if (values[at] == -1 or _NINES.fullmatch(show(values[at]))) and _stands_out(rows, at):
+        if (values[at] == -1 or _NINES.fullmatch(show(values[at]))) and _stands_out(rows, int(at)):
             yield float(values[at]), False
 
 

@@ -37,7 +37,7 @@ def default_event(name: str, keys: Collection[str]) -> str | None:
     if not pair and len(keys) == 2 and all(map(is_number, keys)):
         allowed = f"the event: in {name!r}, that may be {' or '.join(map(repr, keys))}"
         raise SettingError("positive", None, allowed)
-    return pair and max(pair)
+    return max(pair) if pair else None
 
 
 def is_inverted(text: str) -> bool:

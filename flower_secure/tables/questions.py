@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from flower_secure.errors import FileError
-from flower_secure.tables.cells import is_number, name_key
+from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key
 from flower_secure.tables.missing_codes import codes_among, find_codes, show
 from flower_secure.tables.numbers import numbers_of
 from flower_secure.tables.schema import Column, Schema
@@ -59,7 +59,8 @@ def check_column(
     valid, or_a_cap = {*map(column.key, column.valid)}, ""
     if column.type == "number":
         values = numbers_of(cells, schema.decimal, column.censored)
-        values[np.isin(values, [float(key) for key in marks if is_number(key)])] = np.nan
+        for mark in filter(is_number, marks - PACKAGE_MARKS):
+            values[values == float(mark)] = np.nan
         codes = find_codes(column.name, values, cells.counts(), labels, usual := _usual(column))
         if codes.capped and column.cap is None:
             is_capped = np.isin(values, [c for c in codes.capped if show(c) not in valid])
@@ -67,7 +68,8 @@ def check_column(
                 column.name, is_capped[cells.codes], AGE_CAP
             )
         found = [*codes.clear, *(c for c in codes.doubtful if column.cap is None or c < column.cap)]
-        found = [code for code in found if show(code) not in valid]
+        if not (found := [code for code in found if show(code) not in valid]):
+            return
         is_code, is_clear = np.isin(values, found), np.isin(values, codes.clear)
         asked = [*map(show, found)]
         or_a_cap = OR_A_CAP * any(code > usual[1] for code in found)

@@ -1,6 +1,7 @@
 """Codes for "missing", in drafts and in a site's check. The rows are generated."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError
 from flower_secure.tables.drafting import describe_draft, draft_schema
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema_file import load_schema, parse_schema, schema_text
 from flower_secure.tables.table import Reading, read_columns, read_table
 
 ROWS, RNG = 600, np.random.default_rng(0)
@@ -216,3 +217,8 @@ def test_the_keys_for_codes_enter_a_digest_only_if_they_are_set():
     assert not {"valid", "cap", "undecided"} & plain.model_dump()["columns"][0].keys()
     for line in ('valid = ["99"]', "cap = 90"):
         assert by_hand("age", f"range = [0, 110]\n{line}").digest != plain.digest
+
+
+def test_a_stored_schema_with_those_keys_opens():
+    age, dose, grade = load_schema(Path(__file__).parents[1] / "formats/3/codes.toml").columns
+    assert (age.cap, dose.valid, grade.undecided) == (90, ("0",), "'9' may be a code")
