@@ -36,17 +36,18 @@ class Condition:
 
     def __init__(self, key: str, column: Column, listed: Sequence[str]) -> None:
         self.column, self.is_known = column, np.ones(len(column.levels), bool)
-        levels = [column.key(level) for level in column.levels]
+        levels = set(map(column.key, column.levels))
         answers = [*map(column.key, answers_of(column))]
         self.listed = tuple(listed) or _yes_of(key, column, answers)
         self._values, self._comparisons = [], []
+        are_numbers = all(map(is_number, map(value_key, answers)))
         for text in self.listed:
             rule, wanted = _COMPARISON.fullmatch(text.strip()), column.key(text)
             # A drafted schema lacks the yes of an event that never happened.
             is_unseen = any(wanted in pair and {*answers} < pair for pair in YES_NO if answers)
             if wanted in levels or is_unseen or (column.type == "number" and is_number(wanted)):
                 self._values.append(wanted)
-            elif rule and all(map(is_number, map(value_key, answers))):
+            elif rule and are_numbers:
                 self._comparisons.append((_COMPARISONS[rule[1]], float(rule[2])))
             else:
                 values = ", ".join(map(repr, column.levels)) or "a comparison such as '>=18'"
