@@ -13,10 +13,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, is_number, value_key
+from flower_secure.tables.cells import (
+    MISSING_MARKS,
+    PACKAGE_MARKS,
+    in_doubt,
+    is_number,
+    limits_of,
+    parse,
+    value_key,
+)
 from flower_secure.tables.formats import read_grid
 from flower_secure.tables.grid import TOP_ROWS, find_header, is_comment
-from flower_secure.tables.numbers import in_doubt, limits_of, parse
 from flower_secure.tables.sheet import Sheet, cut_sheet
 
 # A few typing mistakes must not decide what many other cells mean.

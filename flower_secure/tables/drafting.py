@@ -16,7 +16,16 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_distinct
 from flower_secure.tables import identifiers, missing_codes, questions
-from flower_secure.tables.cells import Cells, is_number, name_key, value_key
+from flower_secure.tables.cells import (
+    CENSORED,
+    Cells,
+    is_number,
+    limits_of,
+    name_key,
+    numbers_of,
+    parse,
+    value_key,
+)
 from flower_secure.tables.draft_columns import (
     COMMON,
     MISSING_KEYS,
@@ -35,7 +44,6 @@ from flower_secure.tables.draft_columns import (
 from flower_secure.tables.draft_layout import first_values, guess_decimal, guess_sheet
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.missing_codes import Codes, show
-from flower_secure.tables.numbers import CENSORED, limits_of, numbers_of, parse
 from flower_secure.tables.outcomes import Giveaways
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import assignment, build_schema

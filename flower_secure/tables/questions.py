@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from flower_secure.errors import FileError
-from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key
+from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key, numbers_of
 from flower_secure.tables.missing_codes import codes_among, find_codes, show
-from flower_secure.tables.numbers import numbers_of
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import assignment
 from flower_secure.tables.sheet import Sheet

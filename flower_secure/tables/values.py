@@ -6,8 +6,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from flower_secure.tables.cells import PACKAGE_MARKS, clashes, is_number, name_key, value_key
-from flower_secure.tables.numbers import CENSORED, in_doubt, numbers_of
+from flower_secure.tables.cells import (
+    CENSORED,
+    PACKAGE_MARKS,
+    clashes,
+    in_doubt,
+    is_number,
+    name_key,
+    numbers_of,
+    value_key,
+)
 from flower_secure.tables.outcomes import known_levels
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet
