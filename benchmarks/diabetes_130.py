@@ -26,18 +26,11 @@ from flower_secure.simulations.app.summary import epsilon_spent
 from flower_secure.simulations.launch.direct_grid import DirectGrid
 from flower_secure.simulations.models.logistic import Logistic
 from flower_secure.simulations.models.problem import Weights
-from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.scoring import score
+from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.simulations.scenarios.dealing import split_among_sites
 from flower_secure.tables.patients import Patients, hold_out
 
-RECIPE = Recipe(
-    public_size=52_000,
-    sample_rate=0.2,
-    clipping_norm=3.0,
-    steps_per_round=5,
-    learning_rates=(4.0, 1.0),
-)
 DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
 # Ranges of ICD-9 codes, the last one included.
 DIAGNOSES = {
@@ -101,13 +94,14 @@ def _features(table: pd.DataFrame) -> np.ndarray:
 def federate(sites: list[Patients], settings: Settings) -> tuple[Weights, float | None]:
     """Train, and return the model with the ε that the sites report."""
     app, model = ClientApp(mods=[secure_mod]), Logistic(sites[0].features.shape[1])
+    recipe = table_recipe(settings)
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         patients = sites[int(context.node_config["partition-id"])]
-        return train_round(message, context, patients, model, RECIPE, settings)
+        return train_round(message, context, patients, model, recipe, settings)
 
-    strategy = build_strategy(settings, RECIPE)
+    strategy = build_strategy(settings, recipe)
     initial = model.initial_weights(settings.seed)
     result = strategy.start(
         cast(Grid, DirectGrid(app, len(sites))),
@@ -125,7 +119,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="diabetic_data.csv, which may be gzipped")
     parser.add_argument("--sites", type=int, nargs="+", default=[5, 100])
     parser.add_argument("--noise", nargs="+", default=["distributed", "local"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--epsilon", type=float, default=1.0)
     options = parser.parse_args()
     if not options.file.is_file():

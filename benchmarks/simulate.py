@@ -1,4 +1,4 @@
-"""The default `simulate` beside a bare `flwr run` of plain FedAvg, each up to its saved model."""
+"""Ten rounds of `simulate` beside a bare `flwr run` of plain FedAvg, each up to its saved model."""
 
 import statistics
 import subprocess
@@ -23,6 +23,7 @@ def bare(folder: Path) -> tuple[float, float]:
 
 def ours(folder: Path) -> tuple[float, float]:
     command = [Path(sysconfig.get_path("scripts"), "flower-secure"), "simulate", "--out", folder]
+    command += ["--rounds", "10"]  # As many as the bare app has.
     started = time.time()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return (folder / "model.safetensors").stat().st_mtime - started, time.time() - started

@@ -65,6 +65,7 @@ def tables(folder: Path | None, scratch: Path) -> Iterator[tuple[str, dict[str, 
         frame.to_csv(path := scratch / f"{name}.csv", index=False)
         return str(path)
 
+    yield "NHANES", {}
     if folder is not None:
         hospitals = [
             saved(file.suffixes[0][1:], pd.read_csv(file, names=HEART_COLUMNS.split(), dtype=str))
@@ -140,7 +141,8 @@ def main() -> None:
             show("The demo with no noise", [measure(Settings(noise="off", rounds=25, **usual))])
         for name, table in tables(options.folder and options.folder.absolute(), Path(scratch)):
             for noise in options.noise if name in (options.only or [name]) else ():
-                given = {"noise": noise, "model": options.model, "ledger": "none"} | usual | table
+                given = {"noise": noise, "ledger": "none"} | usual | table
+                given |= {"model": options.model} if table else {}
                 runs = [measure(Settings(seed=seed, **given)) for seed in range(options.runs)]
                 show(f"{name}, {noise} noise", runs)
 
