@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.results import write_own_figures
-from flower_secure.analyses.study.study import Study
+from flower_secure.analyses.study.study import RULES, Study
 from flower_secure.clients.analyses import hand_over
 from flower_secure.clients.mod import secure_mod
 from flower_secure.clients.mod_rules import APPROVAL
@@ -28,6 +28,9 @@ app = ClientApp(mods=[secure_mod])
 def query(message: Message, context: Context) -> Message:
     if (approval := APPROVAL.get()) is None:
         raise Refusal(UNAPPROVED_JOB, "this app runs only under `flower-secure site start`")
+    if approval.terms.node_config.get("rules") != RULES:
+        detail = "this release asks a study for other sums than were approved: approve it again"
+        raise Refusal(UNAPPROVED_JOB, detail)
     plan, schema, data, results = (
         Path(str(context.node_config[key])) for key in ("plan", "schema", "data", "results")
     )

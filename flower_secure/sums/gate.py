@@ -43,6 +43,7 @@ _OF_SETTINGS = {
     "not-approved",
     "repeated",
     "schema-mismatch",
+    "unapproved-job",
     "unsafe-noise",
     "wrong-schema",
 }

@@ -14,7 +14,7 @@ from flower_secure.analyses.programme import of_question
 from flower_secure.analyses.registry import COHORT, KINDS
 from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.errors import AnalysisError, Refusal
-from flower_secure.sums.bounded.inquiry import Sum
+from flower_secure.sums.bounded.inquiry import Ask, Sum
 from flower_secure.tables.table import read_columns
 from tests.studies import load
 
@@ -229,3 +229,30 @@ def test_a_rows_place_in_the_table_changes_no_bit_of_its_part(run_of, kind):
         for place in range(len(twins)):
             found = rows.take(np.array([place])).total(shape.length)
             np.testing.assert_array_equal(found, alone.total(shape.length), ask.part)
+
+
+@pytest.mark.parametrize(
+    ("kind", "epsilon", "ask"),
+    [
+        ("describe", "exact", Ask(0, "counts", analysis="other")),
+        ("describe", "exact", Ask(0, "histograms 0", np.zeros(7), "a0")),
+        ("categories", EPSILON, Ask(0, "moments", analysis="a0")),
+        ("curves", EPSILON, None),
+    ],
+)
+def test_nor_is_an_ask_of_a_plan_with_more_in_it(tmp_path, run_of, kind, epsilon, ask):
+    analysis = {
+        "describe": {"kind": "describe", "columns": ["age"]},
+        "categories": {"kind": "describe", "columns": ["arm"]},
+        "curves": {"kind": "survival", **SURVIVAL, "covariates": []},
+    }[kind]
+    (tmp_path / "schema.toml").write_text(SCHEMA)
+    frame = visits(wild=False).drop_duplicates("id")
+    study, _ = load(tmp_path, frame, analysis, epsilon=epsilon, schema="schema.toml")
+    if ask is None:
+        size = int((given := run_of("survival", 0, True, EPSILON).asks[-1].parameters)[10])
+        ask = Ask(1, "score", np.append(given[: 11 + size], np.ones(size + size**2 + 3)), "a0")
+    with pytest.raises(Refusal):
+        (study.analyses.get(ask.analysis) or study).shape(ask)
+    with pytest.raises(Refusal):
+        study.shape(ask)

@@ -390,3 +390,22 @@ def test_an_earlier_approval_that_cannot_be_read_as_approved_stops(parties, star
     assert Coordinator(parties, plan).refused("unapproved-job") == 1
     assert nothing_left(parties)
     assert not snapshots(parties)
+
+
+def test_a_study_that_began_under_other_rules_must_be_approved_again(parties, monkeypatch, caplog):
+    with monkeypatch.context() as released:
+        for module in ("analyses.study.study", "consortium.jobs.study", "clients.node.study_app"):
+            released.setattr(f"flower_secure.{module}.RULES", 1)
+        parties.approve(plan := parties.plan(ODDS))
+        first = Coordinator(parties, plan)
+        first.add_up(first.first_asks())
+    spent = parties.statement("north").epsilon
+    terms = approval_of(parties).terms
+    rewrite(parties, terms=terms.model_copy(update={"node_config": {"results": "as in 0.1.0"}}))
+    assert Coordinator(parties, plan).refused("unapproved-job") == 3
+    assert "approve it again" in caplog.text
+    assert parties.statement("north").epsilon == spent > 0
+    parties.approve(plan)
+    again = Coordinator(parties, plan)
+    again.add_up(again.first_asks())
+    assert parties.statement("north").epsilon > spent

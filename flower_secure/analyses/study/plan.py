@@ -14,6 +14,7 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from pydantic_core import to_json
 
 from flower_secure.analyses.cohort import CohortOptions
 from flower_secure.analyses.conditions import Values
@@ -37,6 +38,25 @@ MOST_ANALYSES = 100
 MOST_INCLUDED_VALUES = 10_000
 # The study sets these for every analysis.
 _NO_KEYS = ("min-cell", "outcomes")
+
+# The keys that release 0.1.0 hashed even where a plan left them out, with its defaults, in its
+# order. Approvals go by those hashes, so this never changes, whatever the defaults become.
+_RELEASED_PLAN = json.loads("""{
+    "format": null, "title": "Untitled study", "site_column": null, "patient_column": null,
+    "sites": null, "epsilon": null, "delta": 1e-5, "noise": "distributed", "colluders": 1,
+    "aggregation": "secret-share", "min_cell": 10, "encoding": null, "date_format": null,
+    "include": {}, "analysis": null
+}""")
+_RELEASED_ANALYSIS = {"name": None, "kind": None, "share": None}
+_RELEASED_KINDS = json.loads("""{
+    "describe": {"columns": [], "by": null, "reference": null},
+    "regression": {"family": "logistic", "outcome": null, "positive": [], "covariates": null,
+        "reference": {}, "exposure": null, "site-effects": false, "robust": false},
+    "survival": {"time": null, "event": null, "positive": [], "horizon": null, "by": null,
+        "covariates": [], "reference": {}, "strata": "none"},
+    "prediction": {"outcome": null, "positive": [], "covariates": null, "held-out": 0.25,
+        "curves": false}
+}""")
 
 SchemaFile = Annotated[
     str | None,
@@ -98,7 +118,9 @@ class StudyPlan(BaseModel):
     @property
     def digest(self) -> bytes:
         """A hash of what the plan says, whatever its comments and wherever its schema lies."""
-        return hashlib.sha256(self.model_dump_json(exclude={"schema_file"}).encode()).digest()
+        keys = self.model_dump(mode="json", exclude={"schema_file"}, exclude_unset=True)
+        keys["analysis"] = [_RELEASED_ANALYSIS | each for each in keys["analysis"]]
+        return hashlib.sha256(to_json(_RELEASED_PLAN | keys)).digest()
 
     def options(self) -> dict[str, StudyOptions]:
         """Check each analysis's own keys. The count of exclusions comes first, if there is one."""
@@ -148,6 +170,12 @@ class StudyPlan(BaseModel):
             raise ValueError(f"include may list at most {MOST_INCLUDED_VALUES:,} values in all")
         self.options()
         return self
+
+
+def hashed_keys(kind: str, options: StudyOptions) -> dict[str, Any]:
+    """Give an analysis's keys as they are hashed. A key that 0.1.0 lacked counts only if set."""
+    given = options.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return {**_RELEASED_KINDS.get(kind, {}), **given}
 
 
 def read_plan(path: Path) -> StudyPlan:

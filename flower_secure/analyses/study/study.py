@@ -6,11 +6,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, cast
 
+from pydantic_core import to_json
+
 from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.programme import AddUp, Agenda, Item, Programme
 from flower_secure.analyses.registry import COHORT
-from flower_secure.analyses.study.plan import StudyPlan
+from flower_secure.analyses.study.plan import StudyPlan, hashed_keys
 from flower_secure.analyses.study_analysis import Role, StudyAnalysis, require_ask
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.setting_checks import require_within
@@ -24,6 +26,11 @@ from flower_secure.tables.schema_file import build_schema
 from flower_secure.tables.table import Reading, Table
 
 STUDY = "study"
+RULES = 2
+"""The version of what a plan's sums ask and let out. Raise it whenever either changes.
+
+An approval is for one version, and so is an execution. Release 0.1.0 had version 1.
+"""
 _COHORT_SHARE = 0.02
 # An exact value takes about 300 bytes on its way through a sum.
 MOST_VALUES = 5_000_000
@@ -59,6 +66,10 @@ class Study(Programme):
             )
             for name, each in options.items()
         }
+        self._hashed = {
+            name: items[name].model_dump() | {"options": shared | hashed_keys(kinds[name], each)}
+            for name, each in options.items()
+        }
         agenda = Agenda(name=STUDY, protection=protection or plan.protection, items=items)
         super().__init__(agenda, _with_roles(schema, plan))
         # The analyses share each sum.
@@ -70,11 +81,15 @@ class Study(Programme):
         require_within("parts of one sum", sum(s.asks for s in sizes), MOST_ASKS, remedy)
 
     @cached_property
+    def job(self) -> bytes:
+        """A hash of the plan and the schema, which is the same in every release."""
+        about = {"name": self.name, "protection": self.protection, "items": self._hashed}
+        return hashlib.sha256(self.plan.digest + self.schema.digest + to_json(about)).digest()
+
+    @property
     def digest(self) -> bytes:
-        """A hash of the plan and the schema."""
-        return hashlib.sha256(
-            self.plan.digest + self.schema.digest + self.agenda.model_dump_json().encode()
-        ).digest()
+        """A hash of the job and of `RULES`, on which the parties to a sum must agree."""
+        return hashlib.sha256(self.job + RULES.to_bytes(4)).digest()
 
     @property
     def columns(self) -> list[str]:

@@ -15,7 +15,7 @@ from flower_secure.analyses.study.results import (
     check_folder,
     write_results,
 )
-from flower_secure.analyses.study.study import STUDY, Study
+from flower_secure.analyses.study.study import RULES, STUDY, Study
 from flower_secure.analyses.study.wording import cautions, guarantee
 from flower_secure.consortium.jobs.base import Checked, Job, require_colluders, shared_schema
 from flower_secure.consortium.records import JobRecord
@@ -46,7 +46,7 @@ class StudyJob(Job):
             require_colluders(protection.colluders, roster)
         self.needs_ceremony = plan.aggregation == "paillier"
         self.terms = Terms(
-            job=self.study.digest.hex(),
+            job=self.study.job.hex(),
             title=plan.title,
             epsilon=protection.epsilon,
             delta=protection.delta,
@@ -56,6 +56,7 @@ class StudyJob(Job):
             exact=(STUDY,) * (protection.epsilon is None),
             columns=tuple(self.study.columns),
             app=STUDY_APP,
+            node_config={"rules": RULES},
             files={"plan": path.read_text(encoding="utf-8-sig"), "schema": schema_text(schema)},
         )
 
@@ -94,7 +95,8 @@ class StudyJob(Job):
         study, bundle = self.study, fab.without_code({JOB_KEY: ""})
         check_folder(out, study, self._inputs)
         strategy = SecureStrategy(protocol=study.plan.aggregation, timeout=session.timeout)
-        execution = Execution(number=record.execution, resumable=True)
+        # One that was interrupted under other rules starts over.
+        execution = Execution(number=record.execution + RULES, resumable=True)
 
         def add_up(asks: Sequence[Ask]) -> Sequence[Sum]:
             return session.attempt(
