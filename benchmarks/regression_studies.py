@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.study.plan import StudyPlan
 from flower_secure.analyses.study.study import Study, as_findings
+from flower_secure.report.findings import Findings
 from flower_secure.tables.draft_columns import describe_number
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.findings import Findings, show_count
 from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions, require_ask
+from flower_secure.report.findings import Findings, show_count
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Bins, Rows
 from flower_secure.tables.schema import Schema

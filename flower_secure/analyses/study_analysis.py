@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.conditions import Values
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Protection
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.schema import Column, Schema

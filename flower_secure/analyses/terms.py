@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
-from flower_secure.analyses.findings import Forest, Listing
+from flower_secure.report.findings import Forest, Listing
 
 INTERCEPT = "(intercept)"
 WEIGHED_DOWN = (

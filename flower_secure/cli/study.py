@@ -44,7 +44,7 @@ def study(
                 raise SettingError(flag, str(value), "left out, since each hospital has its own")
         return run(consortium, plan, out, "", timeout, anew, passphrase_file)
     from flower_secure.analyses import rehearse_study
-    from flower_secure.analyses.study.results import REPORT_FILE
+    from flower_secure.report.page import REPORT_FILE
 
     result = rehearse_study(
         plan,

@@ -22,13 +22,13 @@ from flower_secure.files import (
     write_output,
 )
 from flower_secure.flower.home import run_folder
+from flower_secure.report.page import REPORT_FILE
 from flower_secure.simulations.models.problem import MODEL_FORMAT, MODEL_FORMAT_KEY
 from flower_secure.trust.audit.chain import Chain
 
 SUMMARY_FORMAT = 1
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
-REPORT_FILE = "report.html"
 SCHEMA_FILE = "schema.toml"
 AUDIT_FILE = "audit.jsonl"
 SITE_LOGS_FOLDER = "site-logs"

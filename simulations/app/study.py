@@ -12,7 +12,6 @@ from flower_secure.analyses.rehearsing import virtual_rules
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.rehearsal import load_rehearsal, rehearse_with
 from flower_secure.analyses.study.results import (
-    REPORT_FILE,
     check_folder,
     write_own_figures,
     write_results,
@@ -20,6 +19,7 @@ from flower_secure.analyses.study.results import (
 from flower_secure.analyses.study.study import Study
 from flower_secure.clients.analyses import hand_over
 from flower_secure.errors import AnalysisError, Refusal, SettingError
+from flower_secure.report.page import REPORT_FILE
 from flower_secure.simulations.app.output import AUDIT_FILE, keep_site_logs, prepare_folder
 from flower_secure.simulations.app.progress import announce
 from flower_secure.simulations.app.settings import (

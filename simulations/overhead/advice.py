@@ -7,6 +7,7 @@ from flower_secure.errors import SettingError
 from flower_secure.protocol.messages import MAX_SITES, MAX_VALUES
 from flower_secure.protocol.paillier.messages import MAX_HOLDERS
 from flower_secure.protocol.sizing import SMALL_COHORT, Risks
+from flower_secure.report.findings import duration
 from flower_secure.simulations.overhead.cost import (
     LATTICE,
     PACKED,
@@ -18,7 +19,6 @@ from flower_secure.simulations.overhead.cost import (
 )
 from flower_secure.simulations.overhead.prediction import predict
 from flower_secure.simulations.overhead.shape import Shape
-from flower_secure.simulations.overhead.units import duration
 
 SENSITIVITIES = ("public", "confidential", "patient", "device")
 TRUSTS = ("trusted", "curious", "untrusted")

@@ -3,10 +3,17 @@
 import textwrap
 from collections.abc import Iterator
 
+from flower_secure.report.findings import duration, size
 from flower_secure.simulations.overhead.advice import Advice
-from flower_secure.simulations.overhead.cost import PACKED, PLAIN, SECRET_SHARE, TITLES, Setup
+from flower_secure.simulations.overhead.cost import (
+    PACKED,
+    PLAIN,
+    SECRET_SHARE,
+    TITLES,
+    Setup,
+    table,
+)
 from flower_secure.simulations.overhead.snippets import coordinator_code, site_code
-from flower_secure.simulations.overhead.units import duration, size, table
 
 _WIDTH = 88
 

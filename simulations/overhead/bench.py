@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from flower_secure.files import require_replaceable, write_output
+from flower_secure.report.findings import duration, size
 from flower_secure.simulations.overhead import plots
-from flower_secure.simulations.overhead.cost import TITLES, Network
+from flower_secure.simulations.overhead.cost import TITLES, Network, table
 from flower_secure.simulations.overhead.study import run_study
-from flower_secure.simulations.overhead.units import duration, size, table
 
 STUDY_FILE = "overhead.json"
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -101,3 +101,12 @@ def timed(work: Callable[[], Outcome], repeats: int = 1) -> tuple[Outcome, float
         outcome = work()
         least = min(least, time.process_time() - started)
     return outcome, least
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Align the first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+        for name, *cells in rows
+    ]

@@ -1,14 +1,12 @@
 """Fill the template. It escapes every value, since names and notes may be a user's texts."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from flower_secure import __version__
 from flower_secure.files import write_output
-from flower_secure.simulations.app.output import REPORT_FILE
-from flower_secure.simulations.overhead.units import duration, size
+from flower_secure.report.findings import Columns, Curves, Line
+from flower_secure.report.page import REPORT_FILE, render
 from flower_secure.simulations.report.findings import caveats, findings
 from flower_secure.simulations.report.guarantee import holds_against
 from flower_secure.simulations.report.trust import parties
@@ -21,32 +19,26 @@ if TYPE_CHECKING:
 
 def write_report(folder: Path, summary: Summary, evidence: "Evidence | None" = None) -> Path:
     """Without evidence, the report has what a coordinator knows, and says what it lacks."""
-    templates = Environment(
-        loader=PackageLoader("flower_secure.simulations.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(duration=duration, size=size)
-    page = templates.get_template("report.html").render(
+    rounds = [str(each["round"]) for each in summary["history"]]
+    spent = [each["epsilon"] or 0 for each in summary["history"]]
+    page = render(
+        "training.html" if evidence is None else "simulation.html",
+        spending=Columns("ε after each round", "ε after round", rounds, spent),
         summary=summary,
         evidence=evidence,
-        findings=findings(summary, evidence),
+        verdicts=findings(summary, evidence),
         caveats=list(caveats(summary)),
         parties=parties(summary),
         holds_against=holds_against(summary),
-        version=__version__,
         **({} if evidence is None else _measured(evidence)),
     )
-    write_output(folder / REPORT_FILE, page.encode(errors="replace"))
+    write_output(folder / REPORT_FILE, page)
     return folder / REPORT_FILE
 
 
 def _measured(evidence: "Evidence") -> dict[str, Any]:
-    # A coordinator with no rows to plot need not load matplotlib.
-    from flower_secure.simulations.report.charts import calibration_chart, roc_chart
     from flower_secure.simulations.report.leakage.membership import FALSE_ALARM_RATES
+    from flower_secure.simulations.report.quality import FALSE_POSITIVE_RATES
 
     comparison = evidence.comparison
     at_sites = [site.overall for site in comparison.sites]
@@ -54,9 +46,13 @@ def _measured(evidence: "Evidence") -> dict[str, Any]:
     aucs = [comparison.auc, *(rival.auc for rival in rivals)]
     at_home = [site.at_home for site in comparison.sites if site.at_home]
     private = [site.private for site in comparison.sites if site.private]
+    qualities = evidence.qualities.items()
+    rocs = [Line(n, [0, *FALSE_POSITIVE_RATES], [0, *q.true_positive_rates]) for n, q in qualities]
+    bins = [Line(name, [*each.predicted], [*each.observed]) for name, each in qualities]
+    curves = partial(Curves, diagonal=True, percent=True, dashed=True)
     return {
-        "roc": roc_chart(evidence.qualities),
-        "calibration": calibration_chart(evidence.qualities),
+        "roc": curves("ROC", "False positives", "True positives", rocs),
+        "calibration": curves("Calibration", "Predicted", "Observed", bins, dots=True),
         "auc_scale": (min(a.low for a in aucs) - 0.005, max(a.high for a in aucs) + 0.005),
         "gain_scales": [*map(_around_zero, (at_sites, at_home, private))],
         "false_alarm_rates": FALSE_ALARM_RATES,

@@ -11,7 +11,6 @@ from flower_secure.analyses.describe.noised import NoisedMethod
 from flower_secure.analyses.describe.quantiles import BINS, QUARTILES
 from flower_secure.analyses.describe.summary import TableOne
 from flower_secure.analyses.design import Design
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.statistics import MOST_CELLS
 from flower_secure.analyses.study_analysis import (
     MOST_GROUPS,
@@ -21,6 +20,7 @@ from flower_secure.analyses.study_analysis import (
     StudyOptions,
 )
 from flower_secure.errors import SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from flower_secure.analyses.describe.summary import Count, Estimate, Group, Summary, TableOne
 from flower_secure.analyses.design import number_scale
-from flower_secure.analyses.findings import Listing
 from flower_secure.analyses.statistics import MISSING
+from flower_secure.report.findings import Listing
 from flower_secure.tables.schema import Column
 
 # An em space, which a page does not collapse.

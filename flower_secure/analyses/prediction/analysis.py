@@ -9,7 +9,6 @@ from pydantic import Field
 
 from flower_secure.analyses.base import Coordination
 from flower_secure.analyses.conditions import Event, Values
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.prediction.comparing import compare_models, expected, true_auc
 from flower_secure.analyses.prediction.exact import ExactFit
 from flower_secure.analyses.prediction.examples import Examples
@@ -27,6 +26,7 @@ from flower_secure.analyses.study_analysis import (
     require_ask,
 )
 from flower_secure.errors import SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows, symmetric_length
 from flower_secure.tables.cells import name_key

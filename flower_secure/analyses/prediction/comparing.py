@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from flower_secure.analyses.findings import Findings, Listing
 from flower_secure.analyses.prediction.examples import Examples
 from flower_secure.analyses.prediction.newton import Newton, bends, losses_and_errors, penalties_of
 from flower_secure.analyses.prediction.performance import auc_of_rows
+from flower_secure.report.findings import Findings, Listing
 from flower_secure.sums.bounded.rows import Floats
 
 _MOST_SITES, _MOST_ITERATIONS, _TOLERANCE = 10, 60, 0.01

@@ -6,7 +6,6 @@ import numpy as np
 from scipy.special import expit, logit
 
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.findings import Curves, Findings, Line, Listing, show_count
 from flower_secure.analyses.prediction.examples import UNKNOWN, Fit
 from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.analyses.prediction.performance import (
@@ -16,6 +15,7 @@ from flower_secure.analyses.prediction.performance import (
     printable_starts,
 )
 from flower_secure.analyses.prediction.validation import Validated
+from flower_secure.report.findings import Curves, Findings, Line, Listing, show_count
 from flower_secure.sums.bounded.rows import Floats
 
 _GROUPS, _SUSPICIOUS_AUC = 10, 0.99

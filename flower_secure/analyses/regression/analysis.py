@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
@@ -11,6 +10,7 @@ from flower_secure.analyses.regression.noised import NoisedMethod
 from flower_secure.analyses.study_analysis import Size, StudyAnalysis
 from flower_secure.analyses.terms import forecast_terms, show_terms
 from flower_secure.errors import SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows
 from flower_secure.tables.schema import Schema

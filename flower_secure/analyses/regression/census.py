@@ -5,9 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from flower_secure.analyses.findings import show_count
 from flower_secure.analyses.regression.model import Model
 from flower_secure.errors import AnalysisError
+from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.tables.table import Table
 

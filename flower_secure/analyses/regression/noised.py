@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.findings import show_count
 from flower_secure.analyses.noised_family import Cases, Moments, Placed
 from flower_secure.analyses.noised_fit import STEPS, NoisedEstimate, NoisedFit
 from flower_secure.analyses.regression.model import Fit, Model, Sample
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.terms import SWAMPED, WEIGHED_DOWN, Term
 from flower_secure.errors import AnalysisError
+from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Bins, Dense, Floats, Rows
 from flower_secure.tables.table import Table

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.programme import AddUp
 from flower_secure.analyses.study.study import Study, as_findings
 from flower_secure.errors import RoundError
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Sum
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.study.study import Study, as_findings
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.table import Table
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.programme import AddUp
 from flower_secure.analyses.rehearsing import execution_of, virtual_federation
 from flower_secure.analyses.study.conducting import conduct
@@ -15,6 +14,7 @@ from flower_secure.analyses.study.results import Outside, StudyResult, check_fol
 from flower_secure.analyses.study.study import Study, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
+from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients

@@ -10,18 +10,20 @@ from typing import Any
 
 import pandas as pd
 
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.registry import COHORT
+from flower_secure.analyses.study import wording
 from flower_secure.analyses.study.study import OwnFigures, Study
 from flower_secure.errors import FileError
 from flower_secure.files import require_replaceable, write_atomically, write_output
+from flower_secure.report.findings import Findings
+from flower_secure.report.page import REPORT_FILE, render
 from flower_secure.tables.export import csv_bytes
 from flower_secure.tables.schema_file import schema_text
 
 _log = logging.getLogger("flwr.secure")
 
 FORMAT = 1
-REPORT_FILE, RESULTS_FILE, SCHEMA_FILE = "report.html", "results.json", "schema.toml"
+RESULTS_FILE, SCHEMA_FILE = "results.json", "schema.toml"
 OUTSIDE_PAGE, OUTSIDE_FILE = "outside-epsilon.html", "outside-epsilon.json"
 
 
@@ -120,8 +122,6 @@ def write_own_figures(folder: Path, own: OwnFigures) -> None:
 
 
 def _files(result: StudyResult) -> Iterator[tuple[str, bytes]]:
-    from flower_secure.analyses.study.report import outside_page, report_page
-
     yield RESULTS_FILE, _json(result.as_json())
     if result.study.plan.schema_file is None:
         yield SCHEMA_FILE, schema_text(result.study.given_schema).encode()
@@ -130,12 +130,26 @@ def _files(result: StudyResult) -> Iterator[tuple[str, bytes]]:
             frame = pd.DataFrame(listing.rows, columns=list(listing.header), dtype=object)
             yield ".".join(filter(None, (name, listing.name, "csv"))), csv_bytes(frame)
         yield from ((name + ending, content) for ending, content in found.files.items())
-    yield REPORT_FILE, report_page(result).encode()
+    yield REPORT_FILE, _report(result)
     if (outside := result.outside) is not None:
         compared = {name: [f.data for f in found] for name, found in outside.comparisons.items()}
         figures = {"forecast": outside.forecast, "analyses": compared, "sites": outside.own}
         yield OUTSIDE_FILE, _json({"format": FORMAT, "covered_by_epsilon": False, **figures})
-        yield OUTSIDE_PAGE, outside_page(result).encode()
+        title = result.study.plan.title
+        yield OUTSIDE_PAGE, render("outside.html", title=title, outside=outside, cohort_name=COHORT)
+
+
+def _report(result: StudyResult) -> bytes:
+    study = result.study
+    return render(
+        "study.html",
+        result=result,
+        guarantee=wording.guarantee(study),
+        cautions=wording.cautions(study, has_declarations=result.outside is None),
+        methods=wording.methods(study, result.sites, result.sums),
+        cohort=result.findings.get(COHORT),
+        analyses={name: found for name, found in result.findings.items() if name != COHORT},
+    )
 
 
 def _json(content: Mapping[str, Any]) -> bytes:

@@ -9,12 +9,12 @@ from typing import Any, cast
 from pydantic_core import to_json
 
 from flower_secure.analyses.cohort import Cohort
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.programme import AddUp, Agenda, Item, Programme
 from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.plan import StudyPlan, hashed_keys
 from flower_secure.analyses.study_analysis import Role, StudyAnalysis, require_ask
 from flower_secure.errors import AnalysisError, SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape
 from flower_secure.sums.bounded.layout import MOST_ASKS

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.findings import Findings
 from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.analyses.study_analysis import MOST_GROUPS, Size, StudyAnalysis
 from flower_secure.analyses.survival.cox import MOST_BINS, MOST_POOLED_TERMS
@@ -18,6 +17,7 @@ from flower_secure.analyses.survival.options import SurvivalOptions
 from flower_secure.analyses.survival.write_up import WriteUp
 from flower_secure.analyses.terms import forecast_terms
 from flower_secure.errors import SettingError
+from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows, symmetric_length

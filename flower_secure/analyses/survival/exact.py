@@ -3,7 +3,6 @@
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.findings import show_count
 from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.survival.exact_fit import LAST_STEP, MOMENTS, ExactFit
 from flower_secure.analyses.survival.follow_up import FollowUp
@@ -16,6 +15,7 @@ from flower_secure.analyses.survival.life_table import (
 )
 from flower_secure.analyses.survival.outcome import Outcome
 from flower_secure.errors import AnalysisError
+from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Floats, Rows, Total
 from flower_secure.tables.table import Table

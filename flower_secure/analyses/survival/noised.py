@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.findings import show_count
 from flower_secure.analyses.noised_family import Cases
 from flower_secure.analyses.noised_fit import STEPS, NoisedFit
 from flower_secure.analyses.study_analysis import require_ask
@@ -16,6 +15,7 @@ from flower_secure.analyses.survival.outcome import Outcome
 from flower_secure.analyses.survival.piecewise import Clock, Hazards
 from flower_secure.analyses.terms import SWAMPED, Term
 from flower_secure.errors import AnalysisError
+from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Bins, Rows
 from flower_secure.tables.table import Table

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from flower_secure.analyses.findings import Curves, Findings, Forest, Line, Listing, show_count
 from flower_secure.analyses.survival.follow_up import FollowUp
 from flower_secure.analyses.survival.life_table import Curve
 from flower_secure.analyses.survival.noised_curves import BINS, CELLS
 from flower_secure.analyses.survival.outcome import Outcome
 from flower_secure.analyses.terms import WEIGHED_DOWN, show_p, show_terms
+from flower_secure.report.findings import Curves, Findings, Forest, Line, Listing, show_count
 
 _BAND = ("95% band from", "to")
 

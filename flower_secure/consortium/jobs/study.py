@@ -10,7 +10,6 @@ from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.conducting import conduct
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import (
-    REPORT_FILE,
     StudyResult,
     check_folder,
     write_results,
@@ -20,6 +19,7 @@ from flower_secure.analyses.study.wording import cautions, guarantee
 from flower_secure.consortium.jobs.base import Checked, Job, require_colluders, shared_schema
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
+from flower_secure.report.page import REPORT_FILE
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.snapshot import pack_table

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from flower_secure.report.findings import size
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.simulations.app.output import read_summary
 from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.overhead.units import size
 from flower_secure.simulations.report.baselines import train_baselines
 from flower_secure.simulations.report.completion import complete_report
 from flower_secure.simulations.scenarios.loading import load_problem
@@ -60,7 +60,7 @@ def test_a_private_run_gets_every_section_in_one_file_and_keeps_its_model(tmp_pa
     for words in (f"Run {RUN} · 20", "calibration slope is", "publish alone", "Used: age, male"):
         assert words in page.text
     assert f"{len(problem.sites[0]):,}" not in page.text
-    assert [link[:11] for link in page.links] == ["data:image/"] * 2
+    assert (page.links, "polyline" in page.tags) == ([], True)
     assert not page.tags & {"script", "link", "iframe"}
     assert "url(" not in page.text
     assert (tmp_path / "model.safetensors").read_bytes() == model

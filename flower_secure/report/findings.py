@@ -1,8 +1,11 @@
-"""What a study's analysis found, as data for results.json and as parts of the report."""
+"""What a report shows, as data: tables, charts and findings, and figures as people read them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+_TIMES = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3))
+_SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1))
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,11 @@ class Line:
 
 @dataclass(frozen=True)
 class Curves:
-    """Lines on one pair of axes. `steps` holds each value until the next x."""
+    """Lines on one pair of axes.
+
+    `steps` holds each value until the next x, `percent` labels shares so, and `dots` marks each
+    point. `dashed` gives each line a pattern of its own, for lines that lie on one another.
+    """
 
     title: str
     x_axis: str
@@ -50,6 +57,19 @@ class Curves:
     lines: Sequence[Line]
     steps: bool = False
     diagonal: bool = False
+    percent: bool = False
+    dots: bool = False
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Values of 0 or more, side by side. `axis` says what the labels count."""
+
+    title: str
+    axis: str
+    labels: Sequence[str]
+    values: Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -87,3 +107,19 @@ def show_count(count: float, least: int, deviation: float = 0.0) -> str:
     if deviation:
         return f"about {max(0, round(count)):,} (± {2 * deviation:,.0f})"
     return f"fewer than {least}" if 0 < round(count) < least else f"{round(count):,}"
+
+
+def duration(seconds: float) -> str:
+    """Write a time in the largest unit that it fills."""
+    return _in_units(seconds, _TIMES)
+
+
+def size(count: float) -> str:
+    """Write a number of bytes in the largest unit that it fills."""
+    return _in_units(count, _SIZES)
+
+
+def _in_units(amount: float, units: Sequence[tuple[str, float]]) -> str:
+    name, unit = next((pair for pair in units if amount >= pair[1]), units[-1])
+    number = amount / unit
+    return f"{number:,.0f} {name}" if number >= 10 else f"{number:.1f} {name}"

@@ -1,0 +1,1 @@
+"""From findings to a page, for studies and trainings alike."""
