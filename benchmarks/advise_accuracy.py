@@ -16,7 +16,7 @@ import numpy as np
 from flower_secure.simulations.overhead.advice import Situation, advise
 from flower_secure.simulations.overhead.cost import TITLES, Cost, Network, Setup
 from flower_secure.simulations.overhead.engine import FIRST_SITE, MeasuredRounds
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 NETWORK = Network(bandwidth=100, coordinator_bandwidth=1000, latency=0.05)
 SLOW_NETWORK = Network(bandwidth=5, coordinator_bandwidth=1000, latency=0.05)

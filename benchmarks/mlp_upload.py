@@ -7,13 +7,13 @@ import phe
 
 from benchmarks.figures import Sheet
 from benchmarks.stopwatch import timed
-from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.encoding.model import Model
-from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.paillier import PaillierCoordinator
+from flower_secure.protocol.secret_share import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.launch.in_memory import InMemory
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 SHAPES = {"0.weight": (128, 784), "0.bias": (128,), "2.weight": (10, 128), "2.bias": (10,)}
 VALUES = sum(int(np.prod(shape)) for shape in SHAPES.values())

@@ -3,12 +3,12 @@
 import numpy as np
 
 from benchmarks.figures import Sheet
-from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.encoding.model import Tensor
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.launch.in_memory import InMemory
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 SITES = 5
 RANDOM = np.random.default_rng(0)

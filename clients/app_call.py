@@ -9,15 +9,14 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, GetParametersRes, Status
 
-from flower_secure.encoding import scalars
+from flower_secure.encoding.fixed_point import LARGEST_SCALAR
 from flower_secure.errors import Refusal
 from flower_secure.flower import envelope, legacy_api
 from flower_secure.flower.arrays import from_parameters, to_model, to_parameters
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
 from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics, holds_numbers
-from flower_secure.sums.messages import QUERY, TRAIN, Metrics
-from flower_secure.sums.names import Name, parts_of
-from flower_secure.sums.task import Result, Task
+from flower_secure.sums.messages import QUERY, TRAIN, Metrics, NameParts, parts_of
+from flower_secure.sums.site import Result, Task
 
 _log = logging.getLogger("flwr.secure")
 
@@ -100,7 +99,7 @@ class AppCall:
         """An answer with no weight, such as a histogram, is added as it is."""
         records = self._summable(dict(content))
         for name, tensor in further_arrays(records).items():
-            parts = cast(Name, parts_of(name))
+            parts = cast(NameParts, parts_of(name))
             if isinstance(records[parts.record], ArrayRecord):
                 records[parts.record] = MetricRecord()
             records[parts.record][parts.own] = tensor.ravel().astype(float).tolist()
@@ -133,7 +132,7 @@ class AppCall:
             scores = legacy_api.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics
             tensors, metrics[self._loss_name] = {}, scores.loss
-            if weight and not abs(scores.loss) * max(1, weight) < scalars.LARGEST:
+            if weight and not abs(scores.loss) * max(1, weight) < LARGEST_SCALAR:
                 raise Refusal("not-finite", "the loss is NaN, infinity or too large to be summed")
         if status.code != Code.OK:
             code = envelope.NO_HANDLER if status.code in _NOT_IMPLEMENTED else "site-error"

@@ -2,7 +2,7 @@
 
 from flower_secure.privacy.sum_noise import PatientNoise, SiteNoise
 from flower_secure.strategies.message import PaillierStrategy, SecretShareStrategy, SecureStrategy
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 
 __all__ = [
     "PaillierStrategy",

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import TypedDict, Unpack
 
-from flower_secure.averaging.extremes import Scales
+from flower_secure.averaging.layout import Scales
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.strategies.core import FilePath, StrategyCore, Wrapped
 

@@ -13,18 +13,16 @@ import numpy as np
 from flwr.serverapp import Grid
 
 from flower_secure.averaging.coordinator import AveragingCoordinator
-from flower_secure.averaging.extremes import Scales, scales_of
-from flower_secure.averaging.form import form_of, starts_of
-from flower_secure.averaging.mean import Mean
-from flower_secure.averaging.options import AveragingOptions
-from flower_secure.averaging.variances import VarianceFloor
+from flower_secure.averaging.layout import AveragingOptions, Scales, scales_of
+from flower_secure.averaging.mean import Mean, VarianceFloor
+from flower_secure.averaging.update import form_of, starts_of
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
 from flower_secure.files import require_no_input, require_writable
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.messages import EarlierSpend
-from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
+from flower_secure.protocol.paillier_pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
 from flower_secure.setting_checks import as_python
@@ -42,10 +40,9 @@ from flower_secure.strategies.wrappable import (
     noising_depth,
     reads_further_records,
 )
-from flower_secure.sums.history import SpendHistory
-from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.names import is_total, parts_of
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.coordinator import SpendHistory
+from flower_secure.sums.messages import TRAIN, is_total, parts_of
+from flower_secure.sums.round import RoundReport
 from flower_secure.trust.roster import load_consortium
 
 _log = logging.getLogger("flwr.secure")

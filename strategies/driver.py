@@ -33,7 +33,7 @@ from flower_secure.strategies.auditing import Auditing
 from flower_secure.strategies.courier import Courier
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 from flower_secure.trust.audit.chain import Head
 
 _log = logging.getLogger("flwr.secure")

@@ -37,8 +37,7 @@ from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.trial import Returned
 from flower_secure.strategies.waiting import limit_exchanges
 from flower_secure.strategies.wrappable import layers
-from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.names import parts_of
+from flower_secure.sums.messages import TRAIN, parts_of
 
 __all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
 

@@ -33,8 +33,7 @@ from flower_secure.strategies.wrappable import layers
 from flower_secure.sums.bounded import coordinator as bounded
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
 from flower_secure.sums.coordinator import Call
-from flower_secure.sums.messages import QUERY, TRAIN
-from flower_secure.sums.names import parts_of, shown
+from flower_secure.sums.messages import QUERY, TRAIN, parts_of, shown
 
 _log = logging.getLogger("flwr.secure")
 

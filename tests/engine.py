@@ -5,18 +5,17 @@ from fractions import Fraction
 
 import numpy as np
 
-from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined
-from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.paillier import PaillierCoordinator
+from flower_secure.protocol.secret_share import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.site import read_request
-from flower_secure.sums.task import Result, Task
+from flower_secure.sums.site import Result, Task, read_request
 from tests.stored_keys import SHORT_KEY_BITS
 
 PROTOCOLS = ["secret-share", "packed"]

@@ -10,9 +10,9 @@ from flower_secure.crypto.proofs import Verifiers
 from flower_secure.errors import RoundError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Opening
-from flower_secure.protocol.paillier.pinned import PinnedPaillierCoordinator
+from flower_secure.protocol.paillier_pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.pinning import CeremonyKey, Consortium, Pin
-from flower_secure.protocol.secret_share.pinned import PinnedSecretShareCoordinator
+from flower_secure.protocol.secret_share_pinned import PinnedSecretShareCoordinator
 from flower_secure.sums.rules import SiteRules
 from tests.engine import Federation, read_request
 from tests.stored_keys import SHORT_KEY_BITS

@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from flower_secure.crypto import primes
-from flower_secure.protocol.paillier import coordinator, messages
+from flower_secure.crypto import threshold
+from flower_secure.protocol import paillier
 
 # It protects nothing, and is twenty times quicker. No test of a size's refusal uses this one.
 SHORT_KEY_BITS = 640
@@ -16,23 +16,23 @@ def _read(name):
 
 
 _FULL, _SHORT = _read("safe_primes.txt"), _read("short_safe_primes.txt")
-_SEARCH = primes.safe_prime
+_SEARCH = threshold.safe_prime
 
 
 def use_stored_primes(patch):
     """Spare whatever deals a key in this process the search for primes."""
     full, short = itertools.cycle(_FULL), itertools.cycle(_SHORT)
     patch.setattr(
-        primes, "safe_prime", lambda bits: next(short if 2 * bits == SHORT_KEY_BITS else full)
+        threshold, "safe_prime", lambda bits: next(short if 2 * bits == SHORT_KEY_BITS else full)
     )
 
 
 def search_in_earnest(patch):
-    patch.setattr(primes, "safe_prime", _SEARCH)
+    patch.setattr(threshold, "safe_prime", _SEARCH)
 
 
 def allow_short_keys(patch):
     """Let the protocol take one more size, in this process only."""
-    sizes = (*messages.KEY_SIZES, SHORT_KEY_BITS)
-    for module in (messages, coordinator):
+    sizes = (*paillier.KEY_SIZES, SHORT_KEY_BITS)
+    for module in (paillier, paillier):
         patch.setattr(module, "KEY_SIZES", sizes)

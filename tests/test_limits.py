@@ -16,7 +16,7 @@ from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.errors import FileError, FlowerSecureError
 from flower_secure.files import parsing
 from flower_secure.protocol import messages, wire
-from flower_secure.protocol.paillier.messages import MAX_HOLDERS
+from flower_secure.protocol.paillier import MAX_HOLDERS
 from flower_secure.simulations.app.settings import declared
 from flower_secure.simulations.images import archive, backbone, collection
 from flower_secure.sums import messages as replies

@@ -6,16 +6,17 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from flower_secure.averaging.noising import unseen_advice
+from flower_secure.averaging.releasing import unseen_advice
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.account import Events, RunAccount
 from flower_secure.privacy.accounting import (
+    SCHEDULES,
     GaussianEvent,
     calibrate_noise,
     calibrate_scale,
+    noise_schedule,
     spent_epsilon,
 )
-from flower_secure.privacy.schedule import SCHEDULES, noise_schedule
 from flower_secure.setting_checks import (
     require_choice,
     require_count,

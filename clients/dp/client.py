@@ -11,7 +11,7 @@ from flwr.common import NDArrays, Scalar
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from flower_secure.averaging.noising import planned_rounds, release_round
+from flower_secure.averaging.releasing import planned_rounds, release_round
 from flower_secure.clients.dp.budget import Budget, BudgetSettings
 from flower_secure.clients.dp.calling import tensors_in
 from flower_secure.clients.dp.check import checked_clipper
@@ -43,14 +43,14 @@ from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.account import Events, RunAccount
 from flower_secure.privacy.accounting import spent_epsilon
-from flower_secure.privacy.terms import MODES
+from flower_secure.privacy.sum_noise import MODES
 from flower_secure.protocol.base import Memory
 from flower_secure.setting_checks import require_choice, require_count, require_positive
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.messages import DP_SETTINGS, EVALUATE, TRAIN, Metrics
 from flower_secure.sums.release import Floats, Noised, Price, Request, Sums, release
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 _log = logging.getLogger("flwr.secure")
 

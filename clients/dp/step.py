@@ -14,9 +14,8 @@ from flower_secure.clients.dp.reading import number_patients
 from flower_secure.clients.dp.rows import Rows
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.account import Account
-from flower_secure.privacy.ledger_account import LedgerAccount
-from flower_secure.privacy.sum_noise import LEFT_OUT, BatchCounts
-from flower_secure.privacy.terms import GRADIENT_SHARE
+from flower_secure.privacy.ledger import LedgerAccount
+from flower_secure.privacy.sum_noise import GRADIENT_SHARE, LEFT_OUT, BatchCounts
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.release import Floats, Sums
 

@@ -1,17 +1,70 @@
-"""What the integers of a model's sum stand for."""
+"""The settings of a mean: what the coordinator chooses, and the layout that tells the sites."""
 
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
-from flower_secure.averaging.extremes import Scale
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.errors import SettingError
+from flower_secure.privacy.sum_noise import NoiseTerms, SumNoise
 from flower_secure.protocol.messages import Bytes32, SiteId
 from flower_secure.protocol.wire import Message
-from flower_secure.sums.messages import Form, MetricShapes
+from flower_secure.setting_checks import use_python_numbers
+from flower_secure.sums.messages import Form, Metrics, MetricShapes, qualified
+
+MOST_STEPS = 1000
+Scales = Mapping[str, tuple[float, float, float]]
 
 RANGES = "train-ranges"
 LEAST_KEEP = 0.001
+
+
+class Scale(Message):
+    """Equal steps over a metric's range. A sum of the sites in each step shows its extremes."""
+
+    name: Annotated[str, Field(max_length=100)]
+    low: float
+    step: Annotated[float, Field(gt=0)]
+    steps: Annotated[int, Field(ge=1, le=MOST_STEPS)]
+
+    @property
+    def metric(self) -> str:
+        """The name of its counts in the sum."""
+        return qualified("steps", "", self.name)
+
+    def count(self, value: float) -> list[float]:
+        """Put a 1 on the value's edge or between two, so that a round figure comes back whole."""
+        edges = self._edges
+        place = np.searchsorted(edges, value, "left") + np.searchsorted(edges, value, "right")
+        return [float(at == place) for at in range(2 * len(edges) + 1)]
+
+    def read(self, counts: Sequence[float]) -> Metrics:
+        """Round outwards. Beyond the range, that is to infinity."""
+        edges, held = [-math.inf, *self._edges.tolist(), math.inf], np.flatnonzero(counts)
+        lowest, highest = edges[(held[0] + 1) // 2], edges[held[-1] // 2 + 1]
+        return {f"{self.name}-min": lowest, f"{self.name}-max": highest}
+
+    @property
+    def _edges(self) -> NDArray[np.float64]:
+        return np.array(
+            [float(f"{self.low + self.step * at:.12g}") for at in range(self.steps + 1)]
+        )
+
+
+def scales_of(given: Scales) -> tuple[Scale, ...]:
+    """Check the strategy's `extreme_metrics`."""
+    try:
+        return tuple(
+            Scale(name=name, low=low, step=step, steps=math.ceil((high - low) / step - 1e-9))
+            for name, (low, high, step) in given.items()
+        )
+    except (AttributeError, TypeError, ValueError, ArithmeticError):
+        allowed = f"a dict of names to (lowest, highest, step), with 1 to {MOST_STEPS} steps"
+        raise SettingError("extreme_metrics", given, allowed) from None
 
 
 class Layout(Message):
@@ -64,3 +117,47 @@ class Layout(Message):
             "lists_metrics",
         )
         return Layout(**{name: value for name, value in self if name not in varying})
+
+
+@dataclass(frozen=True)
+class AveragingOptions:
+    """See `SecureStrategy` for their meaning."""
+
+    min_sites: int | None = None
+    bits: int | None = None
+    total_metrics: Collection[str] = ()
+    noise: SumNoise | None = None
+    keep: float = 1.0
+    max_norm: float | None = None
+    resumes: int | None = None
+    scales: tuple[Scale, ...] = ()
+    further: bool = False
+
+    def __post_init__(self) -> None:
+        use_python_numbers(self)
+        if self.min_sites is not None and not (type(self.min_sites) is int and self.min_sites > 1):
+            raise SettingError("min_sites", self.min_sites, "a whole number, 2 or more")
+        if self.bits is not None and not (type(self.bits) is int and 8 <= self.bits <= 44):
+            raise SettingError("bits", self.bits, "a whole number from 8 to 44")
+        if isinstance(self.total_metrics, str):
+            raise SettingError("total_metrics", self.total_metrics, "a list of names")
+        if not (isinstance(self.keep, int | float) and LEAST_KEEP <= self.keep <= 1):
+            raise SettingError("keep", self.keep, f"a share of the values, {LEAST_KEEP} to 1")
+        norm = self.max_norm
+        if norm is not None and not (isinstance(norm, int | float) and norm > 0):
+            raise SettingError("max_norm", norm, "a number above 0")
+        if self.noise is not None:
+            self._check_noise(self.noise)
+
+    def _check_noise(self, noise: SumNoise) -> None:
+        if not isinstance(noise, SumNoise):
+            raise SettingError("noise", noise, "a PatientNoise or a SiteNoise")
+        if self.min_sites is not None and noise.colluders >= self.min_sites:
+            allowed = f"under min_sites, which is {self.min_sites}"
+            raise SettingError("colluders", noise.colluders, allowed)
+        if noise.mode != "local" and self.keep < 1:
+            allowed = f"1 under {noise.mode} noise, which does not cover what a site holds back"
+            raise SettingError("keep", self.keep, allowed)
+        if noise.mode == "central" and self.bits is not None:
+            allowed = "left unset under central noise, which would have to cover the rounding"
+            raise SettingError("bits", self.bits, allowed)

@@ -4,7 +4,7 @@ import math
 
 from flower_secure.encoding.ranges import Scaling, fitting_bits
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.protocol.messages import Plan, site_limit
 from flower_secure.sums.release import site_deviation
 

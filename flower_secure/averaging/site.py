@@ -1,19 +1,27 @@
-"""A site's part in a weighted mean."""
+"""A site's part in a weighted mean. A relay's update takes in those of its light sites."""
 
 import logging
 import math
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from flower_secure.averaging import relaying
-from flower_secure.averaging.form import form_of, starts_of
-from flower_secure.averaging.held_back import NO_COMPRESSION, HeldBack
+import numpy as np
+
+from flower_secure.averaging import site
+from flower_secure.averaging.compression import NO_COMPRESSION, HeldBack
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.noise_grid import check_grid
-from flower_secure.averaging.pending import PendingUpdate, pack
 from flower_secure.averaging.releasing import released_update
-from flower_secure.averaging.update import Update
+from flower_secure.averaging.update import (
+    PendingUpdate,
+    Update,
+    form_of,
+    pack_update,
+    starts_of,
+    unpack_update,
+)
 from flower_secure.averaging.vector import Vector, dp_settings, summable_metrics
 from flower_secure.encoding.model import model_digest
 from flower_secure.encoding.ranges import band_top
@@ -23,16 +31,19 @@ from flower_secure.sums import relay
 from flower_secure.sums.bounded.site import BoundedWork
 from flower_secure.sums.handoff import Handoff
 from flower_secure.sums.messages import (
+    DP_SETTINGS,
     QUERY,
     TRAIN,
     Contribute,
     Contribution,
     HandedOver,
     HandOver,
+    Metrics,
+    is_total,
+    parts_of,
+    shown,
 )
-from flower_secure.sums.names import parts_of, shown
-from flower_secure.sums.task import Result
-from flower_secure.sums.work import Work
+from flower_secure.sums.site import Result, Task, Work
 
 _log = logging.getLogger("flwr.secure")
 
@@ -62,10 +73,10 @@ class AveragingWork(Work[Layout]):
         if update is None:
             held_back.require()
             update = self._work(work_id, plan.min_sites, alone=not request.parcels)
-            read = partial(relaying.read_update, task)
+            read = partial(_read_relayed, task)
             relayed, demands = relay.unwrap(member, request, label, read)
             if relayed:
-                update = relaying.merge(update, list(relayed.values()), layout.totals)
+                update = _merge(update, list(relayed.values()), layout.totals)
             # Earlier work must not outlast the demands on it.
             pending.drop()
             owed.note(demands, besides_earlier=bool(layout.carries))
@@ -108,7 +119,7 @@ class AveragingWork(Work[Layout]):
         work_id, label = self._check_task(request.sum_id)
         self._check_query(None)
         update = self._work(work_id, self.gate.rules.min_sites, alone=False)
-        parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, pack(update))
+        parcel = relay.wrap(self.member, self.gate.rules, request.relay, label, pack_update(update))
         return HandedOver(parcel=parcel, dp_settings=dp_settings(update))
 
     def _fitted(self, update: Update) -> Update | None:
@@ -207,7 +218,7 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
         raise WireError("the plan asks for values where the site has only a change")
     if layout.form is not None and (layout.keep < 1 or layout.noise is not None):
         raise WireError("noise and compression are for the model's own tensors")
-    if relaying:
+    if site:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:
         if plan.sum_id.purpose != TRAIN or layout.keep < 1 or layout.carries:
@@ -218,3 +229,48 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
 def _refuse_relaying(layout: Layout) -> None:
     if layout.has_public_ranges:
         raise Refusal("unsafe-noise", "a relay works under local noise only")
+
+
+def _read_relayed(task: Task, content: bytes) -> Update:
+    """Read a light site's update, unless it would make the relay's own one decline."""
+    try:
+        update, model = unpack_update(content, task.model), starts_of(task.model)
+        if update.form is not None:
+            raise ValueError("a light site's update has the model's form")
+        tensors = {
+            name: start + change.reshape(start.shape)
+            for (name, start), change in zip(model.items(), update.changes(), strict=False)
+        }
+    except (ValueError, TypeError):
+        raise WireError("it does not fit the model") from None
+    wide = {name: start.astype(np.float64) for name, start in model.items()}
+    Update.check(Task(task.purpose, wide, task.run), Result(update.weight, tensors))
+    return update
+
+
+def _merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Update:
+    """Return the one update that adds to a sum what all of these would."""
+    updates = [own, *others]
+    weight = sum(update.weight for update in updates)
+    shares = [update.weight / weight for update in updates]
+    metrics: Metrics = {name: own.metrics[name] for name in DP_SETTINGS if name in own.metrics}
+    for name, value in own.metrics.items():
+        values = [update.metrics[name] for update in updates if name in update.metrics]
+        alike = len(values) == len(updates) and all(np.shape(x) == np.shape(value) for x in values)
+        if alike and name not in DP_SETTINGS:
+            factors = [1.0] * len(updates) if is_total(name, totals) else shares
+            metrics[name] = np.dot(factors, np.array(values)).tolist()
+    if own.starts is None or any(update.starts is None for update in others):
+        changes = [
+            sum(share * change for share, change in zip(shares, tensors, strict=True))
+            for tensors in zip(*(update.changes() for update in updates), strict=True)
+        ]
+        return Update(weight, metrics, [np.asarray(change) for change in changes])
+    # Values are kept, since a change from a far larger start has lost their last digits.
+    starts, means = [start.ravel() for start in own.starts], []
+    for at, start in enumerate(starts):
+        parts = zip(shares, updates, strict=True)
+        mean = sum(share * each.tensors[at].ravel().astype(np.float64) for share, each in parts)
+        untouched = np.all([each.tensors[at].ravel() == start for each in updates], axis=0)
+        means.append(np.where(untouched, start, mean))
+    return Update(weight, metrics, means, starts)

@@ -10,12 +10,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from flower_secure.averaging.groups import rows_of
+from flower_secure.averaging.compression import Selection, select_values, selected_sizes
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.update import Update
 from flower_secure.crypto.ring import Integers
 from flower_secure.crypto.stream import Stream
-from flower_secure.encoding import fixed_point, ranges, scalars, sparse
+from flower_secure.encoding import fixed_point, ranges
+from flower_secure.encoding.fixed_point import LARGEST_SCALAR, decode_scalars, encode_scalars
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.errors import Refusal, RoundError
 from flower_secure.protocol.messages import SumId
@@ -27,13 +28,19 @@ from flower_secure.sums.messages import (
     TRAIN,
     Metrics,
     MetricShape,
+    is_array,
+    is_total,
+    shown,
 )
-from flower_secure.sums.names import is_array, is_total, shown
 
 _log = logging.getLogger("flwr.secure")
 
 # Keeps a value at the very end of its range from rounding past the limit.
 _RANGE_MARGIN = 1 - 2.0**-40
+
+# From this size, a row of its own adds at most 1% to a tensor.
+_OWN_ROW_VALUES = 100 * ranges.BUCKETS
+_FEW_TENSORS = 4
 
 
 @dataclass(frozen=True)
@@ -50,18 +57,18 @@ class Vector:
     limit: int
 
     @cached_property
-    def selection(self) -> sparse.Selection:
+    def selection(self) -> Selection:
         """The values of each tensor that are sent in this round."""
-        return sparse.select(self.model, self.layout.keep, self.sum_id.series, self.sum_id.round)
+        return select_values(self.model, self.layout.keep, self.sum_id.series, self.sum_id.round)
 
     @cached_property
     def _rows(self) -> Sequence[int]:
-        return rows_of(self.model) if self.layout.grouped else range(len(self.model))
+        return magnitude_rows(self.model) if self.layout.grouped else range(len(self.model))
 
     @cached_property
     def _places(self) -> list[slice]:
         purpose, tensors = self.sum_id.purpose, len(self.model)
-        sizes = sparse.sizes(self.model, self.selection) if purpose == TRAIN else []
+        sizes = selected_sizes(self.model, self.selection) if purpose == TRAIN else []
         rows = max(self._rows, default=-1) + 2
         rows += len(self.layout.from_zero) if purpose == RANGES else 0
         counts = tensors + 2 if self.layout.has_public_ranges else ranges.BUCKETS * rows
@@ -138,11 +145,11 @@ class Vector:
         for shape in self.layout.metrics:
             factor = 1 if is_total(shape.name, self.layout.totals) else weight
             numbers += [factor * Fraction(x) for x in _as_list(update.metrics[shape.name])]
-        return scalars.encode(numbers)
+        return encode_scalars(numbers)
 
     def read_scalars(self, totals: Sequence[int]) -> tuple[float, Metrics]:
         """Return the total weight and the metrics."""
-        weight, *numbers = scalars.decode(totals)
+        weight, *numbers = decode_scalars(totals)
         if weight <= 0:
             raise RoundError("failed-check", "the total weight is not positive")
         metrics: Metrics = {}
@@ -172,7 +179,7 @@ def summable_metrics(update: Update) -> tuple[MetricShape, ...]:
         if name in DP_SETTINGS:
             continue
         numbers = _as_list(value)
-        finite = all(abs(number) * max(1, update.weight) < scalars.LARGEST for number in numbers)
+        finite = all(abs(number) * max(1, update.weight) < LARGEST_SCALAR for number in numbers)
         small = len(name) <= MAX_NAME_LENGTH and len(numbers) <= MAX_METRIC_LENGTH
         if finite and small and len(shapes) < MAX_METRICS:
             shapes.append(MetricShape(name=name, length=len(numbers) if numbers is value else None))
@@ -192,3 +199,21 @@ def dp_settings(update: Update) -> tuple[float | None, ...]:
 
 def _as_list(value: float | list[float]) -> list[float]:
     return value if isinstance(value, list) else [value]
+
+
+def magnitude_rows(model: Model) -> list[int]:
+    """Give each tensor's row in the table of magnitudes.
+
+    A row costs as much as 96 values, so small tensors share with those of their kind and magnitude.
+    The tolerance follows a tensor's magnitude above 1, so those of one row need about one grid.
+    """
+    rows: dict[object, int] = {}
+    places = []
+    for at, tensor in enumerate(model.values()):
+        key: object = at
+        if tensor.size < _OWN_ROW_VALUES and len(model) > _FEW_TENSORS:
+            peak = fixed_point.largest_change(tensor)
+            band = ranges.band_top(max(peak, 4)) if peak < ranges.LARGEST else None
+            key = tensor.dtype.kind == "f", band
+        places.append(rows.setdefault(key, len(rows)))
+    return places

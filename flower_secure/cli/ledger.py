@@ -10,8 +10,7 @@ def ledger(
     path: Annotated[Path, Argument(help="The file that the node config's dp-ledger names.")],
 ) -> None:
     """Show the privacy that a site has spent, against whom it holds, and what left outside it."""
-    from flower_secure.privacy.ledger_statement import read_statements
-    from flower_secure.privacy.ledger_wording import describe
+    from flower_secure.privacy.ledger_statement import describe, read_statements
 
     sections = ["\n".join(describe(statement)) for statement in read_statements(path)]
     # Plain echo, so that brackets in a name are not read as markup.

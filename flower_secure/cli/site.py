@@ -14,7 +14,7 @@ from flower_secure.setting_checks import require_choice, require_positive
 
 if TYPE_CHECKING:
     from flower_secure.consortium.folders import SiteFolder
-    from flower_secure.privacy.terms import Mode
+    from flower_secure.privacy.sum_noise import Mode
 
 site = Typer(no_args_is_help=True, help="Take part in a consortium, as a hospital.")
 

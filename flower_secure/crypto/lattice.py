@@ -7,11 +7,14 @@ x^(j + 1024). A block is then 1,024 complex numbers, and one twisted FFT multipl
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
+import gmpy2
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.crypto import discrete_gaussian, ring
+from flower_secure.crypto import ring
 from flower_secure.crypto.ring import PIECE, Integers, Words
 from flower_secure.crypto.stream import Stream
 from flower_secure.errors import RoundError
@@ -29,6 +32,12 @@ _MOST_ROUNDING = 0.25
 _TWIST = np.exp(1j * np.pi * np.arange(DEGREE // 2) / DEGREE)
 # The inverse FFT's division rides along with the untwisting.
 _UNTWIST = _TWIST.conj() / (DEGREE // 2)
+
+# The discrete Gaussian is drawn by inverting a table of its distribution.
+_TABLE_BITS, _FIRST_BITS = 128, 16
+# Big-endian strings sort as their numbers do, which lets NumPy search 128-bit entries.
+_POINT = np.dtype(f"S{_TABLE_BITS // 8}")
+_UNDECIDED = -128
 
 
 def error_bits(sites: int) -> int:
@@ -52,13 +61,13 @@ class Lattice:
     def hide(self, values: Integers) -> tuple[Words, Integers]:
         """Return the masked values, and the fresh key s that masks them."""
         secret, shift = Stream(), error_bits(self.sites)
-        key = discrete_gaussian.sample(DEGREE, KEY_DEVIATION, secret)
+        key = discrete_gaussian(DEGREE, KEY_DEVIATION, secret)
         masked = ring.zeros(values.size, self.modulus_bits)
         for place, mask in self.products(key, values.size):
             piece = masked[place]
             piece[:] = values[place]
             piece <<= shift
-            piece += discrete_gaussian.sample(piece.size, ERROR_DEVIATION, secret)
+            piece += discrete_gaussian(piece.size, ERROR_DEVIATION, secret)
             piece += mask.astype(piece.dtype, copy=False)
         return ring.as_words(masked), key
 
@@ -102,3 +111,36 @@ def _multiply(blocks: NDArray[np.int32], spectrum: NDArray[np.complex128]) -> ND
     if max(real.max(), -real.min()) > _MOST_ROUNDING:
         raise RoundError("failed-check", "a ring product is too large for float64 to be exact")
     return exact.astype(np.int64)
+
+
+def gaussian_tail(deviation: float) -> int:
+    """Return the largest magnitude drawn. Less than 2^-128 of the distribution lies beyond."""
+    return int(13.4 * deviation)
+
+
+def discrete_gaussian(count: int, deviation: float, stream: Stream) -> NDArray[np.int8]:
+    """Draw x with a chance proportional to exp(-x² / 2·deviation²), for a deviation under 9."""
+    edges, decided = _tables(deviation)
+    first = stream.words(count, np.uint16)
+    values = decided.take(first)
+    # The first 16 bits settle all but about one draw in a thousand.
+    undecided = np.flatnonzero(values == _UNDECIDED)
+    points = stream.words(undecided.size * _POINT.itemsize // 2, np.uint16).view(">u2")
+    points[:: _POINT.itemsize // 2] = first[undecided]
+    values[undecided] = edges.searchsorted(points.view(_POINT), "right") - gaussian_tail(deviation)
+    return values
+
+
+@cache
+def _tables(deviation: float) -> tuple[NDArray[np.bytes_], NDArray[np.int8]]:
+    most = gaussian_tail(deviation)
+    with gmpy2.context(precision=2 * _TABLE_BITS):
+        spread = 2 * gmpy2.mpfr(deviation) ** 2
+        sums = list(accumulate(gmpy2.exp(-(x * x) / spread) for x in range(-most, most + 1)))
+        edges = [int(part / sums[-1] * 2**_TABLE_BITS) for part in sums[:-1]]
+    # The last edges may round up to the end of the table, where no point lies.
+    edges = [edge for edge in edges if edge < 2**_TABLE_BITS]
+    tops = np.array([edge >> _TABLE_BITS - _FIRST_BITS for edge in edges])
+    decided = (np.searchsorted(tops, np.arange(1 << _FIRST_BITS)) - most).astype(np.int8)
+    decided[tops] = _UNDECIDED
+    return np.array([edge.to_bytes(_POINT.itemsize) for edge in edges], _POINT), decided

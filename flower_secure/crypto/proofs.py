@@ -15,8 +15,7 @@ from gmpy2 import mpz
 from flower_secure.crypto import channel, paillier
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.stream import Stream
-from flower_secure.crypto.threads import spread
-from flower_secure.crypto.threshold import KeyShare, ThresholdKey
+from flower_secure.crypto.threshold import KeyShare, ThresholdKey, parallel_map
 from flower_secure.errors import WireError
 
 _WEIGHT_BYTES = 16
@@ -143,7 +142,7 @@ def _weights(statement: bytes, count: int) -> list[int]:
 def _fold(values: Sequence[mpz], weights: Sequence[int], modulus: mpz) -> mpz:
     pairs = list(zip(values, weights, strict=True))
     product = mpz(1)
-    for power in spread(lambda pair: gmpy2.powmod(*pair, modulus), pairs):
+    for power in parallel_map(lambda pair: gmpy2.powmod(*pair, modulus), pairs):
         product = product * power % modulus
     return product
 

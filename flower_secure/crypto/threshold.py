@@ -5,17 +5,29 @@ w = r^(4Δ²) with Δ = n!, and then c^(4Δ²) / w^N = 1 + 4Δ²mN mod N².
 """
 
 import math
+import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cache
+from typing import TypeVar
 
 import gmpy2
+import numpy as np
 from gmpy2 import mpz
 
-from flower_secure.crypto import primes
 from flower_secure.crypto.paillier import PublicKey
-from flower_secure.crypto.threads import spread
 from flower_secure.errors import RoundError
+
+_SIEVE_LIMIT = 1 << 19
+_SIEVE_WINDOW = 1 << 19
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+# A thread starts in a small part of the time that one exponentiation takes.
+_LEAST_SHARE = 2
 
 
 @dataclass(frozen=True)
@@ -42,9 +54,9 @@ class KeyShare:
 
 def deal(key_bits: int, holders: int, threshold: int) -> tuple[ThresholdKey, list[KeyShare]]:
     """Make a key and split it. The factors do not outlive this call."""
-    first = second = primes.safe_prime(key_bits // 2)
+    first = second = safe_prime(key_bits // 2)
     while second == first:
-        second = primes.safe_prime(key_bits // 2)
+        second = safe_prime(key_bits // 2)
     modulus, order = first * second, (first // 2) * (second // 2)
     coefficients = [pow(modulus, -1, order)]
     coefficients += [secrets.randbelow(order) for _ in range(threshold - 1)]
@@ -59,7 +71,9 @@ def deal(key_bits: int, holders: int, threshold: int) -> tuple[ThresholdKey, lis
 def decrypt_partly(key: ThresholdKey, share: KeyShare, ciphertexts: Sequence[mpz]) -> list[mpz]:
     """Compute one holder's part. It needs the ciphertexts only modulo N."""
     modulus, exponent = mpz(key.public.modulus), mpz(2 * key.delta * share.value)
-    return spread(lambda value: gmpy2.powmod_sec(value % modulus, exponent, modulus), ciphertexts)
+    return parallel_map(
+        lambda value: gmpy2.powmod_sec(value % modulus, exponent, modulus), ciphertexts
+    )
 
 
 def combine_parts(key: ThresholdKey, parts: Mapping[int, Sequence[mpz]]) -> list[mpz]:
@@ -79,7 +93,7 @@ def combine_parts(key: ThresholdKey, parts: Mapping[int, Sequence[mpz]]) -> list
         return product
 
     try:
-        return spread(root, list(zip(*(parts[holder] for holder in holders), strict=True)))
+        return parallel_map(root, list(zip(*(parts[holder] for holder in holders), strict=True)))
     except ValueError:
         raise _wrong_decryption() from None
 
@@ -99,10 +113,61 @@ def decrypt(key: ThresholdKey, ciphertexts: Sequence[mpz], roots: Sequence[mpz])
         return int(scaled * unscale % modulus)
 
     try:
-        return spread(plaintext, list(zip(ciphertexts, roots, strict=True)))
+        return parallel_map(plaintext, list(zip(ciphertexts, roots, strict=True)))
     except ValueError:
         raise _wrong_decryption() from None
 
 
 def _wrong_decryption() -> RoundError:
     return RoundError("wrong-decryption", "the key holders' parts do not open the ciphertext")
+
+
+def safe_prime(bits: int) -> int:
+    """Draw p = 2q + 1 with q prime. The top two bits are set, so a product of two has 2·bits."""
+    while True:
+        start = secrets.randbits(bits - 1) | (3 << (bits - 3)) | 1
+        for offset in _sieve(start):
+            half = gmpy2.mpz(start + 2 * offset)
+            prime = 2 * half + 1
+            # With q prime, this Fermat test proves p prime (Pocklington).
+            if gmpy2.powmod_sec(2, 2 * half, prime) == 1 and gmpy2.is_prime(half, 40):
+                if prime.bit_length() == bits:
+                    return int(prime)
+                break
+
+
+def _sieve(start: int) -> list[int]:
+    """List the offsets i for which neither q = start + 2i nor 2q + 1 has a small factor."""
+    alive = np.ones(_SIEVE_WINDOW, bool)
+    base = gmpy2.mpz(start)
+    for prime in _odd_primes():
+        residue, half = int(base % prime), (prime + 1) // 2
+        alive[-residue * half % prime :: prime] = False
+        alive[-(residue + half) * half % prime :: prime] = False
+    offsets: list[int] = np.flatnonzero(alive).tolist()
+    return offsets
+
+
+@cache
+def _odd_primes() -> list[int]:
+    alive = np.ones(_SIEVE_LIMIT, bool)
+    for number in range(2, int(_SIEVE_LIMIT**0.5) + 1):
+        alive[number * number :: number] = False
+    primes: list[int] = (np.flatnonzero(alive[3:]) + 3).tolist()
+    return primes
+
+
+def parallel_map(work: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+    """Map over the cores. It pays for long gmpy2 calls, which release the interpreter's lock."""
+    workers = min(os.cpu_count() or 1, len(items) // _LEAST_SHARE)
+    if workers < 2:
+        return [work(item) for item in items]
+
+    def run(part: Sequence[Item]) -> list[Outcome]:
+        with gmpy2.context(allow_release_gil=True):
+            return [work(item) for item in part]
+
+    size = -(-len(items) // workers)
+    with ThreadPoolExecutor(workers) as pool:
+        parts = pool.map(run, [items[start : start + size] for start in range(0, len(items), size)])
+        return [outcome for part in parts for outcome in part]

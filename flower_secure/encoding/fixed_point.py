@@ -1,16 +1,22 @@
-"""A tensor's change since the global model, as integers. All arithmetic is in float64."""
+"""Numbers as integers: a tensor's change, weights and metrics. All arithmetic is in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_secure.crypto import wide
 from flower_secure.crypto.ring import PIECE, Integers
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding.model import Tensor, cast_like
 
 FLOAT_ERROR = 2.0**-49
 """The share of a change that `quantize` and `restore` can lose, in nine roundings of float64."""
+
+_SCALAR_FRACTION_BITS = 64
+LARGEST_SCALAR = 2.0 ** (wide.SITE_BITS - _SCALAR_FRACTION_BITS)
+"""A weight or a metric must be under this in magnitude."""
 
 
 def largest_change(tensor: Tensor, start: Tensor | None = None) -> float:
@@ -64,3 +70,13 @@ def _changes(tensor: Tensor, start: Tensor | None) -> Iterator[tuple[slice, NDAr
         if base is not None:
             change -= base[place]
         yield place, change
+
+
+def encode_scalars(scalars: Iterable[Fraction]) -> list[int]:
+    """Write weights and metrics to the nearest 2^-64, in numbers so wide that they need no range."""
+    return [round(scalar * (1 << _SCALAR_FRACTION_BITS)) for scalar in scalars]
+
+
+def decode_scalars(numbers: Iterable[int]) -> list[Fraction]:
+    """Read summed scalars."""
+    return [Fraction(number, 1 << _SCALAR_FRACTION_BITS) for number in numbers]

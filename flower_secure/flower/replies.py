@@ -9,11 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from flower_secure.encoding.model import Model, Tensor, is_real
 from flower_secure.flower.arrays import to_array, to_model
-from flower_secure.sums.messages import Metrics
-from flower_secure.sums.names import Kind, parts_of, qualified
+from flower_secure.sums.messages import Metrics, NameKind, parts_of, qualified
 
 
-def further_metrics(records: Mapping[str, Any], kind: Kind) -> Metrics:
+def further_metrics(records: Mapping[str, Any], kind: NameKind) -> Metrics:
     """Name the metrics of these records for the sum."""
     return {
         qualified(kind, name, own): cast(float, value)

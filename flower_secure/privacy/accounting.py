@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import (
+    require_choice,
     require_count,
     require_delta,
     require_positive,
@@ -25,6 +26,11 @@ _CALIBRATION_TOLERANCE = 1e-3
 _FLOAT_ROUNDING = 1e-14
 _SAME_EPSILON = 1e-6
 _TEN_DIGITS_DOWN = Context(prec=10, rounding=ROUND_FLOOR)
+
+SCHEDULES = ("constant", "rising", "falling")
+# The accountant's time grows with the number of distinct noise levels, not of rounds.
+_MOST_NOISE_LEVELS = 4
+_MOST_OVER_LEAST_NOISE = 1.5
 
 
 @dataclass(frozen=True)
@@ -194,3 +200,43 @@ def _loss_interval(events: tuple[GaussianEvent, ...]) -> float:
         widest = max(widest, shift * (10 + shift))
     typical_loss = math.sqrt(variance / sum(event.steps for event in events))
     return max(typical_loss / 10, widest / 20_000)
+
+
+def noise_schedule(
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    rounds: int,
+    steps_per_round: int = 1,
+    schedule: str = "constant",
+    beside: Iterable[GaussianEvent] = (),
+) -> tuple[float, ...]:
+    """Give one noise multiplier for each round, so that all rounds together spend `epsilon`.
+
+    Parameters
+    ----------
+    epsilon, delta
+        The budget.
+    sample_rate, rounds, steps_per_round
+        The releases that the noise is for.
+    schedule
+        "constant", or noise that is "rising" or "falling" by a factor of 1.5 in up to four stages.
+    beside
+        Other events that the same budget must cover.
+    """
+    require_count("rounds", rounds)
+    require_count("steps_per_round", steps_per_round)
+    require_choice("schedule", schedule, SCHEDULES)
+    levels = 1 if schedule == "constant" else min(rounds, _MOST_NOISE_LEVELS)
+    factors = [
+        _MOST_OVER_LEAST_NOISE ** (index * levels // rounds / max(levels - 1, 1))
+        for index in range(rounds)
+    ]
+    shape = tuple(
+        GaussianEvent(factor, sample_rate, count * steps_per_round)
+        for factor, count in Counter(factors).items()
+    )
+    scale = calibrate_scale(epsilon, delta, shape, tuple(beside))
+    if schedule == "falling":
+        factors.reverse()
+    return tuple(float(scale * factor) for factor in factors)

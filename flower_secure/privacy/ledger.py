@@ -1,21 +1,35 @@
 """A site's record of all that a data set has spent, across runs, and the cap that it enforces."""
 
+import hashlib
+import hmac
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, cast
 
-from flower_secure.errors import SettingError
+from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import ledger_file
-from flower_secure.privacy.account import Events
-from flower_secure.privacy.accounting import GaussianEvent
-from flower_secure.privacy.allowance import Allowance
-from flower_secure.privacy.ledger_account import LedgerAccount
+from flower_secure.privacy.account import Account, Allowance, Events
+from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
 from flower_secure.privacy.ledger_witness import Position, witnessing
-from flower_secure.privacy.terms import UNITS
-from flower_secure.setting_checks import require_choice, require_delta, require_positive
+from flower_secure.privacy.sum_noise import MODES, UNITS
+from flower_secure.setting_checks import (
+    require_choice,
+    require_count,
+    require_delta,
+    require_positive,
+)
+
+EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
+
+_TAG_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -93,7 +107,7 @@ class Ledger:
             return LedgerAccount(self, database).events(run_id, purpose)
 
     @contextmanager
-    def transaction(self, *, create: bool = True) -> Iterator[LedgerAccount]:
+    def transaction(self, *, create: bool = True) -> Iterator["LedgerAccount"]:
         """Read and write as one step, which other processes wait for. An exception undoes it.
 
         Parameters
@@ -112,3 +126,199 @@ class Ledger:
                 yield LedgerAccount(self, database)
                 position = Position.of(database)
             witness.note(position)
+
+
+class LedgerAccount(Account):
+    """A data set's entries, while the file is locked."""
+
+    def __init__(self, ledger: Ledger, database: sqlite3.Connection) -> None:
+        self._ledger, self._database = ledger, database
+        # Format 1 kept a data set's spellings apart. All are read, and the first is written.
+        self._names = spellings(database, ledger.dataset)
+        self._name, self._among = self._names[0], among(self._names)
+
+    def events(self, run_id: int | None = None, purpose: str | None = None) -> list[GaussianEvent]:
+        rows = self._database.execute(
+            f"SELECT noise_multiplier, sample_rate, steps FROM events WHERE dataset {self._among} "
+            "AND run = coalesce(?, run) AND purpose = coalesce(?, purpose) ORDER BY id",
+            (*self._names, None if run_id is None else _run_key(run_id), purpose),
+        )
+        return [GaussianEvent(*row) for row in rows]
+
+    def charge(
+        self,
+        run_id: int,
+        events: Sequence[GaussianEvent],
+        *,
+        unit: str,
+        mode: str,
+        purpose: str = "train",
+        colluders: int = 0,
+        has_ids: bool | None = None,
+        reserve: Sequence[GaussianEvent] = (),
+    ) -> None:
+        require_choice("unit", unit, UNITS)
+        require_choice("mode", mode, MODES)
+        require_count("colluders", colluders, least=0)
+        if not (isinstance(purpose, str) and purpose.strip()):
+            raise SettingError("purpose", purpose, "a short name")
+        if has_ids not in (True, False, None):
+            raise SettingError("has_ids", has_ids, "True, False or None")
+        self._require_unit(unit)
+        if (allowance := self._ledger.allowance) is not None:
+            allowance.spend(self, run_id, events, reserve)
+        self._require_room([*events, *reserve])
+        self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._dataset_row())
+        origin = (self._name, _run_key(run_id), mode, now())
+        scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
+        self._database.executemany(
+            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [
+                (*origin, float(e.noise_multiplier), float(e.sample_rate), int(e.steps), *scope)
+                for e in events
+            ],
+        )
+
+    def open(self) -> None:
+        """List the data set with its cap, if it is not listed yet."""
+        self._database.execute(
+            "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?, ?)", self._dataset_row()
+        )
+
+    def note_exact(self, run_id: int, kind: str, names: Sequence[str] = ()) -> None:
+        """Record that an exact figure, which ε does not cover, leaves the site.
+
+        Parameters
+        ----------
+        kind
+            One of `EXACT_KINDS`.
+        names
+            What the figures are called, never their values. A repeat only raises a count.
+        """
+        require_choice("kind", kind, EXACT_KINDS)
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise SettingError("names", type(names).__name__, "a sequence of strings")
+        self.open()
+        time = now()
+        self._database.execute(
+            "INSERT INTO exact VALUES (NULL, ?, ?, ?, ?, 1, ?, ?) "
+            "ON CONFLICT (dataset, run, kind, names) "
+            "DO UPDATE SET times = times + 1, last_time = excluded.last_time",
+            (self._name, _run_key(run_id), kind, json.dumps(sorted(set(names))), time, time),
+        )
+
+    def recall(self, key: str) -> bytes | None:
+        row = self._database.execute(
+            "SELECT digest, value FROM kept LEFT JOIN kept_values USING (dataset, key) "
+            "WHERE dataset = ? AND key = ?",
+            (self._name, key),
+        ).fetchone()
+        if row is None:
+            return None
+        digest, value = row
+        if not (isinstance(value, bytes) and hashlib.sha256(value).digest() == digest):
+            raise damaged(self._ledger.path, "a kept answer does not match its digest")
+        return value
+
+    def keep(self, key: str, value: bytes) -> None:
+        digest = hashlib.sha256(value).digest()
+        self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._name, key, digest))
+        self._database.execute(
+            "REPLACE INTO kept_values VALUES (?, ?, ?)", (self._name, key, value)
+        )
+
+    def progress(
+        self, run_id: int, combine: Callable[[list[str]], str] = itemgetter(0)
+    ) -> str | None:
+        rows = self._database.execute(
+            f"SELECT progress FROM runs WHERE dataset {self._among} AND run = ? ORDER BY dataset",
+            (*self._names, _run_key(run_id)),
+        )
+        found = [str(progress) for (progress,) in rows]
+        return combine(found) if found else None
+
+    def keep_progress(self, run_id: int, progress: str) -> None:
+        run = _run_key(run_id)
+        self._database.execute(
+            f"DELETE FROM runs WHERE dataset {self._among} AND run = ?", (*self._names, run)
+        )
+        self._database.execute("INSERT INTO runs VALUES (?, ?, ?)", (self._name, run, progress))
+
+    def admit(self, patients: Sequence[str], limit: int) -> list[int]:
+        """Count a round for each patient who has had fewer than `limit`, and give their indices."""
+        require_count("max_rounds_per_patient", limit)
+        return _count_round(self._database, self._names, patients, limit)
+
+    def _dataset_row(self) -> tuple[str, str, float, float]:
+        return self._name, self._ledger.unit, float(self._ledger.cap), float(self._ledger.delta)
+
+    def _require_unit(self, unit: str) -> None:
+        if unit != self._ledger.unit:
+            raise Refusal(
+                "ledger-unit",
+                f"the noise is per {unit}, but the site's dp-unit is {self._ledger.unit!r}",
+            )
+        kept = self._database.execute(
+            f"SELECT unit, name FROM datasets WHERE name {self._among} AND unit != ? "
+            "AND name IN (SELECT dataset FROM events)",
+            (*self._names, unit),
+        ).fetchone()
+        if kept is not None:
+            raise Refusal(
+                "ledger-unit",
+                f"the ledger counts ε per {kept[0]} for {kept[1]!r}, and this run per {unit}: "
+                "the two do not add up, so keep to one unit",
+            )
+
+    def _require_room(self, wanted: list[GaussianEvent]) -> None:
+        _, unit, cap, delta = self._dataset_row()
+        past = self.events()
+        total = spent_epsilon([*past, *wanted], delta)
+        if not total <= cap:
+            raise Refusal(
+                "budget-spent",
+                f"this run would take {self._ledger.dataset!r} from "
+                f"ε = {spent_epsilon(past, delta):.4g} to {total:.4g} per {unit} (δ = {delta:g}), "
+                f"past its dp-epsilon-cap of {cap:g}",
+            )
+
+
+def _run_key(run_id: int) -> str:
+    require_count("run_id", run_id, least=0)
+    return str(int(run_id))
+
+
+def _count_round(
+    database: sqlite3.Connection, spellings: list[str], patients: Sequence[str], limit: int
+) -> list[int]:
+    """Count a round for each patient who has had fewer than `limit`, and give their indices.
+
+    A count under another spelling, of the data set or of the id, moves to the first spelling and
+    the folded id. A tag cannot be read back, so that happens only when its id is seen again.
+    """
+    (secret,) = database.execute("SELECT key FROM tag_key").fetchone()
+    # A key for each data set, so that the file does not link a patient across them.
+    keys = {name: hmac.digest(secret, name.encode(), "sha256") for name in spellings}
+
+    def place(name: str, patient: str) -> tuple[str, bytes]:
+        return name, hmac.digest(keys[name], patient.encode(), "sha256")[:_TAG_BYTES]
+
+    rows = database.execute(f"SELECT * FROM patients WHERE dataset {among(spellings)}", spellings)
+    before = {(name, tag): rounds for name, tag, rounds in rows}
+    after, tags = Counter(before), []
+    for patient in patients:
+        own = folded(patient)
+        places = [place(name, each) for name in spellings for each in dict.fromkeys([own, patient])]
+        tags.append(places[0])
+        for other in places[1:]:
+            after[places[0]] += after.pop(other, 0)
+    pool = [index for index, tag in enumerate(tags) if after[tag] < limit]
+    after.update({tags[index] for index in pool})
+    database.executemany(
+        "DELETE FROM patients WHERE dataset = ? AND tag = ?", before.keys() - after.keys()
+    )
+    database.executemany(
+        "REPLACE INTO patients VALUES (?, ?, ?)",
+        sorted((*tag, rounds) for tag, rounds in after.items() if rounds != before.get(tag, 0)),
+    )
+    return pool

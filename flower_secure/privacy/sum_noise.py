@@ -1,20 +1,34 @@
-"""The coordinator's settings for noise that the secure sum takes care of."""
+"""Noise that the secure sum takes care of: the coordinator's settings, and what sites are told."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import Field
 
 from flower_secure.errors import SettingError
-from flower_secure.privacy.schedule import noise_schedule
-from flower_secure.privacy.terms import COUNT_SHARE, GRADIENT_SHARE, NoiseTerms
+from flower_secure.privacy.accounting import noise_schedule
+from flower_secure.protocol.messages import Count
+from flower_secure.protocol.wire import Message
 from flower_secure.setting_checks import (
     require_choice,
     require_count,
     require_positive,
     use_python_numbers,
 )
+
+Unit = Literal["patient", "site"]
+UNITS = get_args(Unit)
+Mode = Literal["local", "distributed", "central"]
+MODES = get_args(Mode)
+Positive = Annotated[float, Field(gt=1e-30, lt=1e30)]
+
+# A step of DP-SGD releases one vector, to which a patient adds at most 1 in norm: this much in an
+# entry that counts the batch, and the rest as a gradient. So one event covers both.
+COUNT_SHARE = 0.1
+GRADIENT_SHARE = math.sqrt(1 - COUNT_SHARE**2)
 
 _MOST_PATIENTS = 1 << 18
 # A size is replaced once the counts exceed this multiple of it by so many of their deviations.
@@ -25,6 +39,26 @@ LEFT_OUT = (
     "many patients add nothing, as with a column of NaN or labels that do not suit the loss: the "
     "site's log has the cause"
 )
+
+
+class NoiseTerms(Message):
+    """The noise that a plan calls for in this round, and the budget of the whole run."""
+
+    mode: Mode
+    unit: Unit
+    epsilon: Positive
+    delta: Annotated[float, Field(ge=1e-12, lt=1)]
+    noise_multiplier: Annotated[float, Field(ge=0.1, le=1e7)]
+    clipping_norm: Positive
+    sample_rate: Annotated[float, Field(gt=0, le=1)]
+    colluders: Count
+    rounds: Annotated[int, Field(ge=1, le=1_000_000)] = 1
+    schedule: Literal["constant", "rising", "falling"] = "constant"
+
+    @property
+    def bound(self) -> float:
+        """The most that one unit moves the sum: a patient's gradient and count, or an update."""
+        return self.clipping_norm / (GRADIENT_SHARE if self.unit == "patient" else 1)
 
 
 @dataclass

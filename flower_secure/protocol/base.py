@@ -1,8 +1,8 @@
-"""What a protocol provides: two state machines that sum integer vectors.
+"""What a protocol provides, two state machines that sum integer vectors, and how a sum is opened.
 
-The rules that all protocols share (ids, `min_sites`, the check value) are kept by `summing.py`
-at the coordinator and by `member.py` at a site. A new protocol implements the two classes here
-and adds a `Protocol` to `registry.py`.
+The rules that all protocols share (ids, `min_sites`, the check value) are kept by `open_sum` at the
+coordinator and by `member.py` at a site. A new protocol implements the two classes here and adds a
+`Protocol` to `registry.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from flower_secure.crypto.channel import ChannelKey
-from flower_secure.protocol.link import Link, Steps
+from flower_secure.errors import RoundError, WireError
+from flower_secure.protocol.link import DAMAGED, Link, Opened, Steps
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Identity, Plan, Share
 from flower_secure.protocol.pinning import Consortium, Pin, contribution_parts, vector_digest
-from flower_secure.protocol.values import Values
+from flower_secure.protocol.values import Values, checked
 from flower_secure.protocol.wire import Frame, Message
 
 Directory = Mapping[int, Identity]
@@ -129,3 +130,39 @@ class Protocol:
 
     sites: tuple[type[SiteProtocol], ...]
     coordinator: Callable[..., CoordinatorProtocol[Any]]
+
+
+def require_sites(link: Link, present: int, needed: int) -> None:
+    """Give up on a round that too few sites are left in."""
+    if present < needed:
+        detail = (
+            f"{present} sites took part and the sum needs {needed}, so nothing was opened "
+            f"({link.explain(link.failures)})"
+        )
+        if (present, needed) == (2, 3):
+            detail += ". Of the two that are left, each could work out the other's part"
+        raise RoundError("too-few-sites", detail)
+
+
+def open_sum(
+    protocol: CoordinatorProtocol[Any], link: Link, plan: Plan, offered: Mapping[int, Share]
+) -> Steps[tuple[Values, tuple[int, ...]]]:
+    """Add and open the shares. Return the checked sum, and the sites that are in it."""
+    sizes = protocol.share_bytes(plan)
+    shares = {}
+    for site, share in offered.items():
+        try:
+            if (len(share.vector), len(share.attachment)) != sizes:
+                raise WireError("the share's size is not the plan's")
+            protocol.verify(plan, site, share)
+            shares[site] = share
+        except WireError:
+            link.failures[site] = DAMAGED
+    require_sites(link, len(shares), plan.min_sites)
+    with link.timing("sum"):
+        total = protocol.add(plan, shares)
+    with link.timing("open"):
+        opened = yield from protocol.open(link, plan, shares, total)
+        evidence = (link.evidence.pop(), opened.digest) if link.evidence else (None, b"")
+        link.opened.append(Opened(plan, tuple(shares), *evidence))
+        return checked(plan, opened), tuple(shares)

@@ -1,7 +1,7 @@
 """A site's part in a secure sum, whatever the protocol."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from flower_secure.crypto import ring
@@ -9,9 +9,16 @@ from flower_secure.crypto.channel import ChannelKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol.base import Memory, SiteProtocol, SiteState
-from flower_secure.protocol.claims import Claims
 from flower_secure.protocol.link import KEY_LOST, WRONG_ROSTER
-from flower_secure.protocol.messages import Hello, Identity, Opening, Plan, Share, SumId
+from flower_secure.protocol.messages import (
+    MAX_ATTEMPTS,
+    Hello,
+    Identity,
+    Opening,
+    Plan,
+    Share,
+    SumId,
+)
 from flower_secure.protocol.pinning import Pin, contribution_parts, vector_digest
 from flower_secure.protocol.registry import site_protocols
 from flower_secure.protocol.sizing import fewest_sites
@@ -138,3 +145,32 @@ class Member:
         largest = max(len(plan.cohort), int.from_bytes(self.memory.get(name, b"")))
         self.memory[name] = largest.to_bytes(4)
         return largest
+
+
+class Claims:
+    """Each kind of act moves forward only, so one number for each is all there is to keep."""
+
+    def __init__(self, memory: Memory, journal: Callable[[str, int], bool] | None) -> None:
+        self._memory, self._journal = memory, journal or self._remember
+
+    def once_a_round(self, act: str, sum_id: SumId) -> None:
+        """Claim an act for all attempts of this round and purpose, or refuse."""
+        self._advance(act, sum_id, sum_id.round)
+
+    def once_an_attempt(self, act: str, sum_id: SumId) -> None:
+        """Claim an act for this very id, or refuse."""
+        self._advance(act, sum_id, sum_id.round * MAX_ATTEMPTS + sum_id.attempt)
+
+    def _advance(self, act: str, sum_id: SumId, position: int) -> None:
+        if not self._journal(f"claim/{act}/{sum_id.line}", position):
+            raise Refusal(
+                "repeated",
+                f"the site was asked to {act} again, for {sum_id.purpose} in round {sum_id.round}",
+            )
+
+    def _remember(self, name: str, position: int) -> bool:
+        """Stand in for a journal at the open level, where a restart also loses every key."""
+        if name in self._memory and int.from_bytes(self._memory[name]) >= position:
+            return False
+        self._memory[name] = position.to_bytes(8)
+        return True

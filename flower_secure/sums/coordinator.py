@@ -3,11 +3,12 @@
 import logging
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
-from flower_secure.protocol.base import CoordinatorProtocol
+from flower_secure.protocol.base import CoordinatorProtocol, require_sites
 from flower_secure.protocol.link import (
     DATA_CHANGED,
     KEY_LOST,
@@ -20,13 +21,10 @@ from flower_secure.protocol.link import (
     Outcome,
     Steps,
 )
-from flower_secure.protocol.messages import MAX_SITES, Hello, Identity, SumId
+from flower_secure.protocol.messages import MAX_SITES, EarlierSpend, Hello, Identity, SumId
 from flower_secure.protocol.sizing import fewest_sites, majority
-from flower_secure.protocol.summing import require_sites
-from flower_secure.sums.history import SpendHistory
 from flower_secure.sums.messages import QUERY, TRAIN
-from flower_secure.sums.report import RoundReport
-from flower_secure.sums.round import Round
+from flower_secure.sums.round import Round, RoundReport
 
 _log = logging.getLogger("flwr.secure")
 
@@ -280,3 +278,39 @@ class Coordinator:
         report.exchanges, report.seconds = link.exchanges, dict(link.seconds)
         report.bytes_up, report.bytes_down = dict(link.bytes_up), dict(link.bytes_down)
         report.traffic = {phase: dict(sizes) for phase, sizes in link.traffic.items()}
+
+
+class SpendHistory:
+    """The most that each node can have spent in a run, and `worst`, the most of any.
+
+    A restarted site may come back as another node, so one that appears late is given the worst.
+    """
+
+    def __init__(self, start: EarlierSpend | None = None) -> None:
+        self.worst = start or EarlierSpend()
+        self._nodes: dict[int, EarlierSpend] = {}
+
+    def of(self, node: int) -> EarlierSpend:
+        """Return what a node is told when it is greeted."""
+        return self._nodes.get(node, self.worst)
+
+    def meet(self, online: Collection[int]) -> None:
+        """Take note of the nodes that are connected."""
+        self._nodes = dict.fromkeys(online, self.worst) | self._nodes
+
+    def add_work(self, node: int, trains: bool, public: Mapping[str, float]) -> None:
+        """Count a round or an evaluation that a node was sent, and take in the ε it reported."""
+        after = self.of(node).plus(int(trains), int(not trains))
+        # A site without a ledger reports what its app likes, which must not break a greeting.
+        with suppress(KeyError, ValueError):
+            delta = public.get("dp-delta", after.delta)
+            after = _larger(after, EarlierSpend(epsilon=public["dp-epsilon"], delta=delta))
+        self._nodes[node], self.worst = after, _larger(self.worst, after)
+
+
+def _larger(one: EarlierSpend, other: EarlierSpend) -> EarlierSpend:
+    most = {
+        "rounds": max(one.rounds, other.rounds),
+        "evaluations": max(one.evaluations, other.evaluations),
+    }
+    return (other if other.epsilon > one.epsilon else one).model_copy(update=most)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from flower_secure.encoding.model import Model, Tensor
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.release import Noised
-from flower_secure.sums.task import Result, Task
+from flower_secure.sums.site import Result, Task
 
 if TYPE_CHECKING:
     from flower_secure.sums.bounded.inquiry import Respondent

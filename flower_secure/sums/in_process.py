@@ -15,11 +15,9 @@ from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Responde
 from flower_secure.sums.bounded.site import BoundedWork
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import QUERY
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.site import Site
-from flower_secure.sums.task import Result, Task
-from flower_secure.sums.work import Work
+from flower_secure.sums.site import Result, Site, Task, Work
 
 RUN = 1
 

@@ -1,6 +1,7 @@
-"""The messages that ask for a site's work, whatever the sum is for."""
+"""The messages that ask for a site's work, whatever the sum is for, and the names in them."""
 
-from typing import Annotated
+from collections.abc import Collection
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -23,6 +24,11 @@ DpSettings = Annotated[
 ]
 NO_DP_SETTINGS = (None,) * len(DP_SETTINGS)
 Seconds = Annotated[float, Field(ge=0)]
+
+_NAME_SEPARATOR = "\x1f"
+
+# A weighted mean, a total, an array as a list of numbers, or a count of sites in each step.
+NameKind = Literal["mean", "total", "array", "steps"]
 
 
 class MetricShape(Message):
@@ -96,3 +102,48 @@ class Contribution(Message):
     train_seconds: Seconds = 0.0
     protect_seconds: Seconds = 0.0
     """A site with a ledger sends neither time, since both follow its rows."""
+
+
+class NameParts(NamedTuple):
+    """The name, inside a sum, of what is not in a reply's model or among its weighted metrics.
+
+    It is a kind, a record and the app's own name, and people see it as `record.own`. `record` is
+    empty where a reply has only one. Arrays have a `shape`.
+    """
+
+    kind: str
+    record: str
+    own: str
+    shape: str = ""
+
+
+def qualified(kind: NameKind, record: str, own: str, shape: tuple[int, ...] = ()) -> str:
+    """Join the `NameParts` into a name."""
+    return _NAME_SEPARATOR.join([kind, record, own, " ".join(map(str, shape))])
+
+
+def parts_of(name: str) -> NameParts | None:
+    """Undo `qualified`, or return None for a plain name."""
+    parts = name.split(_NAME_SEPARATOR)
+    return NameParts(*parts) if len(parts) == len(NameParts._fields) else None
+
+
+def record_of(name: str) -> str | None:
+    """Return the record of a name that is not plain."""
+    return None if (parts := parts_of(name)) is None else parts.record
+
+
+def shown(name: str) -> str:
+    """Spell a name as settings, logs and the ledger do."""
+    return name if (parts := parts_of(name)) is None else ".".join(filter(None, parts[1:3]))
+
+
+def is_total(name: str, totals: Collection[str]) -> bool:
+    """Tell whether a metric is added as it is, and not times the weight."""
+    parts = parts_of(name)
+    return shown(name) in totals or (parts is not None and parts.kind in ("total", "steps"))
+
+
+def is_array(name: str) -> bool:
+    """Tell whether a metric stands for an array of a further record."""
+    return (parts := parts_of(name)) is not None and parts.kind == "array"

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, get_args
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.terms import MODES, UNITS
+from flower_secure.privacy.sum_noise import MODES, UNITS
 from flower_secure.protocol.pinning import Pin
 from flower_secure.setting_checks import require_choice, require_count
 

@@ -1,26 +1,96 @@
-"""A site: a request's frame in, a reply's frame out."""
+"""A site's half of a sum: a request's frame in, the site's own work, and a reply's frame out."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
 
+from flower_secure.encoding.model import Model
 from flower_secure.errors import FileError, MismatchError, Refusal, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import Memory
 from flower_secure.protocol.link import WRONG_VERSION
 from flower_secure.protocol.member import Member
-from flower_secure.protocol.messages import Declined, Hello, Opening
+from flower_secure.protocol.messages import Declined, Hello, Opening, Plan, SumId
 from flower_secure.protocol.registry import site_protocols
 from flower_secure.protocol.wire import Frame, Message
 from flower_secure.sums import relay
 from flower_secure.sums.gate import Gate
-from flower_secure.sums.messages import Contribute, HandOver
+from flower_secure.sums.messages import Contribute, Contribution, HandedOver, HandOver, Metrics
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.task import Task
-from flower_secure.sums.work import Work, pending_names
 
 _log = logging.getLogger("flwr.secure")
+
+AnyLayout = TypeVar("AnyLayout", bound=Message)
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """What the site's own code returns."""
+
+    weight: float
+    tensors: Model = field(default_factory=dict)
+    metrics: Metrics = field(default_factory=dict)
+    further: Model = field(default_factory=dict)
+    """The arrays of a reply's other records."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """The global model, and the site's own code to run on it."""
+
+    purpose: str
+    model: Model
+    run: Callable[[], Result]
+    instructions: bytes = b""
+    """A hash of all that came with the model."""
+    loss_name: str = "loss"
+    """The metric in which the coordinator expects an evaluation's loss."""
+    takes_any_form: bool = False
+    """Whether the result may have other tensors than the model."""
+
+
+class Work(ABC, Generic[AnyLayout]):
+    """Answers one request whose layout is of `layout_type`. All that it adds passes the gate."""
+
+    layout_type: ClassVar[type[Message]]
+
+    def __init__(self, member: Member, gate: Gate, task: Task, layout: AnyLayout) -> None:
+        self.member, self.gate, self.task, self.layout = member, gate, task, layout
+
+    @abstractmethod
+    def contribute(self, request: Contribute) -> Contribution:
+        """Do the work, unless it is done, and protect it for the sum."""
+
+    @abstractmethod
+    def hand_over(self, request: HandOver) -> HandedOver:
+        """Do the work as a light site, and seal it to the relay."""
+
+    def label(self, work_id: SumId, settings: Message, instructions: bytes) -> bytes:
+        """Name all that the work depends on, or refuse if the site was sent another config."""
+        pin = self.member.pin
+        if pin is not None and instructions != self.task.instructions:
+            raise Refusal("wrong-config", "the config that came is not the one that the plan names")
+        return wire.encode(work_id) + wire.encode(settings) + (b"" if pin is None else pin.view)
+
+    def has_everyone(self, plan: Plan | None) -> bool:
+        """Tell whether a sum opens only with every full member. A hand-over has no plan."""
+        pin = self.member.pin
+        return plan is not None and plan.min_sites >= (
+            len(plan.cohort) if pin is None else pin.consortium.full
+        )
+
+    def require_everyone(self, plan: Plan | None) -> None:
+        """Refuse a smaller sum of an answer: two cohorts' sums would differ by a site."""
+        if not self.has_everyone(plan):
+            detail = "an answer needs every full member's, unless a ledger caps its local noise"
+            raise Refusal("too-few-sites", detail)
+
+
+def pending_names(purpose: str) -> tuple[str, str]:
+    """Name where a site remembers its latest work of a purpose, and what that was made for."""
+    return f"work/{purpose}", f"work/{purpose}/for"
 
 
 def read_request(frame: Frame) -> Message:

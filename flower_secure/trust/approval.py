@@ -16,13 +16,13 @@ from pydantic import Field
 
 from flower_secure.errors import FileError, Refusal
 from flower_secure.files import clear_drafts, make_folder, naming_failure, write_atomically
-from flower_secure.privacy.terms import Mode
+from flower_secure.privacy.sum_noise import Mode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
 from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules
 from flower_secure.trust.documents import Document, Fields, Hex32, read
 
 if TYPE_CHECKING:
-    from flower_secure.privacy.allowance import Allowance
+    from flower_secure.privacy.account import Allowance
     from flower_secure.trust.policy import Policy
 
 JOB_KEY = "flower-secure-job"
@@ -146,7 +146,7 @@ class Approval(Document):
     @property
     def allowance(self) -> "Allowance":
         """What the ledger holds it to."""
-        from flower_secure.privacy.allowance import Allowance
+        from flower_secure.privacy.account import Allowance
 
         rows = self.rows or self.data.digest
         return Allowance(self.nonce, self.terms.epsilon or 0, self.terms.delta, rows)

@@ -9,7 +9,7 @@ from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import KeyShare, deal
 from flower_secure.errors import FileError, SettingError, WireError
 from flower_secure.files import require_writable
-from flower_secure.protocol.paillier.messages import KEY_SIZES, MAX_HOLDERS
+from flower_secure.protocol.paillier import KEY_SIZES, MAX_HOLDERS
 from flower_secure.trust import documents
 from flower_secure.trust.documents import Document, Hex, Hex32
 from flower_secure.trust.identity import UnlockedIdentity

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, StringConstraints
 
 from flower_secure.files import check_format
 from flower_secure.files.parsing import parse, read_toml
-from flower_secure.privacy.terms import Mode, Unit
+from flower_secure.privacy.sum_noise import Mode, Unit
 from flower_secure.sums.rules import MOST_REPLY_SECONDS, ChangedUpdate, Evaluation
 from flower_secure.trust.documents import Fields
 

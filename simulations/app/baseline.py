@@ -13,7 +13,7 @@ from flower_secure.flower.arrays import to_model
 from flower_secure.simulations.app.participation import FedAvgInTurns
 from flower_secure.simulations.models.table_recipe import Steering
 from flower_secure.strategies.auditing import Auditing
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 
 TRAIN_SECONDS = "train-seconds"
 

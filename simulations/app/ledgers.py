@@ -8,10 +8,9 @@ from pathlib import Path
 
 from flower_secure.clients.dp.budget import BudgetSettings
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.accounting import GaussianEvent, noise_schedule, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_folder import DATASET, kept_statement, ledger_file
-from flower_secure.privacy.schedule import noise_schedule
 from flower_secure.simulations.app.output import prepare_folder
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.recipe import Recipe

@@ -6,7 +6,7 @@ from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.app.summary import epsilon_spent, unit_name
 from flower_secure.simulations.models.problem import Problem
 from flower_secure.simulations.models.scoring import Score
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 
 _NEAR_CHANCE = 0.55
 

@@ -5,14 +5,18 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from flower_secure.privacy.accounting import GaussianEvent, epsilon_at_two_sites, spent_epsilon
-from flower_secure.privacy.schedule import noise_schedule
+from flower_secure.privacy.accounting import (
+    GaussianEvent,
+    epsilon_at_two_sites,
+    noise_schedule,
+    spent_epsilon,
+)
 from flower_secure.simulations.app.ledgers import planned_events
 from flower_secure.simulations.app.output import SUMMARY_FORMAT
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import Problem
 from flower_secure.simulations.models.scoring import Score
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 
 LOCAL_PATHS = (
     "out",

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flower_secure.averaging.coordinator import AveragingCoordinator
+from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.averaging.mean import Mean
-from flower_secure.averaging.options import AveragingOptions
 from flower_secure.averaging.site import SUM_KINDS
 from flower_secure.encoding.model import Model
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.sums.in_process import InProcess
 from flower_secure.sums.messages import TRAIN
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 
 class InMemory(InProcess):

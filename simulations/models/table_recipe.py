@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.privacy.schedule import noise_schedule
+from flower_secure.privacy.accounting import noise_schedule
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.problem import Weights
 from flower_secure.simulations.models.recipe import Outputs, Recipe

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from flower_secure.errors import SettingError
 from flower_secure.protocol.messages import MAX_SITES, MAX_VALUES
-from flower_secure.protocol.paillier.messages import MAX_HOLDERS
+from flower_secure.protocol.paillier import MAX_HOLDERS
 from flower_secure.protocol.sizing import SMALL_COHORT, Risks
 from flower_secure.report.findings import duration
 from flower_secure.simulations.overhead.cost import (

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.averaging.options import AveragingOptions
+from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.crypto import channel
 from flower_secure.encoding.model import Model
 from flower_secure.errors import WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol
-from flower_secure.protocol.paillier.coordinator import PaillierCoordinator
-from flower_secure.protocol.paillier.messages import Deal, Dealt, Key
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
+from flower_secure.protocol.paillier import Deal, Dealt, Key, PaillierCoordinator
+from flower_secure.protocol.secret_share import SecretShareCoordinator
 from flower_secure.protocol.wire import Frame
 from flower_secure.simulations.launch.in_memory import InMemory
 from flower_secure.simulations.overhead.cost import SECRET_SHARE, Cost, Setup
 from flower_secure.simulations.overhead.keys import timing_key
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 
 WEIGHT, LARGEST_CHANGE = 100, 0.03
 # Flower's node ids are this long, and every plan lists them.

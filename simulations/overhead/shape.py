@@ -5,9 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from flower_secure.crypto import channel, discrete_gaussian, lattice, ring, wide
+from flower_secure.crypto import channel, lattice, ring, wide
+from flower_secure.crypto.lattice import gaussian_tail
 from flower_secure.encoding import ranges
-from flower_secure.protocol.secret_share.messages import SEED_BYTES
+from flower_secure.protocol.secret_share import SEED_BYTES
 from flower_secure.protocol.sizing import committee_size, graph_size, majority
 from flower_secure.simulations.overhead.cost import LATTICE, PACKED, SECRET_SHARE, Cost, Setup
 from flower_secure.simulations.overhead.engine import LARGEST_CHANGE, WEIGHT, protocol_for
@@ -83,7 +84,7 @@ class Shape:
             return 0
         length, bits = self.width, self.value_bits
         if setup.method == LATTICE:
-            most = discrete_gaussian.reach(lattice.KEY_DEVIATION) * setup.sites
+            most = gaussian_tail(lattice.KEY_DEVIATION) * setup.sites
             length, bits = lattice.DEGREE, 1 + most.bit_length()
         # The wide numbers share one more.
         return -(-length // ((setup.key_bits - 1) // bits)) + 1

@@ -22,7 +22,7 @@ from flower_secure.strategies import SecretShareStrategy
 from flower_secure.strategies.analyses import ask_agenda
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Dense
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.sites import read_sites

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from flower_secure.errors import RoundError
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import Federation, assert_mean, random_round
 
 FAULTS = ["drop", "delay", "repeat", "truncate", "corrupt"]

@@ -11,7 +11,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.sums.messages import Contribute, Contribution
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import Federation
 from tests.pinned import Pinned, altered
 

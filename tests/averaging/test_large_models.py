@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from flower_secure.encoding import sparse
+from flower_secure.averaging import compression
 from flower_secure.errors import RoundError
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import SiteNoise
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import (
     Federation,
     assert_mean,
@@ -53,7 +53,7 @@ def test_eight_bits_are_unbiased(protocol, wire_bits):
 
 def test_every_value_is_sent_once_in_a_cycle():
     model = {"w": np.zeros((100, 100)), "b": np.zeros(100), "n": np.zeros((2, 2), int)}
-    rounds = [sparse.select(model, 0.25, "series", number) for number in range(3, 7)]
+    rounds = [compression.select_values(model, 0.25, "series", number) for number in range(3, 7)]
     assert all(selection[1:] == [None, None] for selection in rounds)
     assert np.array_equal(np.sort(np.concatenate([s[0] for s in rounds])), np.arange(10_000))
 

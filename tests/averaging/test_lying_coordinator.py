@@ -12,17 +12,15 @@ from flower_secure.crypto import paillier, proofs, shamir, threshold
 from flower_secure.errors import MismatchError, RoundError, WireError
 from flower_secure.flower.envelope import Keys, instructions_digest
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.protocol import wire
+from flower_secure.protocol import paillier_pinned, wire
+from flower_secure.protocol import secret_share as sharing
 from flower_secure.protocol.messages import Hello, Identity, Opening
-from flower_secure.protocol.paillier import signed
-from flower_secure.protocol.paillier.agreement import EndorseList
-from flower_secure.protocol.paillier.messages import Deal, Key, Terms
-from flower_secure.protocol.paillier.pinned import DecryptSigned, ProvenPart
+from flower_secure.protocol.paillier import Deal, Key, Terms
+from flower_secure.protocol.paillier_pinned import DecryptSigned, EndorseList, ProvenPart
 from flower_secure.protocol.pinning import contribution_parts
-from flower_secure.protocol.secret_share import messages as sharing
-from flower_secure.protocol.secret_share.pinned import Endorse, Endorsement, UnmaskAgreed
+from flower_secure.protocol.secret_share_pinned import Endorse, Endorsement, UnmaskAgreed
 from flower_secure.sums.messages import Contribute, Contribution
-from flower_secure.sums.task import Task
+from flower_secure.sums.site import Task
 from tests.engine import Federation, assert_mean, random_round, refusal_code
 from tests.pinned import SCHEMES, Pinned, altered
 from tests.stored_keys import SHORT_KEY_BITS
@@ -112,13 +110,15 @@ def test_padding_the_sum_with_zeros_in_other_sites_names():
     plan, victim = requests[2].plan, requests[2].contributions[0]
     key, scheme = (
         federation.consortium.key.key.public,
-        signed.pinned_scheme(federation.consortium, plan)[1],
+        paillier_pinned.pinned_scheme(federation.consortium, plan)[1],
     )
     forged = [victim]
     for site in (2, 3):
         exponents = key.draw_exponents(scheme.ciphertexts)
         zeros = paillier.encrypt(key, [0] * len(exponents), exponents)
-        proof = proofs.prove_plaintexts(key, zeros, exponents, signed.proof_context(plan, site))
+        proof = proofs.prove_plaintexts(
+            key, zeros, exponents, paillier_pinned.proof_context(plan, site)
+        )
         share = altered(victim.share, attachment=paillier.to_bytes(zeros, 2 * key.size) + proof)
         forged.append(altered(victim, site=site, share=share))
     request = altered(requests[2], contributions=tuple(forged))
@@ -132,10 +132,12 @@ def test_a_colluder_that_submits_the_others_ciphertexts(trick):
     key = federation.consortium.key.key.public
     attachment = bytes(other.share.attachment)
     if trick == "inverse":
-        theirs = signed.verified_ciphertexts(federation.consortium, plan, other)
+        theirs = paillier_pinned.verified_ciphertexts(federation.consortium, plan, other)
         inverse = [gmpy2.invert(value, key.modulus**2) for value in theirs]
         guess = key.draw_exponents(len(inverse))
-        proof = proofs.prove_plaintexts(key, inverse, guess, signed.proof_context(plan, COLLUDER))
+        proof = proofs.prove_plaintexts(
+            key, inverse, guess, paillier_pinned.proof_context(plan, COLLUDER)
+        )
         attachment = paillier.to_bytes(inverse, 2 * key.size) + proof
     share = altered(own.share, attachment=attachment)
     parts = contribution_parts(plan, COLLUDER, own.vector_digest, share)

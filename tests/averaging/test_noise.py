@@ -7,19 +7,18 @@ import numpy as np
 import pytest
 
 from flower_secure.averaging.layout import Layout
-from flower_secure.averaging.noising import release_round
+from flower_secure.averaging.releasing import release_round
 from flower_secure.errors import RoundError, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.sum_noise import BatchCounts
-from flower_secure.privacy.terms import MODES
+from flower_secure.privacy.sum_noise import MODES, BatchCounts
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
 from flower_secure.strategies import PatientNoise, SiteNoise
 from flower_secure.sums import handoff
 from flower_secure.sums.messages import Contribute
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import Federation, refusal_code
 
 NORM = 2.0

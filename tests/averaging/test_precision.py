@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from flower_secure.averaging.relaying import merge
+from flower_secure.averaging.site import merge_updates
 from flower_secure.averaging.update import Update
 from flower_secure.crypto.stream import Stream
 from flower_secure.encoding import fixed_point
 from flower_secure.errors import RoundError
 from flower_secure.protocol.sizing import Risks
 from flower_secure.sums.messages import Contribute
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import PROTOCOLS, Federation, assert_mean
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -93,7 +93,7 @@ def test_large_tensors_and_counters_leave_a_steady_round_at_32_bits():
 def test_a_relay_keeps_small_values_that_follow_a_large_start():
     starts = [np.full(3, 1e12)]
     own, light = (Update(1, {}, [np.full(3, value)], starts) for value in (0.1, 0.3))
-    assert merge(own, [light], ()).tensors[0] == pytest.approx(0.2, abs=1e-12)
+    assert merge_updates(own, [light], ()).tensors[0] == pytest.approx(0.2, abs=1e-12)
 
 
 @each_protocol

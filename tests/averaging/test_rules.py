@@ -9,10 +9,10 @@ from flower_secure.crypto import ring
 from flower_secure.errors import RoundError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Opening
-from flower_secure.protocol.secret_share.messages import Unmask
+from flower_secure.protocol.secret_share import Unmask
 from flower_secure.protocol.sizing import Risks
 from flower_secure.sums.messages import Contribute, Contribution
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.engine import (
     PROTOCOLS,
     Federation,

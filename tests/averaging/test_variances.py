@@ -6,7 +6,7 @@ from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
 
-from flower_secure.averaging.variances import find_variances
+from flower_secure.averaging.mean import find_variances
 from flower_secure.strategies import SecretShareStrategy, SiteNoise, legacy
 from tests.grid import LocalGrid, Models, message_app, numpy_app, record, run_legacy, tensors
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import AuditError, FileError
 from flower_secure.protocol import wire
-from flower_secure.protocol.paillier.signed import Transcript
+from flower_secure.protocol.paillier_pinned import Transcript
 from flower_secure.trust import documents
 from flower_secure.trust.audit import chain
 from flower_secure.trust.keyring import Keyring

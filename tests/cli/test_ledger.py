@@ -6,8 +6,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError, Refusal
 from flower_secure.privacy.accounting import GaussianEvent
-from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_account import EXACT_KINDS
+from flower_secure.privacy.ledger import EXACT_KINDS, Ledger
 
 
 def show(path):

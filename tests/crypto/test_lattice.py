@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flower_secure.crypto import discrete_gaussian, lattice, ring
+from flower_secure.crypto import lattice, ring
 from flower_secure.crypto.lattice import DEGREE, Lattice
 from flower_secure.crypto.stream import Stream
 from flower_secure.errors import RoundError
@@ -64,7 +64,7 @@ def test_a_hidden_vector_has_a_fresh_key_and_errors_of_the_stated_size():
 
 @pytest.mark.parametrize("deviation", [lattice.KEY_DEVIATION, lattice.ERROR_DEVIATION])
 def test_the_sampler_follows_the_distribution_into_its_tails(deviation):
-    draws = discrete_gaussian.sample(8_000_000, deviation, Stream(SEED))
+    draws = lattice.discrete_gaussian(8_000_000, deviation, Stream(SEED))
     support, edge = np.arange(-127, 128), int(4.6 * deviation)
     chances = np.exp(-(support**2) / (2 * deviation**2))
     expected = np.bincount(support.clip(-edge, edge) + edge, chances / chances.sum()) * draws.size
@@ -85,14 +85,14 @@ class Scripted(Stream):
 @pytest.mark.parametrize("rest", [0, 0x5A5A, 0xC3C3, 0xFFFF])
 @pytest.mark.parametrize("deviation", [lattice.KEY_DEVIATION, lattice.ERROR_DEVIATION])
 def test_the_sampler_equals_a_search_of_the_whole_table(deviation, rest):
-    most = discrete_gaussian.reach(deviation)
+    most = lattice.gaussian_tail(deviation)
     with localcontext(prec=80):
         spread = 2 * Decimal(deviation) ** 2
         sums = list(accumulate((-x * x / spread).exp() for x in range(-most, most + 1)))
         edges = [round(part / sums[-1] * 2**128) for part in sums[:-1]]
     first = np.arange(1 << 16, dtype=np.uint16)
     points = [int.from_bytes(top.to_bytes(2) + rest.to_bytes(2) * 7) for top in first.tolist()]
-    draws = discrete_gaussian.sample(first.size, deviation, Scripted(first, rest))
+    draws = lattice.discrete_gaussian(first.size, deviation, Scripted(first, rest))
     assert draws.tolist() == [bisect_right(edges, point) - most for point in points]
 
 

@@ -6,7 +6,7 @@ import gmpy2
 import phe
 import pytest
 
-from flower_secure.crypto import paillier, primes, threshold
+from flower_secure.crypto import paillier, threshold
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.errors import RoundError
 
@@ -87,7 +87,7 @@ def test_slots_equal_shifts(bits):
 
 @pytest.mark.fresh_primes
 def test_safe_primes():
-    prime = primes.safe_prime(256)
+    prime = threshold.safe_prime(256)
     assert prime >> 254 == 3
     assert gmpy2.is_prime(prime)
     assert gmpy2.is_prime(prime // 2)

@@ -13,9 +13,8 @@ import pytest
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_schema import digest
-from flower_secure.privacy.ledger_statement import Spend, read_statements
-from flower_secure.privacy.ledger_wording import describe
+from flower_secure.privacy.ledger_file import content_digest
+from flower_secure.privacy.ledger_statement import Spend, describe, read_statements
 
 TRAINING, SPEND = GaussianEvent(2.0, 0.1, 10), GaussianEvent(9.0)
 
@@ -67,7 +66,7 @@ def test_colluders_that_format_1_did_not_store_are_shown_as_unknown(tmp_path):
     ledger = sample(1, tmp_path)
     with closing(sqlite3.connect(ledger.path)) as database, database:
         database.execute("UPDATE events SET mode = 'distributed'")
-        database.execute("UPDATE seal SET digest = ?", [digest(database, 1)])
+        database.execute("UPDATE seal SET digest = ?", [content_digest(database, 1)])
     ledger.charge(8, [SPEND], unit="patient", mode="distributed", colluders=2)
     total, old, new = [line for line in describe(*read_statements(ledger.path)) if "holds" in line]
     assert "an unknown number of other sites" in total

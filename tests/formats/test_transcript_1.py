@@ -8,8 +8,7 @@ import pytest
 
 from flower_secure.crypto import checksum
 from flower_secure.errors import AuditError, MismatchError, RoundError, WireError
-from flower_secure.protocol import messages, pinning, wire
-from flower_secure.protocol.paillier import signed
+from flower_secure.protocol import messages, paillier_pinned, pinning, wire
 from flower_secure.trust.audit import replay_1, wire_1
 from flower_secure.trust.audit.public_files import PublicFiles
 from flower_secure.trust.audit.reading import read_log
@@ -38,7 +37,7 @@ def changed(stored, **fields):
 
 @pytest.fixture
 def renamed():
-    kinds = (messages.Plan, signed.Terms, signed.Transcript, wire_1.StoredPlan)
+    kinds = (messages.Plan, paillier_pinned.Terms, paillier_pinned.Transcript, wire_1.StoredPlan)
     names = {kind: kind.__name__ for kind in kinds}
     for kind in kinds:
         kind.__name__ = "Renamed"
@@ -51,11 +50,11 @@ def test_it_verifies_when_the_live_messages_and_their_rules_have_changed(renamed
     class SumPlan(messages.Plan):
         blinding: int
 
-    class Evidence(signed.Transcript):
+    class Evidence(paillier_pinned.Transcript):
         plan: SumPlan
 
     monkeypatch.setattr(messages, "Plan", SumPlan)
-    monkeypatch.setattr(signed, "Transcript", Evidence)
+    monkeypatch.setattr(paillier_pinned, "Transcript", Evidence)
     monkeypatch.setattr(messages, "site_limit", lambda bits, sites: 127)
     monkeypatch.setattr(checksum, "BITS", 127)
     monkeypatch.setattr(wire, "encode", lambda message: bytes(64))
@@ -65,7 +64,7 @@ def test_it_verifies_when_the_live_messages_and_their_rules_have_changed(renamed
 
 def test_a_live_party_does_not_speak_it():
     with pytest.raises(MismatchError, match="version 1 and this side"):
-        wire.decode(FRAME, signed.Transcript)
+        wire.decode(FRAME, paillier_pinned.Transcript)
 
 
 @pytest.mark.parametrize(

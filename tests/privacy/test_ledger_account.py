@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.privacy import ledger_account
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import ExactFigure, read_statements
@@ -22,7 +21,7 @@ def ledger(tmp_path):
 
 
 def test_a_repeated_exact_figure_is_one_entry_with_a_count(ledger, monkeypatch):
-    monkeypatch.setattr(ledger_account, "now", iter("12345").__next__)
+    monkeypatch.setattr("flower_secure.privacy.ledger.now", iter("12345").__next__)
     ledger.note_exact(1, "evaluation", ["loss", "auc"])
     ledger.note_exact(2, "evaluation", ["loss", "auc"])
     ledger.note_exact(1, "refusal")

@@ -13,9 +13,8 @@ from flower_secure.clients.dp.budget import Budget, BudgetSettings
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_schema import digest
-from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.privacy.ledger_wording import describe
+from flower_secure.privacy.ledger_file import content_digest
+from flower_secure.privacy.ledger_statement import describe, read_statements
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.rules import SiteRules
 
@@ -70,7 +69,7 @@ def format_1(folder, units=("patient", "patient"), progress="1"):
             )
             database.execute("INSERT INTO patients VALUES (?, ?, 1)", (name, tag))
             database.execute("INSERT INTO runs VALUES (?, '9', ?)", (name, progress))
-        database.execute("UPDATE seal SET digest = ?", [digest(database, 1)])
+        database.execute("UPDATE seal SET digest = ?", [content_digest(database, 1)])
     return path
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy import ledger_file, ledger_schema
+from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 
@@ -110,7 +110,7 @@ def test_a_kill_in_a_migration_leaves_format_1_as_it_was(tmp_path):
     for point in itertools.count():
         site = Site(tmp_path / str(point))
         shutil.copyfile(FORMAT_1, site.ledger.path)
-        if run_all(killed_at(point, site.release, ledger_schema)) == [0]:
+        if run_all(killed_at(point, site.release, ledger_file)) == [0]:
             break
         assert site.charged_and_released() == (1, 0)
         assert site.ledger.path.read_bytes() == FORMAT_1.read_bytes()

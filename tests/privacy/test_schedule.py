@@ -1,8 +1,13 @@
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
-from flower_secure.privacy.schedule import SCHEDULES, noise_schedule
+from flower_secure.privacy.accounting import (
+    SCHEDULES,
+    GaussianEvent,
+    calibrate_noise,
+    noise_schedule,
+    spent_epsilon,
+)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

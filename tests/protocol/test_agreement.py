@@ -2,8 +2,12 @@
 
 import pytest
 
-from flower_secure.protocol.paillier.agreement import EndorseList, ListEndorsement
-from flower_secure.protocol.paillier.pinned import DecryptSigned, ProvenPart
+from flower_secure.protocol.paillier_pinned import (
+    DecryptSigned,
+    EndorseList,
+    ListEndorsement,
+    ProvenPart,
+)
 from tests.engine import assert_mean, random_round
 from tests.pinned import Pinned, altered
 

@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from flower_secure.protocol.messages import Identity
-from flower_secure.protocol.paillier.messages import Deal
+from flower_secure.protocol.paillier import Deal
 
 HOLDERS = tuple(Identity(site=site, key=bytes([site]) * 32) for site in (1, 2))
 

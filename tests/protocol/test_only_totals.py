@@ -6,9 +6,9 @@ import pytest
 
 from flower_secure.crypto import checksum, wide
 from flower_secure.errors import RoundError
-from flower_secure.protocol import summing, values
+from flower_secure.protocol import base, values
 from flower_secure.protocol.messages import MAX_SITES
-from flower_secure.sums.task import Result
+from flower_secure.sums.site import Result
 from tests.pinned import SCHEMES, Pinned
 
 
@@ -16,7 +16,7 @@ def opened_by(monkeypatch, scheme, answers, bits=None):
     """Return all that one query's sum opened to, with its check value."""
     seen = []
     monkeypatch.setattr(
-        summing, "checked", lambda plan, all_: seen.append(all_) or values.checked(plan, all_)
+        base, "checked", lambda plan, all_: seen.append(all_) or values.checked(plan, all_)
     )
     federation = Pinned(scheme, min_sites=5, total_metrics=["answer"])
     if bits:

@@ -10,8 +10,8 @@ from flower_secure.errors import RoundError
 from flower_secure.privacy.sum_noise import SiteNoise
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Hello, Opening
-from flower_secure.protocol.paillier.messages import Terms
-from flower_secure.protocol.secret_share.messages import Graph
+from flower_secure.protocol.paillier import Terms
+from flower_secure.protocol.secret_share import Graph
 from flower_secure.protocol.sizing import Risks, committee_size, graph_size
 from flower_secure.sums.coordinator import Needs
 from flower_secure.sums.messages import Contribute

@@ -22,7 +22,7 @@ from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Identity
-from flower_secure.protocol.secret_share.messages import Seeds
+from flower_secure.protocol.secret_share import Seeds
 from flower_secure.strategies import PatientNoise, SecretShareStrategy, legacy
 from flower_secure.sums.messages import Contribution
 from tests.consortium_files import make_consortium

@@ -14,7 +14,7 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError
 from flower_secure.flower import fab
-from flower_secure.privacy.terms import Mode
+from flower_secure.privacy.sum_noise import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.sums.rules import SiteRules
 from flower_secure.tables.database import as_csv, is_query

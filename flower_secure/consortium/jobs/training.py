@@ -20,7 +20,7 @@ from flower_secure.consortium.jobs.base import (
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.privacy.accounting import epsilon_at_two_sites
-from flower_secure.privacy.terms import Mode
+from flower_secure.privacy.sum_noise import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.simulations.app.events import LISTENER, Failed, Finished
 from flower_secure.simulations.app.ledgers import planned_events

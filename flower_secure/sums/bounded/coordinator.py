@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from flower_secure.errors import Refusal, RoundError
+from flower_secure.protocol.base import require_sites
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.messages import MAX_BITS
-from flower_secure.protocol.summing import require_sites
 from flower_secure.protocol.values import Values
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Shape, Sum
 from flower_secure.sums.bounded.layout import (

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import calibrate_noise
-from flower_secure.privacy.terms import Positive
+from flower_secure.privacy.sum_noise import Positive
 from flower_secure.protocol.messages import Count, SiteId
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.bounded.rows import Floats, Rows, unpack_symmetric

@@ -26,7 +26,7 @@ from flower_secure.sums.messages import (
     HandOver,
 )
 from flower_secure.sums.release import Request, Sums, release
-from flower_secure.sums.work import Work
+from flower_secure.sums.site import Work
 
 Words = NDArray[np.int64]
 

@@ -10,7 +10,7 @@ from flower_secure.files import write_atomically
 from flower_secure.protocol import wire
 from flower_secure.protocol.link import Exchange, Opened
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 from flower_secure.trust.audit import facts
 from flower_secure.trust.audit.chain import Chain, Fields, Head
 from flower_secure.trust.audit.outline import outline

@@ -8,12 +8,11 @@ from flower_secure.averaging.layout import Layout
 from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Hello, Opening, Plan, SumId
-from flower_secure.protocol.paillier.agreement import EndorseList
-from flower_secure.protocol.paillier.messages import Deal, Decrypt
-from flower_secure.protocol.paillier.pinned import DecryptSigned
+from flower_secure.protocol.paillier import Deal, Decrypt
+from flower_secure.protocol.paillier_pinned import DecryptSigned, EndorseList
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.protocol.secret_share.messages import Unmask
-from flower_secure.protocol.secret_share.pinned import Endorse, UnmaskAgreed
+from flower_secure.protocol.secret_share import Unmask
+from flower_secure.protocol.secret_share_pinned import Endorse, UnmaskAgreed
 from flower_secure.protocol.wire import Frame, Message
 from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk
 from flower_secure.sums.messages import Contribute, HandOver

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from flower_secure.encoding.model import Model
 from flower_secure.protocol.messages import Declined
-from flower_secure.protocol.paillier.messages import Part
-from flower_secure.protocol.paillier.pinned import ProvenPart
+from flower_secure.protocol.paillier import Part
+from flower_secure.protocol.paillier_pinned import ProvenPart
 from flower_secure.protocol.pinning import Pin
-from flower_secure.protocol.secret_share.messages import Seeds
+from flower_secure.protocol.secret_share import Seeds
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import Contribute, Contribution, HandedOver
 from flower_secure.trust.audit import dataset, facts

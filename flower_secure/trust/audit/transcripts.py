@@ -6,7 +6,7 @@ from pathlib import Path
 from flower_secure.errors import AuditError, MismatchError, Refusal, RoundError, WireError
 from flower_secure.files import check_format
 from flower_secure.protocol import wire
-from flower_secure.protocol.paillier import signed
+from flower_secure.protocol.paillier_pinned import Transcript, replay
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.trust.audit import facts, replay_1, wire_1
 from flower_secure.trust.audit.public_files import PublicFiles
@@ -42,12 +42,12 @@ def check_transcript(path: Path, logs: Sequence[Log], public: PublicFiles) -> st
     return f"the sum in {place} is that of the contributions signed by {', '.join(sites)}"
 
 
-def _read(path: Path) -> signed.Transcript | wire_1.StoredTranscript:
+def _read(path: Path) -> Transcript | wire_1.StoredTranscript:
     frame = read_bytes(path)
     try:
         if wire_1.is_frame(frame):
             return wire_1.decode(frame, wire_1.StoredTranscript)
-        return wire.decode(frame, signed.Transcript)
+        return wire.decode(frame, Transcript)
     except MismatchError:
         check_format(path, "transcript", wire.version_of(frame), wire.VERSION)
         raise
@@ -56,8 +56,8 @@ def _read(path: Path) -> signed.Transcript | wire_1.StoredTranscript:
 
 
 def _proven_digest(
-    consortium: Consortium, transcript: signed.Transcript | wire_1.StoredTranscript
+    consortium: Consortium, transcript: Transcript | wire_1.StoredTranscript
 ) -> bytes:
     if isinstance(transcript, wire_1.StoredTranscript):
         return replay_1.proven_digest(consortium, transcript)
-    return signed.replay(consortium, transcript).digest
+    return replay(consortium, transcript).digest

@@ -8,7 +8,7 @@ from torch import nn
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.sums.rules import SiteRules
 from tests.engine import offering
 

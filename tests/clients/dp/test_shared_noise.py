@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from flower_secure.errors import Refusal
-from flower_secure.privacy.terms import NoiseTerms
+from flower_secure.privacy.sum_noise import NoiseTerms
 from tests.engine import offering
 
 

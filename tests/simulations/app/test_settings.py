@@ -4,8 +4,8 @@ from decimal import Decimal
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.privacy import schedule
-from flower_secure.protocol.paillier import schemes
+from flower_secure.privacy import accounting
+from flower_secure.protocol import paillier_schemes
 from flower_secure.simulations.app.settings import SCHEDULES, SCHEMES, Settings, default_run_config
 from flower_secure.simulations.launch.simulate import write_app
 
@@ -126,8 +126,8 @@ def test_shared_noise_gets_more_rounds():
 
 def test_the_schedules_and_schemes_are_the_engine_s():
     # The settings list them again, because importing the accountant would slow down --help.
-    assert SCHEDULES == schedule.SCHEDULES
-    assert set(SCHEMES) == set(schemes.SCHEMES)
+    assert SCHEDULES == accounting.SCHEDULES
+    assert set(SCHEMES) == set(paillier_schemes.SCHEMES)
 
 
 def test_the_generated_app_is_the_repository_s_app(tmp_path, pytestconfig):

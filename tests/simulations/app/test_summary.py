@@ -5,7 +5,7 @@ from flower_secure.simulations.app.summary import summarise
 from flower_secure.simulations.models.scoring import Score
 from flower_secure.simulations.report.page import write_report
 from flower_secure.simulations.scenarios.loading import load_problem
-from flower_secure.sums.report import RoundReport
+from flower_secure.sums.round import RoundReport
 
 
 def spent(epsilon, steps):

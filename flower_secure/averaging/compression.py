@@ -1,4 +1,6 @@
-"""What `keep` leaves unsent, and when it may join a later sum.
+"""Compression by `keep`: which values are sent, and when the others may join a later sum.
+
+All sites send the same values, since a site's own choice of them would leak.
 
 Values that only some sites of a sum carried over could be read from it, by a round in which
 nobody's model moves. So a plan names the round whose values it carries, and every site in the sum
@@ -11,11 +13,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from flower_secure.averaging.layout import Layout
 from flower_secure.averaging.update import Update
-from flower_secure.encoding.model import raw_bytes
-from flower_secure.encoding.sparse import Selection
+from flower_secure.crypto.stream import Stream
+from flower_secure.encoding.model import Model, raw_bytes
 from flower_secure.errors import Refusal
 from flower_secure.protocol import wire
 from flower_secure.protocol.member import Member
@@ -25,8 +28,37 @@ from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
 
+_LABELS = 1 << 16
+
+Selection = list[NDArray[np.intp] | None]
+
 NO_COMPRESSION, NOT_HELD = "no-compression", "not-held-back"
 _NAME, _VALUES = "unsent", "unsent/"
+
+
+def select_values(model: Model, keep: float, series: str, round_number: int) -> Selection:
+    """Return the flat indices for each tensor, or None for one that is sent whole.
+
+    Each value has a public random label, and a window moves on over the labels from round to
+    round, so no value waits more than 1/keep rounds. Biases, norms and counters go whole.
+    """
+    width = round(keep * _LABELS)
+    if width >= _LABELS:
+        return [None] * len(model)
+    stream = Stream(hashlib.sha256(series.encode()).digest())
+    first = np.uint16(round_number * width % _LABELS)
+    return [
+        np.flatnonzero(stream.words(tensor.size, np.uint16) - first < width)
+        if tensor.ndim > 1 and tensor.dtype.kind == "f"
+        else None
+        for tensor in model.values()
+    ]
+
+
+def selected_sizes(model: Model, selection: Selection) -> list[int]:
+    """Return how many values of each tensor are sent."""
+    pairs = zip(model.values(), selection, strict=True)
+    return [tensor.size if indices is None else indices.size for tensor, indices in pairs]
 
 
 def _name_of(work_id: SumId, layout: Layout) -> bytes:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from flower_secure.crypto import channel, discrete_gaussian, lattice, paillier, ring, wide
+from flower_secure.crypto import channel, lattice, paillier, ring, wide
+from flower_secure.crypto.lattice import gaussian_tail
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Integers, Words
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Plan, site_limit
@@ -125,7 +126,7 @@ class LatticeMasked(Scheme):
     def sizes(self) -> tuple[int, int, int]:
         """The masked vector is open, and the key is secret."""
         masked = ring.packed_bytes(self.plan.length, self._lattice.modulus_bits)
-        most = discrete_gaussian.reach(lattice.KEY_DEVIATION) * len(self.plan.cohort)
+        most = gaussian_tail(lattice.KEY_DEVIATION) * len(self.plan.cohort)
         return masked, lattice.DEGREE, 1 + most.bit_length()
 
     def split(self, values: Integers) -> tuple[Frame, Integers]:

@@ -9,9 +9,14 @@ from flower_secure.protocol.base import Directory
 from flower_secure.protocol.link import SLOW, Link, Steps
 from flower_secure.protocol.messages import Opening, Plan, Share, SiteId
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.protocol.secret_share.coordinator import SecretShareCoordinator
-from flower_secure.protocol.secret_share.messages import Graph, Neighbours, Terms, Unmask
-from flower_secure.protocol.secret_share.site import SecretShareSite
+from flower_secure.protocol.secret_share import (
+    Graph,
+    Neighbours,
+    SecretShareCoordinator,
+    SecretShareSite,
+    Terms,
+    Unmask,
+)
 from flower_secure.protocol.sizing import Risks
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Frame, Message

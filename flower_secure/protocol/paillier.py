@@ -1,39 +1,206 @@
-"""The coordinator's half of threshold Paillier. It never holds a key share."""
+"""Sums under a threshold Paillier key: the messages and both halves.
+
+A site contributes, holds a share of the key and may, once, deal it. The coordinator never holds a
+share.
+"""
 
 import logging
+import os
 import secrets
+import time
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated, ClassVar, Self
 
+import gmpy2
 from gmpy2 import mpz
+from pydantic import AfterValidator, Field, model_validator
 
-from flower_secure.crypto import paillier, threshold
+from flower_secure.crypto import channel, paillier, threshold
+from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.ring import Words
-from flower_secure.errors import RoundError, SettingError
-from flower_secure.protocol.base import CoordinatorProtocol, Directory
-from flower_secure.protocol.link import DAMAGED, Link, Steps
-from flower_secure.protocol.messages import Identity, Plan, Share
-from flower_secure.protocol.paillier.cost import packed_seconds
-from flower_secure.protocol.paillier.messages import (
-    KEY_SIZES,
-    MAX_HOLDERS,
-    NAME,
-    Deal,
-    Dealt,
-    Decrypt,
-    Key,
-    Part,
-    Terms,
-)
-from flower_secure.protocol.paillier.schemes import SCHEMES, Scheme, scheme_for
+from flower_secure.crypto.threshold import KeyShare, ThresholdKey
+from flower_secure.errors import Refusal, RoundError, SettingError, WireError
+from flower_secure.protocol import wire
+from flower_secure.protocol.base import CoordinatorProtocol, Directory, SiteProtocol
+from flower_secure.protocol.link import DAMAGED, KEY_LOST, Link, Steps
+from flower_secure.protocol.messages import Count, Identity, Opening, Plan, Share
+from flower_secure.protocol.paillier_schemes import SCHEMES, Scheme, scheme_for
 from flower_secure.protocol.sizing import Risks, committee_size
 from flower_secure.protocol.values import Values
+from flower_secure.protocol.wire import Blob, Frame, Message
 
 _log = logging.getLogger("flwr.secure")
 
+NAME = "paillier"
+KEY_SIZES = (2048, 3072, 4096)
+MAX_HOLDERS = 1024
+
+Threshold = Annotated[int, Field(ge=2, le=MAX_HOLDERS)]
+
 _DEALERS_TRIED = 3
 _SLOW_ROUND_SECONDS = 60
+
+# A ciphertext's cost in exponentiations modulo N: to encrypt it, and then, spread over the cores,
+# for a holder's part and for the coordinator's.
+_ENCRYPT, _OPEN = 0.15, 4.5
+
+
+def _one_of(allowed: Container[object]) -> AfterValidator:
+    def check(value: object) -> object:
+        if value not in allowed:
+            raise ValueError("not a known choice")
+        return value
+
+    return AfterValidator(check)
+
+
+class Key(Message):
+    """The public side of a threshold key."""
+
+    modulus: Blob
+    base: Blob
+    holders: Threshold
+    threshold: Threshold
+
+    @model_validator(mode="after")
+    def _is_strong(self) -> Self:
+        public = self.read().public
+        size = public.modulus.bit_length()
+        if size not in KEY_SIZES or not public.modulus % 2 or self.threshold > self.holders:
+            raise ValueError("the key's size or threshold is not allowed")
+        if not 1 < public.base < public.modulus - 1:
+            raise ValueError("the key's base would give no randomness")
+        return self
+
+    @classmethod
+    def of(cls, key: ThresholdKey) -> Self:
+        """Write a key."""
+        public = key.public
+        modulus, base = public.modulus.to_bytes(public.size), public.base.to_bytes(public.size)
+        return cls(modulus=modulus, base=base, holders=key.holders, threshold=key.threshold)
+
+    def read(self) -> ThresholdKey:
+        """Return the key as numbers."""
+        public = PublicKey(int.from_bytes(self.modulus), int.from_bytes(self.base))
+        return ThresholdKey(public, self.holders, self.threshold)
+
+    def share_label(self, holder: int) -> bytes:
+        """Bind a sealed share to its key and its place."""
+        numbers = (number.to_bytes(2) for number in (self.holders, self.threshold, holder))
+        return channel.label("key-share", bytes(self.modulus), bytes(self.base), *numbers)
+
+
+class Terms(Message):
+    """The key, and how vectors are put under it."""
+
+    key: Key
+    scheme: Annotated[str, _one_of(SCHEMES)]
+
+
+class Deal(Message):
+    """Asks one site to make a key, seal a share to each holder and forget the rest."""
+
+    key_bits: int
+    threshold: Threshold
+    holders: Annotated[tuple[Identity, ...], Field(max_length=MAX_HOLDERS)]
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.key_bits not in KEY_SIZES:
+            raise ValueError("the key's size is not allowed")
+        if self.threshold > len(self.holders):
+            raise ValueError("the threshold is above the number of holders")
+        return self
+
+
+class Dealt(Message):
+    """A new key. The coordinator keeps the sealed shares, and cannot read them."""
+
+    key: Key
+    sealed_shares: tuple[Blob, ...]
+
+
+class Decrypt(Opening):
+    """Asks a holder for its part in opening the summed ciphertexts."""
+
+    holder: Count
+    sealed_share: Blob
+    contributors: Count
+    residues: Blob
+    """The summed ciphertexts modulo N."""
+
+
+class Part(Message):
+    """A holder's partial decryptions."""
+
+    values: Blob
+
+
+class PaillierSite(SiteProtocol):
+    """Encrypts a vector, and helps decrypt the sum."""
+
+    name = NAME
+    requests: ClassVar[tuple[type[Message], ...]] = (Deal, Decrypt)
+
+    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
+        """Encrypt under the plan's key."""
+        terms = wire.decode(plan.terms, Terms)
+        key = terms.key.read().public
+        scheme = scheme_for(terms.scheme, plan, key)
+        open_part, secret = scheme.split(values.words)
+        plaintexts = scheme.to_plaintexts(Values(secret, values.wide))
+        exponents = key.draw_exponents(len(plaintexts))
+        ciphertexts = paillier.encrypt(key, plaintexts, exponents)
+        proof = self.prove(plan, key, ciphertexts, exponents)
+        return Share(
+            vector=open_part, attachment=paillier.to_bytes(ciphertexts, 2 * key.size) + proof
+        )
+
+    def prove(
+        self, plan: Plan, key: PublicKey, ciphertexts: Sequence[mpz], exponents: Sequence[int]
+    ) -> bytes:
+        """Return what follows the ciphertexts: nothing, where the coordinator is trusted to add."""
+        return b""
+
+    def answer(self, request: Message) -> Message:
+        """Deal a key, or decrypt in part."""
+        if isinstance(request, Deal):
+            return _deal(request)
+        assert isinstance(request, Decrypt)
+        return self._decrypt(request)
+
+    def _decrypt(self, request: Decrypt) -> Part:
+        plan = request.plan
+        if request.contributors < plan.min_sites:
+            detail = f"the sum has {request.contributors} contributions and needs {plan.min_sites}"
+            raise Refusal("too-few-sites", detail)
+        terms = wire.decode(plan.terms, Terms)
+        key = terms.key.read()
+        size = key.public.size
+        if len(request.residues) != size * scheme_for(terms.scheme, plan, key.public).ciphertexts:
+            raise WireError("the number of ciphertexts is not the plan's")
+        try:
+            label = terms.key.share_label(request.holder)
+            secret = self.state.key.unseal(bytes(request.sealed_share), label)
+        except WireError as error:
+            raise Refusal(KEY_LOST, str(error)) from None
+        share = KeyShare(request.holder, int.from_bytes(secret))
+        parts = threshold.decrypt_partly(key, share, paillier.from_bytes(request.residues, size))
+        return Part(values=paillier.to_bytes(parts, size))
+
+
+def _deal(request: Deal) -> Dealt:
+    dealt, shares = threshold.deal(request.key_bits, len(request.holders), request.threshold)
+    key = Key.of(dealt)
+    sealed = tuple(
+        channel.seal(
+            share.value.to_bytes(dealt.public.size), holder.key, key.share_label(share.holder)
+        )
+        for share, holder in zip(shares, request.holders, strict=True)
+    )
+    return Dealt(key=key, sealed_shares=sealed)
 
 
 @dataclass(frozen=True)
@@ -224,3 +391,12 @@ class PaillierCoordinator(PaillierOpener):
     def _current(self) -> _Committee:
         assert self._committee is not None, "prepare comes first"
         return self._committee
+
+
+def packed_seconds(values: int, key_bits: int) -> float:
+    """Estimate a round in which each party has a machine of its own."""
+    number = gmpy2.mpz(secrets.randbits(key_bits)).bit_set(0).bit_set(key_bits - 1)
+    started = time.thread_time()
+    gmpy2.powmod_sec(number - 2, number, number)
+    each = (time.thread_time() - started) * (_ENCRYPT + _OPEN / (os.cpu_count() or 1))
+    return each * values / ((key_bits - 1) // 32)

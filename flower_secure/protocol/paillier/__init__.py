@@ -1,1 +1,0 @@
-"""Sums under a threshold Paillier key that the sites hold."""
