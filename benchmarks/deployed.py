@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.figures import ROOT, Sheet
 from flower_secure.simulations.launch.offline import prepare_offline_home
-from flower_secure.trust.passphrase import MEMORY_KIB, VARIABLE
+from flower_secure.trust.identity import MEMORY_KIB, PASSPHRASE_VARIABLE
 from tests import consortium_files
 from tests.consortium.parties import NAMES, Parties
 from tests.deployment.federation import Federation, Process, free_port
@@ -29,7 +29,7 @@ FLOWERS, OURS = "Start the SuperNode", "Start the hospital's node"
 @contextmanager
 def deployment(folder: Path, nodes: str) -> Iterator[Any]:
     """Follow the manual, and give a function that times a run: each round's clock and CPU time."""
-    from flower_secure.clients.node.bundle import Bundle
+    from flower_secure.flower.fab import Bundle
 
     # The passphrase costs what it does in earnest.
     consortium_files.quick_lock = partial(consortium_files.quick_lock, memory_kib=MEMORY_KIB)
@@ -63,7 +63,7 @@ def first_and_steady(rounds: list[list[float]]) -> tuple[float, float]:
 
 def idle_shares(folder: Path) -> dict[str, float]:
     """Return the percentage of a core that `consortium serve` and one `site start` use."""
-    os.environ[VARIABLE] = consortium_files.PASSPHRASE
+    os.environ[PASSPHRASE_VARIABLE] = consortium_files.PASSPHRASE
     Parties.form(folder, f"127.0.0.1:{free_port()}")
     scripts = {name: f"exec flower-secure site start --dir {name}" for name in NAMES}
     scripts["hub"] = "exec flower-secure consortium serve hub"

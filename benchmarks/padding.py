@@ -18,7 +18,7 @@ import tomli_w
 from benchmarks.figures import Sheet
 from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from tests.consortium.parties import NAMES, Parties
 from tests.consortium.test_approvals import Coordinator, grid_for, hub_files
 from tests.consortium_files import PASSPHRASE
@@ -88,7 +88,7 @@ def measure(sheet: Sheet | None, name: str, width: int, keys: dict) -> None:
 
 
 def main() -> None:
-    os.environ[VARIABLE] = PASSPHRASE
+    os.environ[PASSPHRASE_VARIABLE] = PASSPHRASE
     logging.getLogger("flwr").setLevel(logging.ERROR)
     sheet, training = Sheet("padding"), {"label": "died", "rounds": 2, "public-size": ROWS // 2}
     jobs = {"A study": {}, "Logistic regression": {"training": training}}

@@ -8,7 +8,7 @@ from flower_secure.trust.audit.dataset import note_dataset
 
 if TYPE_CHECKING:
     from flower_secure.clients.dp.client import DPClient
-    from flower_secure.clients.dp.trained import trainable_part
+    from flower_secure.clients.dp.model import trainable_part
 
 __all__ = [
     "DPClient",
@@ -27,7 +27,7 @@ def __getattr__(name: str) -> object:
 
         return DPClient
     if name == "trainable_part":
-        from flower_secure.clients.dp.trained import trainable_part
+        from flower_secure.clients.dp.model import trainable_part
 
         return trainable_part
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

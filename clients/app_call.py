@@ -11,10 +11,18 @@ from flwr.common import Code, GetParametersRes, Status
 
 from flower_secure.encoding.fixed_point import LARGEST_SCALAR
 from flower_secure.errors import Refusal
-from flower_secure.flower import envelope, legacy_api
-from flower_secure.flower.arrays import from_parameters, to_model, to_parameters
+from flower_secure.flower import envelope
 from flower_secure.flower.envelope import LEGACY_ARRAYS, LEGACY_CONFIG, Keys, Request
-from flower_secure.flower.replies import as_metrics, further_arrays, further_metrics, holds_numbers
+from flower_secure.flower.records import (
+    as_metrics,
+    from_parameters,
+    further_arrays,
+    further_metrics,
+    holds_numbers,
+    to_model,
+    to_parameters,
+)
+from flower_secure.flower.runtime import recorddict_compat as compat
 from flower_secure.sums.messages import QUERY, TRAIN, Metrics, NameParts, parts_of
 from flower_secure.sums.site import Result, Task
 
@@ -121,7 +129,7 @@ class AppCall:
     def _read_legacy(self, content: RecordDict) -> Result:
         metrics: Metrics = {}
         if self.purpose == TRAIN:
-            fit = legacy_api.recorddict_to_fitres(content, keep_input=True)
+            fit = compat.recorddict_to_fitres(content, keep_input=True)
             status, weight, reported = fit.status, fit.num_examples, fit.metrics
             tensors = to_model(content.array_records["fitres.parameters"])
             sent = self._request.task.array_records[self._arrays] if self._arrays else {}
@@ -129,7 +137,7 @@ class AppCall:
             if tensors.keys() == sent.keys():
                 tensors = dict(zip(sent, tensors.values(), strict=True))
         else:
-            scores = legacy_api.recorddict_to_evaluateres(content)
+            scores = compat.recorddict_to_evaluateres(content)
             status, weight, reported = scores.status, scores.num_examples, scores.metrics
             tensors, metrics[self._loss_name] = {}, scores.loss
             if weight and not abs(scores.loss) * max(1, weight) < LARGEST_SCALAR:
@@ -153,7 +161,7 @@ def blank_model(content: RecordDict) -> RecordDict:
 
     Of no other model can a site tell that it holds nothing of the patients.
     """
-    given = legacy_api.recorddict_to_getparametersres(content, keep_input=True).parameters
+    given = compat.recorddict_to_getparametersres(content, keep_input=True).parameters
     blank = {}
     for name, tensor in from_parameters(given).items():
         blank[name] = np.full_like(tensor, tensor.any())
@@ -164,7 +172,7 @@ def blank_model(content: RecordDict) -> RecordDict:
             )
             raise Refusal("not-allowed", detail)
     reply = GetParametersRes(Status(Code.OK, "Success"), to_parameters(blank))
-    return legacy_api.getparametersres_to_recorddict(reply, keep_input=True)
+    return compat.getparametersres_to_recorddict(reply, keep_input=True)
 
 
 class _EitherApi(RecordDict):

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, Context
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.files import read_tensors, require_writable, write_atomically
-from flower_secure.flower.arrays import to_model, to_record
+from flower_secure.flower.records import to_model, to_record
 from flower_secure.sums import handoff
 
 FORMAT = 2

@@ -17,7 +17,7 @@ from flower_secure.clients.mod_rules import ModRules, read_rules, unsigned_log
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Reply, Request
-from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.runtime import ErrorCode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
 from flower_secure.protocol.messages import Declined
 from flower_secure.setting_checks import require_count

@@ -11,12 +11,12 @@ from flwr.app import Context, UserConfig
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
-from flower_secure.flower.home import audit_folder, run_folder
+from flower_secure.flower.runtime import audit_folder, run_folder
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.setting_checks import require_count
 from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules, flag, listed
 from flower_secure.trust.audit.dataset import KEY_FILE
-from flower_secure.trust.audit.site_log import SiteLog
+from flower_secure.trust.audit.writing import SiteLog
 
 if TYPE_CHECKING:
     from flower_secure.trust.approval import Approval

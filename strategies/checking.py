@@ -12,7 +12,7 @@ from flwr.common import EvaluateRes, FitRes
 
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.strategies.trial import MOST_REPLIES, Findings, Trial
-from flower_secure.strategies.wrappable import is_flowers, layers
+from flower_secure.strategies.wrapped import is_flowers, layers
 
 _log = logging.getLogger("flwr.secure")
 

@@ -13,7 +13,7 @@ from flower_secure.encoding.model import Model, model_digest
 from flower_secure.errors import FileError
 from flower_secure.files import check_format, write_atomically
 from flower_secure.protocol.messages import EarlierSpend
-from flower_secure.strategies.strategy_state import StrategyState, classes_of
+from flower_secure.strategies.wrapped import StrategyState, classes_of
 
 FORMAT = 1
 _HEADER = "flower-secure"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypedDict, TypeVar, Unpack
 
 import numpy as np
 from flwr.serverapp import Grid
@@ -26,18 +26,18 @@ from flower_secure.protocol.paillier_pinned import PinnedPaillierCoordinator
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
 from flower_secure.setting_checks import as_python
-from flower_secure.strategies.auditing import Auditing, unlock_signer
 from flower_secure.strategies.checking import Progress, Trials, refusing_replies
 from flower_secure.strategies.checkpoint import Checkpoint, private_path
 from flower_secure.strategies.driver import Assignment, Driver
-from flower_secure.strategies.membership import MEMBERSHIP
-from flower_secure.strategies.strategy_state import StrategyState, numbers_of
+from flower_secure.strategies.membership import MEMBERSHIP, Auditing, unlock_signer
 from flower_secure.strategies.trial import Returned, Trial
-from flower_secure.strategies.wrappable import (
+from flower_secure.strategies.wrapped import (
+    StrategyState,
     check_outermost,
     check_wrappable,
     layers,
     noising_depth,
+    numbers_of,
     reads_further_records,
 )
 from flower_secure.sums.coordinator import SpendHistory
@@ -387,3 +387,50 @@ def _narrow(tensor: Tensor, start: Tensor) -> Tensor:
     wide = widen(start)
     untouched = (np.abs(wide) >= 2.0**53) & (np.abs(tensor - wide) <= np.abs(np.spacing(wide)))
     return np.where(untouched, start, narrow)
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `SecureStrategy` that every protocol takes."""
+
+    min_sites: int | None
+    bits: int | None
+    keep: float
+    noise: SumNoise | None
+    max_norm: float | None
+    roster: FilePath | None
+    identity: FilePath | None
+    passphrase_file: FilePath | None
+    audit_log: FilePath | None
+    transcripts: FilePath | None
+    dropout: float
+    corrupt: float
+    total_metrics: Collection[str]
+    timeout: float
+    checkpoint: FilePath | None
+    resume: bool
+    check_strategy: bool
+    extreme_metrics: Scales | None
+
+
+class UsesSecretSharing(StrategyCore[Wrapped]):
+    """Selects secret sharing."""
+
+    def __init__(self, strategy: Wrapped | None = None, **options: Unpack[Options]) -> None:
+        super().__init__(strategy, protocol="secret-share", **options)
+
+
+class UsesPaillier(StrategyCore[Wrapped]):
+    """Selects threshold Paillier."""
+
+    def __init__(
+        self,
+        strategy: Wrapped | None = None,
+        *,
+        threshold: int | None = None,
+        key_bits: int = 2048,
+        scheme: str = "packed",
+        key: FilePath | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        own = {"threshold": threshold, "key_bits": key_bits, "scheme": scheme}
+        super().__init__(strategy, protocol="paillier", protocol_options=own, key=key, **options)

@@ -1,15 +1,16 @@
-"""Carries an exchange over a grid, and waits no longer than the exchange needs."""
+"""Carries an exchange over a grid, and limits the waits that Flower's own code leaves open."""
 
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from flwr.app import DEFAULT_TTL, Message
 from flwr.serverapp import Grid
 
+from flower_secure.errors import RoundError
 from flower_secure.flower import envelope
-from flower_secure.flower.polling import Backoff, quicken_downloads
+from flower_secure.flower.runtime import Backoff, quicken_downloads
 
 Watch = Callable[[Collection[int], float], object]
 
@@ -17,6 +18,9 @@ _LONGEST_PAUSE_SECONDS = 1.0
 # How long a site that is not needed is waited for at least. A grid that cannot be polled has
 # to be told the whole wait, and Flower's own SuperNodes take seconds for any reply.
 _GRACE_SECONDS, _BLIND_GRACE_SECONDS, _GRACE_SHARE_OF_TIMEOUT = 1.0, 15.0, 0.1
+
+# Flower's sampling lists the nodes this often when it need not wait.
+_LISTINGS_WITHOUT_WAITING = 2
 
 
 class Courier:
@@ -123,3 +127,32 @@ def _sends_by_polling(grid: Grid) -> bool:
     owners = (vars(each) for each in (grid, *type(grid).__mro__))
     owner = next((each for each in owners if "send_and_receive" in each), {})
     return "push_messages" in owner and "pull_messages" in owner
+
+
+def limit_exchanges(grid: Grid, timeout: float) -> None:
+    """Give the grid a default timeout, for loops that pass none and take none from a strategy."""
+    Courier.of(grid).timeout = timeout
+
+
+@contextmanager
+def limit_sampling(grid: Grid, timeout: float) -> Iterator[None]:
+    """Stop a strategy that keeps polling for sites which do not come."""
+    list_nodes = grid.get_node_ids
+    times: list[float] = []
+
+    def list_until_timeout() -> Iterable[int]:
+        nodes = list(list_nodes())
+        times.append(time.monotonic())
+        if len(times) > _LISTINGS_WITHOUT_WAITING and times[-1] - times[0] > timeout:
+            detail = (
+                f"after {timeout:g} s, {len(nodes)} sites are online and the strategy still waits "
+                "for more: start them, or lower its min_available_nodes and min_train_nodes"
+            )
+            raise RoundError("too-few-sites", detail)
+        return nodes
+
+    grid.get_node_ids = list_until_timeout  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        grid.get_node_ids = list_nodes  # type: ignore[method-assign]

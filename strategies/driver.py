@@ -17,8 +17,8 @@ from flower_secure.encoding.model import Model
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Keys, Reply
-from flower_secure.flower.error_codes import ErrorCode
-from flower_secure.flower.replies import joined_texts
+from flower_secure.flower.records import joined_texts
+from flower_secure.flower.runtime import ErrorCode
 from flower_secure.protocol.link import (
     NO_MOD,
     NO_REPLY,
@@ -29,8 +29,8 @@ from flower_secure.protocol.link import (
     Replies,
     Steps,
 )
-from flower_secure.strategies.auditing import Auditing
 from flower_secure.strategies.courier import Courier
+from flower_secure.strategies.membership import Auditing
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.round import RoundReport

@@ -25,18 +25,18 @@ from flwr.server.strategy import FedAvg, Strategy
 
 from flower_secure.averaging.mean import Mean
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.flower import envelope, legacy_api
-from flower_secure.flower.arrays import from_parameters, to_parameters
+from flower_secure.flower import envelope
 from flower_secure.flower.envelope import Keys
-from flower_secure.flower.strategy_calls import flower_asks_for_first_model, legacy_rounds
+from flower_secure.flower.records import from_parameters, to_parameters
+from flower_secure.flower.runtime import recorddict_compat as compat
+from flower_secure.flower.strategy_calls import flower_asks_for_first_model, grid_of, legacy_rounds
 from flower_secure.protocol.link import NO_MOD
 from flower_secure.strategies.checking import Progress, naming_absences, without
-from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
-from flower_secure.strategies.core import StrategyCore, widen
+from flower_secure.strategies.core import StrategyCore, UsesPaillier, UsesSecretSharing, widen
+from flower_secure.strategies.courier import limit_exchanges
 from flower_secure.strategies.driver import Assignment, Driver
 from flower_secure.strategies.trial import Returned
-from flower_secure.strategies.waiting import limit_exchanges
-from flower_secure.strategies.wrappable import layers
+from flower_secure.strategies.wrapped import layers
 from flower_secure.sums.messages import TRAIN, parts_of
 
 __all__ = ["PaillierStrategy", "SecretShareStrategy", "SecureStrategy"]
@@ -87,7 +87,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_fit(server_round, parameters, client_manager)
-        tasks = [legacy_api.fitins_to_recorddict(task, keep_input=True) for _, task in plain]
+        tasks = [compat.fitins_to_recorddict(task, keep_input=True) for _, task in plain]
         return self._protect(server_round, TRAIN, plain, tasks)
 
     def configure_evaluate(
@@ -97,7 +97,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         if not self._is_due(server_round):
             return []
         plain = self.strategy.configure_evaluate(server_round, parameters, client_manager)
-        tasks = [legacy_api.evaluateins_to_recorddict(task, keep_input=True) for _, task in plain]
+        tasks = [compat.evaluateins_to_recorddict(task, keep_input=True) for _, task in plain]
         return self._protect(server_round, "evaluate", plain, tasks)
 
     def aggregate_fit(
@@ -158,7 +158,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
         client_manager.sample(1)  # Waits for the first site.
         failure = None
         for proxy in list(client_manager.all().values()):
-            limit_exchanges(legacy_api.grid_of(proxy), self._timeout)
+            limit_exchanges(grid_of(proxy), self._timeout)
             try:
                 result = proxy.get_parameters(GetParametersIns({}), timeout=None, group_id=0)
             except ValueError as error:
@@ -184,7 +184,7 @@ class SecureStrategy(StrategyCore[Strategy], Strategy):
     ) -> list[tuple[ClientProxy, Instruction]]:
         if not plain:
             return []
-        grid, parameters = legacy_api.grid_of(plain[0][0]), plain[0][1].parameters
+        grid, parameters = grid_of(plain[0][0]), plain[0][1].parameters
         if any(task.parameters != parameters for _, task in plain):
             raise MismatchError("a secure sum needs the same model at every site")
         limit_exchanges(grid, self._timeout)

@@ -13,23 +13,23 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from flower_secure.averaging.mean import Mean
 from flower_secure.errors import MismatchError
 from flower_secure.flower import envelope
-from flower_secure.flower.arrays import to_array, to_model, to_record
 from flower_secure.flower.envelope import Keys
-from flower_secure.flower.error_codes import ErrorCode
-from flower_secure.flower.replies import MeanRecords, further_records
+from flower_secure.flower.records import MeanRecords, further_records, to_array, to_model, to_record
+from flower_secure.flower.runtime import ErrorCode
 from flower_secure.flower.strategy_calls import with_hooks
 from flower_secure.protocol.link import Steps
 from flower_secure.strategies.checking import Progress, naming_absences, without
-from flower_secure.strategies.constructors import UsesPaillier, UsesSecretSharing
 from flower_secure.strategies.core import (
     StrategyCore,
+    UsesPaillier,
+    UsesSecretSharing,
     checked_timeout,
     widen,
 )
+from flower_secure.strategies.courier import limit_exchanges, limit_sampling
 from flower_secure.strategies.driver import Assignment, Driver, read_replies
 from flower_secure.strategies.trial import Returned
-from flower_secure.strategies.waiting import limit_exchanges, limit_sampling
-from flower_secure.strategies.wrappable import layers
+from flower_secure.strategies.wrapped import layers
 from flower_secure.sums.bounded import coordinator as bounded
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Inquiry, Sum
 from flower_secure.sums.coordinator import Call

@@ -4,11 +4,19 @@ It is tried on made-up replies that differ, as it would get them without a secur
 one reply that a secure sum makes of those.
 """
 
+import builtins
+import json
 import math
+import os
 import random
+import signal
+import sys
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from multiprocessing import Pipe
 from numbers import Real
 from typing import Any
 
@@ -17,9 +25,7 @@ import numpy as np
 from flower_secure.averaging.mean import Mean
 from flower_secure.encoding.fixed_point import largest_change
 from flower_secure.encoding.model import Model, Tensor
-from flower_secure.strategies.isolation import run_isolated
-from flower_secure.strategies.strategy_state import StrategyState, numbers_of
-from flower_secure.strategies.wrappable import is_flowers, layers
+from flower_secure.strategies.wrapped import StrategyState, is_flowers, layers, numbers_of
 
 _WEIGHT_FACTORS = (1, 7, 3, 12, 2)
 _METRIC_FACTORS = (0.63, 1.07, 1.31, 0.79, 0.41)
@@ -33,6 +39,10 @@ _SHARES = {"model": 1e-2, "state": 1e-2, "metrics": 1e-5}
 
 Returned = tuple[Model | None, Mapping[str, Any]]
 Figures = dict[str, dict[str, Any]]
+
+_MOST_TRIAL_SECONDS = 15
+_FORBIDDEN_EVENTS = ("os.", "shutil.", "socket.", "sqlite3.", "subprocess.")
+_HARMLESS_EVENTS = ("os.listdir", "os.scandir", "os.putenv")
 
 
 @dataclass(frozen=True)
@@ -227,3 +237,61 @@ def _record_flowers_results(strategy: object, hook: str) -> list[Any]:
 
     setattr(kind, hook, recording)
     return results
+
+
+def run_isolated(function: Callable[[], Any]) -> Any:
+    """Run a function in a forked process, where it leaves no trace. That is no sandbox.
+
+    What it changes in memory ends with that process. It can open no file and no connection, and
+    those that were open lead nowhere. Return its result through JSON, or None if it fails.
+    """
+    if not hasattr(os, "fork"):
+        return None
+    reader, writer = Pipe(duplex=False)
+    with reader, writer, suppress(OSError, EOFError):
+        with warnings.catch_warnings():
+            # A lock that another thread held can stall the child, which the time limit ends.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            child = os.fork()
+        if child == 0:
+            try:
+                _cut_off(writer.fileno())
+                writer.send_bytes(json.dumps(function()).encode())
+            finally:
+                os._exit(0)
+        try:
+            writer.close()
+            return json.loads(reader.recv_bytes()) if reader.poll(_MOST_TRIAL_SECONDS) else None
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return None
+
+
+def _cut_off(kept: int) -> None:
+    import resource
+
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {kept, nowhere}:
+        os.dup2(nowhere, descriptor)
+    # This limit also stops compiled code, such as torch.save, which no audit hook sees.
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, usual[1]))
+    plain_import = builtins.__import__
+
+    def import_with_files(*arguments: Any, **named: Any) -> Any:
+        before = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+        try:
+            return plain_import(*arguments, **named)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+    builtins.__import__ = import_with_files
+    sys.addaudithook(_refuse_acts)
+
+
+def _refuse_acts(event: str, arguments: tuple[Any, ...]) -> None:
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if writes or (event.startswith(_FORBIDDEN_EVENTS) and event not in _HARMLESS_EVENTS):
+        raise PermissionError(f"{event} is not allowed in a trial")

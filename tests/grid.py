@@ -21,7 +21,7 @@ from flwr.serverapp import ServerApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.clients import secure_mod
-from flower_secure.strategies.wrappable import layers
+from flower_secure.strategies.wrapped import layers
 
 RUN = 2**63 + 11
 

@@ -2,12 +2,19 @@
 
 import hashlib
 import json
+import logging
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
 
 from flower_secure.averaging.releasing import unseen_advice
-from flower_secure.errors import Refusal, SettingError
+from flower_secure.clients.head import PersonalHead
+from flower_secure.encoding.model import Model
+from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.privacy.account import Events, RunAccount
 from flower_secure.privacy.accounting import (
     SCHEDULES,
@@ -28,6 +35,8 @@ from flower_secure.sums.gate import Gate
 from flower_secure.sums.messages import EVALUATE, TRAIN
 from flower_secure.sums.release import Price
 
+_log = logging.getLogger("flwr.secure")
+
 # The count gets this many times the noise that would use up the budget. Training then needs
 # about 2% more noise.
 _COUNT_NOISE_FACTOR = 5.0
@@ -35,6 +44,11 @@ _COUNT_NOISE_FACTOR = 5.0
 _EVALUATION_SHARE = 0.4
 # After a restart, the remaining rounds make room for a second count by up to this much more noise.
 _MOST_MAKING_ROOM = 2.0
+
+UNKNOWN_EPSILON = 1e9
+"""Stands for no guarantee, since a metric must be finite."""
+
+_Steps = Counter[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -289,3 +303,63 @@ def _as_one(stored: list[str]) -> str:
     parts = [json.loads(progress) for progress in stored]
     parts[0]["spending"]["rounds"] = sum(part["spending"]["rounds"] for part in parts)
     return json.dumps(parts[0])
+
+
+@dataclass(frozen=True)
+class _HeadSpend:
+    """All rounds that were charged while a head was kept, and the unit that they protect."""
+
+    unit: Literal["row", "patient"]
+    events: tuple[GaussianEvent, ...] = ()
+
+
+_HEAD_JSON = TypeAdapter(_HeadSpend)
+
+
+class HeadAccount:
+    """The privacy spent on a personal head, which every later update steered by it reveals."""
+
+    def __init__(self, head: PersonalHead, by_patient: bool) -> None:
+        self._head = head
+        fresh = _HeadSpend("patient" if by_patient else "row")
+        self._spend: _HeadSpend | None = None
+        if (text := head.spend()) is not None:
+            try:
+                kept = _HEAD_JSON.validate_json(text) if text else fresh
+            except ValueError:
+                raise FileError("the personal head's record of its spend is damaged") from None
+            # An ε for one unit says nothing about the other.
+            self._spend = kept if kept.unit == fresh.unit else None
+
+    def add_round(self, latest: Iterable[GaussianEvent], run: Iterable[GaussianEvent]) -> None:
+        """Add a round's events. A head that was begun in mid-run owes all of the run so far."""
+        if self._spend is not None:
+            steps = _steps([*self._spend.events, *latest]) | _steps(run)
+            events = tuple(GaussianEvent(*kind, count) for kind, count in steps.items())
+            self._spend = _HeadSpend(self._spend.unit, events)
+
+    def store(self, state: Model) -> None:
+        """Store the personal layers together with the record."""
+        spend = self._spend
+        self._head.store(state, None if spend is None else _HEAD_JSON.dump_json(spend).decode())
+
+    def epsilon(self, delta: float, planned: float) -> float:
+        """Give the ε of all rounds behind the head, and warn if it is above the run's own."""
+        spend = self._spend
+        epsilon = UNKNOWN_EPSILON if spend is None else spent_epsilon(spend.events, delta)
+        if epsilon > planned:
+            _log.warning(
+                "The kept personal head brings %s from earlier runs, so dp-epsilon is %.3g, not "
+                "the run's own %.3g. A new head starts from nothing.",
+                "an unknown spend" if spend is None else "a spend",
+                epsilon,
+                planned,
+            )
+        return epsilon
+
+
+def _steps(events: Iterable[GaussianEvent]) -> _Steps:
+    steps: _Steps = Counter()
+    for event in events:
+        steps[float(event.noise_multiplier), float(event.sample_rate)] += event.steps
+    return steps

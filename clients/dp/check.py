@@ -1,28 +1,38 @@
-"""A trial on made-up rows, which shows whether clipping really bounds this model and loss.
+"""Whether clipping really bounds this model and loss: its layers, and a trial on made-up rows.
 
 The model sees only the shape and type of the site's rows, so its errors hold no patient's data.
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
 
-from flower_secure.clients.dp.calling import call, map_inputs, tensors_in
-from flower_secure.clients.dp.clipping import Clipper, LoopClipper
+from flower_secure.clients.dp.clipping import Clipper, LoopClipper, Slots
 from flower_secure.clients.dp.device import full_precision
-from flower_secure.clients.dp.layers import refuse_layer
+from flower_secure.clients.dp.gradients import has_opacus
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.model import (
+    call,
+    frozen_layers,
+    main_output,
+    map_inputs,
+    tensors_in,
+    trainable,
+    training_copy,
+)
 from flower_secure.clients.dp.reading import takes_indices
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.clients.dp.screen import Screen
-from flower_secure.clients.dp.slots import Slots
-from flower_secure.clients.dp.tracing import CPU, made_up_rows, same_randomness, trace
-from flower_secure.clients.dp.trained import trainable, training_copy
-from flower_secure.errors import FlowerSecureError, Refusal
+from flower_secure.errors import FlowerSecureError, Refusal, SettingError
 
 # Odd and prime, so that no other axis is likely to pass for the rows.
 _ROWS = 7
@@ -30,6 +40,15 @@ _ROWS = 7
 _MOST_OUTPUT_VALUES, _MOST_HELD_VALUES = 1 << 26, 1 << 25
 # Slots fill more evenly in a larger piece.
 _MOST_ROWS_IN_SLOTS = 8192
+
+_REPLACEMENTS: dict[type[nn.Module], str] = {
+    nn.LSTM: "DPLSTM",
+    nn.GRU: "DPGRU",
+    nn.RNN: "DPRNN",
+    nn.MultiheadAttention: "DPMultiheadAttention",
+}
+
+CPU = torch.device("cpu")
 
 
 def checked_clipper(
@@ -273,3 +292,115 @@ def _others_moved(before: Tensor, after: Tensor, tolerance: float) -> bool:
 def _errors(clipper: Clipper, difference: Tensor) -> Tensor:
     parts = difference.split_with_sizes([p.numel() for p in clipper.parameters.values()])
     return torch.stack([part.norm() for part in parts])
+
+
+def check_layers(model: nn.Module) -> None:
+    """Refuse a model for what can be seen without running it."""
+    if not isinstance(model, nn.Module):
+        raise SettingError("model", type(model).__name__, "a torch.nn.Module")
+    frozen = frozen_layers(model)
+    for name, layer in model.named_modules():
+        if has_opacus(layer):
+            raise Refusal(
+                "unsafe-model",
+                "Opacus is already attached to the model: pass the plain model, "
+                "without make_private, or call to_standard_module()",
+            )
+        # Opacus's validator looks at trainable layers only, and passes affine=False.
+        if isinstance(layer, _BatchNorm) and not (name in frozen and layer.track_running_stats):
+            fix = "freeze a pretrained one by requires_grad_(False), or else use LayerNorm"
+            refuse_layer(model, name, f"mixes rows: {fix}, or GroupNorm with one group")
+        for kind, replacement in _REPLACEMENTS.items():
+            if isinstance(layer, kind) and any(p.requires_grad for p in layer.parameters()):
+                refuse_layer(
+                    model, name, f"has no per-row gradients: use opacus.layers.{replacement}"
+                )
+    types = {p.dtype for p in model.parameters() if p.requires_grad}
+    # Half precision rounds a sum by more than the clipping bound allows for.
+    if types not in ({torch.float32}, {torch.float64}):
+        raise SettingError(
+            "the model's trainable types",
+            sorted(map(str, types)),
+            "float32 or float64. Frozen weights may be of half precision",
+        )
+
+
+def refuse_layer(model: nn.Module, name: str, reason: str) -> NoReturn:
+    """Raise a refusal that names a layer of the model."""
+    kind = type(model.get_submodule(name)).__name__
+    subject = f"layer '{name}' ({kind})" if name else f"the model ({kind})"
+    raise Refusal("unsafe-model", f"{subject} {reason}")
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """The model's output, and each layer's in the order in which they finish. The model is "".
+
+    `products` is about how many multiplications its linear and convolutional layers made.
+    `has_drawn` tells whether it drew a random number, and `has_written` if it changed its input.
+    """
+
+    output: Any
+    layers: dict[str, Tensor]
+    products: int
+    has_drawn: bool
+    has_written: bool
+
+
+@contextmanager
+def same_randomness(seed: int = 0) -> Iterator[None]:
+    """Seed torch for the block."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def made_up_rows(like: Batch, count: int) -> Batch:
+    """Make rows with values in [0, 2): as indices, masks or labels, 0 and 1 are always valid."""
+
+    def make(real: Tensor) -> Tensor:
+        values = 2 * torch.rand(count, *real.shape[1:])
+        if real.is_floating_point():
+            return values.to(real.dtype)
+        if real.ndim > 1 and real.shape[-1] > 1:
+            values[..., 0] = 1  # A mask that hides every position would give NaN.
+        return values.floor().to(real.dtype)
+
+    features = map_inputs(make, like.features)
+    labels = torch.randint(2, (count, *like.labels.shape[1:])).to(like.labels.dtype)
+    return Batch(features, labels, torch.ones(count, dtype=torch.long))
+
+
+def trace(model: nn.Module, batch: Batch, seed: int = 0) -> Trace:
+    """Run a model on the CPU."""
+    layers: dict[str, Tensor] = {}
+    products: list[int] = []
+
+    def record(name: str, layer: nn.Module, _inputs: object, output: object) -> None:
+        first = tensors_in(output)[:1]
+        if first and first[0].shape[:1] == (batch.count,):
+            layers[name] = first[0].clone()
+            if isinstance(layer, nn.Linear | _ConvNd):
+                products.append(first[0].numel() * layer.weight.shape[1:].numel())
+
+    def check_groups(name: str, layer: nn.GroupNorm, inputs: tuple[Tensor, ...]) -> None:
+        if inputs[0][0].numel() == layer.num_groups:
+            refuse_layer(
+                model, name, "has one value in a group, so its output is constant: use LayerNorm"
+            )
+
+    with ExitStack() as hooks, same_randomness(seed):
+        for name, layer in model.named_modules():
+            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+            if isinstance(layer, nn.GroupNorm):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(check_groups, name)))
+        before, inputs = torch.get_rng_state(), batch.inputs_on(CPU, copy=True)
+        versions = [each._version for each in tensors_in(inputs)]
+        output = call(model, inputs)
+        has_written = versions != [each._version for each in tensors_in(inputs)]
+        has_drawn = not torch.equal(before, torch.get_rng_state())
+    layers[""] = main_output(output, or_any=True)
+    if layers[""].shape[:1] != (batch.count,):
+        fix = ": use squeeze(-1), not squeeze()" * (batch.count == 1)
+        refuse_layer(model, "", f"must return a tensor with the rows first{fix}")
+    return Trace(output, layers, sum(products), has_drawn, has_written)

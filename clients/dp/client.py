@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from flower_secure.averaging.releasing import planned_rounds, release_round
-from flower_secure.clients.dp.budget import Budget, BudgetSettings
-from flower_secure.clients.dp.calling import tensors_in
-from flower_secure.clients.dp.check import checked_clipper
+from flower_secure.clients.dp.budget import Budget, BudgetSettings, HeadAccount
+from flower_secure.clients.dp.check import check_layers, checked_clipper
 from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
 from flower_secure.clients.dp.descent import (
     Descent,
@@ -22,23 +21,21 @@ from flower_secure.clients.dp.descent import (
     MakesScheduler,
     OptimizerDescent,
 )
-from flower_secure.clients.dp.device import choose_device, withheld_errors
+from flower_secure.clients.dp.device import choose_device, fresh_generators, withheld_errors
 from flower_secure.clients.dp.evaluation import Scorer
-from flower_secure.clients.dp.head_spend import HeadAccount
-from flower_secure.clients.dp.layers import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
-from flower_secure.clients.dp.randomness import fresh_generators
+from flower_secure.clients.dp.model import Weights, tensors_in, trainable
 from flower_secure.clients.dp.reading import Features, read_table
 from flower_secure.clients.dp.rows import Rows
-from flower_secure.clients.dp.shared_noise import (
+from flower_secure.clients.dp.step import (
     Placing,
+    Pool,
+    RoundLimit,
     require_no_terms,
     require_same_order,
     require_terms,
+    train_round,
 )
-from flower_secure.clients.dp.step import Pool, RoundLimit, train_round
-from flower_secure.clients.dp.trained import trainable
-from flower_secure.clients.dp.weights import Weights
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.account import Events, RunAccount

@@ -7,25 +7,25 @@ either the same for a unit in any company, or is done in float64 with nothing le
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from flower_secure.clients.dp.calling import call
-from flower_secure.clients.dp.device import full_precision
+from flower_secure.clients.dp.device import FullDropout, full_precision
 from flower_secure.clients.dp.gradients import Gradients, Watcher
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.randomness import FullDropout
+from flower_secure.clients.dp.model import call, map_inputs, trainable, training_copy
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.clients.dp.screen import Screen
-from flower_secure.clients.dp.slots import Slots
-from flower_secure.clients.dp.trained import trainable, training_copy
+from flower_secure.crypto.stream import Stream
 
 # A batch goes through the model in pieces, so that memory does not grow with the table.
 MOST_ROWS = 1024
@@ -230,3 +230,80 @@ def _means(by_row: Gradients, rows: Tensor, sizes: Tensor) -> Gradients:
             by_unit.to(torch.float64, memory_format=torch.contiguous_format).flatten(1),
         )
     return means
+
+
+@dataclass(frozen=True, repr=False)
+class Slots:
+    """Passes of one fixed shape, in which each row has a random place of its own: its slot.
+
+    Torch rounds a row by the shape of its batch and by its place there, and a coordinator can
+    choose weights under which that rounding decides the gradient. In a plain batch one patient's
+    absence moves the rows behind them, and so changes all their gradients. Here every pass has
+    `width` rows, and a row's slot is drawn without regard to any other row. So the others'
+    gradients have the same joint distribution with and without that patient. A shuffle would not
+    do: its places depend on how many rows there are. Rows that draw the same slot take turns, and
+    the made-up `filler` takes the empty slots. Neither it nor `width` may depend on a patient.
+
+    This assumes that the model computes a row from that row and its place alone, and does not
+    choose its arithmetic by the values of other rows.
+    """
+
+    width: int
+    filler: Batch
+
+    def draw(self, batch: Batch) -> Tensor:
+        """Draw a secret slot for each row, independently."""
+        words = Stream().words(batch.count, np.uint32)
+        return torch.from_numpy((words % self.width).astype(np.int64))
+
+    def empty_pass(self) -> Batch:
+        """Give a pass that has no patient in it."""
+        ones = torch.ones(self.width, dtype=torch.long)
+        return self.filler.take(torch.zeros_like(ones), ones)
+
+    def run(
+        self, row_gradients: Callable[[Batch], Gradients], batch: Batch, slots: Tensor
+    ) -> tuple[Gradients, Tensor]:
+        """Give the rows' gradients in the order of their passes, and each row's place there."""
+        count, ones = batch.count, torch.ones(self.width, dtype=torch.long)
+        features = map_inputs(_joined, batch.features, self.filler.features)
+        source = Batch(features, _joined(batch.labels, self.filler.labels), ones)
+        layout = _layout(slots.numpy(), self.width)
+        found = []
+        for rows in layout:
+            taken = torch.from_numpy(np.flatnonzero(rows < count))
+            # Each pass gets tensors of its own, since kernels also round by their alignment.
+            gradients = row_gradients(source.take(torch.from_numpy(rows), ones))
+            take = cache(lambda each, at=taken: each.index_select(0, at.to(each.device)))
+            found.append({p: tuple(map(take, factors)) for p, factors in gradients.items()})
+        places = np.empty(count, np.int64)
+        places[layout[layout < count]] = np.arange(count)
+        return _stacked(found), torch.from_numpy(places)
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
+
+
+def _layout(slots: np.ndarray, width: int) -> np.ndarray:
+    """Give the row in each slot of each pass. The filler's number follows the last row's."""
+    order = np.argsort(slots.astype(np.min_scalar_type(width)), kind="stable")
+    loads = np.bincount(slots, minlength=width)
+    turns = np.arange(len(slots)) - np.repeat(loads.cumsum() - loads, loads)
+    layout = np.full((loads.max(), width), len(slots))
+    layout[turns, slots[order]] = order
+    return layout
+
+
+def _stacked(passes: list[Gradients]) -> Gradients:
+    """A layer that a pass skipped has a gradient of zero there."""
+    join, stacked = cache(_joined), Gradients()
+    for parameter, like in {p: factors for each in passes for p, factors in each.items()}.items():
+        factors = [each.get(parameter) or _zeros(like, each) for each in passes]
+        stacked[parameter] = tuple(join(*parts) for parts in zip(*factors, strict=True))
+    return stacked
+
+
+def _zeros(like: tuple[Tensor, ...], others: Gradients) -> tuple[Tensor, ...]:
+    rows = len(next(iter(others.values()))[0])
+    return tuple(each.new_zeros(rows, each.shape[1]) for each in like)

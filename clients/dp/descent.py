@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import LRScheduler
 
-from flower_secure.clients.dp.trained import as_array
+from flower_secure.clients.dp.model import as_array
 from flower_secure.errors import SettingError
-from flower_secure.flower.arrays import to_model, to_record
+from flower_secure.flower.records import to_model, to_record
 
 MakesOptimizer = Optimizer | Callable[[list[nn.Parameter]], Optimizer]
 MakesScheduler = LRScheduler | Callable[[Optimizer], LRScheduler]

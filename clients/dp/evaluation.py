@@ -10,13 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flower_secure.clients.dp.calling import call
 from flower_secure.clients.dp.clipping import MOST_ROWS
-from flower_secure.clients.dp.device import withheld_errors
+from flower_secure.clients.dp.device import FullDropout, withheld_errors
 from flower_secure.clients.dp.loss import RowLoss
-from flower_secure.clients.dp.randomness import FullDropout
+from flower_secure.clients.dp.model import call, light_copy
 from flower_secure.clients.dp.rows import Batch, Rows
-from flower_secure.clients.dp.trained import light_copy
 from flower_secure.errors import Refusal
 from flower_secure.sums.release import Floats, Sums
 

@@ -5,6 +5,7 @@ gradients as well. So the forward pass is only watched, and one call of autograd
 """
 
 import copy
+import logging
 from collections.abc import Iterator
 
 import torch
@@ -13,14 +14,15 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 
-from flower_secure.clients.dp.opacus_parts import (
-    DPGRU,
-    DPLSTM,
-    DPRNN,
-    GradSampleModule,
-    ft_compute_per_sample_gradient,
-    prepare_layer,
-)
+# Opacus gives the root logger a handler unless it has one, and Flower's lines then print twice.
+logging.root.addHandler(_placeholder := logging.NullHandler())
+try:
+    from opacus.grad_sample import GradSampleModule
+    from opacus.grad_sample.functorch import ft_compute_per_sample_gradient, prepare_layer
+    from opacus.grad_sample.gsm_base import AbstractGradSampleModule
+    from opacus.layers import DPGRU, DPLSTM, DPRNN
+finally:
+    logging.root.removeHandler(_placeholder)
 
 _FORMULAS = GradSampleModule.GRAD_SAMPLERS
 
@@ -28,6 +30,12 @@ _FORMULAS = GradSampleModule.GRAD_SAMPLERS
 # layer's weight it can be two, the output's gradient and the input, whose outer products those are.
 # The two give the norms and the sum at far less cost, which is known as ghost clipping.
 Gradients = dict[Tensor, tuple[Tensor, ...]]
+
+
+def has_opacus(layer: nn.Module) -> bool:
+    """Tell whether Opacus's own hooks are attached to a layer."""
+    has_hooks = hasattr(layer, "autograd_grad_sample_hooks")
+    return has_hooks or isinstance(layer, AbstractGradSampleModule)
 
 
 def multiplied(factors: tuple[Tensor, ...]) -> Tensor:

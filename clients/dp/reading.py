@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
-from flower_secure.clients.dp.calling import Inputs, map_inputs, tensors_in
+from flower_secure.clients.dp.model import Inputs, map_inputs, tensors_in
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.trust.audit.dataset import note_dataset

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flower_secure.clients.dp.calling import Inputs, map_inputs, tensors_in
+from flower_secure.clients.dp.model import Inputs, map_inputs, tensors_in
 from flower_secure.errors import Refusal
 from flower_secure.trust.audit.dataset import note_dataset
 

@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from flower_secure.clients.dp.calling import call
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.model import call
 from flower_secure.clients.dp.rows import NOT_FINITE, UNREADABLE, Batch, Rows
 from flower_secure.errors import Refusal
 

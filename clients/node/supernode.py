@@ -15,20 +15,18 @@ from pathlib import Path
 from typing import NoReturn
 
 from flower_secure.clients.clock import wait_until
-from flower_secure.clients.node.order import Order
 from flower_secure.clients.node.warm import WarmProcess
+from flower_secure.clients.node.worker import Order
 from flower_secure.errors import FileError, LinkError, SettingError
 from flower_secure.files import write_atomically
 from flower_secure.flower import envelope
-from flower_secure.flower.configs import parse_config
-from flower_secure.flower.error_codes import ErrorCode
 from flower_secure.flower.fleet import Fleet, connected
 from flower_secure.flower.node_task import Answer, NodeTask
-from flower_secure.flower.polling import LONGEST_SECONDS, Backoff
+from flower_secure.flower.runtime import LONGEST_SECONDS, Backoff, ErrorCode, parse_config
 from flower_secure.flower.uplink import Uplink
 from flower_secure.trust.approval import Config
 from flower_secure.trust.documents import read_bytes
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from flower_secure.trust.policy import NODE_CONFIG_KEY, Policy, load_policy
 
 _log = logging.getLogger("flwr.secure")
@@ -52,7 +50,7 @@ def run_supernode(address: str, authority: Path, key: Path, node_config: str) ->
             "review the app, and list the hash that `flower-secure bundle` prints"
         )
     uplink = Uplink.of(address, read_bytes(authority).decode(errors="replace"), key)
-    Node(policy, config, os.environb.get(VARIABLE.encode())).run(uplink)
+    Node(policy, config, os.environb.get(PASSPHRASE_VARIABLE.encode())).run(uplink)
 
 
 class Node:

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 
 from flower_secure.protocol.wire import Message
 from flower_secure.trust.documents import Fields
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 
 _PRELOADED = (
     "flower_secure.clients.node.worker",
@@ -72,7 +72,9 @@ class WarmProcess:
 
     def _start(self) -> None:
         self._socket, theirs = socket.socketpair()
-        environment = {name: value for name, value in os.environ.items() if name != VARIABLE}
+        environment = {
+            name: value for name, value in os.environ.items() if name != PASSPHRASE_VARIABLE
+        }
         with theirs:
             # -P keeps the working folder off the import path.
             self._process = subprocess.Popen(

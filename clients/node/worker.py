@@ -11,6 +11,7 @@ from typing import cast
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
+from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.clients import clock
 from flower_secure.clients.mod import declining, record_failure
@@ -21,12 +22,11 @@ from flower_secure.clients.mod_rules import (
     own_reply_seconds,
     read_rules,
 )
-from flower_secure.clients.node.bundle import Bundle
-from flower_secure.clients.node.order import Order
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope, fab
-from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.fab import Bundle
 from flower_secure.flower.node_task import NodeTask
+from flower_secure.flower.runtime import ErrorCode
 from flower_secure.protocol import wire
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.protocol.messages import Declined
@@ -34,12 +34,13 @@ from flower_secure.sums.messages import Contribution, HandedOver
 from flower_secure.trust.approval import (
     JOB_KEY,
     Approval,
+    Config,
     DataFile,
     data_changed,
     find_approval,
     reply_seconds,
 )
-from flower_secure.trust.passphrase import STRETCHED, VARIABLE
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE, STRETCHED, Stretched
 from flower_secure.trust.policy import Policy, load_policy
 
 _log = logging.getLogger("flwr.secure")
@@ -48,6 +49,26 @@ AFTERWARDS: ContextVar[list[Callable[[], None]]] = ContextVar("afterwards")
 """Work that no reply waits for. It is done only if the task is answered."""
 
 _OWNER = "flower-secure.owner"
+
+
+class Order(BaseModel):
+    """What a node tells a worker, besides the task.
+
+    `folder` is the task's own. `passphrase` is set unless the policy names a file for it.
+    With `failed_start`, a worker that was given the task at that `time.monotonic` has died, and
+    this one only records that.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, hide_input_in_errors=True, ser_json_bytes="hex", val_json_bytes="hex"
+    )
+
+    policy: Path
+    node_config: Config
+    folder: Path
+    failed_start: float | None = None
+    passphrase: bytes | None = Field(default=None, repr=False)
+    stretched: Stretched | None = Field(default=None, repr=False)
 
 
 @dataclass
@@ -65,7 +86,7 @@ def answer(written_order: bytes, written_task: bytes, send: Callable[[bytes], ob
     order, task = Order.model_validate_json(written_order), NodeTask.from_bytes(written_task)
     started = clock.now() if order.failed_start is None else order.failed_start
     if order.passphrase is not None:
-        os.environb[VARIABLE.encode()] = order.passphrase
+        os.environb[PASSPHRASE_VARIABLE.encode()] = order.passphrase
     STRETCHED.set(order.stretched)
     AFTERWARDS.set([])
     message, context = task.open(order.node_config)

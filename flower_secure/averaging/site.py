@@ -76,7 +76,7 @@ class AveragingWork(Work[Layout]):
             read = partial(_read_relayed, task)
             relayed, demands = relay.unwrap(member, request, label, read)
             if relayed:
-                update = _merge(update, list(relayed.values()), layout.totals)
+                update = merge_updates(update, list(relayed.values()), layout.totals)
             # Earlier work must not outlast the demands on it.
             pending.drop()
             owed.note(demands, besides_earlier=bool(layout.carries))
@@ -248,7 +248,7 @@ def _read_relayed(task: Task, content: bytes) -> Update:
     return update
 
 
-def _merge(own: Update, others: Sequence[Update], totals: Collection[str]) -> Update:
+def merge_updates(own: Update, others: Sequence[Update], totals: Collection[str]) -> Update:
     """Return the one update that adds to a sum what all of these would."""
     updates = [own, *others]
     weight = sum(update.weight for update in updates)

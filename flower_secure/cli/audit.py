@@ -29,10 +29,8 @@ def verify(
 ) -> None:
     """Check that logs are unchanged, and agree with each other. Each option can be repeated."""
     from flower_secure.files import require_distinct
-    from flower_secure.trust.audit.comparing import compare
-    from flower_secure.trust.audit.public_files import PublicFiles
-    from flower_secure.trust.audit.reading import read_log
-    from flower_secure.trust.audit.transcripts import check_transcript
+    from flower_secure.trust.audit.checking import check_transcript, compare
+    from flower_secure.trust.audit.reading import PublicFiles, read_log
 
     # A log that agrees with its own copy shows nothing. A repeated name is read once.
     require_distinct(files := list(dict.fromkeys(files)))

@@ -77,7 +77,7 @@ def remove(
 def renew(folder: Folder, passphrase_file: PassphraseFile = None) -> None:
     """Give the SuperLink a new certificate. The hospitals need do nothing."""
     from flower_secure.consortium import founding
-    from flower_secure.trust.passphrase import find_passphrase
+    from flower_secure.trust.identity import find_passphrase
 
     own = _open(folder)
     end = founding.renew(
@@ -122,7 +122,7 @@ def run(
     from flower_secure.consortium.jobs.bundle import BundleJob
     from flower_secure.consortium.jobs.reading import read_job
     from flower_secure.consortium.running import run_job
-    from flower_secure.flower.configs import parse_config
+    from flower_secure.flower.runtime import parse_config
     from flower_secure.trust.identity import unlock_identity
 
     own = _open(folder)

@@ -28,8 +28,7 @@ Token = Annotated[str | None, Option(metavar="LABEL", help="That token's label."
 
 def locker(file: Path | None, module: Path | None, token: str | None) -> "Locker":
     """Return what locks new keys. It asks for the passphrase once, when it is first used."""
-    from flower_secure.trust.passphrase import MEMORY_KIB, PassphraseLock, find_passphrase
-    from flower_secure.trust.token import TokenLock
+    from flower_secure.trust.identity import MEMORY_KIB, PassphraseLock, TokenLock, find_passphrase
 
     if (module is None) != (token is None):
         raise SettingError("token", token, "given together with --pkcs11-module")

@@ -20,7 +20,7 @@ from flower_secure.trust import documents
 from flower_secure.trust.approval import (
     Approval,
     DataFile,
-    Terms,
+    JobTerms,
     all_approvals,
     approval_file,
     changing_approvals,
@@ -99,7 +99,7 @@ class Review:
                 )
             documents.replace({approval_file(self._approvals, terms.job): approval})
 
-    def _require_allowed(self, terms: Terms) -> None:
+    def _require_allowed(self, terms: JobTerms) -> None:
         policy, rules = self._policy, self._policy.dp
         assert rules is not None
         if self._job.needs_ceremony:
@@ -142,7 +142,7 @@ class Review:
                 "each patient has one row, give --one-row-per-patient instead."
             )
 
-    def _cost(self, terms: Terms) -> Iterator[str]:
+    def _cost(self, terms: JobTerms) -> Iterator[str]:
         ledger = self._ledger
         before = spent_epsilon(self._spent, ledger.delta)
         after = spent_epsilon([*self._spent, *_as_events(terms)], ledger.delta)
@@ -166,14 +166,14 @@ class Review:
             f"{after:.3f}, which leaves {ledger.cap - after:.3f} of its cap of {ledger.cap:g}."
         )
 
-    def _describe_padding(self, terms: Terms) -> Iterator[str]:
+    def _describe_padding(self, terms: JobTerms) -> Iterator[str]:
         source = "" if self._policy.reply_seconds is None else ", as the policy says"
         if seconds := reply_seconds(self._policy, terms, self._seconds):
             yield f"Each reply that reads the rows is padded to {seconds:g} s{source}."
         elif terms.epsilon is not None:
             yield f"Replies are not padded{source}, so their time can show what ε hides."
 
-    def _exact_warnings(self, terms: Terms) -> Iterator[str]:
+    def _exact_warnings(self, terms: JobTerms) -> Iterator[str]:
         yield "It costs no ε, because ε does not cover it. The ledger will list it as exact."
         earlier = [
             (f"was answered on {figure.first[:10]}", figure.names)
@@ -202,7 +202,7 @@ def withdraw(policy: Policy, start: str) -> Approval:
     return found[0]
 
 
-def _as_events(terms: Terms) -> list[GaussianEvent]:
+def _as_events(terms: JobTerms) -> list[GaussianEvent]:
     """Stand in for a job by the one noised sum that has its ε. For a study that is exact."""
     if terms.epsilon is None:
         return []

@@ -11,11 +11,9 @@ from typing import Self
 
 from flower_secure.errors import FileError
 from flower_secure.files import make_folder, naming_failure
-from flower_secure.trust.access import Access
 from flower_secure.trust.documents import read
-from flower_secure.trust.invitation import Invitation
 from flower_secure.trust.keyring import Keyring
-from flower_secure.trust.roster import Roster
+from flower_secure.trust.roster import Access, Invitation, Roster
 
 # A status command holds a lock for a moment, to find out whether it is free.
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 5, 0.05

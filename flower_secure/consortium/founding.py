@@ -10,11 +10,17 @@ from flower_secure.crypto import channel
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import write_atomically
 from flower_secure.trust import certificates, documents
-from flower_secure.trust.access import Access, require_reachable, split_address
 from flower_secure.trust.documents import read
-from flower_secure.trust.identity import Locker
-from flower_secure.trust.invitation import AuthorityKey, Invitation, SiteCard
-from flower_secure.trust.roster import Card, Roster
+from flower_secure.trust.identity import AuthorityKey, Locker
+from flower_secure.trust.roster import (
+    Access,
+    Card,
+    Invitation,
+    Roster,
+    SiteCard,
+    require_reachable,
+    split_address,
+)
 
 COORDINATOR = "coordinator"
 AUTHORITY_CONTEXT = channel.label("authority/lock")

@@ -12,12 +12,11 @@ from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
 from flower_secure.trust import certificates, documents
 from flower_secure.trust.approval import changing_approvals
-from flower_secure.trust.audit.site_log import SiteLog
+from flower_secure.trust.audit.writing import SiteLog
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import Locker, new_identity
-from flower_secure.trust.invitation import Invitation, SiteCard
 from flower_secure.trust.journal import start_journal
-from flower_secure.trust.roster import Roster, require_name
+from flower_secure.trust.roster import Invitation, Roster, SiteCard, require_name
 
 
 def join(

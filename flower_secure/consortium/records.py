@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from flower_secure.trust import documents
-from flower_secure.trust.approval import Terms
+from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.documents import Document, Hex32, read
 
 
@@ -37,7 +37,7 @@ def all_records(folder: Path) -> list[JobRecord]:
     return sorted(found, key=lambda record: record.started)
 
 
-def begin(folder: Path, terms: Terms, roster: str, *, anew: bool) -> JobRecord:
+def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecord:
     """Take up a job's latest execution if that is unfinished, or else record a new one."""
     earlier = [r for r in all_records(folder) if (r.job, r.roster) == (terms.job, roster)]
     if earlier and earlier[-1].finished is None and not anew:

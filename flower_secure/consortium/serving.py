@@ -17,9 +17,9 @@ from flower_secure.consortium.status import certificate_problems
 from flower_secure.errors import FileError, LinkError, SettingError
 from flower_secure.files import write_atomically
 from flower_secure.flower.superlink import SuperLink
-from flower_secure.trust.access import split_address
 from flower_secure.trust.certificates import read_point
 from flower_secure.trust.documents import read_bytes
+from flower_secure.trust.roster import split_address
 
 _LOOPBACK = "127.0.0.1"
 _WATCH_SECONDS = 3

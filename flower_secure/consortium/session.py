@@ -14,7 +14,7 @@ from flower_secure.consortium.status import ask_own, site_problems
 from flower_secure.consortium.wording import explain_faults
 from flower_secure.errors import FileError, LinkError, MismatchError, RoundError
 from flower_secure.flower.own_run import OwnGrid, losing_the_link, own_run
-from flower_secure.flower.polling import Backoff
+from flower_secure.flower.runtime import Backoff
 from flower_secure.protocol.link import KEY_LOST, NO_REPLY, SLOW
 from flower_secure.strategies.courier import Courier
 from flower_secure.strategies.membership import Membership

@@ -12,8 +12,7 @@ from flower_secure.files import write_atomically
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.trust.approval import changing_approvals
 from flower_secure.trust.documents import read, read_bytes
-from flower_secure.trust.policy import Policy, load_policy
-from flower_secure.trust.policy_file import read_policy_file
+from flower_secure.trust.policy import Policy, load_policy, read_policy_file
 from flower_secure.trust.roster import Roster
 
 _SECRET_SHARING, _PAILLIER = ["secret-share"], ["packed", "lattice"]

@@ -13,14 +13,13 @@ from flower_secure.errors import FileError
 from flower_secure.flower.uplink import Uplink
 from flower_secure.trust.approval import all_approvals
 from flower_secure.trust.documents import read
-from flower_secure.trust.identity import unlock_identity
+from flower_secure.trust.identity import AskPassphrase, find_passphrase, unlock_identity
 from flower_secure.trust.journal import check_journal
-from flower_secure.trust.passphrase import Ask, find_passphrase
 from flower_secure.trust.policy import NODE_CONFIG_KEY, Policy
 from flower_secure.trust.roster import Roster
 
 
-def start(folder: SiteFolder, policy: Policy, ask: Ask) -> NoReturn:
+def start(folder: SiteFolder, policy: Policy, ask: AskPassphrase) -> NoReturn:
     """Run the node until it is stopped."""
     from flower_secure.clients.node.supernode import Node
     from flower_secure.consortium.snapshots import snapshot_earlier_approvals

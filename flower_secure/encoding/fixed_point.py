@@ -73,7 +73,7 @@ def _changes(tensor: Tensor, start: Tensor | None) -> Iterator[tuple[slice, NDAr
 
 
 def encode_scalars(scalars: Iterable[Fraction]) -> list[int]:
-    """Write weights and metrics to the nearest 2^-64, in numbers so wide that they need no range."""
+    """Write weights and metrics to the nearest 2^-64, in numbers too wide to need a range."""
     return [round(scalar * (1 << _SCALAR_FRACTION_BITS)) for scalar in scalars]
 
 

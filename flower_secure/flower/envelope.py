@@ -18,7 +18,7 @@ from flwr.common import Code, EvaluateRes, FitRes, Parameters, Scalar, Status
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.compat.common import recorddict_compat as compat
 
-from flower_secure.flower.arrays import describe
+from flower_secure.flower.records import describe_array
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
@@ -181,7 +181,7 @@ def instructions_digest(task: RecordDict, keys: Keys, message_type: str, group: 
     model = find_model(task, keys, message_type.partition(".")[0])
 
     def entry(name: str, value: object) -> object:
-        return describe(value, values=name != model) if isinstance(value, Array) else value
+        return describe_array(value, values=name != model) if isinstance(value, Array) else value
 
     records = [
         # The type counts: an app that looks for a ConfigRecord does not find a MetricRecord.

@@ -26,7 +26,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.run import Run
 
-from flower_secure.flower.task_identity import send_as
+from flower_secure.flower.runtime import send_as
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from flwr.server import LegacyContext, Server
+from flwr.server.client_proxy import ClientProxy
+from flwr.server.compat.grid_client_proxy import GridClientProxy
+from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+
+from flower_secure.errors import MismatchError
 
 
 def with_hooks(strategy: Strategy, name: str, hooks: Mapping[str, Callable[..., Any]]) -> Strategy:
@@ -50,3 +55,10 @@ def flower_asks_for_first_model() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def grid_of(proxy: ClientProxy) -> Grid:
+    """Return the grid that a legacy strategy's client is reached through."""
+    if not isinstance(proxy, GridClientProxy):
+        raise MismatchError("secure strategies run in a ServerApp, not under start_server")
+    return proxy.grid

@@ -305,20 +305,20 @@ def _count_round(
 
     rows = database.execute(f"SELECT * FROM patients WHERE dataset {among(spellings)}", spellings)
     before = {(name, tag): rounds for name, tag, rounds in rows}
-    after, tags = Counter(before), []
+    after, own_keys = Counter(before), []
     for patient in patients:
         own = folded(patient)
         places = [place(name, each) for name in spellings for each in dict.fromkeys([own, patient])]
-        tags.append(places[0])
+        own_keys.append(places[0])
         for other in places[1:]:
             after[places[0]] += after.pop(other, 0)
-    pool = [index for index, tag in enumerate(tags) if after[tag] < limit]
-    after.update({tags[index] for index in pool})
+    pool = [index for index, key in enumerate(own_keys) if after[key] < limit]
+    after.update({own_keys[index] for index in pool})
     database.executemany(
         "DELETE FROM patients WHERE dataset = ? AND tag = ?", before.keys() - after.keys()
     )
     database.executemany(
         "REPLACE INTO patients VALUES (?, ?, ?)",
-        sorted((*tag, rounds) for tag, rounds in after.items() if rounds != before.get(tag, 0)),
+        sorted((*key, rounds) for key, rounds in after.items() if rounds != before.get(key, 0)),
     )
     return pool

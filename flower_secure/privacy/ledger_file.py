@@ -185,14 +185,14 @@ def _verify(path: Path, database: sqlite3.Connection) -> int:
         if database.execute(f"PRAGMA quick_check({table})").fetchall() != [("ok",)]:
             raise damaged(path, "its pages are inconsistent")
     # SQLite checks its structure only: it would not notice a flipped bit in a number.
-    digest = _content_digest(database, version)
+    digest = content_digest(database, version)
     if database.execute("SELECT digest FROM seal").fetchall() != [(digest,)]:
         raise damaged(path, "its content does not match its digest")
     return int(version)
 
 
 def _seal(database: sqlite3.Connection) -> None:
-    digest = _content_digest(database, FORMAT)
+    digest = content_digest(database, FORMAT)
     database.execute("UPDATE seal SET digest = ?", [digest])
 
 
@@ -212,7 +212,7 @@ def migrate(database: sqlite3.Connection, *, exact_since: str | None) -> None:
     database.execute("INSERT INTO exact_since VALUES (?)", [exact_since])
 
 
-def _content_digest(database: sqlite3.Connection, version: int) -> bytes:
+def content_digest(database: sqlite3.Connection, version: int) -> bytes:
     """Hash the content of a ledger of the given format."""
     content = hashlib.sha256()
     for table, order in SEALED[version].items():

@@ -34,7 +34,7 @@ _SNAPSHOT, _LOCK = ".snapshot", ".lock"
 Config = dict[str, bool | int | float | str]
 
 
-class Terms(Fields):
+class JobTerms(Fields):
     """What a job may take from a site, and how the site runs it.
 
     Attributes
@@ -129,7 +129,7 @@ class Approval(Document):
 
     kind, mode = "approval", 0o600
 
-    terms: Terms
+    terms: JobTerms
     roster: Hex32
     data: DataFile
     snapshot: DataFile | None = None
@@ -203,7 +203,7 @@ def data_changed(file: DataFile) -> Refusal:
 
 
 def reply_seconds(
-    policy: "Policy", terms: Terms | None = None, foretold: float | None = None
+    policy: "Policy", terms: JobTerms | None = None, foretold: float | None = None
 ) -> float:
     """The time to which our node pads a job's replies. Only figures under ε need any."""
     if policy.reply_seconds is not None:

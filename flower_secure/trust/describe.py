@@ -4,12 +4,10 @@ from pathlib import Path
 
 from flower_secure.trust.ceremony import ShareFile
 from flower_secure.trust.documents import Document, read
-from flower_secure.trust.identity import IdentityFile
-from flower_secure.trust.invitation import Invitation, SiteCard
+from flower_secure.trust.identity import IdentityFile, TokenLock
 from flower_secure.trust.keyring import Keyring
 from flower_secure.trust.policy import Policy
-from flower_secure.trust.roster import Card, KeyFile, Roster
-from flower_secure.trust.token import TokenLock
+from flower_secure.trust.roster import Card, Invitation, KeyFile, Roster, SiteCard
 
 _KINDS: tuple[type[Document], ...] = (
     Card,

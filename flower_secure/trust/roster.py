@@ -1,24 +1,81 @@
-"""Who belongs to the consortium, and the public side of its Paillier key."""
+"""Who belongs to the consortium, how they reach its SuperLink, and its public Paillier key.
 
+A consortium is formed by two more files: the coordinator invites, and each site answers.
+"""
+
+import ipaddress
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import ThresholdKey
 from flower_secure.errors import FileError, SettingError
 from flower_secure.protocol.pinning import CeremonyKey, Consortium
-from flower_secure.trust.access import Access
 from flower_secure.trust.documents import Document, Fields, Hex32, read
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9][A-Za-z0-9.-]{0,252})):([0-9]{1,5})")
 
 # Names become parts of file names.
 _NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 Name = Annotated[str, StringConstraints(pattern=f"^{_NAME}$")]
 Number = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{1,1024}$")]
+
+
+def split_address(address: str, setting: str = "address") -> tuple[str, int]:
+    """Read HOST:PORT. An IPv6 host stands in brackets."""
+    found = _ADDRESS.fullmatch(address)
+    if found is None or not 0 < int(found[3]) < 2**16:
+        raise SettingError(setting, address, "HOST:PORT, such as studies.example.org:8443")
+    return found[1] or found[2], int(found[3])
+
+
+def require_reachable(address: str) -> str:
+    """Refuse an address that stands for every interface, at which no site can connect."""
+    host, _ = split_address(address)
+    if host == "0.0.0.0" or (":" in host and not _is_specific(host)):
+        raise SettingError("address", address, "the name or address that the hospitals connect to")
+    return address
+
+
+def _is_specific(host: str) -> bool:
+    try:
+        return not ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False
+
+
+def _certificate(text: str) -> str:
+    from flower_secure.trust.certificates import expiry
+
+    expiry(text.encode())
+    return text
+
+
+def _node_key(text: str) -> str:
+    from flower_secure.trust.certificates import read_point
+
+    if not re.fullmatch(r"0[23][0-9a-f]{96}", text):  # One spelling, so that no key is in twice.
+        raise ValueError("it is no compressed point")
+    read_point(text)
+    return text
+
+
+Address = Annotated[str, AfterValidator(require_reachable)]
+Certificate = Annotated[str, AfterValidator(_certificate)]
+NodeKey = Annotated[str, AfterValidator(_node_key)]
+
+
+class Access(Fields):
+    """The SuperLink's address, the certificate of its CA, and each member's node key by name."""
+
+    address: Address
+    authority: Certificate
+    node_keys: dict[str, NodeKey]
 
 
 class Card(Document):
@@ -202,3 +259,23 @@ def load_consortium(roster: Path, key: Path | None = None) -> Consortium:
     """Read the consortium's public files."""
     parties = read(roster, Roster)
     return consortium_of(parties, None if key is None else read_key(key, parties))
+
+
+class Invitation(Document):
+    """Where the SuperLink will be, its CA's certificate, and who signs the coordinator's log."""
+
+    kind = "invitation"
+
+    address: Address
+    authority: Certificate
+    coordinator: Card
+
+
+class SiteCard(Document):
+    """A site's public keys, and the fingerprint of the invitation that it answers."""
+
+    kind = "site-card"
+
+    card: Card
+    node_key: NodeKey
+    invitation: Hex32

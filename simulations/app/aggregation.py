@@ -11,7 +11,7 @@ from flower_secure.simulations.app.settings import SUM_NOISES, Settings
 from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_recipe import Steering
 from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy, SiteNoise
-from flower_secure.strategies.constructors import Options
+from flower_secure.strategies.core import Options
 
 ReportingStrategy = PaillierStrategy | SecretShareStrategy | PlainFedAvg
 

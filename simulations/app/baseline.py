@@ -9,10 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 
 from flower_secure.errors import RoundError
-from flower_secure.flower.arrays import to_model
+from flower_secure.flower.records import to_model
 from flower_secure.simulations.app.participation import FedAvgInTurns
 from flower_secure.simulations.models.table_recipe import Steering
-from flower_secure.strategies.auditing import Auditing
+from flower_secure.strategies.membership import Auditing
 from flower_secure.sums.round import RoundReport
 
 TRAIN_SECONDS = "train-seconds"

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.flower import envelope
-from flower_secure.flower.arrays import to_model, to_record
+from flower_secure.flower.records import to_model, to_record
 from flower_secure.protocol.sizing import Risks
 from flower_secure.simulations.models.table_recipe import Memory, Steering
 from flower_secure.sums.round import RoundReport

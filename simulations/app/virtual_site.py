@@ -10,7 +10,7 @@ from flwr.clientapp.typing import ClientAppCallable
 from flower_secure.clients import secure_mod
 from flower_secure.errors import FileError, FlowerSecureError, Refusal
 from flower_secure.flower import envelope
-from flower_secure.flower.error_codes import ErrorCode
+from flower_secure.flower.runtime import ErrorCode
 from flower_secure.simulations.app.baseline import TRAIN_SECONDS
 from flower_secure.simulations.app.ledgers import ledger_keys
 from flower_secure.simulations.app.settings import Settings, names_study

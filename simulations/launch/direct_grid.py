@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from flower_secure.flower.task_identity import send_as
+from flower_secure.flower.runtime import send_as
 
 _RUN, _COORDINATOR, _FIRST_SITE = 1, 1, 101
 

@@ -73,7 +73,7 @@ def _import_factory(name: str, features: int, outputs: int) -> Callable[[int, in
     """Try it on made-up rows, so that a fault shows at once and its text holds no patient."""
     import torch
 
-    from flower_secure.clients.dp.layers import check_layers
+    from flower_secure.clients.dp.check import check_layers
 
     try:
         factory: Callable[[int, int], nn.Module] = resolve_name(name)

@@ -9,8 +9,8 @@ from flwr.serverapp.strategy import FedAvg
 from flower_secure.clients import secure_mod
 from flower_secure.clients.mod_rules import RUNNING_BUNDLE, read_rules
 from flower_secure.errors import SettingError
-from flower_secure.flower.arrays import from_parameters, to_model
 from flower_secure.flower.envelope import Keys, instructions_digest
+from flower_secure.flower.records import from_parameters, to_model
 from tests.consortium_files import make_consortium
 from tests.grid import LocalGrid, first_model, message_app, record
 from tests.pinned_grid import grid_of, pinned_strategy

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from flower_secure.clients import clock
-from flower_secure.trust import passphrase
+from flower_secure.trust import identity
 from tests.clients.test_clock import Clock
 from tests.consortium.parties import Parties
 from tests.consortium_files import PASSPHRASE
@@ -13,8 +13,8 @@ from tests.consortium_files import PASSPHRASE
 
 @pytest.fixture(autouse=True)
 def _passphrase(monkeypatch):
-    monkeypatch.setitem(os.environ, passphrase.VARIABLE, PASSPHRASE)
-    monkeypatch.setattr(passphrase, "MEMORY_KIB", 32)
+    monkeypatch.setitem(os.environ, identity.PASSPHRASE_VARIABLE, PASSPHRASE)
+    monkeypatch.setattr(identity, "MEMORY_KIB", 32)
     logger = logging.getLogger("flwr")
     restore = partial(logger.setLevel, logger.level)
     yield

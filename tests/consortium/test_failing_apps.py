@@ -8,10 +8,9 @@ import pytest
 from flwr.app import Message, RecordDict
 
 from flower_secure.clients import clock
-from flower_secure.clients.node.bundle import Bundle
 from flower_secure.clients.node.supernode import Node
-from flower_secure.flower.error_codes import ErrorCode
-from flower_secure.flower.task_identity import send_as
+from flower_secure.flower.fab import Bundle
+from flower_secure.flower.runtime import ErrorCode, send_as
 from flower_secure.trust.policy import load_policy
 from tests.consortium.worker_grid import WorkerGrid, reply_in, task_of
 from tests.consortium_files import PASSPHRASE

@@ -19,8 +19,7 @@ from flower_secure.consortium.founding import AUTHORITY_CONTEXT
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.trust import certificates
 from flower_secure.trust.documents import read
-from flower_secure.trust.invitation import AuthorityKey
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE, AuthorityKey
 from tests.consortium.parties import NAMES
 from tests.consortium_files import PASSPHRASE
 from tests.deployment.federation import PATIENCE_SECONDS, Process
@@ -38,7 +37,7 @@ class Manual:
         self.folder, self._cleanup, self.services, self.fingerprint = folder, cleanup, {}, ""
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"
-        self.environment = os.environ | {VARIABLE: PASSPHRASE, "PYTHONUTF8": "1"}
+        self.environment = os.environ | {PASSPHRASE_VARIABLE: PASSPHRASE, "PYTHONUTF8": "1"}
         self.environment |= {"PYTHONUNBUFFERED": "1", "TMPDIR": str(folder)}
 
     def section(self, heading, name="north"):

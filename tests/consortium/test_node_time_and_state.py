@@ -9,9 +9,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flower_secure.analyses.study.study import Study
 from flower_secure.cli.consortium import TIMEOUT_SECONDS
 from flower_secure.clients.node import study_app
-from flower_secure.clients.node.bundle import Bundle
 from flower_secure.consortium.jobs.base import Checked
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.flower.fab import Bundle
 from flower_secure.protocol.member import Member
 from tests.consortium.parties import NAMES, ODDS, write_patients
 from tests.consortium.test_approvals import Coordinator

@@ -12,9 +12,9 @@ from flwr.supercore.run import Run
 
 from flower_secure.clients import clock
 from flower_secure.clients.node import worker
-from flower_secure.clients.node.order import Order
+from flower_secure.clients.node.worker import Order
 from flower_secure.flower.node_task import Answer, NodeTask
-from flower_secure.flower.task_identity import send_as
+from flower_secure.flower.runtime import send_as
 
 
 def task_of(message, bundle, state=b"", **claims):

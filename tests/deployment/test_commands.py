@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from flower_secure.clients.node.bundle import Bundle
+from flower_secure.flower.fab import Bundle
 from tests.consortium_files import make_consortium
 from tests.deployment.federation import PATIENCE_SECONDS
 from tests.deployment.marking_app import MarkingApp

@@ -13,10 +13,10 @@ from flwr.common.serde import recorddict_from_proto
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.supercore.constant import TaskType
 
-from flower_secure.clients.node.bundle import Bundle
 from flower_secure.clients.node.supernode import Node
-from flower_secure.flower.task_identity import send_as
-from flower_secure.trust.passphrase import VARIABLE
+from flower_secure.flower.fab import Bundle
+from flower_secure.flower.runtime import send_as
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from flower_secure.trust.policy import load_policy
 from tests.consortium.worker_grid import reply_in, task_of
 from tests.consortium_files import PASSPHRASE, make_consortium
@@ -48,7 +48,7 @@ class Site:
 @pytest.fixture(scope="module")
 def node(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(VARIABLE, PASSPHRASE)
+        patch.setenv(PASSPHRASE_VARIABLE, PASSPHRASE)
         site = Site(tmp_path_factory.mktemp("node"))
     yield site
     site.node.close()
@@ -155,7 +155,7 @@ def test_two_tasks_share_no_state_and_no_random_stream(node, other):
     assert [name for name in ones if ones[name] == others[name]] == []
     warm = psutil.Process(first["parent"])
     assert second["parent"] == warm.pid
-    assert VARIABLE not in warm.environ()
+    assert PASSPHRASE_VARIABLE not in warm.environ()
     assert not [file for file in warm.open_files() if str(node.files.folder) in file.path]
 
 

@@ -17,8 +17,8 @@ from flower_secure.tables.schema_file import load_schema
 from flower_secure.tables.snapshot import load_features, load_table
 from flower_secure.trust.approval import Approval
 from flower_secure.trust.documents import read
-from flower_secure.trust.invitation import AuthorityKey, Invitation, SiteCard
-from flower_secure.trust.roster import Roster
+from flower_secure.trust.identity import AuthorityKey
+from flower_secure.trust.roster import Invitation, Roster, SiteCard
 from tests.consortium.parties import write_patients
 from tests.consortium_files import PASSPHRASE
 

@@ -27,11 +27,9 @@ from flower_secure.simulations.tables import load_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.trust import documents, journal
 from flower_secure.trust.audit import chain
-from flower_secure.trust.audit.comparing import compare
+from flower_secure.trust.audit.checking import check_transcript, compare
 from flower_secure.trust.audit.dataset import fingerprint
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.audit.reading import read_log
-from flower_secure.trust.audit.transcripts import check_transcript
+from flower_secure.trust.audit.reading import PublicFiles, read_log
 from flower_secure.trust.ceremony import open_share
 from flower_secure.trust.identity import unlock_identity
 from flower_secure.trust.policy import load_policy

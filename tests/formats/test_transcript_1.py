@@ -9,15 +9,14 @@ import pytest
 from flower_secure.crypto import checksum
 from flower_secure.errors import AuditError, MismatchError, RoundError, WireError
 from flower_secure.protocol import messages, paillier_pinned, pinning, wire
-from flower_secure.trust.audit import replay_1, wire_1
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.audit.reading import read_log
-from flower_secure.trust.audit.transcripts import check_transcript
+from flower_secure.trust.audit import transcript_1
+from flower_secure.trust.audit.checking import check_transcript
+from flower_secure.trust.audit.reading import PublicFiles, read_log
 from flower_secure.trust.roster import load_consortium
 
 FOLDER = Path(__file__).with_name("1")
 FRAME = (FOLDER / "sum.transcript").read_bytes()
-STORED = wire_1.decode(FRAME, wire_1.StoredTranscript)
+STORED = transcript_1.decode(FRAME, transcript_1.StoredTranscript)
 CONSORTIUM = load_consortium(FOLDER / "roster.json", FOLDER / "key.json")
 FIRST, SECOND, THIRD = STORED.contributions
 
@@ -37,7 +36,12 @@ def changed(stored, **fields):
 
 @pytest.fixture
 def renamed():
-    kinds = (messages.Plan, paillier_pinned.Terms, paillier_pinned.Transcript, wire_1.StoredPlan)
+    kinds = (
+        messages.Plan,
+        paillier_pinned.Terms,
+        paillier_pinned.Transcript,
+        transcript_1.StoredPlan,
+    )
     names = {kind: kind.__name__ for kind in kinds}
     for kind in kinds:
         kind.__name__ = "Renamed"
@@ -111,12 +115,12 @@ def test_a_damaged_one_fails(tmp_path):
 )
 def test_the_rules_of_a_sum_are_checked(fields, reason):
     with pytest.raises((WireError, RoundError), match=reason):
-        replay_1.proven_digest(CONSORTIUM, changed(STORED, **fields))
+        transcript_1.proven_digest(CONSORTIUM, changed(STORED, **fields))
 
 
 def test_it_holds_only_for_its_own_key_and_full_members():
     other = replace(CONSORTIUM.key, key=replace(CONSORTIUM.key.key, threshold=3))
     with pytest.raises(WireError, match="not the consortium's"):
-        replay_1.proven_digest(replace(CONSORTIUM, key=other), STORED)
+        transcript_1.proven_digest(replace(CONSORTIUM, key=other), STORED)
     with pytest.raises(WireError, match="may only use a relay"):
-        replay_1.proven_digest(replace(CONSORTIUM, light={"west"}), STORED)
+        transcript_1.proven_digest(replace(CONSORTIUM, light={"west"}), STORED)

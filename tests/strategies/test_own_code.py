@@ -23,7 +23,7 @@ from scipy.stats import trim_mean
 
 from flower_secure.errors import MismatchError, RoundError
 from flower_secure.strategies import SecretShareStrategy, legacy
-from flower_secure.strategies.isolation import run_isolated
+from flower_secure.strategies.trial import run_isolated
 from tests.grid import (
     RUN,
     LocalGrid,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from flower_secure.flower import polling
+from flower_secure.flower import runtime
 from flower_secure.strategies import PaillierStrategy, SecretShareStrategy, courier
 from tests.grid import (
     LocalGrid,
@@ -36,7 +36,7 @@ class PolledGrid(LocalGrid):
             itertools.count(),
         )
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep, time=time.time)
-        for module in (courier, polling):
+        for module in (courier, runtime):
             monkeypatch.setattr(module, "time", clock)
 
     def _sleep(self, seconds):

@@ -15,9 +15,8 @@ from flower_secure.encoding.model import model_digest
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.strategies import PaillierStrategy, PatientNoise, SecretShareStrategy, legacy
 from flower_secure.trust.audit.chain import Chain
-from flower_secure.trust.audit.comparing import compare
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.audit.reading import read_log
+from flower_secure.trust.audit.checking import compare
+from flower_secure.trust.audit.reading import PublicFiles, read_log
 from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import (
     RUN,

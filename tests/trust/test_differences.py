@@ -8,10 +8,9 @@ from flwr.serverapp.strategy import FedAvg
 from flower_secure.clients.analyses import hand_over
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.sums.bounded.inquiry import Execution
-from flower_secure.trust.audit.comparing import compare
-from flower_secure.trust.audit.outline import are_close, outline
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.audit.reading import read_log
+from flower_secure.trust.audit.checking import compare
+from flower_secure.trust.audit.reading import PublicFiles, read_log
+from flower_secure.trust.audit.writing import are_close, outline
 from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import LocalGrid, first_model, message_app, record
 from tests.pinned_grid import grid_of, log_of, pinned_strategy

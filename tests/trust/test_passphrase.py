@@ -3,8 +3,8 @@ from contextvars import copy_context
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.trust import passphrase
-from flower_secure.trust.passphrase import STRETCHED, PassphraseLock
+from flower_secure.trust import identity
+from flower_secure.trust.identity import STRETCHED, PassphraseLock
 
 WORDS = "correct horse battery"
 
@@ -17,5 +17,5 @@ def test_a_stretched_key_spares_argon2_only_for_its_own_passphrase_and_lock(monk
     assert task.run(other.open, b"", WORDS) == b"two"
     with pytest.raises(FileError, match="the passphrase is wrong"):
         task.run(lock.open, b"", "another passphrase")
-    monkeypatch.delattr(passphrase, "Argon2id")
+    monkeypatch.delattr(identity, "Argon2id")
     assert task.run(lock.open, b"", WORDS) == b"one"

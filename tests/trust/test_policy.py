@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.trust.policy import load_policy
-from flower_secure.trust.policy_file import DPTable, PolicyFile, read_policy_file
+from flower_secure.trust.policy import DPTable, PolicyFile, load_policy, read_policy_file
 from flower_secure.trust.roster import load_consortium
 from tests.consortium_files import PASSPHRASE
 

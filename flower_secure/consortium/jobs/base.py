@@ -13,7 +13,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import load_schema, require_reviewed
 from flower_secure.tables.table import Table
-from flower_secure.trust.approval import Terms
+from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Checked:
 class Job(ABC):
     """Both sides build it from the same files and roster, and so get the same hash."""
 
-    terms: Terms
+    terms: JobTerms
     needs_ceremony = False
 
     @abstractmethod

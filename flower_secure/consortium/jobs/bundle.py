@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 from flwr.serverapp import ServerApp
 
-from flower_secure.clients.node.bundle import Bundle
 from flower_secure.consortium.jobs.base import Checked, Job, holds_against
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError
 from flower_secure.flower import fab
+from flower_secure.flower.fab import Bundle
 from flower_secure.privacy.sum_noise import Mode
 from flower_secure.setting_checks import require_choice
 from flower_secure.sums.rules import SiteRules
 from flower_secure.tables.database import as_csv, is_query
 from flower_secure.tables.formats import read_grid
-from flower_secure.trust.approval import Config, Terms
+from flower_secure.trust.approval import Config, JobTerms
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
@@ -30,7 +30,7 @@ class BundleJob(Job):
 
     def __init__(self, app: Path) -> None:
         self._bundle = Bundle.build(app)
-        self.terms = Terms(job=self._bundle.digest, title=app.resolve().name, epsilon=None)
+        self.terms = JobTerms(job=self._bundle.digest, title=app.resolve().name, epsilon=None)
         self._overrides: Config = {}
 
     def allow(self, epsilon: float, noise: Mode, node_config: Config, rules: SiteRules) -> None:
@@ -38,7 +38,7 @@ class BundleJob(Job):
         assert rules.ledger is not None
         own = {"epsilon": epsilon, "noise": noise, "node_config": node_config}
         own |= {"delta": rules.ledger.delta, "colluders": rules.colluders}
-        self.terms = Terms.model_validate(self.terms.model_dump() | own)
+        self.terms = JobTerms.model_validate(self.terms.model_dump() | own)
 
     def override(self, run_config: Config) -> None:
         """Set the coordinator's run config."""

@@ -24,7 +24,7 @@ from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_columns
-from flower_secure.trust.approval import JOB_KEY, Terms
+from flower_secure.trust.approval import JOB_KEY, JobTerms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class StudyJob(Job):
         if protection.epsilon is not None and protection.noise == "distributed":
             require_colluders(protection.colluders, roster)
         self.needs_ceremony = plan.aggregation == "paillier"
-        self.terms = Terms(
+        self.terms = JobTerms(
             job=self.study.job.hex(),
             title=plan.title,
             epsilon=protection.epsilon,

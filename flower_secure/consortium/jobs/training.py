@@ -33,7 +33,7 @@ from flower_secure.tables.schema import Schema
 from flower_secure.tables.schema_file import schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_table
-from flower_secure.trust.approval import JOB_KEY, Config, Terms
+from flower_secure.trust.approval import JOB_KEY, Config, JobTerms
 from flower_secure.trust.roster import Roster, consortium_of
 
 if TYPE_CHECKING:
@@ -75,12 +75,12 @@ class TrainingJob(Job):
         self._least = settings.min_sites or len(roster.full)
         self.needs_ceremony = settings.aggregation == "paillier"
 
-    def _terms(self, shared: Settings, inputs: str, **more: Any) -> Terms:
+    def _terms(self, shared: Settings, inputs: str, **more: Any) -> JobTerms:
         """Sites sign their run config, so `shared` must hold no path that differs among them."""
         plan = self._plan
         run_config = {k: value for k, value in shared.to_run_config().items() if k not in _UNHASHED}
         identity = json.dumps([TABLE, plan.title, run_config, inputs], sort_keys=True)
-        return Terms(
+        return JobTerms(
             job=hashlib.sha256(identity.encode()).hexdigest(),
             title=plan.title,
             epsilon=plan.epsilon,

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,12 +14,34 @@ from pydantic import BaseModel, Field, StringConstraints
 from flower_secure.errors import AuditError, FileError
 from flower_secure.files import check_format
 from flower_secure.trust.audit import chain
-from flower_secure.trust.audit.outline import SIZE
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.documents import Hex, Hex32
-from flower_secure.trust.roster import Name
+from flower_secure.trust.audit.writing import OUTLINE_SIZE
+from flower_secure.trust.documents import Hex, Hex32, read
+from flower_secure.trust.keyring import Keyring
+from flower_secure.trust.roster import KeyFile, Name, Roster
 
 Number = Annotated[str, StringConstraints(pattern=r"^[0-9]+$")]
+
+
+class PublicFiles:
+    """The rosters and public keys that logs are checked with. A folder brings its retired ones."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        found = [read(file, Roster, KeyFile) for path in paths for file in _files(path)]
+        self.rosters = {each.fingerprint: each for each in found if isinstance(each, Roster)}
+        self.keys = [each for each in found if isinstance(each, KeyFile)]
+        if found and not self.rosters:
+            raise FileError("a key was given, and no roster")
+
+
+def _files(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    keyring = Keyring(path)
+    present = [file for file in (keyring.roster, keyring.key) if file.exists()]
+    if not (files := [*present, *sorted(keyring.retired.glob("*.json"))]):
+        raise FileError(f"the folder {path} holds no roster")
+    yield from files
 
 
 class OpenedSum(BaseModel):
@@ -50,7 +73,9 @@ class Line(BaseModel):
     attempt: int | None = None
     plan: Hex32 | None = None
     model: Hex32 | None = None
-    outline: Annotated[tuple[float, ...], Field(min_length=SIZE, max_length=SIZE)] | None = None
+    outline: (
+        Annotated[tuple[float, ...], Field(min_length=OUTLINE_SIZE, max_length=OUTLINE_SIZE)] | None
+    ) = None
     inquiry: Hex32 | None = None
     relayed: tuple[str, ...] = ()
     relays: dict[str, str] = {}

@@ -9,11 +9,11 @@ from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from flower_secure.clients.dp.calling import map_inputs, tensors_in
 from flower_secure.clients.dp.check import checked_clipper
+from flower_secure.clients.dp.clipping import Slots
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.model import map_inputs, tensors_in
 from flower_secure.clients.dp.reading import read_table
-from flower_secure.clients.dp.slots import Slots
 from flower_secure.simulations.models.head_module import HeadModule
 from flower_secure.sums.rules import SiteRules
 from tests.clients.dp.test_stock_models import MODELS, Net

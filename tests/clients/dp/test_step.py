@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from flower_secure.clients.dp.randomness import FullDropout, fresh_generators
+from flower_secure.clients.dp.device import FullDropout, fresh_generators
 
 CPU = torch.device("cpu")
 PATIENTS = np.repeat([0, 1, 2], [3, 1000, 40])

@@ -12,10 +12,10 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from flower_secure.clients import trainable_part
-from flower_secure.clients.dp.calling import call, main_output, map_inputs
 from flower_secure.clients.dp.check import checked_clipper
 from flower_secure.clients.dp.descent import OptimizerDescent
 from flower_secure.clients.dp.loss import RowLoss
+from flower_secure.clients.dp.model import call, main_output, map_inputs
 from flower_secure.clients.dp.reading import read_table
 from flower_secure.errors import Refusal, SettingError
 

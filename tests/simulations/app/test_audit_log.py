@@ -3,12 +3,11 @@ import tempfile
 import pytest
 
 from flower_secure.errors import RoundError
-from flower_secure.flower.home import audit_folder
+from flower_secure.flower.runtime import audit_folder
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.trust.audit.dataset import KEY_FILE
-from flower_secure.trust.audit.public_files import PublicFiles
-from flower_secure.trust.audit.reading import read_log
+from flower_secure.trust.audit.reading import PublicFiles, read_log
 from tests.grid import RUN
 from tests.simulation_grid import grid_for
 

@@ -10,7 +10,7 @@ import torch
 from flwr.app import ConfigRecord
 from scipy.special import softmax
 
-from flower_secure.flower.arrays import to_model, to_record
+from flower_secure.flower.records import to_model, to_record
 from flower_secure.simulations.app.aggregation import steering_of
 from flower_secure.simulations.app.participation import FedAvgInTurns
 from flower_secure.simulations.app.settings import Settings

@@ -1,7 +1,8 @@
-"""Version 1 of the wire, as far as stored transcripts need it. Never change what it reads.
+"""Transcripts of wire version 1, read and replayed by that version's rules. Never change those.
 
-It repeats parts of `protocol/` on purpose, since those move on and stored files do not. The order
-of the fields is part of the format: a plan's digest covers it.
+It repeats parts of `protocol/` on purpose, since those move on and stored files do not. Of the live
+protocol it takes only the consortium's public keys. The order of the fields is part of the format:
+a plan's digest covers it.
 """
 
 import hashlib
@@ -9,9 +10,17 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgpack
+import numpy as np
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from gmpy2 import mpz
 from pydantic import BaseModel, ConfigDict, Field
 
+from flower_secure.crypto import channel, paillier, proofs, ring, threshold
+from flower_secure.crypto.paillier import PublicKey
+from flower_secure.crypto.threshold import ThresholdKey
 from flower_secure.errors import WireError
+from flower_secure.protocol.pinning import Consortium
 
 VERSION = 1
 
@@ -23,6 +32,9 @@ _BLOB = 1
 _INLINE_BYTES = 128
 
 _SiteId = Annotated[int, Field(ge=0, lt=1 << 64)]
+
+_CHECK_VALUE_BITS = 61
+_LEAST_LIMIT = 127
 
 
 class _Stored(BaseModel):
@@ -173,3 +185,78 @@ def _read_header(header: memoryview, blobs: memoryview) -> Any:
     if len(blobs):
         raise ValueError("bytes are left over")
     return content
+
+
+def proven_digest(consortium: Consortium, transcript: StoredTranscript) -> bytes:
+    """Return the hash of the sum that a transcript proves, as a log has it."""
+    plan, offered = transcript.plan, transcript.contributions
+    _check_cohort(consortium, plan)
+    key = _pinned_key(consortium, plan)
+    if len({each.site for each in offered}) < len(offered):
+        raise WireError("a site's contribution is there twice")
+    if len(offered) < plan.min_sites:
+        raise WireError(f"the sum has {len(offered)} contributions and needs {plan.min_sites}")
+
+    # Each site shifted its values up by the limit. The check value's limbs follow the values.
+    limit = ((1 << (plan.bits - 1)) - 1) // len(plan.cohort)
+    if limit < _LEAST_LIMIT:
+        raise WireError("the plan's bits are too few for its cohort")
+    width = plan.length + -(-_CHECK_VALUE_BITS // ((limit + 1).bit_length() - 1))
+    slots = key.public.slots(plan.bits)
+    count = -(-width // slots)
+
+    vectors = (_verified(consortium, plan, key.public, count, each) for each in offered)
+    roots = paillier.from_bytes(transcript.roots, key.public.size)
+    plaintexts = threshold.decrypt(key, paillier.add(key.public, vectors), roots)
+    shifted = np.array(paillier.unpack_slots(plaintexts, plan.bits, slots), np.int64)
+    total = ring.zeros(width, plan.bits)
+    total[:] = shifted[:width] - len(offered) * limit
+    return hashlib.sha256(total.astype("<i8").tobytes()).digest()
+
+
+def _check_cohort(consortium: Consortium, plan: StoredPlan) -> None:
+    if tuple(identity.site for identity in plan.identities) != plan.cohort:
+        raise WireError("the plan does not have an identity for each site")
+    for identity in plan.identities:
+        claimed = identity.credentials
+        parts = [plan.sum_id.run.to_bytes(8), identity.site.to_bytes(8), identity.key]
+        parts += [claimed.view, claimed.relay.encode()]
+        _check_signature(consortium, claimed.name, claimed.signature, "identity", parts)
+    names = set(plan.names.values())
+    if len(names) < len(plan.cohort) or not names.isdisjoint(consortium.light):
+        raise WireError("the cohort has a member twice, or one that may only use a relay")
+    if len({identity.credentials.view for identity in plan.identities}) > 1:
+        raise WireError("the cohort's sites were given different run configs")
+
+
+def _pinned_key(consortium: Consortium, plan: StoredPlan) -> ThresholdKey:
+    stated = decode(plan.terms, StoredTerms).key
+    public = PublicKey(int.from_bytes(stated.modulus), int.from_bytes(stated.base))
+    key = ThresholdKey(public, stated.holders, stated.threshold)
+    if consortium.key is None or key != consortium.key.key:
+        raise WireError("the plan's key is not the consortium's")
+    return key
+
+
+def _verified(
+    consortium: Consortium, plan: StoredPlan, key: PublicKey, count: int, signed: StoredContribution
+) -> list[mpz]:
+    site, attachment = signed.site.to_bytes(8), signed.share.attachment
+    parts = [plan.digest, site, signed.vector_digest, hashlib.sha256(attachment).digest()]
+    name = plan.names.get(signed.site, "")
+    _check_signature(consortium, name, signed.share.signature, "contribution", parts)
+    size = count * 2 * key.size
+    ciphertexts = paillier.from_bytes(attachment[:size], 2 * key.size)
+    context = channel.label("contribution", plan.digest, site)
+    proofs.check_plaintexts(key, ciphertexts, attachment[size:], context)
+    return ciphertexts
+
+
+def _check_signature(
+    consortium: Consortium, name: str, signature: bytes, purpose: str, parts: list[bytes]
+) -> None:
+    statement = channel.label(f"signed/{purpose}", consortium.fingerprint, *parts)
+    try:
+        Ed25519PublicKey.from_public_bytes(consortium.members[name]).verify(signature, statement)
+    except (KeyError, InvalidSignature):
+        raise WireError(f"a signed {purpose} is not from the member that it names") from None
