@@ -34,5 +34,4 @@ def search_in_earnest(patch):
 def allow_short_keys(patch):
     """Let the protocol take one more size, in this process only."""
     sizes = (*paillier.KEY_SIZES, SHORT_KEY_BITS)
-    for module in (paillier, paillier):
-        patch.setattr(module, "KEY_SIZES", sizes)
+    patch.setattr(paillier, "KEY_SIZES", sizes)

@@ -20,9 +20,10 @@ from flower_secure.clients.node.worker import Order
 from flower_secure.errors import FileError, LinkError, SettingError
 from flower_secure.files import write_atomically
 from flower_secure.flower import envelope
+from flower_secure.flower.fab import parse_config
 from flower_secure.flower.fleet import Fleet, connected
 from flower_secure.flower.node_task import Answer, NodeTask
-from flower_secure.flower.runtime import LONGEST_SECONDS, Backoff, ErrorCode, parse_config
+from flower_secure.flower.runtime import LONGEST_SECONDS, Backoff, ErrorCode
 from flower_secure.flower.uplink import Uplink
 from flower_secure.trust.approval import Config
 from flower_secure.trust.documents import read_bytes

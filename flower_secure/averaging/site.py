@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from flower_secure.averaging import site
 from flower_secure.averaging.compression import NO_COMPRESSION, HeldBack
 from flower_secure.averaging.layout import RANGES, Layout
 from flower_secure.averaging.noise_grid import check_grid
@@ -218,7 +217,7 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
         raise WireError("the plan asks for values where the site has only a change")
     if layout.form is not None and (layout.keep < 1 or layout.noise is not None):
         raise WireError("noise and compression are for the model's own tensors")
-    if site:
+    if relaying:
         _refuse_relaying(layout)
     if layout.noise is not None and layout.has_public_ranges:
         if plan.sum_id.purpose != TRAIN or layout.keep < 1 or layout.carries:

@@ -122,7 +122,7 @@ def run(
     from flower_secure.consortium.jobs.bundle import BundleJob
     from flower_secure.consortium.jobs.reading import read_job
     from flower_secure.consortium.running import run_job
-    from flower_secure.flower.runtime import parse_config
+    from flower_secure.flower.fab import parse_config
     from flower_secure.trust.identity import unlock_identity
 
     own = _open(folder)

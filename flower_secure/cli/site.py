@@ -113,7 +113,7 @@ def approve(
     from flower_secure.consortium.jobs.reading import read_job
     from flower_secure.consortium.joining import log_refusal
     from flower_secure.consortium.site_policy import open_policy
-    from flower_secure.flower.runtime import parse_config
+    from flower_secure.flower.fab import parse_config
 
     policy = open_policy(own := _open(folder))
     if isinstance(job := read_job(plan, policy.roster), BundleJob):

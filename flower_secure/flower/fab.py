@@ -10,10 +10,10 @@ from pathlib import Path
 import tomli_w
 from flwr.app import UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.config import flatten_dict, get_fab_config
+from flwr.common.config import flatten_dict, get_fab_config, parse_config_args
 from flwr.supercore.object_ref import load_app
 
-from flower_secure.errors import FileError, Refusal
+from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import fab
 from flower_secure.protocol.link import UNAPPROVED
 
@@ -109,3 +109,12 @@ def load_client_app(reference: str, folder: Path) -> ClientApp:
     if not isinstance(app := load(reference, folder), ClientApp):
         raise FileError(f"the bundle's {reference} is not a ClientApp")
     return app
+
+
+def parse_config(flag: str, text: str) -> UserConfig:
+    """Read the value of `--node-config` or `--run-config` as Flower does."""
+    try:
+        return parse_config_args([text]) if text else {}
+    except Exception:  # Flower raises several kinds, among them those of its command line.
+        allowed = 'pairs such as key=1 or key="text", with spaces between them'
+        raise SettingError(flag, text, allowed) from None

@@ -1,16 +1,12 @@
-"""What Flower's runtime keeps private: its home, configs, error codes, identity and polling."""
+"""What Flower's runtime keeps private: its home, its error codes, its identity and its polling."""
 
 import time
 from pathlib import Path
 
-from flwr.app import UserConfig
-from flwr.common.config import parse_config_args
 from flwr.common.constant import ErrorCode
 from flwr.compat.common import recorddict_compat
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.supercore.utils import get_flwr_home
-
-from flower_secure.errors import SettingError
 
 __all__ = ["ErrorCode", "recorddict_compat"]  # Flower has these in no public module.
 
@@ -28,15 +24,6 @@ def audit_folder() -> Path:
 def run_folder(run: int) -> Path:
     """Return the folder of one run's logs."""
     return audit_folder() / str(run)
-
-
-def parse_config(flag: str, text: str) -> UserConfig:
-    """Read the value of `--node-config` or `--run-config` as Flower does."""
-    try:
-        return parse_config_args([text]) if text else {}
-    except Exception:  # Flower raises several kinds, among them those of its command line.
-        allowed = 'pairs such as key=1 or key="text", with spaces between them'
-        raise SettingError(flag, text, allowed) from None
 
 
 def send_as(run: int, node: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.release import Noised
 from flower_secure.sums.site import Result, Task
-
-if TYPE_CHECKING:
-    from flower_secure.sums.bounded.inquiry import Respondent
 
 _log = logging.getLogger("flwr.secure")
 
@@ -39,7 +36,7 @@ class Handoff:
     changed_start
         Whether `DPClient` began from other weights than those that were sent.
     respondent
-        Set by the code that answers an analysis.
+        Set by the code that answers an analysis, to the `Respondent` of a bounded sum.
     """
 
     gate: Gate
@@ -50,7 +47,7 @@ class Handoff:
     has_dp_client: bool = False
     noised: Noised[Any] | None = None
     changed_start: bool = False
-    respondent: "Respondent | None" = None
+    respondent: Any = None
 
     def run(self) -> Result | None:
         """Call the site's code. Give None if it failed after it had handed its work over.

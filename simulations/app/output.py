@@ -21,9 +21,8 @@ from flower_secure.files import (
     require_writable,
     write_output,
 )
-from flower_secure.flower.home import run_folder
-from flower_secure.report.page import REPORT_FILE
 from flower_secure.flower.runtime import run_folder
+from flower_secure.report.page import REPORT_FILE
 from flower_secure.simulations.models.problem import MODEL_FORMAT, MODEL_FORMAT_KEY
 from flower_secure.trust.audit.chain import Chain
 

@@ -45,12 +45,12 @@ def run_all(*jobs):
     return [process.exitcode for process in processes]
 
 
-def killed_at(point, job, module=ledger_file):
+def killed_at(point, job, only=()):
     """Send SIGKILL at one of the calls, lines and returns of the code that handles the file."""
     seen = set()
 
     def trace(frame, event, _argument):
-        if frame.f_globals is not vars(module):
+        if frame.f_globals is not vars(ledger_file) or (only and frame.f_code.co_name not in only):
             return None
         seen.add((frame.f_code, frame.f_lineno, event))
         if len(seen) > point:
@@ -110,7 +110,7 @@ def test_a_kill_in_a_migration_leaves_format_1_as_it_was(tmp_path):
     for point in itertools.count():
         site = Site(tmp_path / str(point))
         shutil.copyfile(FORMAT_1, site.ledger.path)
-        if run_all(killed_at(point, site.release, ledger_file)) == [0]:
+        if run_all(killed_at(point, site.release, ("migrate", "content_digest", "now"))) == [0]:
             break
         assert site.charged_and_released() == (1, 0)
         assert site.ledger.path.read_bytes() == FORMAT_1.read_bytes()

@@ -81,7 +81,8 @@ class BoundedWork(Work[BoundedLayout]):
             offer.run()
         except Exception as error:
             raise gate.failure(error) from None
-        if (respondent := offer.respondent) is None:
+        respondent: Respondent | None = offer.respondent
+        if respondent is None:
             raise Refusal("no-handler", "the app's query function answers no analysis")
         inquiry, protection = respondent.inquiry, respondent.inquiry.protection
         if inquiry.digest != self.layout.inquiry:
