@@ -8,7 +8,6 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
@@ -21,7 +20,7 @@ CENSORED = "[<>≤≥]=? ?"
 
 _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?")
 _USUAL_MARKS = pc.SetLookupOptions(pa.array([*MISSING_MARKS, "."]))
-_UNTIDY = re.compile(rb"[^ -~]|  ")
+_PRINTABLE = bytes(range(32, 127))
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -71,7 +70,8 @@ class Cells:
         column = column if isinstance(column, pa.Array) else pa.array(column, pa.string())
         coded = (column.fill_null("") if column.null_count else column).dictionary_encode()
         texts = coded.dictionary.cast(pa.string())
-        if _UNTIDY.search(characters := bytes(texts.buffers()[2] or b"")):
+        characters = bytes(texts.buffers()[2] or b"")
+        if characters.translate(None, _PRINTABLE) or b"  " in characters:
             texts = pa.array(map(tidy, texts.to_pylist()), pa.string())
         elif b" " in characters:
             texts = pc.ascii_trim_whitespace(texts)
@@ -94,9 +94,11 @@ class Cells:
         return numbers if np.isfinite(numbers).sum() + values.null_count == len(values) else None
 
     def take(self, rows: NDArray[np.intp]) -> "Cells":
-        codes, used = pd.factorize(self.codes[rows])
-        typed = self.typed[used] if self.typed.ndim else self.typed
-        return Cells(self.texts.take(used), codes.astype(np.int32), typed)
+        codes, is_used = self.codes[rows], np.zeros(len(self.texts), bool)
+        is_used[codes] = True
+        typed = self.typed[is_used] if self.typed.ndim else self.typed
+        places = is_used.cumsum(dtype=np.int32) - 1
+        return Cells(self.texts.take(np.flatnonzero(is_used)), places[codes], typed)
 
     def by_row(self) -> list[str]:
         return [self.listed[code] for code in self.codes.tolist()]

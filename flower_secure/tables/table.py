@@ -214,7 +214,8 @@ def table_of(
     is_kept = np.ones(len(sheet.rows), dtype=bool)
     if label:
         is_kept = find_labelled(sheet, schema, codes[schema.label_column.name])
-        features = [(numbers | codes)[column.name] for column in columns[:-1]]
+        read = numbers | codes
+        features = [read[column.name] for column in columns[:-1]]
         _refuse_if_alike(sheet, schema, features, is_kept)
     name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
     notes = tuple(dict.fromkeys(sheet.notes))
