@@ -120,7 +120,7 @@ def record_failure(message: Message, context: Context, started: float | None) ->
     """
     code, rules = "site-error", None
     try:
-        rules = read_rules(context, allow=(), min_sites=2)
+        rules = read_rules(context)
         Gate(rules.site, context.run_id).let_out("refusal", [code])
     except Exception as problem:
         _log.error("The refusal is in no ledger: %s", problem)

@@ -13,8 +13,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.runtime import audit_folder, run_folder
 from flower_secure.protocol.link import UNAPPROVED_JOB
-from flower_secure.setting_checks import require_count
-from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules, flag, listed
+from flower_secure.sums.rules import DPTable, SecureKeys, SiteRules
 from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.writing import SiteLog
 
@@ -27,29 +26,8 @@ RUNNING_BUNDLE = ContextVar("bundle", default=b"")
 APPROVAL: "ContextVar[Approval | None]" = ContextVar("approval", default=None)
 """What the site's own worker found for the running job, if the policy names approvals."""
 
-_POLICY, _AUDIT_LOG = "secure-policy", "secure-audit-log"
-REPLY_SECONDS, _WITNESS = "secure-reply-seconds", "dp-witness"
-_KEYS = (
-    REPLY_SECONDS,
-    _WITNESS,
-    _POLICY,
-    _AUDIT_LOG,
-    "secure-allow",
-    "secure-min-sites",
-    "secure-compression",
-    "dp-ledger",
-    "dp-dataset",
-    "dp-epsilon-cap",
-    "dp-delta",
-    "dp-unit",
-    "dp-colluders",
-    "dp-trust-coordinator",
-    "dp-evaluate",
-    "dp-noise",
-    "dp-changed-update",
-    "dp-exact",
-    "dp-one-row-per-patient",
-)
+_POLICY, _AUDIT_LOG, _WITNESS = "secure-policy", "secure-audit-log", "dp-witness"
+_KEYS = (_POLICY, _AUDIT_LOG, _WITNESS, *SecureKeys.node_keys(), *DPTable.node_keys())
 
 
 @dataclass(frozen=True)
@@ -73,51 +51,31 @@ class ModRules:
             raise Refusal("not-allowed", f"the policy's metrics do not list the weight, {name!r}")
 
 
-def read_rules(context: Context, allow: Collection[str], min_sites: int) -> ModRules:
+def read_rules(context: Context, allow: Collection[str] = (), min_sites: int = 2) -> ModRules:
     """Read them anew. A policy that is named but cannot be read is an error, never a fallback."""
     config = context.node_config
     _check_spelling(config)
-    require_count("secure-min-sites", floor := config.get("secure-min-sites", 2), least=2)
-    min_sites = max(min_sites, int(floor))
-    compression = flag(config, "secure-compression", True)
-    seconds = own_reply_seconds(config)
     if _POLICY not in config:
-        names = {*allow, *listed(config.get("secure-allow", ""))}
-        site = replace(
-            SiteRules.from_node_config(config),
-            min_sites=min_sites,
-            allow=names,
-            compression=compression,
-            reply_seconds=seconds,
-        )
+        site = SiteRules.from_node_config(config)
+        site = replace(site, min_sites=max(min_sites, site.min_sites), allow={*allow, *site.allow})
         audit = unsigned_log(context)
         return ModRules(_witnessed(site, config, audit.fingerprint_key.parent), audit)
     # A deployed site is a new process for each message, so the open level skips this import.
     from flower_secure.trust.policy import load_policy
 
     policy = load_policy(Path(str(config[_POLICY])))
+    site = policy.rules(config)
     site = replace(
-        policy.dp_rules(config),
-        min_sites=max(min_sites, policy.min_sites),
-        compression=compression and policy.compression,
+        site,
+        min_sites=max(min_sites, site.min_sites),
         pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
-        allow=policy.allow,
-        reply_seconds=max(seconds, policy.reply_seconds or 0),
     )
     if (approval := APPROVAL.get()) is not None:
         site = approval.narrow(site)
     key = policy.keyring.folder / KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
     return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)
-
-
-def own_reply_seconds(config: UserConfig) -> float:
-    """Read the time to which the node config pads a reply."""
-    seconds = config.get(REPLY_SECONDS, 0)
-    if isinstance(seconds, bool | str) or not 0 <= seconds <= MOST_REPLY_SECONDS:
-        raise SettingError(REPLY_SECONDS, seconds, f"a number from 0 to {MOST_REPLY_SECONDS}")
-    return float(seconds)
 
 
 def _witnessed(site: SiteRules, config: UserConfig, audit_records: Path) -> SiteRules:

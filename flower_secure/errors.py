@@ -21,11 +21,14 @@ class FlowerSecureError(Exception):
 class SettingError(FlowerSecureError, ValueError):
     """A setting is outside what is allowed."""
 
-    def __init__(self, name: str, value: object, allowed: str) -> None:
+    def __init__(self, name: str, value: object = None, allowed: str | None = None) -> None:
+        """Without `allowed`, `name` is a whole sentence."""
         super().__init__(name, value, allowed)
 
     def __str__(self) -> str:
         name, value, allowed = self.args
+        if allowed is None:
+            return str(name)
         return f"{name} = {value!r} is not allowed: it must be {allowed}"
 
 

@@ -393,7 +393,7 @@ class DPClient(NumPyClient):
         context = self._context
         # Flower carries the state over to the next run of a series.
         memory = context.state.setdefault(f"flower-secure.dp.{context.run_id}", ConfigRecord())
-        return Gate(read_rules(context, (), 2).site, context.run_id, cast(Memory, memory))
+        return Gate(read_rules(context).site, context.run_id, cast(Memory, memory))
 
     def _is_exact(self, gate: Gate) -> bool:
         """Exact figures need the word of the site, or of its app where it has no ledger."""

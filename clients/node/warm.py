@@ -21,6 +21,7 @@ from typing import NoReturn
 from pydantic import BaseModel
 
 from flower_secure.protocol.wire import Message
+from flower_secure.sums.rules import RuleKeys
 from flower_secure.trust.documents import Fields
 from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 
@@ -90,7 +91,7 @@ def _serve(node: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for name in _PRELOADED:
         import_module(name)
-    for kind in (*_subclasses(Message), *_subclasses(Fields)):
+    for kind in (*_subclasses(Message), *_subclasses(Fields), *_subclasses(RuleKeys)):
         kind.model_rebuild()  # Or each worker builds the validators again.
     gc.freeze()  # Or each worker's collector would copy all these pages.
     # No task waits for the last one's process, whose remaining work and end follow the rows.

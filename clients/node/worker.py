@@ -15,13 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.clients import clock
 from flower_secure.clients.mod import declining, record_failure
-from flower_secure.clients.mod_rules import (
-    APPROVAL,
-    REPLY_SECONDS,
-    RUNNING_BUNDLE,
-    own_reply_seconds,
-    read_rules,
-)
+from flower_secure.clients.mod_rules import APPROVAL, RUNNING_BUNDLE, read_rules
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import envelope, fab
 from flower_secure.flower.fab import Bundle
@@ -31,6 +25,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.link import UNAPPROVED
 from flower_secure.protocol.messages import Declined
 from flower_secure.sums.messages import Contribution, HandedOver
+from flower_secure.sums.rules import SecureKeys
 from flower_secure.trust.approval import (
     JOB_KEY,
     Approval,
@@ -150,8 +145,8 @@ def _admit(
     # The coordinator chooses which runs share a series, and so would choose who inherits a state.
     if admission.owner != (mark := ConfigRecord({"name": owner})):
         context.state, admission.owner = RecordDict(), mark
-    admission.seconds = max(own_reply_seconds(order.node_config), due)
-    context.node_config[REPLY_SECONDS] = admission.seconds
+    admission.seconds = max(SecureKeys.from_node_config(order.node_config).reply_seconds or 0, due)
+    context.node_config["secure-reply-seconds"] = admission.seconds
     return policy, approval
 
 
@@ -196,7 +191,7 @@ def _equip(context: Context, approval: Approval, data: DataFile, folder: Path) -
 def _decline(message: Message, context: Context, refusal: Refusal) -> Message:
     _log.warning("This site declines (%s): %s.", refusal.code, refusal.detail)
     try:
-        audit = read_rules(context, allow=(), min_sites=2).audit
+        audit = read_rules(context).audit
         audit.plain(message.metadata.message_type, refusal.code)
     except Exception as problem:
         _log.error("The refusal is in no audit log: %s", problem)

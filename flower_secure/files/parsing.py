@@ -86,8 +86,13 @@ def parse(model: type[Model], fields: Mapping[str, Any], source: Path | str) -> 
         raise FileError(f"{source}: {explain(error, model, fields)}") from None
 
 
-def explain(error: ValidationError, model: type, fields: Mapping[str, Any]) -> str:
-    """Put the first fault into a sentence. A field's `description` says what it must be."""
+def explain(
+    error: ValidationError, model: type, fields: Mapping[str, Any], prefix: str = ""
+) -> str:
+    """Put the first fault into a sentence. A field's `description` says what it must be.
+
+    `prefix` is what each key begins with where it was written, and has lost in `fields`.
+    """
     # A mistyped key also leaves a key missing, but it is the cause.
     fault = min(error.errors(include_url=False), key=lambda f: f["type"] != "extra_forbidden")
     place, heading, must, tables = "", "", None, [model]
@@ -107,7 +112,7 @@ def explain(error: ValidationError, model: type, fields: Mapping[str, Any]) -> s
             if field := _keys(tables[-1]).get(str(part)):
                 must = _description(field)
                 tables += _tables(field)
-    key, reason = repr(".".join(names)), fault["msg"]
+    key, reason = repr(prefix + ".".join(names)), fault["msg"]
     for pydantics, ours in _TOMLS_WORDS.items():
         reason = re.sub(pydantics, ours, reason)
     if not names:

@@ -6,12 +6,12 @@ import json
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy import ledger_file
@@ -71,23 +71,6 @@ class Ledger:
         require_positive("dp-epsilon-cap", self.cap)
         require_delta(self.delta, "dp-delta")
         require_choice("dp-unit", self.unit, UNITS)
-
-    @classmethod
-    def from_node_config(cls, node_config: Mapping[str, object]) -> "Ledger | None":
-        """Read `dp-ledger`, `dp-dataset`, `dp-epsilon-cap`, `dp-delta` and `dp-unit`, if set."""
-        path = node_config.get("dp-ledger")
-        # A cap whose ledger key is misspelt must not pass for no cap.
-        if path is None and "dp-epsilon-cap" not in node_config:
-            return None
-        if not isinstance(path, str):
-            raise SettingError("dp-ledger", path, "the absolute path of the site's ledger")
-        return cls(
-            Path(path),
-            cast(str, node_config.get("dp-dataset")),
-            cast(float, node_config.get("dp-epsilon-cap")),
-            cast(float, node_config.get("dp-delta", cls.delta)),
-            cast(str, node_config.get("dp-unit", cls.unit)),
-        )
 
     def charge(self, run_id: int, events: Events, **terms: Any) -> None:
         """Do as `Account.charge`, in a transaction of its own."""

@@ -18,7 +18,7 @@ from flower_secure.errors import FileError, Refusal
 from flower_secure.files import clear_drafts, make_folder, naming_failure, write_atomically
 from flower_secure.privacy.sum_noise import Mode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
-from flower_secure.sums.rules import MOST_REPLY_SECONDS, SiteRules
+from flower_secure.sums.rules import ReplySeconds, SiteRules
 from flower_secure.trust.documents import Document, Fields, Hex32, read
 
 if TYPE_CHECKING:
@@ -136,7 +136,7 @@ class Approval(Document):
     rows: Hex32 | None = None
     granted: str
     nonce: Hex32
-    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
+    reply_seconds: ReplySeconds | None = None
     one_row_per_patient: bool = False
 
     def content(self) -> dict[str, Any]:

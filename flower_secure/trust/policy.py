@@ -7,24 +7,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, StringConstraints
+from pydantic import Field, StringConstraints
 
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format, refuse_url
 from flower_secure.files.parsing import parse, read_toml
-from flower_secure.privacy.sum_noise import Mode, Unit
 from flower_secure.protocol.pinning import Pin
-from flower_secure.sums.rules import (
-    MOST_REPLY_SECONDS,
-    ChangedUpdate,
-    Evaluation,
-    SiteRules,
-    listed,
-)
+from flower_secure.sums.rules import DPTable, Line, SecureKeys, SiteRules, listed
 from flower_secure.trust import journal
 from flower_secure.trust.ceremony import open_share
-from flower_secure.trust.documents import Fields, read
+from flower_secure.trust.documents import read
 from flower_secure.trust.identity import (
     AskPassphrase,
     IdentityFile,
@@ -40,59 +33,30 @@ from flower_secure.trust.roster import Roster, consortium_of, read_key
 FORMAT = 1
 DP_NOT_REQUIRED = "not-required"
 
-_LINE = r"^[^\x00-\x1f]*[^\s\x00-\x1f][^\x00-\x1f]*$"
-_Text = Annotated[str, Field(pattern=_LINE, description="a line of text")]
 _HEX = StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)
 _Digest = Annotated[str, _HEX, Field(description="64 hex digits")]
 
 NODE_CONFIG_KEY = "secure-policy"
 
 
-class _Table(Fields):
-    model_config = ConfigDict(
-        strict=True, allow_inf_nan=False, alias_generator=lambda name: name.replace("_", "-")
-    )
-
-
-class DPTable(_Table):
-    """The `[dp]` table."""
-
-    ledger: _Text
-    dataset: _Text
-    epsilon_cap: Annotated[float, Field(gt=0)]
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    unit: Unit = "patient"
-    colluders: int | None = None
-    trust_coordinator: bool = False
-    evaluate: Evaluation = "noised"
-    noise: Annotated[list[Mode], Field(min_length=1)] = ["local"]  # noqa: RUF012
-    changed_update: ChangedUpdate = "refuse"
-    one_row_per_patient: bool = False
-    exact: list[_Text] = Field(default_factory=list)
-
-
-class PolicyFile(_Table):
-    """The file as it is written. docs/reference/keys.md explains each key."""
+class PolicyFile(SecureKeys):
+    """A policy as it is written. docs/reference/keys.md explains each key."""
 
     format: int
-    roster: _Text
+    roster: Line
     roster_fingerprint: _Digest
-    key: _Text | None = None
-    identity: _Text
-    passphrase_file: _Text | None = None
+    key: Line | None = None
+    identity: Line
+    passphrase_file: Line | None = None
     schemes: Annotated[list[Literal["secret-share", "packed", "lattice"]], Field(min_length=1)]
     relay: str = ""
     relays_for: list[str] = Field(default_factory=list)
     colluders: int | None = None
-    min_sites: int | None = None
-    compression: bool = True
-    metrics: list[_Text] = Field(default_factory=list)
-    allow: list[_Text] = Field(default_factory=list)
-    reply_seconds: Annotated[float, Field(ge=0, le=MOST_REPLY_SECONDS)] | None = None
-    audit_log: _Text = "audit.jsonl"
+    metrics: list[Line] = Field(default_factory=list)
+    audit_log: Line = "audit.jsonl"
     approved_bundles: list[_Digest] = Field(default_factory=list)
-    approvals: _Text | None = None
-    data: _Text | None = None
+    approvals: Line | None = None
+    data: Line | None = None
     dp: Annotated[DPTable | None, Field(description=f'a [dp] table, or "{DP_NOT_REQUIRED}"')]
 
 
@@ -124,7 +88,7 @@ class Policy:
     metrics, allow
         The numeric metrics that may enter a sum, and the names that may leave in clear.
     dp
-        The required DP, or None if none is required.
+        The rules that the policy sets by itself, or None if it requires no DP.
     reply_seconds
         See `SiteRules`. None leaves it to our node, which goes by the approval.
     audit_log, approved_bundles
@@ -163,8 +127,8 @@ class Policy:
         self._check_role()
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
-        self.dp = None if written.dp is None else self.dp_rules({})
         self.reply_seconds = written.reply_seconds
+        self.dp = None if written.dp is None else self.rules({})
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
         self.approvals = None if written.approvals is None else self._beside(written.approvals)
@@ -233,27 +197,34 @@ class Policy:
             allowed = f"at most {len(full)}, the number of full members"
             raise SettingError("min-sites", self.min_sites, allowed)
 
-    def dp_rules(self, node_config: Mapping[str, Any]) -> SiteRules:
-        """Read the `[dp]` table as `dp-` keys. The node config may add keys, but change none."""
+    def rules(self, node_config: Mapping[str, Any]) -> SiteRules:
+        """Join the policy's rules and the node config's, which can only make them stricter."""
+        rules = SiteRules.from_node_config(self._with_dp_table(node_config))
+        if self._written.dp is not None:
+            _at_least("dp.colluders", rules.colluders, self.consortium.colluders, "the policy's")
+        return replace(
+            rules,
+            min_sites=max(rules.min_sites, self.min_sites),
+            compression=rules.compression and self.compression,
+            allow=self.allow,
+            reply_seconds=max(rules.reply_seconds, self.reply_seconds or 0),
+        )
+
+    def _with_dp_table(self, node_config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add the `[dp]` table as `dp-` keys. The node config may add keys, but change none."""
         if (table := self._written.dp) is None:
-            return SiteRules.from_node_config(node_config)
+            return node_config
         written = table.model_dump(by_alias=True, exclude_unset=True)
         written["ledger"] = str(self._beside(table.ledger))
-        keys = {f"dp-{key}": value for key, value in written.items()}
+        keys = {table.prefix + key: value for key, value in written.items()}
         for key in keys.keys() & node_config.keys():
-            is_list = isinstance(keys[key], list)
-            if (sorted(keys[key]) if is_list else keys[key]) != (
-                listed(node_config[key]) if is_list else node_config[key]
-            ):
-                allowed = f"left out, since the policy sets it to {keys[key]!r}"
-                raise SettingError(key, node_config[key], allowed)
-        keys = {key: ",".join(x) if isinstance(x, list) else x for key, x in keys.items()}
+            own, other = keys[key], node_config[key]
+            if listed(own) != listed(other) if isinstance(own, list) else own != other:
+                raise SettingError(key, other, f"left out, since the policy sets it to {own!r}")
         least = self.consortium.colluders
         # An approval shows the site how many its noise allows for, and holds the job to that.
         usual = least if self._written.approvals else max(1, least)
-        rules = SiteRules.from_node_config({"dp-colluders": usual, **node_config, **keys})
-        _at_least("dp.colluders", rules.colluders, least, "the policy's")
-        return rules
+        return {"dp-colluders": usual, **node_config, **keys}
 
     def _beside(self, name: str) -> Path:
         return self.path.parent / name

@@ -22,6 +22,7 @@ from flower_secure.strategies import SecretShareStrategy
 from flower_secure.strategies.analyses import ask_agenda
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Dense
+from flower_secure.sums.rules import SiteRules
 from flower_secure.sums.site import Result
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.schema_file import schema_text
@@ -141,7 +142,7 @@ def test_a_site_with_a_ledger_answers_with_noise_only(sites, ledgers):
     with pytest.raises(RoundError, match="3 × noise-required"):
         joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question(exact=True))
     joint_statistics(grid_of(sites, node_config=ledgers), SCHEMA, Question(epsilon=1))
-    assert len(Ledger.from_node_config(ledgers(0)).events()) == 1
+    assert len(SiteRules.from_node_config(ledgers(0)).ledger.events()) == 1
 
 
 def test_without_ledgers_a_sum_is_opened_for_everyone_or_not_at_all(sites, ledgers):
@@ -265,7 +266,7 @@ def test_a_new_analysis_is_one_class_and_one_registration(sites, patients, monke
 
     assert ask(LocalGrid(app, 3)) == pytest.approx(patients.age.var())
     ask(LocalGrid(app, 3, ledgers), epsilon=1.0, noise="distributed", colluders=1)
-    assert 0.99 < spent_epsilon(Ledger.from_node_config(ledgers(0)).events(), 1e-5) <= 1
+    assert 0.99 < spent_epsilon(SiteRules.from_node_config(ledgers(0)).ledger.events(), 1e-5) <= 1
     for name in ("variance", "statistics"):
         with pytest.raises(RoundError, match="3 × not-allowed"):
             ask(grid_of(sites), name)

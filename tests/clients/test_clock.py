@@ -14,8 +14,8 @@ from flwr.serverapp.strategy import FedAvg
 from flower_secure.clients import clock
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import SettingError
-from flower_secure.privacy.ledger import Ledger
 from flower_secure.strategies import SecretShareStrategy, SiteNoise, legacy
+from flower_secure.sums.rules import SiteRules
 from tests.consortium_files import make_consortium
 from tests.grid import (
     LocalGrid,
@@ -107,7 +107,11 @@ def test_an_expired_request_costs_no_work_and_no_budget(ahead, now, tmp_path):
     reports = train(grid, 2, noise=NOISE, timeout=600)
     assert [report.left_out for report in reports] == [{101: "expired"}] * 2
     assert worked == {1, 2, 3}
-    assert [len(Ledger.from_node_config(config(site)).events()) for site in range(3)] == [0, 2, 2]
+    assert [len(SiteRules.from_node_config(config(site)).ledger.events()) for site in range(3)] == [
+        0,
+        2,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("ahead", [-7200, 7200])

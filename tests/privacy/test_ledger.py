@@ -9,6 +9,7 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import read_statements
+from flower_secure.sums.rules import SiteRules
 
 # One of these costs ε = 0.73, two cost 1.06 and three 1.33.
 SPEND = GaussianEvent(5.0)
@@ -94,10 +95,10 @@ def test_each_data_set_has_its_own_budget_and_keeps_one_unit(ledger):
 
 def test_the_node_config_names_the_ledger(ledger):
     config = {"dp-ledger": str(ledger.path), "dp-dataset": "ward", "dp-epsilon-cap": 1.1}
-    assert Ledger.from_node_config(config) == ledger
-    assert Ledger.from_node_config(config | {"dp-delta": 1e-7}).delta == 1e-7
-    assert Ledger.from_node_config(config | {"dp-unit": "site"}).unit == "site"
-    assert Ledger.from_node_config({"partition-id": 0}) is None
+    assert SiteRules.from_node_config(config).ledger == ledger
+    assert SiteRules.from_node_config(config | {"dp-delta": 1e-7}).ledger.delta == 1e-7
+    assert SiteRules.from_node_config(config | {"dp-unit": "site"}).ledger.unit == "site"
+    assert SiteRules.from_node_config({"partition-id": 0}).ledger is None
 
 
 @pytest.mark.parametrize(
@@ -117,8 +118,9 @@ def test_the_node_config_names_the_ledger(ledger):
 )
 def test_a_missing_or_bad_key_is_named(ledger, key, value):
     config = {"dp-ledger": str(ledger.path), "dp-dataset": "ward", "dp-epsilon-cap": 1, key: value}
-    with pytest.raises(SettingError, match=f"^{key} = "):
-        Ledger.from_node_config({name: item for name, item in config.items() if item is not None})
+    given = {name: item for name, item in config.items() if item is not None}
+    with pytest.raises(SettingError, match=f"^({key} = |the node config: the key '{key}' ).*must"):
+        SiteRules.from_node_config(given)
 
 
 @pytest.mark.parametrize(

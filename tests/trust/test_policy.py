@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.trust.policy import DPTable, PolicyFile, load_policy, read_policy_file
+from flower_secure.sums.rules import DPTable, SecureKeys, SiteRules
+from flower_secure.trust.policy import PolicyFile, load_policy, read_policy_file
 from flower_secure.trust.roster import load_consortium
 from tests.consortium_files import PASSPHRASE
 
@@ -40,6 +41,27 @@ def test_required_dp_becomes_a_ledger_beside_the_policy(files, monkeypatch):
     rules = load_policy(Path("a/policy.toml")).dp
     assert (rules.ledger.path, rules.ledger.cap) == (files.folder / "a" / "ledger.db", 2)
     assert (rules.colluders, rules.trusts_coordinator) == (1, False)
+
+
+def test_a_rule_means_the_same_in_a_policy_and_in_a_node_config(files):
+    ledger = {"ledger": str(files.folder / "own.db"), "dataset": "ward", "epsilon-cap": 3}
+    dp = ledger | {"delta": 1e-7, "unit": "site", "colluders": 2, "trust-coordinator": True}
+    dp |= {"evaluate": "exact", "noise": ["central", "local"], "changed-update": "allow"}
+    dp |= {"one-row-per-patient": True, "exact": ["statistics"]}
+    secure = {"min-sites": 4, "compression": False, "allow": ["note"], "reply-seconds": 9}
+    files.edit_policy("a", dp=dp, **secure)
+    config = {
+        prefix + key: ", ".join(value) if isinstance(value, list) else value
+        for prefix, table in (("dp-", dp), ("secure-", secure))
+        for key, value in table.items()
+    }
+    assert {*config} == {*SecureKeys.node_keys(), *DPTable.node_keys()}
+    rules = load_policy(files.policy("a")).dp
+    assert rules == SiteRules.from_node_config(config)
+    assert [name for name, value in vars(SiteRules()).items() if vars(rules)[name] == value] == [
+        "pin",
+        "metrics",
+    ]
 
 
 def test_the_passphrase_is_needed_only_to_sign_and_may_be_in_the_environment(files, monkeypatch):

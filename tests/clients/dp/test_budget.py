@@ -7,7 +7,6 @@ from torch import nn
 
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
-from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.sums.rules import SiteRules
 from tests.engine import offering
@@ -18,7 +17,7 @@ def model():
 
 
 def charged(site):
-    return Ledger.from_node_config(site).events()
+    return SiteRules.from_node_config(site).ledger.events()
 
 
 def test_a_restart_resets_neither_the_budget_nor_the_noised_size(fit, new_context, site):

@@ -7,7 +7,7 @@ from torch import nn
 
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import spent_epsilon
-from flower_secure.privacy.ledger import Ledger
+from flower_secure.sums.rules import SiteRules
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_epsilon_covers_training_and_evaluation(
     assert spent == sorted(set(spent))
     assert 1.98 < spent[-1] <= 2
     if has_ledger:
-        assert spent[-1] == spent_epsilon(Ledger.from_node_config(site).events(), 1e-5)
+        assert spent[-1] == spent_epsilon(SiteRules.from_node_config(site).ledger.events(), 1e-5)
     for call in calls.values():
         with pytest.raises(Refusal, match="budget-spent"):
             call()
