@@ -130,7 +130,10 @@ def _run(library: Any, query: _Query) -> Grid:
     try:
         connection = library.create_engine(url, poolclass=library.NullPool).connect()
     except ImportError as error:
-        raise FileError(f"{path}: its database's driver is missing: install {error.name}") from None
+        raise FileError(
+            f"{path}: its database needs the driver {error.name}. PostgreSQL's comes with "
+            "pip install 'flower-secure[sql]'"
+        ) from None
     except (library.exc.SQLAlchemyError, TypeError, ValueError) as error:
         said = _first_line(error).replace(url.password or "\0", "***")
         raise FileError(f"{path}: the database cannot be opened: {said}") from None

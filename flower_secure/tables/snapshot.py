@@ -21,7 +21,7 @@ from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import MISSING, Table
 
 FORMAT = 1
-_HEADER, _PATIENTS = "flower-secure-snapshot", "patients"
+_HEADER, _PATIENTS, _ROWS = "flower-secure-snapshot", "patients", "rows"
 
 
 def pack_table(
@@ -37,8 +37,11 @@ def pack_table(
     unread
         Marks, by column, the cells that the job never reads. They are stored as missing.
     """
-    arrays = {_PATIENTS: table.patients if with_lots else _numbered(table.patients)}
-    values = table.values()
+    arrays: dict[str, NDArray[Any]] = {
+        _PATIENTS: table.patients if with_lots else _numbered(table.patients)
+    }
+    # A site's own figures name rows by their numbers in the file.
+    arrays[_ROWS], values = table.rows.astype(np.int64), table.values()
     for place, (name, column) in enumerate(values.items()):
         cells, blank = column.to_numpy(), np.nan if column.dtype.kind == "f" else MISSING
         arrays[str(place)] = np.where((unread or {}).get(name, False), blank, cells)
@@ -55,7 +58,7 @@ def load_table(path: Path, schema: Schema) -> Table:
         schema=schema,
         path=path,
         name=path.stem,
-        rows=np.arange(len(arrays[_PATIENTS])),
+        rows=arrays[_ROWS],
         patients=arrays[_PATIENTS],
         sites=None,
         notes=(),

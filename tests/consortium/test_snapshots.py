@@ -110,6 +110,7 @@ def test_a_snapshot_holds_only_what_the_job_reads(parties):
     assert list(table.values()) == ["age", "arm"]
     np.testing.assert_array_equal(table.numbers("age"), rows["age"].where(rows["arm"] == "A"))
     assert sorted(table.patients) == list(range(400))
+    assert table.rows.tolist() == list(range(2, 402))
     with pytest.raises(AssertionError, match="draws_lots"):
         draw_lots(table, "held out")
 
@@ -281,15 +282,17 @@ def test_an_app_answers_only_while_its_file_is_the_approved_one(parties, problem
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_query_is_approved_like_its_rows_and_leaves_no_trace_of_itself(parties, kind):
     (app := MarkingApp(parties.folder / "app")).client.write_text(APP)
-    parties.approve(plan := parties.plan(ODDS), at=NORTH)
-    of_file, rows = snapshots(parties)[0].read_bytes(), pd.read_csv(parties.data("north"))
+    of_file, rows = (
+        stored_table(parties, plan := parties.plan(ODDS)),
+        pd.read_csv(parties.data("north")),
+    )
     with new_database(kind, parties.folder) as database:
         types = {"mrn": "BIGINT", "age": "REAL", "arm": "TEXT", "died": "TEXT"}
         database.create("admissions", types, rows.to_numpy().tolist())
         query, policy = database.query("SELECT * FROM admissions"), parties.site("north").policy
         policy.write_text(policy.read_text().replace("north.csv", query.name))
         assert "query.sql fits the schema" in parties.approve(plan, at=NORTH)
-        assert snapshots(parties)[0].read_bytes() == of_file
+        assert load_table(*snapshots(parties), of_file.schema).values().equals(of_file.values())
         assert "the 400 rows of" in parties.approve(app.folder, "--epsilon", 1, at=NORTH)
     query.unlink()
     assert pd.read_csv(StringIO(ask_app(parties, app).content["found"]["text"])).equals(
