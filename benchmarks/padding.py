@@ -16,7 +16,7 @@ import pandas as pd
 import tomli_w
 
 from benchmarks.figures import Sheet
-from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.consortium.running import read_job
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from tests.consortium.parties import NAMES, Parties

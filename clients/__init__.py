@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from flower_secure.clients.head import PersonalHead, shared_part
 from flower_secure.clients.mod import SecureMod, secure_mod
-from flower_secure.trust.audit.dataset import note_dataset
+from flower_secure.trust.audit.writing import note_dataset
 
 if TYPE_CHECKING:
     from flower_secure.clients.dp.client import DPClient

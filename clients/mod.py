@@ -24,8 +24,8 @@ from flower_secure.setting_checks import require_count
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.messages import EVALUATE, Contribute, HandOver
 from flower_secure.sums.site import Response, Site
-from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Head
+from flower_secure.trust.audit.writing import watching_data
 
 _log = logging.getLogger("flwr.secure")
 
@@ -150,7 +150,7 @@ def _take_part(
     site = Site(context.run_id, context.node_id, memory, rules.site, SUM_KINDS)
     rules.audit.require_ready(with_key=rules.site.ledger is not None)
     task = call.task(pinned=rules.policy is not None)
-    with dataset.watching() as data:
+    with watching_data() as data:
         response = site.respond(request.frame, task)
     context.state[envelope.NAME] = ConfigRecord({**memory})
     reply = Reply(response.frame)

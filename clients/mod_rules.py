@@ -14,8 +14,7 @@ from flower_secure.flower import envelope
 from flower_secure.flower.runtime import audit_folder, run_folder
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.sums.rules import DPTable, SecureKeys, SiteRules
-from flower_secure.trust.audit.dataset import KEY_FILE
-from flower_secure.trust.audit.writing import SiteLog
+from flower_secure.trust.audit.writing import FINGERPRINT_KEY_FILE, SiteLog
 
 if TYPE_CHECKING:
     from flower_secure.trust.approval import Approval
@@ -73,7 +72,7 @@ def read_rules(context: Context, allow: Collection[str] = (), min_sites: int = 2
     )
     if (approval := APPROVAL.get()) is not None:
         site = approval.narrow(site)
-    key = policy.keyring.folder / KEY_FILE
+    key = policy.keyring.folder / FINGERPRINT_KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
     return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)
 
@@ -101,7 +100,7 @@ def unsigned_log(context: Context) -> SiteLog:
     if _AUDIT_LOG not in context.node_config:
         # Thousands of simulated sites write here, so no line waits for the disk.
         path = run_folder(run) / f"site-{node}.jsonl"
-        return SiteLog(path, False, audit_folder() / KEY_FILE, run, node)
+        return SiteLog(path, False, audit_folder() / FINGERPRINT_KEY_FILE, run, node)
     if not (path := Path(str(context.node_config[_AUDIT_LOG]))).is_absolute():
         raise SettingError(_AUDIT_LOG, str(path), "an absolute path")
-    return SiteLog(path, True, path.with_name(KEY_FILE), run, node)
+    return SiteLog(path, True, path.with_name(FINGERPRINT_KEY_FILE), run, node)

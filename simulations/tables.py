@@ -1,8 +1,7 @@
 """From a hospital's own files to arrays. docs/reference/tables.md describes each step."""
 
 from flower_secure.tables.features import encode_features, feature_names
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import Schema, load_schema
 from flower_secure.tables.sites import divide, read_sites, split
 from flower_secure.tables.table import Table, read_table
 

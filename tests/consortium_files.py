@@ -8,9 +8,8 @@ from pathlib import Path
 import tomli_w
 
 from flower_secure.trust import documents
-from flower_secure.trust.ceremony import hold_ceremony
 from flower_secure.trust.identity import PassphraseLock, unlock_identity
-from flower_secure.trust.keyring import Keyring
+from flower_secure.trust.keyring import Keyring, hold_ceremony
 from flower_secure.trust.roster import KeyFile, Roster
 
 PASSPHRASE = "correct horse battery staple"

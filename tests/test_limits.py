@@ -12,7 +12,7 @@ from flower_secure.analyses.describe import analysis as describe
 from flower_secure.analyses.prediction import features
 from flower_secure.analyses.study import plan, study
 from flower_secure.analyses.survival import cox
-from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, FlowerSecureError
 from flower_secure.files import parsing
 from flower_secure.protocol import messages, wire
@@ -21,7 +21,7 @@ from flower_secure.simulations.app.settings import declared
 from flower_secure.simulations.images import archive, backbone, collection
 from flower_secure.sums import messages as replies
 from flower_secure.sums.bounded.layout import MOST_ASKS
-from flower_secure.tables import limits, schema, schema_file
+from flower_secure.tables import limits, schema
 from flower_secure.trust.documents import read
 from flower_secure.trust.roster import Roster
 
@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 ROSTER = read(ROOT / "tests/formats/2/consortium/roster.json", Roster)
 LIMITS = {
     "A plan": [parsing.MOST_BYTES],
-    "A schema": [schema_file.MOST_BYTES],
+    "A schema": [schema.MOST_BYTES],
     "Keys": [parsing.MOST_KEYS],
     "Parts": [parsing.MOST_KEY_PARTS],
     "Lists": [parsing.MOST_DEPTH],

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 from flower_secure.clients.dp.model import Inputs, map_inputs, tensors_in
 from flower_secure.clients.dp.rows import Batch, Rows
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.trust.audit.dataset import note_dataset
+from flower_secure.trust.audit.writing import note_dataset
 
 Array = ArrayLike | Tensor
 Features = Array | tuple[Array, ...] | Mapping[str, Array] | Dataset[Any]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from flower_secure.clients.dp.model import Inputs, map_inputs, tensors_in
 from flower_secure.errors import Refusal
-from flower_secure.trust.audit.dataset import note_dataset
+from flower_secure.trust.audit.writing import note_dataset
 
 UNREADABLE = "their items cannot be read, or differ from the others in keys, types or shape"
 NOT_FINITE = "their rows hold a NaN or an infinite value: fill it with a public constant"

@@ -16,10 +16,10 @@ from flower_secure.clients.node.worker import AFTERWARDS
 from flower_secure.errors import Refusal
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.sums.bounded.inquiry import Ask
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.snapshot import load_table
 from flower_secure.tables.table import Table
-from flower_secure.trust.audit.dataset import note_dataset
+from flower_secure.trust.audit.writing import note_dataset
 
 app = ClientApp(mods=[secure_mod])
 

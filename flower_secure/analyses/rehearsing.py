@@ -43,7 +43,7 @@ def virtual_federation(
 def virtual_rules(programme: Programme, ledgers: Path, site: int, cap: float | None) -> SiteRules:
     """Return the rules of a virtual site, counted from 0, that has agreed to this programme."""
     # The accountant loads SciPy's statistics, which a rehearsal without ledgers may not need.
-    from flower_secure.privacy.ledger_folder import kept_ledger
+    from flower_secure.privacy.ledger import kept_ledger
 
     protection = programme.protection
     return SiteRules(

@@ -1,4 +1,4 @@
-"""`flower-secure audit`"""
+"""`flower-secure audit` and `ledger`, which read what a party has recorded."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -67,3 +67,14 @@ def _describe(log: "Log", checked: bool) -> str:
         f"{log.path}: an unbroken chain, {signatures} (lines: {len(log.lines)}, "
         f"runs: {len({line.run for line in log.lines})}, refusals and failed rounds: {refusals})"
     )
+
+
+def ledger(
+    path: Annotated[Path, Argument(help="The file that the node config's dp-ledger names.")],
+) -> None:
+    """Show the privacy that a site has spent, against whom it holds, and what left outside it."""
+    from flower_secure.privacy.ledger_statement import describe, read_statements
+
+    sections = ["\n".join(describe(statement)) for statement in read_statements(path)]
+    # Plain echo, so that brackets in a name are not read as markup.
+    echo("\n\n".join(sections) or "Nothing is spent, and no exact figure is recorded.")

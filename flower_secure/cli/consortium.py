@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer, echo
 
-from flower_secure.cli import passphrases
-from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token
+from flower_secure.cli.options import (
+    PassphraseFile,
+    Pkcs11Module,
+    Token,
+    ask_passphrase,
+    make_locker,
+)
 from flower_secure.errors import SettingError
 
 if TYPE_CHECKING:
@@ -43,7 +48,7 @@ def create(
     """Make the coordinator's keys and certificates, and an invitation for the hospitals."""
     from flower_secure.consortium import founding
 
-    locker = passphrases.locker(passphrase_file, pkcs11_module, token)
+    locker = make_locker(passphrase_file, pkcs11_module, token)
     invitation = founding.create(folder, address, locker, passphrase_file)
     echo(f"Send {invitation} to each hospital. It holds no secret.")
     echo("Each answers with its card.json, for `flower-secure consortium admit`.")
@@ -80,9 +85,7 @@ def renew(folder: Folder, passphrase_file: PassphraseFile = None) -> None:
     from flower_secure.trust.identity import find_passphrase
 
     own = _open(folder)
-    end = founding.renew(
-        own, find_passphrase(own.passphrase_file(passphrase_file), passphrases.ask)
-    )
+    end = founding.renew(own, find_passphrase(own.passphrase_file(passphrase_file), ask_passphrase))
     echo(f"The new certificate lasts until {end:%Y-%m-%d}. A running SuperLink takes it by itself.")
 
 
@@ -98,10 +101,10 @@ def serve(
     """Run the SuperLink, which the hospitals' nodes connect to."""
     own = _open(folder)
     if systemd:
-        from flower_secure.consortium.systemd import unit
+        from flower_secure.consortium.wording import systemd_unit
 
         words = ["consortium", "serve", str(own.folder), *(["--listen", listen] if listen else [])]
-        return echo(unit("flower-secure SuperLink", words))
+        return echo(systemd_unit("flower-secure SuperLink", words))
     from flower_secure.consortium import serving
 
     logging.getLogger("flwr").setLevel(logging.WARNING)
@@ -120,8 +123,7 @@ def run(
 ) -> None:
     """Carry out a job that the hospitals have approved."""
     from flower_secure.consortium.jobs.bundle import BundleJob
-    from flower_secure.consortium.jobs.reading import read_job
-    from flower_secure.consortium.running import run_job
+    from flower_secure.consortium.running import read_job, run_job
     from flower_secure.flower.fab import parse_config
     from flower_secure.trust.identity import unlock_identity
 
@@ -132,7 +134,7 @@ def run(
         raise SettingError("--run-config", run_config, "left out, since a plan has its settings")
     else:
         logging.getLogger("flwr").setLevel(logging.CRITICAL)
-    signer = unlock_identity(own.identity, own.passphrase_file(passphrase_file), passphrases.ask)
+    signer = unlock_identity(own.identity, own.passphrase_file(passphrase_file), ask_passphrase)
     failures = run_job(own, read, signer, out, timeout=timeout, anew=anew, show=echo)
     for failure in failures:
         echo(f"flower-secure: {failure}", err=True)

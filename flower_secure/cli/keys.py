@@ -6,7 +6,13 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer, echo
 
-from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token, ask, locker
+from flower_secure.cli.options import (
+    PassphraseFile,
+    Pkcs11Module,
+    Token,
+    ask_passphrase,
+    make_locker,
+)
 
 keys = Typer(no_args_is_help=True, help="Identities, roster and key of a consortium.")
 
@@ -31,7 +37,7 @@ def identity(
     from flower_secure.trust.describe import describe
     from flower_secure.trust.keyring import Keyring
 
-    lock = locker(passphrase_file, pkcs11_module, token)
+    lock = make_locker(passphrase_file, pkcs11_module, token)
     keyring = Keyring(folder)
     echo(describe(keyring.create(name, lock)))
     echo(f"Send {keyring.card} to the consortium. {keyring.identity} stays here.")
@@ -125,7 +131,7 @@ def install(
     from flower_secure.trust.keyring import Keyring
 
     keyring = Keyring(folder)
-    unlock = partial(unlock_identity, keyring.identity, passphrase_file, ask)
+    unlock = partial(unlock_identity, keyring.identity, passphrase_file, ask_passphrase)
     keyring.install(source, fingerprint, unlock)
     echo(describe_keyring(keyring))
 
@@ -167,9 +173,9 @@ def check(path: Annotated[Path, Argument(help="The site's policy.")]) -> None:
 
 
 def _deal(roster_path: Path, out: Path, epoch: int, threshold: int | None, key_bits: int) -> None:
-    from flower_secure.trust.ceremony import hold_ceremony
     from flower_secure.trust.describe import describe
     from flower_secure.trust.documents import read
+    from flower_secure.trust.keyring import hold_ceremony
     from flower_secure.trust.roster import Roster
 
     members = read(roster_path, Roster)

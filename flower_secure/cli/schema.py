@@ -48,8 +48,8 @@ def schema(
     """Draft a schema for review from a site's tables, or check tables against a schema."""
     from flower_secure.files import require_writable, write_atomically
     from flower_secure.tables.drafting import describe_draft, draft_schema
-    from flower_secure.tables.questions import require_decided
-    from flower_secure.tables.schema_file import load_schema, schema_text
+    from flower_secure.tables.missing_codes import require_decided
+    from flower_secure.tables.schema import load_schema, schema_text
     from flower_secure.tables.sites import read_sites, require_classes
 
     if check is not None:

@@ -1,20 +1,27 @@
-"""`flower-secure site`"""
+"""A hospital's commands: `flower-secure site`, and `bundle` and `supernode` for a node by hand."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option, Typer, confirm, echo
 
-from flower_secure.cli import passphrases
 from flower_secure.cli.consortium import Systemd, show_status
-from flower_secure.cli.options import OneRowPerPatient
-from flower_secure.cli.passphrases import PassphraseFile, Pkcs11Module, Token
+from flower_secure.cli.options import (
+    OneRowPerPatient,
+    PassphraseFile,
+    Pkcs11Module,
+    Token,
+    ask_passphrase,
+    make_locker,
+)
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.setting_checks import require_choice, require_positive
 
 if TYPE_CHECKING:
     from flower_secure.consortium.folders import SiteFolder
     from flower_secure.privacy.sum_noise import Mode
+    from flower_secure.trust.policy import Policy
 
 site = Typer(no_args_is_help=True, help="Take part in a consortium, as a hospital.")
 
@@ -36,7 +43,7 @@ def join(
     """Make this hospital's keys, ledger and policy, and a card for the coordinator."""
     from flower_secure.consortium import joining
 
-    locker, budget = passphrases.locker(passphrase_file, pkcs11_module, token), (epsilon_cap, delta)
+    locker, budget = make_locker(passphrase_file, pkcs11_module, token), (epsilon_cap, delta)
     card = joining.join(invitation, folder, name, data, budget, locker, passphrase_file).card
     echo(f"Send {folder / 'card.json'} to the coordinator. All else in {folder} stays here.")
     echo(f"The roster will list it as: {card.name}, card {card.fingerprint[:16]}")
@@ -55,10 +62,10 @@ def start(
     systemd: Systemd = False,
 ) -> None:
     """Check the roster, and run this hospital's node."""
-    from flower_secure.consortium import joining, site_policy
+    from flower_secure.consortium import joining
     from flower_secure.consortium.folders import is_held
-    from flower_secure.consortium.systemd import unit
-    from flower_secure.consortium.wording import describe_members
+    from flower_secure.consortium.joining import name_passphrase_file, open_policy
+    from flower_secure.consortium.wording import describe_members, systemd_unit
 
     own, lines = _open(folder), []
     if (roster is None) != (fingerprint is None):
@@ -66,8 +73,8 @@ def start(
     if roster is not None and joining.accept_roster(own, roster, str(fingerprint)):
         lines.append("The roster has changed, so every approval is void. The ledger is kept.")
     if passphrase_file is not None:
-        site_policy.name_passphrase_file(own, passphrase_file)
-    policy = site_policy.open_policy(own)
+        name_passphrase_file(own, passphrase_file)
+    policy = open_policy(own)
     lines += describe_members(policy.roster)
     lines.append("Check that you know each of them: an invented one could be the coordinator's.")
     lines.append(f"Compare with them, not with the coordinator: {policy.roster.fingerprint}")
@@ -76,13 +83,13 @@ def start(
     echo("\n".join(lines), err=systemd)
     if systemd:
         return echo(
-            unit(f"flower-secure node of {policy.name}", ["site", "start", "--dir", own.folder])
+            systemd_unit(
+                f"flower-secure node of {policy.name}", ["site", "start", "--dir", own.folder]
+            )
         )
     if roster is not None and is_held(own.service_lock):
         return echo("The node is running already, and uses this roster from now on.")
-    from flower_secure.consortium import starting
-
-    starting.start(own, policy, passphrases.ask)
+    _run_node(own, policy)
 
 
 @site.command()
@@ -110,9 +117,8 @@ def approve(
     """Show what a job reads, releases and costs, and agree to one execution of it."""
     from flower_secure.consortium.approving import Review
     from flower_secure.consortium.jobs.bundle import BundleJob
-    from flower_secure.consortium.jobs.reading import read_job
-    from flower_secure.consortium.joining import log_refusal
-    from flower_secure.consortium.site_policy import open_policy
+    from flower_secure.consortium.joining import log_refusal, open_policy
+    from flower_secure.consortium.running import read_job
     from flower_secure.flower.fab import parse_config
 
     policy = open_policy(own := _open(folder))
@@ -160,7 +166,7 @@ def withdraw(
 ) -> None:
     """Take an approval back, and remove its snapshot. The node declines the job's next message."""
     from flower_secure.consortium import approving
-    from flower_secure.consortium.site_policy import open_policy
+    from flower_secure.consortium.joining import open_policy
 
     echo(f"Withdrawn: {approving.withdraw(open_policy(_open(folder)), job).terms.title!r}")
 
@@ -173,7 +179,55 @@ def status(folder: Folder) -> None:
     show_status(of_site(_open(folder)))
 
 
+def _run_node(folder: "SiteFolder", policy: "Policy") -> None:
+    from flower_secure.clients.node.supernode import Node
+    from flower_secure.consortium.folders import holding
+    from flower_secure.consortium.snapshots import snapshot_earlier_approvals
+    from flower_secure.consortium.status import uplink_of
+    from flower_secure.trust.identity import find_passphrase, unlock_identity
+    from flower_secure.trust.journal import check_journal
+    from flower_secure.trust.policy import NODE_CONFIG_KEY
+
+    with holding(folder.service_lock, f"the node of {folder.folder} is running already"):
+        passphrase = find_passphrase(policy.passphrase_file, ask_passphrase)
+        unlock_identity(folder.identity, policy.passphrase_file, lambda: passphrase)
+        check_journal(folder.journal)
+        snapshot_earlier_approvals(policy)
+        typed = None if policy.passphrase_file else os.fsencode(passphrase)
+        Node(policy, {NODE_CONFIG_KEY: str(policy.path)}, typed).run(uplink_of(folder, policy))
+
+
 def _open(folder: Path) -> "SiteFolder":
     from flower_secure.consortium.folders import SiteFolder
 
     return SiteFolder.at(folder)
+
+
+def bundle(app: Annotated[Path, Argument(help="The app's folder, as given to flwr run.")]) -> None:
+    """Print an app's hash for a policy's approved-bundles, and list the files to review."""
+    from flower_secure.flower.fab import Bundle
+
+    built = Bundle.build(app)
+    # Only the hash goes to standard output. Quoting keeps a name from hiding in control codes.
+    echo(f"A site would run {built.client_app!r}. The hash covers these files:", err=True)
+    echo("\n".join(f"  {name!r}" for name in built.files), err=True)
+    echo(built.digest)
+
+
+def supernode(
+    superlink: Annotated[str, Option(help="The SuperLink, as HOST:PORT.")],
+    root_certificates: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="The certificate of the SuperLink's CA.")
+    ],
+    auth_supernode_private_key: Annotated[
+        Path, Option(exists=True, dir_okay=False, help="The key that the SuperLink has registered.")
+    ],
+    node_config: Annotated[
+        str, Option(help='As for flower-supernode. It must set secure-policy="FILE".')
+    ],
+    port: Annotated[int, Option(min=1, max=65535, help="Unused: the node opens no port.")] = 9094,
+) -> None:
+    """Start a SuperNode that runs only the app bundles that the site's policy approves."""
+    from flower_secure.clients.node.supernode import run_supernode
+
+    run_supernode(superlink, root_certificates, auth_supernode_private_key, node_config)

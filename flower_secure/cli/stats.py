@@ -45,7 +45,7 @@ def stats(
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv
     from flower_secure.tables.identifiers import require_separate_patients
-    from flower_secure.tables.schema_file import load_schema
+    from flower_secure.tables.schema import load_schema
     from flower_secure.tables.sites import read_sites
 
     question = Question(

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, echo
 
 from flower_secure.cli.consortium import TIMEOUT_SECONDS, Anew, Timeout, run
-from flower_secure.cli.options import OneRowPerPatient
-from flower_secure.cli.passphrases import PassphraseFile
+from flower_secure.cli.options import OneRowPerPatient, PassphraseFile
 from flower_secure.errors import SettingError
 from flower_secure.files import refuse_url
 

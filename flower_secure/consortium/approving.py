@@ -7,8 +7,8 @@ from pathlib import Path
 
 from flower_secure.consortium.folders import SiteFolder
 from flower_secure.consortium.jobs.base import Checked, Job
+from flower_secure.consortium.joining import ledger_of
 from flower_secure.consortium.records import now
-from flower_secure.consortium.site_policy import ledger_of
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.files import refuse_url

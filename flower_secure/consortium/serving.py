@@ -1,30 +1,54 @@
 """`consortium serve`: the SuperLink, with a port for the sites and another on loopback."""
 
 import asyncio
+import logging
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import uvicorn
-from starlette.types import ASGIApp
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from flower_secure import __version__
 from flower_secure.consortium.folders import CoordinatorFolder, access_of, holding
-from flower_secure.consortium.listeners import Listeners
-from flower_secure.consortium.status import certificate_problems
+from flower_secure.consortium.status import About, Sighting, SiteNote, certificate_problems
 from flower_secure.errors import FileError, LinkError, SettingError
 from flower_secure.files import write_atomically
-from flower_secure.flower.superlink import SuperLink
+from flower_secure.flower.superlink import FLEET_PREFIX, SuperLink
+from flower_secure.flower.uplink import ABOUT_PATH, NOTE_HEADER
 from flower_secure.trust.certificates import read_point
 from flower_secure.trust.documents import read_bytes
 from flower_secure.trust.roster import split_address
+
+_log = logging.getLogger("flwr.secure")
 
 _LOOPBACK = "127.0.0.1"
 _WATCH_SECONDS = 3
 # Longer than a client keeps a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
+
+# All that a node calls. The Fleet API's two routes for registering are not among them.
+_FOR_NODES = (
+    "activate-node",
+    "deactivate-node",
+    "send-node-heartbeat",
+    "pull-messages",
+    "push-messages",
+    "pull-object",
+    "push-object",
+    "confirm-message-received",
+    "get-run",
+    "get-fab",
+)
+_FRESH_SECONDS = 300
+_NOT_PUBLIC = "This port serves the consortium's sites only."
 
 
 def serve(folder: CoordinatorFolder, listen: str | None, show: Callable[[str], object]) -> NoReturn:
@@ -111,3 +135,55 @@ def _running(app: ASGIApp, listener: socket.socket, **tls: Any) -> Iterator[Call
     finally:
         server.should_exit = True
         thread.join()
+
+
+class Listeners:
+    """Two of Starlette's routers before one SuperLink: `public` for sites, and `private`."""
+
+    def __init__(self, link: SuperLink, roster: str) -> None:
+        self._link, self._roster = link, roster
+        self._sightings: dict[str, Sighting] = {}
+        fleet = [Route(f"{FLEET_PREFIX}/{name}", self, methods=["POST"]) for name in _FOR_NODES]
+        self.public = Router([*fleet, Route(ABOUT_PATH, self._about)], False, _refuse)
+        self.private = Router([Route(ABOUT_PATH, self._all_about)], False, link.app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Hand a node's request to Flower, which authenticates it."""
+        if scope["path"].endswith(("/activate-node", "/send-node-heartbeat")):
+            self._sight(Request(scope))
+        await self._link.app(scope, receive, send)
+
+    def _sight(self, request: Request) -> None:
+        if (signer := self._link.signer(request.headers)) is None:
+            return
+        name, clock = signer
+        note = SiteNote()
+        with suppress(ValidationError):
+            note = SiteNote.model_validate_json(request.headers.get(NOTE_HEADER, "{}"))
+        self._sightings[name] = Sighting(note=note, lead=clock - time.time())
+
+    async def _about(self, request: Request) -> Response:
+        signer = self._link.signer(request.headers)
+        is_member = signer is not None and abs(signer[1] - time.time()) < _FRESH_SECONDS
+        if NOTE_HEADER in request.headers:
+            self._sight(request)
+        return self._describe(self._link.connected() if is_member else None, {})
+
+    async def _all_about(self, _request: Request) -> Response:
+        return self._describe(self._link.connected(), self._sightings)
+
+    def _describe(self, connected: list[str] | None, sightings: dict[str, Sighting]) -> Response:
+        about = About(
+            release=__version__,
+            roster=self._roster,
+            time=time.time(),
+            connected=connected,
+            sightings=sightings,
+        )
+        return JSONResponse(about.model_dump())
+
+
+async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    asked, sender = f"{scope.get('method')} {scope['path'][:100]}", (scope["client"] or "?")[0]
+    _log.warning("Refused %a from %s, on the public port.", asked, sender)
+    await JSONResponse({"detail": _NOT_PUBLIC}, status_code=403)(scope, receive, send)

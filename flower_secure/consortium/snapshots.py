@@ -13,7 +13,7 @@ from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_writable, write_atomically
 from flower_secure.simulations.images import stored
-from flower_secure.tables.schema_file import load_schema, parse_schema, require_reviewed
+from flower_secure.tables.schema import load_schema, parse_schema, require_reviewed
 from flower_secure.tables.snapshot import pack_features
 from flower_secure.trust import documents
 from flower_secure.trust.approval import (

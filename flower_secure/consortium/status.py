@@ -1,31 +1,73 @@
-"""Who is connected, what is approved and spent, and what is wrong, with its fix."""
+"""Who is connected, what is approved and spent, and what is wrong, with its fix.
 
+A node and its SuperLink tell each other of themselves in notes. None of that comes from patients.
+"""
+
+import json
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 import httpx
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flower_secure import __version__
-from flower_secure.consortium.folders import CoordinatorFolder, SiteFolder, access_of, is_held
-from flower_secure.consortium.notes import About, Sighting
+from flower_secure.consortium.folders import (
+    CoordinatorFolder,
+    SiteFolder,
+    access_of,
+    is_held,
+)
+from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.records import all_records
-from flower_secure.consortium.site_policy import ledger_of, open_policy
-from flower_secure.consortium.starting import uplink_of
 from flower_secure.consortium.wording import budget, quoted
 from flower_secure.errors import FileError, LinkError, Refusal
-from flower_secure.flower.uplink import ABOUT_PATH
+from flower_secure.flower.uplink import ABOUT_PATH, Uplink
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.trust.approval import all_approvals
 from flower_secure.trust.certificates import expiry
-from flower_secure.trust.documents import read_bytes
+from flower_secure.trust.documents import read, read_bytes
 from flower_secure.trust.policy import Policy
+from flower_secure.trust.roster import Roster
+
+MOST_LISTED, LONGEST_TITLE = 20, 60
+_Short = Annotated[str, Field(max_length=64)]
 
 # Flower turns away a node whose clock is 5 s ahead, or 305 s behind.
 _MOST_LEAD_SECONDS, _MOST_LAG_SECONDS = 3, 60
 _RENEW_BEFORE = timedelta(days=30)
+
+
+class _Note(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    release: _Short = ""
+    roster: _Short = ""
+
+
+class SiteNote(_Note):
+    """A site's release and roster, and the title of each job that it has approved, by hash."""
+
+    approved: Annotated[dict[_Short, _Short], Field(max_length=MOST_LISTED)] = {}
+
+
+class Sighting(BaseModel):
+    """A site's latest note, and by how many seconds its clock was ahead of the coordinator's."""
+
+    note: SiteNote
+    lead: float
+
+
+class About(_Note):
+    """The SuperLink's release, roster and clock. Only members are told who is connected."""
+
+    time: float
+    connected: list[_Short] | None = None
+    sightings: dict[str, Sighting] = {}
+    """Only for the coordinator's own machine."""
 
 
 @dataclass
@@ -181,3 +223,20 @@ def _other_release(party: str, release: str) -> str:
         f"{party} runs release {quoted(release)}, and this is {__version__}: install the same one "
         "everywhere, and restart the services."
     )
+
+
+def uplink_of(folder: SiteFolder, policy: Policy) -> Uplink:
+    """Return the way to the SuperLink, with a note that follows the site's files."""
+
+    def note() -> str:
+        roster, approved = "", {}
+        with suppress(FileError):  # The site's own status says which file is damaged.
+            roster = read(folder.roster, Roster).fingerprint
+            approvals = all_approvals(policy.approvals or folder.approvals)
+            latest = [each.terms for each in approvals if not each.lacks_snapshot]
+            approved = {each.job: each.title[:LONGEST_TITLE] for each in latest[-MOST_LISTED:]}
+        fields = SiteNote(release=__version__, roster=roster, approved=approved).model_dump()
+        return json.dumps(fields)  # A header takes ASCII only.
+
+    access = access_of(policy.roster, folder.roster)
+    return replace(Uplink.of(access.address, access.authority, folder.node_key), note=note)

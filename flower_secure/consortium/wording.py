@@ -1,7 +1,11 @@
-"""Words that several commands share."""
+"""Texts that several commands print."""
 
+import getpass
+import json
+import sysconfig
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from flower_secure.protocol import link
 from flower_secure.trust.roster import Roster
@@ -18,6 +22,25 @@ _FIXES = {
     link.NO_REPLY: "did not answer: `flower-secure site status` there says why",
     "budget-spent": "has too little ε left in its ledger",
 }
+
+_UNIT = """\
+[Unit]
+Description={description}
+After=network-online.target
+Wants=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+User={user}
+ExecStart={command}
+Restart=always
+RestartSec=5
+SuccessExitStatus=143
+UMask=0077
+NoNewPrivileges=true
+
+[Install]
+WantedBy=multi-user.target"""
 
 
 def quoted(text: str) -> str:
@@ -51,3 +74,17 @@ def describe_members(roster: Roster) -> Iterator[str]:
         yield f"A hospital's figures stay hidden even if the coordinator works with {others}."
     else:
         yield "No colluders are allowed for: a member and the coordinator could expose the others."
+
+
+def systemd_unit(description: str, arguments: Sequence[str | Path]) -> str:
+    """Return the unit that runs `flower-secure` with these arguments, as the present user."""
+    program = Path(sysconfig.get_path("scripts"), "flower-secure")
+    command = " ".join(_systemd_word(str(word)) for word in (program, *arguments))
+    return _UNIT.format(description=description, user=getpass.getuser(), command=command)
+
+
+def _systemd_word(word: str) -> str:
+    """systemd reads C's escapes between quotes, and expands % and $ even there."""
+    if all(letter.isalnum() or letter in "/._-:" for letter in word):
+        return word
+    return json.dumps(word, ensure_ascii=False).replace("%", "%%").replace("$", "$$")

@@ -1,21 +1,21 @@
 """Rules for every file that the package stores."""
 
-from flower_secure.files.atomic import (
+from flower_secure.files.versions import check_format, read_tensors
+from flower_secure.files.writing import (
     clear_drafts,
     create_atomically,
     make_folder,
     naming_failure,
-    sync_folder,
-    write_atomically,
-)
-from flower_secure.files.checks import (
+    record_output,
     refuse_url,
     require_distinct,
     require_no_input,
+    require_replaceable,
     require_writable,
+    sync_folder,
+    write_atomically,
+    write_output,
 )
-from flower_secure.files.outputs import record_output, require_replaceable, write_output
-from flower_secure.files.versions import check_format, read_tensors
 
 __all__ = [
     "check_format",

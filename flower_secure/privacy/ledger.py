@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.files import require_writable
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.account import Account, Allowance, Events
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
+from flower_secure.privacy.ledger_statement import Statement, read_statements
 from flower_secure.privacy.ledger_witness import Position, witnessing
 from flower_secure.privacy.sum_noise import MODES, UNITS
 from flower_secure.setting_checks import (
@@ -30,6 +32,9 @@ from flower_secure.setting_checks import (
 EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
 
 _TAG_BYTES = 16
+
+VIRTUAL_DATASET = "simulation"
+"""The data set in the ledgers of virtual sites, which simulations and rehearsals share."""
 
 
 @dataclass(frozen=True)
@@ -305,3 +310,25 @@ def _count_round(
         sorted((*key, rounds) for key, rounds in after.items() if rounds != before.get(key, 0)),
     )
     return pool
+
+
+def kept_ledger(folder: Path, site: int, cap: float | None, epsilon: float, delta: float) -> Ledger:
+    """Open a virtual site's kept ledger. A new one's cap is `cap`, or else this spend's ε."""
+    require_writable(path := virtual_ledger_path(folder.expanduser().resolve(), site))
+    if (kept := kept_statement(path)) is None:
+        return Ledger(path, VIRTUAL_DATASET, cap or epsilon, delta)
+    if cap not in (None, kept.cap):
+        raise SettingError("ledger-cap", cap, f"left unset, or the cap of {path}, {kept.cap:g}")
+    return Ledger(path, VIRTUAL_DATASET, kept.cap, kept.delta, kept.unit)
+
+
+def virtual_ledger_path(folder: Path, site: int) -> Path:
+    """Name the ledger of a virtual site, counted from 0."""
+    return folder / f"site-{site}.sqlite"
+
+
+def kept_statement(path: Path) -> Statement | None:
+    """Read a virtual site's ledger, if it has one yet."""
+    if not path.exists():
+        return None
+    return next((each for each in read_statements(path) if each.dataset == VIRTUAL_DATASET), None)

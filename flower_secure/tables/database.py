@@ -23,10 +23,9 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.extras import import_extra
-from flower_secure.files.checks import PASSWORDS_PLACE
+from flower_secure.files.writing import PASSWORDS_PLACE
 from flower_secure.tables import limits
-from flower_secure.tables.cells import Cells
-from flower_secure.tables.grid import Grid
+from flower_secure.tables.cells import Cells, Grid
 
 _DATABASE, _PASSWORD_FILE = "database", "password-file"
 _SETTING = re.compile(rf"--[ \t]*({_DATABASE}|{_PASSWORD_FILE})[ \t]*:(.*)")

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from flower_secure.errors import SettingError
 from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, Cells, is_number, value_key
 from flower_secure.tables.dates import DATE
-from flower_secure.tables.missing_codes import codes_among
+from flower_secure.tables.missing_codes import codes_among, question
 from flower_secure.tables.outcomes import default_event, is_inverted, unsure_values
-from flower_secure.tables.questions import question
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10

@@ -16,14 +16,16 @@ from numpy.typing import NDArray
 from flower_secure.tables.cells import (
     MISSING_MARKS,
     PACKAGE_MARKS,
+    TOP_ROWS,
+    find_header,
     in_doubt,
+    is_comment,
     is_number,
     limits_of,
     parse,
     value_key,
 )
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import TOP_ROWS, find_header, is_comment
 from flower_secure.tables.sheet import Sheet, cut_sheet
 
 # A few typing mistakes must not decide what many other cells mean.

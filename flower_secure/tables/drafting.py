@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_distinct
-from flower_secure.tables import identifiers, missing_codes, questions
+from flower_secure.tables import identifiers, missing_codes
 from flower_secure.tables.cells import (
     CENSORED,
     Cells,
@@ -43,10 +43,16 @@ from flower_secure.tables.draft_columns import (
 )
 from flower_secure.tables.draft_layout import first_values, guess_decimal, guess_sheet
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.missing_codes import Codes, show
+from flower_secure.tables.missing_codes import (
+    AGE_CAP,
+    OR_A_CAP,
+    Codes,
+    marked_missing,
+    question,
+    show,
+)
 from flower_secure.tables.outcomes import Giveaways
-from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import assignment, build_schema
+from flower_secure.tables.schema import Column, Schema, assignment, build_schema
 from flower_secure.tables.sheet import Sheet
 from flower_secure.tables.values import read_patients
 
@@ -141,7 +147,7 @@ def describe_draft(schema: Schema) -> str:
     used, features = len(schema.feature_columns), len(feature_names(schema))
     lines = [f"{used} of {len(schema.columns)} columns give {features} features."]
     lines += [f"  {column.name!r}: {column.note}" for column in schema.columns if column.note]
-    lines += [f"  {line}" for line in questions.marked_missing(schema.columns)]
+    lines += [f"  {line}" for line in marked_missing(schema.columns)]
     if schema.label and schema.positive:
         label = schema.label_column
         negative = [level for level in label.levels if level not in schema.positive]
@@ -284,13 +290,13 @@ class Drafter:
             return figures
         keys = keys | figures | {"missing": [*keys["missing"], *map(show, codes.clear)]}
         if codes.capped:
-            keys["undecided"] = questions.AGE_CAP
+            keys["undecided"] = AGE_CAP
         elif asked := tuple(map(show, codes.doubtful)):
             low, high = figures["range"]
             wider = min(low, *codes.doubtful), max(high, *codes.doubtful)
             if_real = {"valid": asked} | ({} if wider == (low, high) else {"range": wider})
-            keys["undecided"] = questions.question(asked, keys["missing"], **if_real)
-            keys["undecided"] += questions.OR_A_CAP * (codes.doubtful[-1] > figures["centre"])
+            keys["undecided"] = question(asked, keys["missing"], **if_real)
+            keys["undecided"] += OR_A_CAP * (codes.doubtful[-1] > figures["centre"])
         return _left_out(keys) if self.giveaways and self.giveaways.by_number(measured) else keys
 
     def _category(self, name: str, cells: Cells, is_wanted: bool) -> Keys:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -10,15 +11,24 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.extras import import_extra
 from flower_secure.files import refuse_url
-from flower_secure.tables import database, limits, packages
-from flower_secure.tables.cells import Cells
-from flower_secure.tables.grid import TOP_ROWS, Grid, find_header, typed_cells
+from flower_secure.tables import database, limits
+from flower_secure.tables.cells import (
+    TOP_ROWS,
+    Cells,
+    Grid,
+    find_header,
+    tidy,
+    typed_cells,
+    value_key,
+)
 
 # Commas lose a tie with tabs and semicolons, since they may be decimal marks.
 _SEPARATORS = "\t;,|"
@@ -31,6 +41,28 @@ _DAMAGED = (
 
 Chooser = Callable[[Mapping[str, list[list[str]]]], str]
 """Chooses a separator, given the first rows as each of them would cut them."""
+
+_PACKAGE_READERS = {
+    ".dta": "read_dta",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+}
+# Only its display format tells a date from a number, and pyreadstat knows few of those.
+_DAYS = re.compile(
+    r"%-?t?d.*|(DATE|DAY|DOWNAME|H(EB)?DATE|JUL(DAY|IAN)|PDJUL[GI]|MINGUO|NENGO|MON(NAME|TH|YY)|QTRR?"
+    r"|(DDMMYY|MMDDYY|YYMMDD|MMYY|YYMM|YYQR?)[BCDNPSZ]?|YYMON|YEAR|(YY)?WEEK[UVW]|WEEKDAY"
+    r"|(WEEK|WORD)DAT[EX]|NLDATE[A-Z]*|([BE]|IS|ND)8601DA|[A-Z]{3}DF(DD|DE|DN|DWN|MN|MY|WDX|WKX)"
+    r"|[AEJS]DATE|MOYR|QYR|WKYR)[\d.]*"
+)
+_MOMENTS = re.compile(
+    r"%-?t[cC].*|(DATETIME|(DATE|MDY)AMPM|DT(DATE|MONYY|WKDATX|YEAR|YYQC|WEEKV)|NLDATM[A-Z]*"
+    r"|([BE]|IS|ND)8601(D[NTXZ]|LX)|[A-Z]{3}DFDT|YMDHMS)[\d.]*"
+)
+_TIMES = re.compile(r"(D?TIME|TOD|HHMM|TIMEAMPM|([BE]|IS)8601TM)[\d.]*")
+# Stata's half-years, quarters, months and weeks, by how many a year has. They count from 1960.
+_PERIODS = {"%th": 2, "%tq": 4, "%tm": 12, "%tw": 52}
 
 
 def check_encoding(encoding: str) -> str:
@@ -64,8 +96,8 @@ def read_grid(
             return read_workbook(path, names)
         if database.is_query(path):
             return database.read_query(path)
-        if suffix in packages.READERS:
-            return packages.read_package(path, encoding)
+        if suffix in _PACKAGE_READERS:
+            return _read_package(path, encoding)
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path)
         return _read_text(path, encoding, guess or partial(_find_separator, path, names))
@@ -172,3 +204,61 @@ def _read_parquet(path: Path) -> Grid:
     with pq.ParquetFile(path, read_dictionary=names, coerce_int96_timestamp_unit="us") as file:
         columns = [typed_cells(file.read([name]).column(0)) for name in names]
     return Grid(columns, names)
+
+
+def _read_package(path: Path, encoding: str | None) -> Grid:
+    """SAS keeps its value labels beside the file, in NAME.sas7bcat or formats.sas7bcat."""
+    library = import_extra("pyreadstat", "statistical", f"{path} is a statistical package's file")
+    read = getattr(library, _PACKAGE_READERS[path.suffix.lower()])
+    try:
+        _, layout = read(path, metadataonly=True, encoding=encoding)
+        limits.check_shape(path, layout.number_rows or 0, layout.number_columns)
+        # Some files do not state their rows.
+        most = min(limits.ROWS, limits.CELLS // max(layout.number_columns, 1))
+        options = {"row_limit": most + 1, "disable_datetime_conversion": True}
+        frame, layout = read(path, encoding=encoding, **options)
+        limits.check_shape(path, *frame.shape)
+        labels = dict(layout.variable_value_labels)
+        catalogs = (path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat"))
+        if path.suffix.lower() == ".sas7bdat" and (found := [*filter(Path.exists, catalogs)]):
+            formats = library.read_sas7bcat(found[0], encoding=encoding)[1].value_labels
+            labels = {name: formats.get(own, {}) for name, own in layout.variable_to_label.items()}
+    # Its messages may quote a cell.
+    except (library.ReadstatError, library.PyreadstatError):
+        raise FileError(
+            f"{path} is damaged, or not what its extension says, or in another encoding than it "
+            "states: name that with --encoding, or with the key encoding"
+        ) from None
+    columns = []
+    for name, kind in layout.readstat_variable_types.items():
+        # Written out as a double, a float's 0.1 would get digits that nobody entered.
+        values = frame[name].astype("float32") if kind == "float" else frame[name]
+        if kind != "string":
+            values = _as_shown(values, layout.original_variable_types[name] or "", path)
+        columns.append(typed_cells(pa.array(values, from_pandas=True)))
+    by_key = {name: _by_key(own) for name, own in labels.items() if own}
+    return Grid(columns, names=list(frame), labels=by_key)
+
+
+def _as_shown(values: Any, shown: str, path: Path) -> Any:
+    """Turn counts into dates, if their display format says so. A period becomes its first day."""
+    periods, is_day = _PERIODS.get(shown.replace("-", "")[:3]), _DAYS.fullmatch(shown)
+    if not (periods or is_day or _MOMENTS.fullmatch(shown) or _TIMES.fullmatch(shown)):
+        return values
+    counts, start = values.to_numpy(float), np.datetime64("1960-01")
+    if periods:
+        years, rest = np.divmod(np.floor(counts), periods)
+        months, days = (0, 7 * rest) if periods == 52 else (rest * 12 / periods, 0 * rest)
+        return start + (12 * years + months).astype("m8[M]") + days.astype("m8[D]")
+    # SPSS always counts seconds. The others count days, or else SAS seconds and Stata milliseconds.
+    if _PACKAGE_READERS[path.suffix.lower()] == "read_sav":
+        start, unit = np.datetime64("1582-10-14"), 1e6
+    else:
+        unit = 864e8 if is_day else 1e3 if shown.startswith("%") else 1e6
+    moments = start + (counts * unit).round().clip(-1e18, 1e18).astype("m8[us]")
+    kind = pa.date32() if is_day else pa.time64("us") if _TIMES.fullmatch(shown) else None
+    return pa.array(moments, from_pandas=True).cast(kind or pa.timestamp("us"), safe=False)
+
+
+def _by_key(labels: dict[Any, str]) -> dict[str, str]:
+    return {value_key(str(code)): tidy(label) for code, label in labels.items()}

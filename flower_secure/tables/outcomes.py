@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, is_number, value_key
 from flower_secure.tables.identifiers import words
-from flower_secure.tables.missing_codes import NO_ANSWER, UNKNOWN, codes_among
-from flower_secure.tables.questions import question
+from flower_secure.tables.missing_codes import NO_ANSWER, UNKNOWN, codes_among, question
 from flower_secure.tables.schema import OTHER, Column
 
 # Of each pair, the yes sorts last.

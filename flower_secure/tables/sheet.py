@@ -11,9 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
-from flower_secure.tables.cells import Cells, is_number, name_key
+from flower_secure.tables.cells import (
+    TOP_ROWS,
+    Cells,
+    Grid,
+    find_header,
+    is_comment,
+    is_number,
+    name_key,
+)
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import TOP_ROWS, Grid, find_header, is_comment
 
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
 

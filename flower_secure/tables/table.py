@@ -10,12 +10,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables.cells import PACKAGE_MARKS, value_key
+from flower_secure.tables.cells import HIDDEN, MERGED, PACKAGE_MARKS, Grid, value_key
 from flower_secure.tables.dates import read_days
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.grid import HIDDEN, MERGED, Grid
 from flower_secure.tables.identifiers import find_repeated_id
-from flower_secure.tables.questions import check_column, require_decided
+from flower_secure.tables.missing_codes import check_column, require_decided
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet, sheet_of
 from flower_secure.tables.values import MISSING as MISSING

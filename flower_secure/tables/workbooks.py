@@ -18,8 +18,17 @@ from openpyxl.worksheet._reader import WorkSheetParser
 
 from flower_secure.errors import FileError
 from flower_secure.tables import limits
-from flower_secure.tables.cells import Cells, tidy
-from flower_secure.tables.grid import FORMULA, HIDDEN, MERGED, SPANNED, TOP_ROWS, Grid, find_header
+from flower_secure.tables.cells import (
+    FORMULA,
+    HIDDEN,
+    MERGED,
+    SPANNED,
+    TOP_ROWS,
+    Cells,
+    Grid,
+    find_header,
+    tidy,
+)
 
 
 def read_workbook(path: Path, names: Collection[str]) -> Grid:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from flower_secure.trust.ceremony import ShareFile
 from flower_secure.trust.documents import Document, read
 from flower_secure.trust.identity import IdentityFile, TokenLock
-from flower_secure.trust.keyring import Keyring
+from flower_secure.trust.keyring import Keyring, ShareFile
 from flower_secure.trust.policy import Policy
 from flower_secure.trust.roster import Card, Invitation, KeyFile, Roster, SiteCard
 

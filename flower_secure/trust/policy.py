@@ -16,7 +16,6 @@ from flower_secure.files.parsing import parse, read_toml
 from flower_secure.protocol.pinning import Pin
 from flower_secure.sums.rules import DPTable, Line, SecureKeys, SiteRules, listed
 from flower_secure.trust import journal
-from flower_secure.trust.ceremony import open_share
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import (
     AskPassphrase,
@@ -27,7 +26,7 @@ from flower_secure.trust.identity import (
     find_passphrase,
     unlock_identity,
 )
-from flower_secure.trust.keyring import Keyring
+from flower_secure.trust.keyring import Keyring, open_share
 from flower_secure.trust.roster import Roster, consortium_of, read_key
 
 FORMAT = 1

@@ -9,8 +9,12 @@ from pathlib import Path
 from flower_secure.clients.dp.budget import BudgetSettings
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, noise_schedule, spent_epsilon
-from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_folder import DATASET, kept_statement, ledger_file
+from flower_secure.privacy.ledger import (
+    VIRTUAL_DATASET,
+    Ledger,
+    kept_statement,
+    virtual_ledger_path,
+)
 from flower_secure.simulations.app.output import prepare_folder
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.models.recipe import Recipe
@@ -31,9 +35,9 @@ def virtual_ledgers(settings: Settings, recipe: Recipe, run_id: int, sites: int)
     try:
         cap = settings.ledger_cap or settings.epsilon
         for site in range(sites):
-            if kept_statement(path := ledger_file(folder, site)) is None:
+            if kept_statement(path := virtual_ledger_path(folder, site)) is None:
                 # A charge of nothing stores the cap, which later runs then cannot change.
-                ledger = Ledger(path, DATASET, cap, settings.delta, settings.preset.unit)
+                ledger = Ledger(path, VIRTUAL_DATASET, cap, settings.delta, settings.preset.unit)
                 ledger.charge(run_id, [], unit=settings.preset.unit, mode=settings.noise)
         yield
     finally:
@@ -72,7 +76,7 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
     """Give the node config keys that a site's operator would set. The cap is the ledger's own."""
     if not settings.uses_ledgers:
         return {}
-    path = ledger_file(_folder(settings, run_id), site)
+    path = virtual_ledger_path(_folder(settings, run_id), site)
     if (kept := kept_statement(path)) is None:
         raise Refusal(
             "no-ledger", f"the simulation made no ledger at {path}: set dp-ledger for a real site"
@@ -81,7 +85,7 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
         "dp-ledger": str(path),
         # So that it ends with the folder, which may be made again.
         "dp-witness": str(path.parent),
-        "dp-dataset": DATASET,
+        "dp-dataset": VIRTUAL_DATASET,
         "dp-epsilon-cap": kept.cap,
         "dp-delta": kept.delta,
         "dp-unit": kept.unit,
@@ -95,7 +99,10 @@ def ledger_keys(settings: Settings, run_id: int, site: int) -> dict[str, str | f
 
 def ledger_files(folder: Path, sites: int) -> list[Path]:
     """Name the ledgers that a folder has, and those that a run of this many sites adds."""
-    return [*folder.glob("site-*.sqlite"), *(ledger_file(folder, site) for site in range(sites))]
+    return [
+        *folder.glob("site-*.sqlite"),
+        *(virtual_ledger_path(folder, site) for site in range(sites)),
+    ]
 
 
 def planned_events(settings: Settings, recipe: Recipe) -> list[GaussianEvent]:

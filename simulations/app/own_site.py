@@ -18,7 +18,7 @@ from flower_secure.simulations.scenarios.table_schema import encoding_digest
 from flower_secure.sums import handoff
 from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
-from flower_secure.tables.schema_file import load_schema, require_reviewed
+from flower_secure.tables.schema import load_schema, require_reviewed
 from flower_secure.tables.snapshot import load_features, load_table
 
 

@@ -30,8 +30,7 @@ from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.export import as_text
 from flower_secure.tables.features import encode_features
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import parse_schema
+from flower_secure.tables.schema import Schema, parse_schema
 from flower_secure.tables.sheet import Sheet, read_sheet
 from flower_secure.tables.table import Table, read_table, sheet_for
 

@@ -20,8 +20,7 @@ from flower_secure.tables.drafting import GIVES_AWAY
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.patients import NOBODY, count_classes, pool
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import require_reviewed, schema_text
+from flower_secure.tables.schema import Schema, require_reviewed, schema_text
 from flower_secure.tables.sites import divide, read_sites, require_classes, split
 from flower_secure.tables.table import Table
 

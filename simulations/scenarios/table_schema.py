@@ -9,8 +9,7 @@ from flower_secure.simulations.app.settings import Settings, split_values
 from flower_secure.tables.cells import name_key, value_key
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.outcomes import default_event
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import build_schema, load_schema
+from flower_secure.tables.schema import Schema, build_schema, load_schema
 
 _ENCODING_KEYS = {"type", "range", "centre", "spread", "missing_share", "other", "shares"}
 

@@ -8,7 +8,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.drafting import draft_schema
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema import parse_schema, schema_text
 from flower_secure.tables.table import read_table
 from tests.studies import load, pooled
 

@@ -17,7 +17,7 @@ import pytest
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.programme import of_question
 from flower_secure.analyses.statistics import Question
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.sites import read_sites
 from tests.studies import load, pooled, write_study
 

@@ -24,8 +24,7 @@ from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Dense
 from flower_secure.sums.rules import SiteRules
 from flower_secure.sums.site import Result
-from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import Column, Schema, schema_text
 from flower_secure.tables.sites import read_sites
 from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import LocalGrid

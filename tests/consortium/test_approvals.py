@@ -9,7 +9,7 @@ import pytest
 from flwr.app import ConfigRecord
 
 from flower_secure.analyses import rehearse_study
-from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, SettingError
 from flower_secure.flower import fab
 from flower_secure.privacy.accounting import GaussianEvent

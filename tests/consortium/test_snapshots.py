@@ -18,7 +18,7 @@ from flower_secure.clients.node import study_app
 from flower_secure.clients.node.supernode import Node
 from flower_secure.consortium import status
 from flower_secure.consortium.jobs import study as study_job
-from flower_secure.consortium.jobs.reading import read_job
+from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, MismatchError, RoundError
 from flower_secure.flower.fab import Bundle
 from flower_secure.flower.uplink import Uplink

@@ -7,8 +7,8 @@ from starlette.testclient import TestClient
 
 from flower_secure import __version__
 from flower_secure.consortium import status
-from flower_secure.consortium.listeners import Listeners
-from flower_secure.consortium.notes import About, Sighting, SiteNote
+from flower_secure.consortium.serving import Listeners
+from flower_secure.consortium.status import About, Sighting, SiteNote
 from flower_secure.flower.superlink import SuperLink
 from flower_secure.flower.uplink import ABOUT_PATH, Uplink
 

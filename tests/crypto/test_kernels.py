@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from flower_secure.crypto import channel, checksum, ring, shamir
+from flower_secure.crypto import channel, ring, shamir
 from flower_secure.crypto.stream import Stream
 from flower_secure.errors import WireError
+from flower_secure.protocol.values import (
+    CHECK_COLUMNS,
+    CHECK_PRIME,
+    check_coefficients,
+    linear_form,
+)
 
 LENGTHS = [0, 1, 7, 8, 2049, ring.PIECE + 3]
 
@@ -62,13 +68,13 @@ def test_the_linear_form_equals_a_plain_sum(bits, length):
     rng = np.random.default_rng(length)
     values, seed = ring.zeros(length, bits), rng.bytes(32)
     values[:] = rng.integers(-(1 << bits - 1), 1 << bits - 1, length)
-    values[: checksum.COLUMNS] = -(1 << bits - 1)
-    rows, columns = (part.tolist() for part in checksum.coefficients(seed, length))
+    values[:CHECK_COLUMNS] = -(1 << bits - 1)
+    rows, columns = (part.tolist() for part in check_coefficients(seed, length))
     naive = sum(
-        value * rows[at // checksum.COLUMNS] * columns[at % checksum.COLUMNS]
+        value * rows[at // CHECK_COLUMNS] * columns[at % CHECK_COLUMNS]
         for at, value in enumerate(values.tolist())
     )
-    assert checksum.linear_form(values, seed) == naive % checksum.PRIME
+    assert linear_form(values, seed) == naive % CHECK_PRIME
 
 
 def interpolate_at_zero(points):

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from flower_secure.files import write_atomically, write_output
-from flower_secure.files.atomic import drafted
-from flower_secure.files.outputs import RECORD_FILE
+from flower_secure.files.writing import RECORD_FILE, drafted
 from flower_secure.privacy import ledger_file
-from flower_secure.trust.audit.dataset import fingerprint
+from flower_secure.trust.audit.writing import data_fingerprint
 from flower_secure.trust.journal import start_journal
 
 
@@ -24,7 +23,7 @@ WRITERS = {
     "result": lambda path: write_output(path, b"content"),
     "ledger": start_ledger,
     "journal": start_journal,
-    "fingerprint key": lambda path: fingerprint(path, []),
+    "fingerprint key": lambda path: data_fingerprint(path, []),
 }
 each_writer = pytest.mark.parametrize("write", WRITERS.values(), ids=list(WRITERS))
 

@@ -8,12 +8,12 @@ import pytest
 
 from flower_secure.analyses import rehearse_study
 from flower_secure.consortium.founding import AUTHORITY_CONTEXT
-from flower_secure.consortium.jobs.reading import read_job
 from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError
 from flower_secure.simulations.images import stored
 from flower_secure.tables.database import read_query
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.snapshot import load_features, load_table
 from flower_secure.trust.approval import Approval
 from flower_secure.trust.documents import read

@@ -28,10 +28,10 @@ from flower_secure.strategies import SecretShareStrategy
 from flower_secure.trust import documents, journal
 from flower_secure.trust.audit import chain
 from flower_secure.trust.audit.checking import check_transcript, compare
-from flower_secure.trust.audit.dataset import fingerprint
 from flower_secure.trust.audit.reading import PublicFiles, read_log
-from flower_secure.trust.ceremony import open_share
+from flower_secure.trust.audit.writing import data_fingerprint
 from flower_secure.trust.identity import unlock_identity
+from flower_secure.trust.keyring import open_share
 from flower_secure.trust.policy import load_policy
 from flower_secure.trust.roster import Card, Roster, read_key
 from tests.grid import LocalGrid, first_model, message_app, record, tensors
@@ -209,4 +209,4 @@ def test_a_newer_format_is_refused_by_name(name, folder):
 
 
 def test_a_fingerprint_key_gives_the_same_fingerprints(folder):
-    assert fingerprint(folder / "fingerprint.key", [b"made up"]).startswith("de68297b21237144")
+    assert data_fingerprint(folder / "fingerprint.key", [b"made up"]).startswith("de68297b21237144")

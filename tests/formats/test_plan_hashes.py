@@ -8,7 +8,7 @@ from pydantic import create_model
 from flower_secure.analyses.registry import KINDS
 from flower_secure.analyses.study.plan import PlannedAnalysis, StudyPlan
 from flower_secure.analyses.study.study import Study
-from flower_secure.tables.schema_file import parse_schema
+from flower_secure.tables.schema import parse_schema
 
 SCHEMA = """
 format = 1

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from flower_secure.crypto import checksum
 from flower_secure.errors import AuditError, MismatchError, RoundError, WireError
-from flower_secure.protocol import messages, paillier_pinned, pinning, wire
+from flower_secure.protocol import messages, paillier_pinned, pinning, values, wire
 from flower_secure.trust.audit import transcript_1
 from flower_secure.trust.audit.checking import check_transcript
 from flower_secure.trust.audit.reading import PublicFiles, read_log
@@ -60,7 +59,7 @@ def test_it_verifies_when_the_live_messages_and_their_rules_have_changed(renamed
     monkeypatch.setattr(messages, "Plan", SumPlan)
     monkeypatch.setattr(paillier_pinned, "Transcript", Evidence)
     monkeypatch.setattr(messages, "site_limit", lambda bits, sites: 127)
-    monkeypatch.setattr(checksum, "BITS", 127)
+    monkeypatch.setattr(values, "_PRIME_BITS", 127)
     monkeypatch.setattr(wire, "encode", lambda message: bytes(64))
     monkeypatch.setattr(pinning.Consortium, "statement", lambda *parts: b"")
     assert check(FOLDER / "sum.transcript").endswith("signed by north, south, west")

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from flower_secure.models.design import Contrasts, Design, Number
 from flower_secure.models.metrics import auc
-from flower_secure.tables.schema_file import parse_schema
+from flower_secure.tables.schema import parse_schema
 from flower_secure.tables.table import read_table
 
 SCHEMA = """

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from flower_secure.crypto import checksum, wide
+from flower_secure.crypto import wide
 from flower_secure.errors import RoundError
 from flower_secure.protocol import base, values
 from flower_secure.protocol.messages import MAX_SITES
@@ -39,7 +39,7 @@ def test_no_modulus_shows_how_a_total_is_spread(monkeypatch, scheme, bits, answe
 
 
 def test_the_check_value_hides_how_often_the_sites_own_wrap(monkeypatch):
-    wraps = opened_by(monkeypatch, "secret-share", (1, 2, 3, 4, 5)).wide[-1] // checksum.PRIME
+    wraps = opened_by(monkeypatch, "secret-share", (1, 2, 3, 4, 5)).wide[-1] // values.CHECK_PRIME
     assert wraps > 1 << 112
 
 

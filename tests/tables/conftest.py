@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 
 from flower_secure.tables.drafting import draft_schema
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema import Schema, parse_schema, schema_text
 
 
 def make_frame():

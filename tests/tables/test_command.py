@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.features import digest
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.table import read_table
 
 

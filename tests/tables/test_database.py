@@ -11,7 +11,7 @@ from flower_secure.analyses import rehearse_study
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables import limits
 from flower_secure.tables.database import read_query
-from flower_secure.tables.schema_file import parse_schema
+from flower_secure.tables.schema import parse_schema
 from flower_secure.tables.table import Reading, read_columns
 from tests.consortium.parties import command
 from tests.databases import KINDS, POSTGRES, new_database

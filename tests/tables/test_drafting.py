@@ -3,7 +3,7 @@ import pytest
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema import parse_schema, schema_text
 from flower_secure.tables.table import read_table
 
 

@@ -15,7 +15,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.tables import limits
 from flower_secure.tables.drafting import GIVES_AWAY, draft_schema
 from flower_secure.tables.features import digest
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema import parse_schema, schema_text
 from flower_secure.tables.table import read_table
 
 ROLES = {"label": "outcome", "patient_column": "patient_id"}

@@ -3,7 +3,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from flower_secure.tables.features import ROW_NORM, encode, encode_features, feature_names
-from flower_secure.tables.schema_file import parse_schema
+from flower_secure.tables.schema import parse_schema
 from flower_secure.tables.sites import split
 from flower_secure.tables.table import read_table
 

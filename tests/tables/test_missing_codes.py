@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError
 from flower_secure.tables.drafting import describe_draft, draft_schema
-from flower_secure.tables.schema_file import load_schema, parse_schema, schema_text
+from flower_secure.tables.schema import load_schema, parse_schema, schema_text
 from flower_secure.tables.table import Reading, read_columns, read_table
 
 ROWS, RNG = 600, np.random.default_rng(0)

@@ -12,8 +12,7 @@ import pytest
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import Cells
 from flower_secure.tables.lots import draw_lots
-from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import Column, Schema, load_schema
 from flower_secure.tables.table import Reading, read_columns, read_table
 
 ID = {"name": "id", "type": "unused", "tier": "identifier"}

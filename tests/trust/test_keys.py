@@ -10,7 +10,7 @@ import pytest
 from flower_secure.crypto import channel, paillier, threshold
 from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError
-from flower_secure.trust import ceremony
+from flower_secure.trust import keyring
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import unlock_identity
 from flower_secure.trust.policy import load_policy
@@ -50,7 +50,7 @@ def test_the_commands_lead_to_shares_that_decrypt(keys, monkeypatch):
     parts = {}
     for name in ("a", "c"):
         identity = unlock_identity(Path(name, "identity.json"))
-        share = ceremony.open_share(Path(name, "share.json"), stored, identity)
+        share = keyring.open_share(Path(name, "share.json"), stored, identity)
         parts[share.holder] = threshold.decrypt_partly(key, share, ciphertexts)
     assert threshold.decrypt(key, ciphertexts, threshold.combine_parts(key, parts)) == [42]
     assert sorted(os.listdir("first")) == ["key.json", "roster.json"]
@@ -127,13 +127,13 @@ def test_a_wrong_passphrase(files, keys, refused):
 
 def test_a_damaged_or_misplaced_share(files, keys, refused):
     printed, path = fingerprint(keys(ROTATE)), Path("next/a.share.json")
-    good, sealed = path.read_text(), read(path, ceremony.ShareFile).sealed
+    good, sealed = path.read_text(), read(path, keyring.ShareFile).sealed
     path.write_text(good[:200])
     assert "is damaged: it is not JSON" in refused(install("a", printed))
     path.write_text(good.replace(sealed, sealed[::-1]))
     assert "does not match its fingerprint" in refused(install("a", printed))
     path.write_text(good)
-    rewrite(path, ceremony.ShareFile, sealed=sealed[::-1])
+    rewrite(path, keyring.ShareFile, sealed=sealed[::-1])
     assert "cannot unseal" in refused(install("a", printed))
     shutil.copy("next/b.share.json", path)
     assert "is for 'b', not for 'a'" in refused(install("a", printed))

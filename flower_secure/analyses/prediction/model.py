@@ -12,8 +12,7 @@ from safetensors.numpy import save
 from flower_secure.analyses.prediction.features import Features
 from flower_secure.errors import FileError, SettingError
 from flower_secure.sums.bounded.rows import Floats
-from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import parse_schema, schema_text
+from flower_secure.tables.schema import Column, Schema, parse_schema, schema_text
 from flower_secure.tables.table import Table
 
 FORMAT = 2

@@ -18,7 +18,7 @@ from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
 

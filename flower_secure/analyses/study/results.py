@@ -18,7 +18,7 @@ from flower_secure.files import require_replaceable, write_atomically, write_out
 from flower_secure.report.findings import Findings
 from flower_secure.report.page import REPORT_FILE, render
 from flower_secure.tables.export import csv_bytes
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import schema_text
 
 _log = logging.getLogger("flwr.secure")
 

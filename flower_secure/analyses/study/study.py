@@ -21,8 +21,7 @@ from flower_secure.sums.bounded.layout import MOST_ASKS
 from flower_secure.tables import limits
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.drafting import draft_schema
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import build_schema
+from flower_secure.tables.schema import Schema, build_schema
 from flower_secure.tables.table import Reading, Table
 
 STUDY = "study"

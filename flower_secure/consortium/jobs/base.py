@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import load_schema, require_reviewed
+from flower_secure.tables.schema import Schema, load_schema, require_reviewed
 from flower_secure.tables.table import Table
 from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.roster import Roster

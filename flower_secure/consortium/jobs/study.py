@@ -21,7 +21,7 @@ from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.report.page import REPORT_FILE
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_columns
 from flower_secure.trust.approval import JOB_KEY, JobTerms

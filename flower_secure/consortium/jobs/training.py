@@ -29,8 +29,7 @@ from flower_secure.simulations.models.recipe import Recipe
 from flower_secure.simulations.models.table_recipe import table_recipe
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.features import encode
-from flower_secure.tables.schema import Schema
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import Schema, schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_table
 from flower_secure.trust.approval import JOB_KEY, Config, JobTerms

@@ -5,20 +5,26 @@ begins, and each round's outcome. Both describe a request alike, by what it says
 """
 
 import hashlib
+import hmac
 import math
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+import os
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from flower_secure.averaging.layout import Layout
+from flower_secure.crypto import channel
 from flower_secure.encoding.model import Model, Tensor, model_digest
-from flower_secure.errors import MismatchError, WireError
-from flower_secure.files import write_atomically
+from flower_secure.errors import FileError, MismatchError, WireError
+from flower_secure.files import clear_drafts, create_atomically, make_folder, write_atomically
 from flower_secure.protocol import wire
 from flower_secure.protocol.link import Exchange, Opened
 from flower_secure.protocol.messages import Declined, Hello, Opening, Plan, SumId
@@ -31,7 +37,6 @@ from flower_secure.protocol.wire import Frame, Message
 from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk
 from flower_secure.sums.messages import Contribute, Contribution, HandedOver, HandOver
 from flower_secure.sums.round import RoundReport
-from flower_secure.trust.audit import dataset
 from flower_secure.trust.audit.chain import Chain, Fields, Head
 
 if TYPE_CHECKING:
@@ -63,6 +68,11 @@ _OUTLINE_BLOCK = 1 << 14
 # Wide enough for a model that was rounded to float16.
 _RELATIVE, _ABSOLUTE = 1e-3, 1e-6
 
+FINGERPRINT_KEY_FILE = "fingerprint.key"
+_KEY_BYTES = 32
+
+_noted: ContextVar[list[bytes] | None] = ContextVar("noted data", default=None)
+
 
 @dataclass(frozen=True)
 class SiteLog:
@@ -79,7 +89,7 @@ class SiteLog:
         """Raise FileError now, so that nothing is spent on an answer that cannot be logged."""
         Chain(self.path, self.durable).require_appendable()
         if with_key:
-            dataset.fingerprint(self.fingerprint_key, [])
+            data_fingerprint(self.fingerprint_key, [])
 
     def answered(
         self,
@@ -103,7 +113,7 @@ class SiteLog:
         if isinstance(answer, Part | ProvenPart | Seeds):
             fields["share_used"] = "seeds" if isinstance(answer, Seeds) else "key"
         if data:
-            fields["dataset"] = dataset.fingerprint(self.fingerprint_key, data)
+            fields["dataset"] = data_fingerprint(self.fingerprint_key, data)
         if seen is not None:
             fields["heads"] = {"coordinator": seen}
         return self._append(fields, answer.code if isinstance(answer, Declined) else None)
@@ -297,3 +307,48 @@ def _signs() -> Tensor:
         2.0 * np.unpackbits(np.frombuffer(stream, np.uint8)).reshape(OUTLINE_SIZE, _OUTLINE_BLOCK)
         - 1
     )
+
+
+def note_dataset(*parts: ArrayLike | os.PathLike[str]) -> None:
+    """Name the data that this call of the app uses, for the fingerprint in the site's audit log.
+
+    Each part is an array, a table, bytes, or the `Path` of a file. Outside `secure_mod` this does
+    nothing. `DPClient` calls it by itself.
+    """
+    if (noted := _noted.get()) is not None:
+        noted.extend(map(_data_digest, parts))
+
+
+@contextmanager
+def watching_data() -> Iterator[list[bytes]]:
+    """Collect the digests of the data that is noted in the block."""
+    noted: list[bytes] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def data_fingerprint(key_file: Path, digests: Sequence[bytes]) -> str:
+    """Return HMAC-SHA256 of the digests. The key, made on first use, stops a reader's guesses."""
+    try:
+        if not key_file.exists():
+            make_folder(key_file.parent)
+            create_atomically(key_file, secrets.token_bytes(_KEY_BYTES), 0o600)
+        clear_drafts(key_file.parent)
+        key = key_file.read_bytes()
+    except OSError as error:
+        raise FileError(f"the key {key_file} cannot be used: {error.strerror}") from None
+    if len(key) != _KEY_BYTES:
+        raise FileError(f"the key {key_file} is damaged: restore it, or remove it for a new one")
+    return hmac.digest(key, channel.label("dataset", *digests), "sha256").hex()
+
+
+def _data_digest(part: ArrayLike | os.PathLike[str]) -> bytes:
+    if isinstance(part, os.PathLike):
+        with open(part, "rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    array = np.asarray(part)
+    # An array of objects holds addresses, which differ from one process to the next.
+    return model_digest({"": array.astype(str) if array.dtype.hasobject else array})

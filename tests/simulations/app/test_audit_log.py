@@ -6,8 +6,8 @@ from flower_secure.errors import RoundError
 from flower_secure.flower.runtime import audit_folder
 from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.simulations.app.settings import Settings
-from flower_secure.trust.audit.dataset import KEY_FILE
 from flower_secure.trust.audit.reading import PublicFiles, read_log
+from flower_secure.trust.audit.writing import FINGERPRINT_KEY_FILE
 from tests.grid import RUN
 from tests.simulation_grid import grid_for
 
@@ -29,7 +29,7 @@ def test_the_output_folder_has_a_log_of_each_round(tmp_path, aggregation):
 def test_the_sites_fingerprint_key_stays_out_of_the_output_folder(tmp_path):
     settings = Settings(aggregation="secret-share", sites=3, rounds=1, out=str(tmp_path / "out"))
     coordinate(grid_for(settings), settings)
-    key = (audit_folder() / KEY_FILE).read_bytes()
+    key = (audit_folder() / FINGERPRINT_KEY_FILE).read_bytes()
     kept = [path for path in tmp_path.glob("out/**/*") if path.is_file()]
     assert sum(path.match("site-logs/*/site-*.jsonl") for path in kept) == 3
     assert [path for path in kept if key in path.read_bytes()] == []

@@ -13,8 +13,8 @@ from flower_secure.simulations.overhead.cost import Network
 from flower_secure.simulations.overhead.prediction import predict
 from flower_secure.simulations.overhead.shape import Shape
 from flower_secure.simulations.overhead.snippets import coordinator_code, site_code
-from flower_secure.trust.ceremony import hold_ceremony
 from flower_secure.trust.identity import UnlockedIdentity
+from flower_secure.trust.keyring import hold_ceremony
 from flower_secure.trust.roster import Roster
 from tests.grid import LocalGrid, record
 

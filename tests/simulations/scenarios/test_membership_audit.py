@@ -21,8 +21,7 @@ from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.tables import sites
-from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import Column, Schema, schema_text
 from flower_secure.tables.table import read_table
 from tests.simulation_grid import grid_for
 

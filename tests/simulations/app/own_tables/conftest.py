@@ -7,7 +7,7 @@ import torch
 
 from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.scenarios.table_schema import run_schema
-from flower_secure.tables.schema_file import schema_text
+from flower_secure.tables.schema import schema_text
 from tests.simulations.app.own_tables.runs import visits, write
 
 FACTORY = """

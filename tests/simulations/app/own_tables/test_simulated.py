@@ -19,7 +19,7 @@ from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
-from flower_secure.tables.schema_file import load_schema
+from flower_secure.tables.schema import load_schema
 from tests.simulation_grid import grid_for
 from tests.simulations.app.own_tables.runs import command, run, visits, write
 
