@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from flower_secure.analyses import rehearse_study, statistics, study_analysis
+from flower_secure.analyses import analysis, rehearse_study, statistics
 from flower_secure.analyses.describe import analysis as describe
 from flower_secure.analyses.prediction import features
 from flower_secure.analyses.study import plan, study
@@ -44,10 +44,10 @@ LIMITS = {
     "Virtual": [limits.VIRTUAL_SITES],
     "Analyses": [plan.MOST_ANALYSES],
     "Values that": [plan.MOST_INCLUDED_VALUES],
-    "Terms of a regression": [study_analysis.MOST_TERMS],
+    "Terms of a regression": [analysis.MOST_TERMS],
     "Terms of exact": [cox.MOST_POOLED_TERMS],
     "Terms of a prediction": [features.MOST_TERMS],
-    "Levels of `by`": [study_analysis.MOST_GROUPS],
+    "Levels of `by`": [analysis.MOST_GROUPS],
     "Counts": [statistics.MOST_CELLS],
     "Means": [describe.MOST_MEANS],
     "Values and parts": [study.MOST_VALUES, MOST_ASKS],

@@ -1,21 +1,16 @@
 """What an analysis provides. A new one is a file like `statistics.py`, listed in `registry.py`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape, Sum
+from flower_secure.analyses.analysis import Coordination
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
 from flower_secure.sums.bounded.rows import Rows
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
-HELD_OUT = "held out"
-"""The key of the lots that `Shape.among` goes by."""
-
 Options = TypeVar("Options")
 Result = TypeVar("Result")
-Coordination = Generator[Sequence[Ask], Sequence[Sum], Result]
-"""Yields the asks that can share a sum, and is sent their totals."""
 
 
 class Analysis(ABC, Generic[Options, Result]):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Analysis, Coordination, Role, StudyOptions
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.study_analysis import Role, StudyAnalysis, StudyOptions, require_ask
+from flower_secure.analyses.query import Query
 from flower_secure.report.findings import Findings, show_count
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
+from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.sums.bounded.rows import Bins, Rows
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
@@ -22,10 +22,10 @@ class CohortOptions(StudyOptions):
         return dict.fromkeys(self.include, "any")
 
 
-class Cohort(StudyAnalysis[CohortOptions]):
+class Cohort(Analysis[CohortOptions]):
     """The one analysis that is given all the rows. A missing value meets no rule."""
 
-    options_type, most_steps = CohortOptions, 1
+    options_type = CohortOptions
     releases = "how many patients each rule of include leaves out"
 
     def __init__(self, options: CohortOptions, schema: Schema, protection: Protection) -> None:
@@ -34,6 +34,7 @@ class Cohort(StudyAnalysis[CohortOptions]):
             Condition("include", self.use("include", name), values)
             for name, values in options.include.items()
         ]
+        self.queries = [Query("", [0], self._places, len(self.rules) + 1)]
 
     def included(self, table: Table) -> Table:
         """Keep the rows that meet every rule."""
@@ -41,7 +42,7 @@ class Cohort(StudyAnalysis[CohortOptions]):
 
     def coordinate(self) -> Coordination[Findings]:
         """Count the patients by the first rule that they fail."""
-        (total,) = yield [Ask()]
+        (total,) = yield [self.queries[0].ask()]
         counts, least = total.values, self.options.min_cell
         # No total of the files is printed, so a hidden count cannot be had by subtraction.
         shown = (counts >= least) | (np.rint(counts) == 0) | (not self.is_exact)
@@ -52,12 +53,7 @@ class Cohort(StudyAnalysis[CohortOptions]):
         methods = f"Patients were included if {', and '.join(map(str, self.rules))}."
         return Findings(data, excluded=list(zip(reasons, texts, strict=False)), methods=methods)
 
-    def shape(self, ask: Ask) -> Shape:
-        """A patient is in one place."""
-        require_ask((ask.step, ask.part, len(ask.parameters)) == (0, "", 0))
-        return Shape(len(self.rules) + 1, 1.0)
-
-    def contribute(self, ask: Ask, table: Table) -> Rows:
+    def _places(self, table: Table) -> Rows:
         """A patient counts where their best row does: as included, if any row is."""
         owners = np.unique(table.patients, return_inverse=True)[1]
         best = np.zeros(len(table), np.intp)

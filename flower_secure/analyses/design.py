@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from flower_secure.analyses.analysis import MOST_TERMS
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.study_analysis import MOST_TERMS
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.rows import Floats

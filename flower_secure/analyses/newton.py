@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.newton_moves import MOST_OTHERS, other_moves
 from flower_secure.analyses.terms import INTERCEPT
 from flower_secure.errors import AnalysisError

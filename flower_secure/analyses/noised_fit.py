@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.noised_estimate import (
     INFORMATION,
     PRODUCTS,
@@ -19,8 +19,8 @@ from flower_secure.analyses.noised_estimate import (
     NoisedEstimate,
 )
 from flower_secure.analyses.noised_family import Cases, Family, Placed, by_patient
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.row_products import row_products
-from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Dense, Floats, Outer, Rows, symmetric_length
 from flower_secure.tables.table import Table

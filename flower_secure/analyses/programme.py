@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
-from flower_secure.analyses.base import HELD_OUT, Analysis
+from flower_secure.analyses.analysis import HELD_OUT
 from flower_secure.analyses.registry import KINDS
 from flower_secure.analyses.statistics import STATISTICS, Question
 from flower_secure.errors import AnalysisError, Refusal, SettingError
@@ -48,7 +48,7 @@ class Programme:
     def __init__(self, agenda: Agenda, schema: Schema) -> None:
         self.agenda, self.schema = agenda, schema
         self.name, self.protection = agenda.name, agenda.protection
-        self.analyses: Mapping[str, Analysis[Any, Any]] = {
+        self.analyses: Mapping[str, Any] = {
             name: self._build(name, item) for name, item in agenda.items.items()
         }
 
@@ -94,7 +94,7 @@ class Programme:
             totals = {name: [next(opened) for _ in asks] for name, asks in asked.items()}
         return {name: results[name] for name in self.analyses}
 
-    def _build(self, name: str, item: Item) -> Analysis[Any, Any]:
+    def _build(self, name: str, item: Item) -> Any:
         require_choice("kind", item.kind, KINDS)
         kind = KINDS[item.kind]
         try:

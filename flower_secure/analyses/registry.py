@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from flower_secure.analyses.base import Analysis
+from flower_secure.analyses.analysis import Analysis
 from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.describe.analysis import Describe
 from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.regression.analysis import Regression
 from flower_secure.analyses.statistics import Statistics
-from flower_secure.analyses.study_analysis import StudyAnalysis
 from flower_secure.analyses.survival.analysis import Survival
 
 COHORT = "(cohort)"
 
-KINDS: dict[str, type[Analysis[Any, Any]]] = {
+KINDS: dict[str, type[Any]] = {
     COHORT: Cohort,
     "prediction": Prediction,
     "regression": Regression,
@@ -23,7 +22,7 @@ KINDS: dict[str, type[Analysis[Any, Any]]] = {
 }
 
 
-def study_kinds() -> dict[str, type[StudyAnalysis[Any]]]:
+def study_kinds() -> dict[str, type[Analysis[Any]]]:
     """List the kinds that a study's plan may name."""
-    kinds = {name: kind for name, kind in KINDS.items() if issubclass(kind, StudyAnalysis)}
+    kinds = {name: kind for name, kind in KINDS.items() if issubclass(kind, Analysis)}
     return {name: kind for name, kind in kinds.items() if name != COHORT}

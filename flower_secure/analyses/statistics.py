@@ -7,9 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from flower_secure.analyses.base import Analysis, Coordination
+from flower_secure.analyses.analysis import Coordination
+from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.figures import Figure, moments, shown_cells
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.errors import SettingError
 from flower_secure.setting_checks import (
     require_count,

@@ -1,11 +1,11 @@
-"""From a table's columns to a model's matrix, by the public schema alone.
+"""From a table's columns to the matrix and the sample of a model, by the public schema alone.
 
 A row's values follow from that row and nothing else, so building the matrix spends no privacy.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
@@ -231,6 +231,13 @@ class Design:
     def variances(self) -> Floats:
         return np.array([each for term in self.terms for each in term.variances])
 
+    def to_own_units(self) -> Floats:
+        """Give the matrix that turns coefficients of the columns into those of the plain values."""
+        change = np.diag(1 / self.spreads)
+        if isinstance(self.terms[0], Intercept):
+            change[0] -= self.centres / self.spreads
+        return change
+
     def scale_for(self, length: float) -> float:
         """Give the factor that makes a usual row this long."""
         return float(length / max(sum(term.mean_square for term in self.terms), 1) ** 0.5)
@@ -244,6 +251,67 @@ class Design:
             block = term.block(table, dtype).astype(dtype, copy=False)
             np.multiply(block, scale, out=matrix[:, start : (start := start + len(term.names))])
         return matrix
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    """The cases that a model is fitted to. Each field, a subclass's too, has an entry for each.
+
+    Attributes
+    ----------
+    offsets
+        What the linear predictor has beside the terms, such as the logarithm of an exposure.
+    rows
+        Each case's place in its table, whose rows may each give no case, one or several.
+    """
+
+    matrix: Floats
+    outcome: Floats
+    offsets: Floats
+    weights: Floats
+    patients: Indices
+    rows: Indices
+
+    @classmethod
+    def of(
+        cls,
+        matrix: Floats,
+        outcome: Floats,
+        patients: Indices,
+        offsets: Floats | float = 0.0,
+        weights: Floats | float = 1.0,
+        **further: NDArray[Any],
+    ) -> Self:
+        """Make a case of each row."""
+        zeros, rows = np.zeros(len(matrix)), np.arange(len(matrix))
+        return cls(matrix, outcome, zeros + offsets, zeros + weights, patients, rows, **further)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, kept: Indices | Marks) -> Self:
+        """Keep some cases."""
+        return replace(self, **{f.name: getattr(self, f.name)[kept] for f in fields(self)})
+
+    @cached_property
+    def owners(self) -> Indices:
+        """Each case's patient, numbered from 0."""
+        return np.unique(self.patients, return_inverse=True)[1]
+
+    def count_patients(self, marked: Marks | slice = slice(None)) -> int:
+        """Count those who have a marked case."""
+        return int(np.count_nonzero(np.bincount(self.owners[marked])))
+
+    def weighed_by_patient(self) -> Self:
+        """Divide each weight by its patient's number of cases, so that a patient counts once."""
+        return replace(self, weights=self.weights / np.bincount(self.owners)[self.owners])
+
+    def add_by_patient(self, parts: Floats) -> tuple[Floats, Indices]:
+        """Add up the cases' parts for each patient. Return the totals, and a row of each's."""
+        if self.count_patients() == len(self):
+            return parts, self.rows
+        totals = np.column_stack([np.bincount(self.owners, column) for column in parts.T])
+        return totals, self.rows[np.unique(self.owners, return_index=True)[1]]
 
 
 def number_scale(column: Column) -> tuple[float, float]:

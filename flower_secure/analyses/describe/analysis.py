@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import (
+    MOST_GROUPS,
+    Analysis,
+    Coordination,
+    Role,
+    Size,
+    StudyOptions,
+)
 from flower_secure.analyses.describe.cells import Cells
 from flower_secure.analyses.describe.exact import ExactMethod
 from flower_secure.analyses.describe.forecast import forecast_lines
@@ -12,13 +19,6 @@ from flower_secure.analyses.describe.quantiles import BINS, QUARTILES
 from flower_secure.analyses.describe.summary import TableOne
 from flower_secure.analyses.design import Design
 from flower_secure.analyses.statistics import MOST_CELLS
-from flower_secure.analyses.study_analysis import (
-    MOST_GROUPS,
-    Role,
-    Size,
-    StudyAnalysis,
-    StudyOptions,
-)
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
@@ -44,7 +44,7 @@ class DescribeOptions(StudyOptions):
         return roles
 
 
-class Describe(StudyAnalysis[DescribeOptions]):
+class Describe(Analysis[DescribeOptions]):
     """Table 1. Each patient counts once, by the first of their included rows."""
 
     options_type = DescribeOptions

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.describe import differences, quantiles
 from flower_secure.analyses.describe.cells import Cells
 from flower_secure.analyses.describe.exact_numbers import (
@@ -16,7 +16,7 @@ from flower_secure.analyses.describe.exact_numbers import (
 )
 from flower_secure.analyses.describe.summary import Count, Estimate, Group, Summary, TableOne
 from flower_secure.analyses.describe.suppression import Marks, hide_small, pool_small
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Floats, Rows, Total

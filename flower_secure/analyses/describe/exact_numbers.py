@@ -14,7 +14,7 @@ from flower_secure.analyses.describe import quantiles
 from flower_secure.analyses.describe.cells import Cells
 from flower_secure.analyses.describe.summary import Estimate
 from flower_secure.analyses.design import number_scale
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.wide_total import all_or_none, is_spoilt, wide_shape
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Floats, Rows, Total

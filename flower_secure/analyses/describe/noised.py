@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.describe import differences
 from flower_secure.analyses.describe.cells import Cells
 from flower_secure.analyses.describe.noised_figures import (
@@ -16,7 +16,7 @@ from flower_secure.analyses.describe.noised_figures import (
     scaled_moments,
 )
 from flower_secure.analyses.describe.summary import Estimate, Group, Summary, TableOne
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape, Sum
 from flower_secure.sums.bounded.rows import Bins, Floats, Rows

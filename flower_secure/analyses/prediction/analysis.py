@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Analysis, Coordination, Role, Size, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
 from flower_secure.analyses.prediction.comparing import compare_models, expected, true_auc
 from flower_secure.analyses.prediction.exact import ExactFit
@@ -18,13 +18,7 @@ from flower_secure.analyses.prediction.performance import figures_of_rows
 from flower_secure.analyses.prediction.presenting import present, weights_in
 from flower_secure.analyses.prediction.private import PrivateFit
 from flower_secure.analyses.prediction.validation import HISTOGRAM, SIZES, Validation
-from flower_secure.analyses.study_analysis import (
-    Role,
-    Size,
-    StudyAnalysis,
-    StudyOptions,
-    require_ask,
-)
+from flower_secure.analyses.query import require_ask
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
@@ -50,7 +44,7 @@ class PredictionOptions(StudyOptions):
         return (self.outcome,)
 
 
-class Prediction(StudyAnalysis[PredictionOptions]):
+class Prediction(Analysis[PredictionOptions]):
     """A logistic risk model, trained on some patients and validated on the others."""
 
     options_type, draws_lots = PredictionOptions, True

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.prediction.examples import Examples, Fit, split_parameters
 from flower_secure.analyses.prediction.features import Features
 from flower_secure.analyses.prediction.newton import Newton, bends, losses_and_errors, penalties_of
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Bins, Dense, Floats, Outer, Rows, symmetric_length

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.analyses.base import HELD_OUT
+from flower_secure.analyses.analysis import HELD_OUT
 from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.prediction.features import Features
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.sums.bounded.rows import Bins, Floats, Indices
 from flower_secure.tables.lots import draw_lots

@@ -10,7 +10,7 @@ import math
 import numpy as np
 from scipy.special import expit
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.prediction.examples import (
     LARGEST_WEIGHT,
     Examples,
@@ -19,8 +19,8 @@ from flower_secure.analyses.prediction.examples import (
 )
 from flower_secure.analyses.prediction.features import Features
 from flower_secure.analyses.prediction.gram import denoised, tilt
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.row_products import row_products
-from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.errors import AnalysisError
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Dense, Floats, Outer, Rows, symmetric_length

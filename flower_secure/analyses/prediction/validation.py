@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, ndtri
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.prediction.examples import UNKNOWN, Examples, Fit, split_parameters
 from flower_secure.analyses.prediction.performance import Histogram, group_starts
 from flower_secure.analyses.prediction.private import COUNTS_SHARE
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.row_products import row_products
-from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Bins, Floats, Rows
 

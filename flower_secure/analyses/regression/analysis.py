@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Analysis, Coordination, Size
 from flower_secure.analyses.newton import MOST_POINTS
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
-from flower_secure.analyses.study_analysis import Size, StudyAnalysis
 from flower_secure.analyses.terms import forecast_terms, show_terms
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
@@ -17,7 +16,7 @@ from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
 
-class Regression(StudyAnalysis[RegressionOptions]):
+class Regression(Analysis[RegressionOptions]):
     """Odds ratios, differences or rate ratios, each adjusted for the other covariates."""
 
     options_type = RegressionOptions

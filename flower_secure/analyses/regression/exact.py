@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.newton import (
     MOST_POINTS,
     Derivatives,
@@ -15,10 +15,10 @@ from flower_secure.analyses.newton import (
     require_independent,
     require_summed,
 )
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.regression.census import Census
 from flower_secure.analyses.regression.exact_sums import derivatives, rough_sums, unsqueeze
 from flower_secure.analyses.regression.model import Fit, Model
-from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.terms import Term
 from flower_secure.analyses.wide_total import all_or_none, is_spoilt, wide_shape
 from flower_secure.errors import AnalysisError

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import Field, StrictBool
 
+from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
 from flower_secure.analyses.design import Design, number_scale
 from flower_secure.analyses.regression.families import FAMILIES
-from flower_secure.analyses.study_analysis import Role, StudyOptions
 from flower_secure.analyses.terms import INTERCEPT, Term
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.rows import Floats, Indices

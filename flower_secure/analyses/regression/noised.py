@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.noised_family import Cases, Moments, Placed
 from flower_secure.analyses.noised_fit import STEPS, NoisedEstimate, NoisedFit
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.regression.model import Fit, Model, Sample
-from flower_secure.analyses.study_analysis import require_ask
 from flower_secure.analyses.terms import SWAMPED, WEIGHED_DOWN, Term
 from flower_secure.errors import AnalysisError
 from flower_secure.report.findings import show_count

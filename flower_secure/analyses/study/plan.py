@@ -16,10 +16,10 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
+from flower_secure.analyses.analysis import StudyOptions
 from flower_secure.analyses.cohort import CohortOptions
 from flower_secure.analyses.conditions import Values
 from flower_secure.analyses.registry import COHORT, study_kinds
-from flower_secure.analyses.study_analysis import StudyOptions
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.files.parsing import explain, parse, read_toml

@@ -8,11 +8,12 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
+from flower_secure.analyses.analysis import Analysis, Role
 from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.programme import AddUp, Agenda, Item, Programme
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.plan import StudyPlan, hashed_keys
-from flower_secure.analyses.study_analysis import Role, StudyAnalysis, require_ask
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
@@ -44,7 +45,7 @@ class Study(Programme):
     With `protection`, it is a forecast's twin of the plan, which no site would answer.
     """
 
-    analyses: Mapping[str, StudyAnalysis[Any]]
+    analyses: Mapping[str, Analysis[Any]]
 
     def __init__(
         self, plan: StudyPlan, schema: Schema, protection: Protection | None = None
@@ -152,9 +153,9 @@ class Study(Programme):
         """Run every analysis. One that can have no result does not stop the others."""
         return as_findings(self.run(add_up))
 
-    def _build(self, name: str, item: Item) -> StudyAnalysis[Any]:
+    def _build(self, name: str, item: Item) -> Analysis[Any]:
         try:
-            return cast(StudyAnalysis[Any], super()._build(name, item))
+            return cast(Analysis[Any], super()._build(name, item))
         except SettingError as error:
             key, *rest = error.args
             raise SettingError(key if name == COHORT else f"{name}: {key}", *rest) from None

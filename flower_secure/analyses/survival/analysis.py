@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import MOST_GROUPS, Analysis, Coordination, Size
 from flower_secure.analyses.newton import MOST_POINTS
-from flower_secure.analyses.study_analysis import MOST_GROUPS, Size, StudyAnalysis
 from flower_secure.analyses.survival.cox import MOST_BINS, MOST_POOLED_TERMS
 from flower_secure.analyses.survival.exact import ExactSurvival
 from flower_secure.analyses.survival.follow_up import FollowUp
@@ -25,7 +24,7 @@ from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
 
-class Survival(StudyAnalysis[SurvivalOptions]):
+class Survival(Analysis[SurvivalOptions]):
     """Kaplan-Meier curves, the log-rank test and hazard ratios."""
 
     options_type = SurvivalOptions

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.analysis import Coordination
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.survival.exact_fit import LAST_STEP, MOMENTS, ExactFit
 from flower_secure.analyses.survival.follow_up import FollowUp
 from flower_secure.analyses.survival.grid import Grid

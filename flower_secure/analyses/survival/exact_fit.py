@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.newton import (
     CONVERGED,
     MOST_POINTS,
@@ -13,7 +13,7 @@ from flower_secure.analyses.newton import (
     maximise,
     require_independent,
 )
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.survival.cox import RiskSets, efron
 from flower_secure.analyses.survival.follow_up import FollowUp, Spells
 from flower_secure.analyses.survival.grid import Grid

@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from flower_secure.analyses.analysis import Role
 from flower_secure.analyses.conditions import Condition, Event
 from flower_secure.analyses.design import Design
-from flower_secure.analyses.study_analysis import Role
 from flower_secure.analyses.survival.options import SurvivalOptions
 from flower_secure.errors import SettingError
 from flower_secure.sums.bounded.rows import Floats, Indices

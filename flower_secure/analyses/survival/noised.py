@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from flower_secure.analyses.base import Coordination
+from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.noised_family import Cases
 from flower_secure.analyses.noised_fit import STEPS, NoisedFit
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.survival.follow_up import FollowUp
 from flower_secure.analyses.survival.noised_curves import BINS, CELLS, Histogram, cells_of
 from flower_secure.analyses.survival.outcome import Outcome

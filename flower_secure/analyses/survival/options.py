@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Values
-from flower_secure.analyses.study_analysis import Role, StudyOptions
 
 
 class Dates(BaseModel):

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from flower_secure.analyses.noised_family import Cases, Moments
-from flower_secure.analyses.study_analysis import require_ask
+from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.survival.follow_up import Spells
 from flower_secure.analyses.survival.noised_curves import BINS, Histogram
 from flower_secure.sums.bounded.rows import Floats

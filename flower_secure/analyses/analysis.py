@@ -1,24 +1,31 @@
-"""What an analysis adds in order to be part of a study: its keys in the plan, and its findings."""
+"""What an analysis is. A new one is a subclass of `Analysis`, listed in `registry.py`."""
 
 import difflib
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeVar
+from functools import cached_property
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from flower_secure.analyses.base import Analysis
 from flower_secure.analyses.conditions import Values
-from flower_secure.analyses.newton import MOST_POINTS
-from flower_secure.errors import Refusal, SettingError
+from flower_secure.analyses.query import Query, require_ask
+from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
-from flower_secure.sums.bounded.inquiry import Ask, Protection
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape, Sum
+from flower_secure.sums.bounded.rows import Rows
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.table import Table
 
+HELD_OUT = "held out"
+"""The key of the lots that `Shape.among` goes by."""
+
+Result = TypeVar("Result")
+Coordination = Generator[Sequence[Ask], Sequence[Sum], Result]
+"""Yields the asks that can share a sum, and is sent their totals."""
 Role = Literal["number", "category", "date", "any"]
 
 # A sum holds a value for each pair of terms, and a comparison one for each pair of groups.
@@ -64,30 +71,57 @@ class Size:
     """The most that an analysis takes: values and asks in one sum, and values kept for each row."""
 
     values: int = 0
-    asks: int = MOST_POINTS
+    asks: int = 10
     terms: int = 0
 
 
 Options = TypeVar("Options", bound=StudyOptions)
 
 
-class StudyAnalysis(Analysis[Options, Findings]):
-    """Its table has the included rows, with numbers as they are, not clipped to their ranges.
+class Analysis(ABC, Generic[Options]):
+    """Built alike at the coordinator and at each site, from public settings alone.
 
-    `coordinate` raises `AnalysisError` where there can be no result.
+    It declares its sums as `queries`. Their table has the included rows, with numbers as they are.
+    The engine groups rows by patient, clips, charges and adds the noise. That leaves one duty under
+    DP: a row's part depends only on that patient and on the ask, never on another patient's row.
     """
 
-    most_steps: int
-    """The most sums that it takes. A site refuses any later step."""
+    options_type: ClassVar[type[Any]]
+    releases: str
+    """What its sums hold, in a plain phrase for the site that approves it."""
+    draws_lots: ClassVar[bool] = False
+    """Whether it divides the patients by lot. A site keeps hashes of their ids only then."""
+    queries: Sequence[Query]
     size = Size()
     """What the study checks against its limits before any row is read."""
-    releases: ClassVar[str]
-    """What its sums hold, in a plain phrase for the site that approves it."""
 
     def __init__(self, options: Options, schema: Schema, protection: Protection) -> None:
-        super().__init__(options, schema, protection)
+        self.options, self.schema, self.protection = options, schema, protection
         self.is_exact = protection.epsilon is None
         self._used: dict[str, Column] = {}
+
+    @abstractmethod
+    def coordinate(self) -> Coordination[Findings]:
+        """Ask for sums and work out the result, or raise `AnalysisError`. It does no I/O."""
+
+    @cached_property
+    def most_steps(self) -> int:
+        """The most sums that it takes."""
+        return 1 + max(step for query in self.queries for step in query.steps)
+
+    def shape(self, ask: Ask) -> Shape:
+        """Describe an ask's sum, with its share of this analysis's budget, or raise Refusal."""
+        require_ask(ask.part in self._parts)
+        return self._parts[ask.part].shape(ask)
+
+    def contribute(self, ask: Ask, table: Table) -> Rows:
+        """Give each row's part in an ask's sum."""
+        query = self._parts[ask.part]
+        return query.rows(table, **query.read(ask))
+
+    @cached_property
+    def _parts(self) -> dict[str, Query]:
+        return {query.part(copy): query for query in self.queries for copy in range(query.copies)}
 
     @property
     def columns(self) -> list[Column]:
@@ -137,12 +171,6 @@ def find_column(schema: Schema, key: str, name: str, role: Role = "any") -> Colu
     if role in ("number", "category") and column.type != role:
         raise SettingError(key, name, f"a {role}, and the schema has it as a {column.type}")
     return column
-
-
-def require_ask(is_planned: bool) -> None:
-    """Refuse an ask that the analysis does not have, or whose parameters are out of bounds."""
-    if not is_planned:
-        raise Refusal("not-approved", "the ask is no step of the approved plan")
 
 
 def row_weights(table: Table) -> np.typing.NDArray[np.float64]:

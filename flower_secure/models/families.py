@@ -1,0 +1,280 @@
+"""The families of regression. A new one is a subclass of `Family`, listed in `FAMILIES`.
+
+Throughout, y is the outcome, μ its mean and η the linear predictor, with any offset in it.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit
+
+from flower_secure.models.design import Floats, Marks, Sample
+from flower_secure.models.newton import Derivatives, LeastSquares, MaximumLikelihood, upper
+
+MOST_DEVIATIONS = 3.0
+"""Under DP, a family with a scale clips its residuals at about so many deviations."""
+_FEW_EVENTS_A_TERM, _OVERDISPERSED = 10, 1.5
+
+
+class Clipped(NamedTuple):
+    """Each case's residual and information, bounded for a fit under DP.
+
+    A case's weight follows from `bound` and `most_information`. Neither may depend on its outcome,
+    or the estimates are biased. Privacy does not rest on them: the engine clips every patient.
+
+    Attributes
+    ----------
+    residuals, bound
+        y − μ after clipping, with a mean of 0 if the model is right, and its largest size.
+    information, most_information
+        How fast the residual falls as η rises, and the most that this can be.
+    pearson
+        For a family with a scale, the unclipped residual over its deviation at that scale.
+    """
+
+    residuals: Floats
+    bound: Floats | float
+    information: Floats
+    most_information: Floats | float
+    pearson: Floats | float = 0.0
+
+
+class Family(ABC):
+    """A generalised linear model: its link, variance and likelihood, and what follows from them.
+
+    Attributes
+    ----------
+    title, measure
+        What a paper calls the model, and what its coefficients are printed as.
+    is_ratio
+        Whether that is their exponential. Such a model needs patients with y > 0. In any other, y
+        is standardised.
+    is_binary, is_count
+        Whether y is always an event or its absence, and whether it may have an exposure.
+    has_dispersion
+        Whether exact errors are scaled by Pearson's statistic, and tested by Student's t.
+    invalid
+        What a value is that `is_valid` refuses, as in "'visits' is negative".
+    least_scale
+        Under DP, the least that the residuals' scale may be, or None if there is none to learn.
+    longest_step
+        Under DP, the most that a step may change η, as a root mean square.
+    """
+
+    title: str
+    measure: str
+    is_ratio, is_binary, is_count, has_dispersion = True, False, False, False
+    invalid = ""
+    solver: type[MaximumLikelihood] = MaximumLikelihood
+    least_scale: float | None = 1e-6
+    longest_step = 1.0
+
+    @abstractmethod
+    def link(self, mean: float) -> float:
+        """Give η for this μ."""
+
+    @abstractmethod
+    def information(self, mean: float) -> float:
+        """Give a case's information at this μ. With the canonical link it is the variance of y."""
+
+    @abstractmethod
+    def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
+        """Give each case's log-likelihood ℓ, its residual ∂ℓ/∂η, and its information −∂²ℓ/∂η²."""
+
+    def is_valid(self, outcome: Floats) -> Marks | bool:
+        """Mark the values that y may have."""
+        return True
+
+    def warnings(self, rarer: int, terms: int, dispersion: float) -> list[str]:
+        """Say what is amiss with an exact fit. `rarer` patients have the rarer outcome."""
+        return []
+
+    def own_intercept(self, sample: Sample, predicted: Floats) -> float:
+        """Give what these cases would best add to η, which may be infinite."""
+        level = self.link(float(np.average(sample.outcome, weights=sample.weights)))
+        if math.isinf(level):
+            return level
+        low, high = level - predicted.max(), level - predicted.min()
+        intercept = level - predicted.mean()
+        # Newton's method, which bisects where it would leave the bracket.
+        for _ in range(200):
+            _, *parts = self.derivatives(sample.outcome, predicted + intercept)
+            score, information = (sample.weights @ part for part in parts)
+            if abs(score) <= 1e-8 * information:
+                return float(intercept + (score and score / information))
+            low, high = (intercept, high) if score > 0 else (low, intercept)
+            target = intercept + score / information
+            intercept = target if low < target < high else (low + high) / 2
+        return float(intercept)
+
+    def residual_bound(self, information: Floats, scale: float) -> Floats:
+        """Under DP, give the largest residual of cases with this information."""
+        return MOST_DEVIATIONS * scale * np.sqrt(information)
+
+    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
+        """Under DP, give each case's residual within its bound."""
+        _, residuals, most = self.derivatives(sample.outcome, predicted)
+        bound, pearson = self.residual_bound(most, scale), residuals / (scale * np.sqrt(most))
+        # A clipped case keeps some information, or a poor start would leave none to move by.
+        information = most * bound / np.maximum(np.abs(residuals), bound)
+        return Clipped(residuals.clip(-bound, bound), bound, information, most, pearson)
+
+    def to_unit(self, outcome: Floats, highest: float) -> Floats:
+        """Under DP, bring y to about ±1 for a first mean. By logarithms a wide range costs little."""
+        return np.log1p(outcome) / math.log1p(max(highest, 1))
+
+    def from_unit(self, mean: float, noise: float, highest: float) -> float:
+        """Give a μ to start from, for a noised mean of `to_unit`."""
+        return math.expm1(max(mean, noise) * math.log1p(max(highest, 1)))
+
+
+class Logistic(Family):
+    """η = log(μ / (1 − μ)) and ℓ = yη − log(1 + exp η), where y is 0 or 1."""
+
+    title, measure, is_binary, least_scale = "logistic", "Odds ratio", True, None
+
+    def link(self, mean: float) -> float:
+        return float(logit(mean))
+
+    def information(self, mean: float) -> float:
+        return mean * (1 - mean)
+
+    def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
+        # Going by the lesser of μ and 1 − μ loses no digits where the other is nearly 1.
+        signs = 2 * outcome - 1
+        margins = signs * predicted
+        odds = np.exp(-np.abs(margins))
+        lesser = odds / (1 + odds)
+        residuals = signs * np.where(margins > 0, lesser, 1 - lesser)
+        return np.minimum(margins, 0) - np.log1p(odds), residuals, lesser * (1 - lesser)
+
+    def warnings(self, rarer: int, terms: int, dispersion: float) -> list[str]:
+        return [
+            f"The rarer outcome has fewer than {_FEW_EVENTS_A_TERM} patients for each term, so "
+            "the odds ratios may be too far from 1."
+        ] * (rarer < _FEW_EVENTS_A_TERM * terms)
+
+    def residual_bound(self, information: Floats, scale: float) -> Floats:
+        """It is the greater of μ and 1 − μ."""
+        return 0.5 + np.sqrt(np.maximum(0.25 - information, 0))
+
+    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
+        risks = expit(predicted)
+        information = risks * (1 - risks)
+        bound = np.maximum(risks, 1 - risks)
+        return Clipped(sample.outcome - risks, bound, information, information)
+
+
+class Linear(Family):
+    """η = μ and ℓ = −(y − η)² / 2."""
+
+    title, measure, is_ratio, has_dispersion = "linear", "Difference", False, True
+    solver, longest_step = LeastSquares, math.inf
+    # How far the first mean under DP follows y.
+    _SPREADS = 4.0
+
+    def link(self, mean: float) -> float:
+        return mean
+
+    def information(self, mean: float) -> float:
+        return 1.0
+
+    def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
+        residuals = outcome - predicted
+        return -(residuals**2) / 2, residuals, np.ones(len(outcome))
+
+    def own_intercept(self, sample: Sample, predicted: Floats) -> float:
+        return float(np.average(sample.outcome - predicted, weights=sample.weights))
+
+    def to_unit(self, outcome: Floats, highest: float) -> Floats:
+        return outcome / self._SPREADS
+
+    def from_unit(self, mean: float, noise: float, highest: float) -> float:
+        return mean * self._SPREADS
+
+
+class Poisson(Family):
+    """η = log μ and ℓ = yη − exp η. Its scale is the root of the variance over the mean."""
+
+    title, measure, is_count, invalid = "Poisson", "Rate ratio", True, "negative"
+    least_scale: float | None = 1.0
+
+    def link(self, mean: float) -> float:
+        return math.log(mean) if mean else -math.inf
+
+    def information(self, mean: float) -> float:
+        return mean
+
+    def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
+        means = np.exp(predicted)
+        return outcome * predicted - means, outcome - means, means
+
+    def is_valid(self, outcome: Floats) -> Marks | bool:
+        return outcome >= 0
+
+    def warnings(self, rarer: int, terms: int, dispersion: float) -> list[str]:
+        return [
+            f"The counts vary {dispersion:.1f} times as much as Poisson counts do, so the "
+            "intervals are too narrow: set robust = true."
+        ] * (dispersion > _OVERDISPERSED)
+
+    def own_intercept(self, sample: Sample, predicted: Floats) -> float:
+        top, weights = float(predicted.max()), sample.weights
+        return (
+            self.link(float(weights @ sample.outcome / (weights @ np.exp(predicted - top)))) - top
+        )
+
+    def residual_bound(self, information: Floats, scale: float) -> Floats:
+        """Small counts are skewed, and need a whole event more."""
+        return super().residual_bound(information, scale) + scale
+
+    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
+        means = np.exp(predicted.clip(-50, 50))
+        residuals, bound = sample.outcome - means, self.residual_bound(means, scale)
+        information = means * bound / np.maximum(-residuals, bound)
+        pearson = residuals / (scale * np.sqrt(means))
+        return Clipped(residuals.clip(-bound, bound), bound, information, means, pearson)
+
+
+FAMILIES: dict[str, Family] = {"logistic": Logistic(), "linear": Linear(), "poisson": Poisson()}
+
+
+def log_likelihood(
+    family: Family,
+    sample: Sample,
+    coefficients: Floats,
+    *,
+    has_own_intercept: bool = False,
+    is_robust: bool = False,
+) -> Derivatives:
+    """Sum the cases' weighted log-likelihood, score Σ w r x and information Σ w i x xᵀ.
+
+    `extra` has Pearson's statistic Σ w r² / i, and for robust errors the upper triangle of Σ s sᵀ
+    over the patients' scores s. With `has_own_intercept`, one is fitted here and profiled out.
+    """
+    terms, weights = sample.matrix, sample.weights
+    predicted = terms @ coefficients + sample.offsets
+    if has_own_intercept and len(sample):
+        if math.isinf(intercept := family.own_intercept(sample, predicted)):
+            # It explains all of these cases, so they tell nothing of the terms.
+            nobody = sample.take(sample.rows[:0])
+            return log_likelihood(family, nobody, coefficients, is_robust=is_robust)
+        predicted += intercept
+    likelihoods, residuals, information = family.derivatives(sample.outcome, predicted)
+    # Only the last point's matters, and a poor one's must not overflow the whole sum.
+    extra = [0.0 if family.is_binary else weights @ (residuals**2 / np.maximum(information, 1e-9))]
+    residuals, information = weights * residuals, weights * information
+    if has_own_intercept and information.any():
+        terms = terms - information @ terms / information.sum()
+    products = np.zeros(0)
+    if is_robust:
+        scores, _ = sample.add_by_patient(terms * residuals[:, None])
+        products = upper(scores.T @ scores)
+    return Derivatives(
+        float(weights @ likelihoods),
+        residuals @ terms,
+        (terms.T * information) @ terms,
+        np.append(extra, products),
+    )
