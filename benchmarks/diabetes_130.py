@@ -19,17 +19,16 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from flower_secure.clients import secure_mod
-from flower_secure.simulations.app.aggregation import build_strategy
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.app.site_training import train_round
-from flower_secure.simulations.app.summary import epsilon_spent
-from flower_secure.simulations.launch.direct_grid import DirectGrid
-from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.models.problem import Weights
-from flower_secure.simulations.models.scoring import score
-from flower_secure.simulations.models.table_recipe import table_recipe
-from flower_secure.simulations.scenarios.dealing import split_among_sites
+from flower_secure.simulations.scenarios.nhanes import split_among_sites
+from flower_secure.simulations.virtual_site import DirectGrid
 from flower_secure.tables.patients import Patients, hold_out
+from flower_secure.training.problem import Weights, score
+from flower_secure.training.settings import Settings
+from flower_secure.training.site_training import train_round
+from flower_secure.training.strategy import build_strategy
+from flower_secure.training.summary import epsilon_spent
+from flower_secure.training.table_recipe import table_recipe
+from flower_secure.training.tables import Logistic
 
 DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
 # Ranges of ICD-9 codes, the last one included.

@@ -19,15 +19,14 @@ from numpy.typing import NDArray
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.figures import OUT, Sheet
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
-from flower_secure.simulations.images.reading import read_images
-from flower_secure.simulations.images.stored import features_of
-from flower_secure.simulations.models.head import Head, head_recipe
-from flower_secure.simulations.models.scoring import Score, score
-from flower_secure.simulations.report.rehearsal import rehearse
+from flower_secure.simulations.baselines import train_in_process
 from flower_secure.tables.lots import lots_of
 from flower_secure.tables.patients import TEST_SHARE, Patients
+from flower_secure.training.head import Head, head_recipe
+from flower_secure.training.images.backbone import Backbone, features_of, fetch_backbone
+from flower_secure.training.images.reading import read_images
+from flower_secure.training.problem import Score, score
+from flower_secure.training.settings import Settings
 
 RUNS, SITES, TOKENS = 3, 5, 256
 BACKBONE, ENCODER = "microsoft/resnet-18", "sentence-transformers/all-MiniLM-L6-v2"
@@ -42,7 +41,7 @@ def run(rows: Patients, epsilon: float, seed: int, is_test: Any = None) -> tuple
     sites = [rows.take(np.flatnonzero(~is_test & (homes == site))) for site in range(SITES)]
     settings = Settings(backbone="any", data="any.npz", noise="distributed", epsilon=epsilon)
     head = Head.for_classes(rows.features.shape[1], len(np.unique(rows.labels)))
-    private = rehearse(sites, head, head_recipe(settings), replace(settings, sites=SITES))
+    private = train_in_process(sites, head, head_recipe(settings), replace(settings, sites=SITES))
     pooled = head.pooled_weights(rows.take(np.flatnonzero(~is_test)), seed)
     test = rows.take(np.flatnonzero(is_test))
     ours, mark = (score(head.logits(w, test.features), test.labels) for w in (private, pooled))

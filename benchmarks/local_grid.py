@@ -9,7 +9,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
-from flower_secure.simulations.launch.direct_grid import DirectGrid
+from flower_secure.simulations.virtual_site import DirectGrid
 
 
 class LocalGrid(DirectGrid):

@@ -12,7 +12,7 @@ from flower_secure.encoding.model import Model
 from flower_secure.protocol.paillier import PaillierCoordinator
 from flower_secure.protocol.secret_share import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.simulations.launch.in_memory import InMemory
+from flower_secure.simulations.overhead.engine import InMemory
 from flower_secure.sums.site import Result
 
 SHAPES = {"0.weight": (128, 784), "0.bias": (128,), "2.weight": (10, 128), "2.bias": (10,)}

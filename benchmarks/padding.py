@@ -17,7 +17,7 @@ import tomli_w
 
 from benchmarks.figures import Sheet
 from flower_secure.consortium.running import read_job
-from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.server_app import coordinate
 from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from tests.consortium.parties import NAMES, Parties
 from tests.consortium.test_approvals import Coordinator, grid_for, hub_files

@@ -38,7 +38,7 @@ class Case:
 
 
 def cases() -> dict[str, Case]:
-    from flower_secure.simulations.models.head_module import HeadModule
+    from flower_secure.training.networks import HeadModule
 
     logistic, head = nn.Linear(13, 1), HeadModule(768, 1)
     nn.init.normal_(head.centre.weight)

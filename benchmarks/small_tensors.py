@@ -7,7 +7,7 @@ from flower_secure.averaging.layout import AveragingOptions
 from flower_secure.encoding.model import Tensor
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
-from flower_secure.simulations.launch.in_memory import InMemory
+from flower_secure.simulations.overhead.engine import InMemory
 from flower_secure.sums.site import Result
 
 SITES = 5

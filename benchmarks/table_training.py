@@ -28,10 +28,11 @@ from scipy.special import log_softmax
 
 from benchmarks.table_one import HEART_COLUMNS
 from flower_secure.simulations import client_app
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.settings import Settings, join_files
-from flower_secure.simulations.launch.direct_grid import DirectGrid
 from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.simulations.virtual_site import DirectGrid
+from flower_secure.training.choices import join_files
+from flower_secure.training.settings import Settings
 
 # The recipe's constants were chosen on these, split by the seeds 11 and 12. None is measured here
 # but NHANES.

@@ -1,5 +1,20 @@
-"""The site's half of the Flower app, under the name that run configurations use."""
+"""The ClientApp that run configs name. It hands a real site to `training.client_app`."""
 
-from flower_secure.simulations.app.site import app
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 
-__all__ = ["app"]
+from flower_secure.training import client_app
+
+PARTITION_KEYS = {"partition-id", "num-partitions"}
+
+
+class _ByNodeConfig(ClientApp):
+    def __call__(self, message: Message, context: Context) -> Message:
+        if "data" in context.node_config or not set(context.node_config) >= PARTITION_KEYS:
+            return client_app.app(message, context)
+        from flower_secure.simulations import virtual_site
+
+        return virtual_site.app(message, context)
+
+
+app = _ByNodeConfig()

@@ -11,7 +11,7 @@ from flower_secure.protocol.messages import Declined
 from flower_secure.protocol.paillier import PaillierCoordinator
 from flower_secure.protocol.secret_share import SecretShareCoordinator
 from flower_secure.protocol.sizing import Risks
-from flower_secure.simulations.launch.in_memory import InMemory
+from flower_secure.simulations.overhead.engine import InMemory
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.rules import SiteRules

@@ -17,11 +17,11 @@ from flower_secure.errors import FileError, FlowerSecureError
 from flower_secure.files import parsing
 from flower_secure.protocol import messages, wire
 from flower_secure.protocol.paillier import MAX_HOLDERS
-from flower_secure.simulations.app.settings import declared
-from flower_secure.simulations.images import archive, backbone, collection
 from flower_secure.sums import messages as replies
 from flower_secure.sums.bounded.layout import MOST_ASKS
 from flower_secure.tables import limits, schema
+from flower_secure.training import settings
+from flower_secure.training.images import archive, backbone, collection
 from flower_secure.trust.documents import read
 from flower_secure.trust.roster import Roster
 
@@ -53,10 +53,10 @@ LIMITS = {
     "Values and parts": [study.MOST_VALUES, MOST_ASKS],
     "Pixels": [collection.MOST_PIXELS],
     "An image's": [backbone.MOST_ELONGATION],
-    "`image-side`": [declared.MOST_IMAGE_SIDE],
+    "`image-side`": [settings.MOST_IMAGE_SIDE],
     "Classes": [collection.MOST_CLASSES],
     "An `.npz`": [archive.MOST_BYTES],
-    "Rounds": [declared.MOST_ROUNDS],
+    "Rounds": [settings.MOST_ROUNDS],
     "Sites": [messages.MAX_SITES],
     "Holders": [MAX_HOLDERS],
     "Values in a sum": [messages.MAX_VALUES],

@@ -20,9 +20,9 @@ from flower_secure.cli.main import app
 from flower_secure.clients import PersonalHead
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal
-from flower_secure.simulations.app.own_site import load_own
-from flower_secure.simulations.app.settings import Settings, default_run_config
 from flower_secure.sums.rules import DPTable
+from flower_secure.training.client_app import load_own
+from flower_secure.training.settings import Settings, default_run_config
 from flower_secure.trust.policy import PolicyFile
 from tests.engine import offering
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from flower_secure.simulations.launch.launcher import private_superlink
 from flower_secure.simulations.launch.offline import prepare_offline_home
-from flower_secure.simulations.launch.superlink import private_superlink
 from tests.tutorials import follow
 
 pytestmark = pytest.mark.slow

@@ -25,7 +25,7 @@ from flower_secure.flower.fleet import Fleet, connected
 from flower_secure.flower.node_task import Answer, NodeTask
 from flower_secure.flower.runtime import LONGEST_SECONDS, Backoff, ErrorCode
 from flower_secure.flower.uplink import Uplink
-from flower_secure.trust.approval import Config
+from flower_secure.trust.approval import STUDY_APP, Config, all_approvals
 from flower_secure.trust.documents import read_bytes
 from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 from flower_secure.trust.policy import NODE_CONFIG_KEY, Policy, load_policy
@@ -61,7 +61,8 @@ class Node:
         self._policy, self._config, self._passphrase = policy.path, node_config, passphrase
         self._id_file = policy.keyring.folder / _NODE_ID_FILE
         self._states: dict[int, bytes] = {}
-        self._warm = WarmProcess()
+        self._approvals = policy.approvals
+        self._warm = WarmProcess(self._may_train())
         self._stretched = policy.stretch(lambda: os.fsdecode(passphrase or b""))
 
     def run(self, uplink: Uplink) -> NoReturn:
@@ -98,6 +99,15 @@ class Node:
         """End the processes that it started."""
         self._warm.close()
 
+    def _may_train(self) -> bool:
+        """Whether anything but a study may run. No reply's time allows for loading torch."""
+        if self._approvals is None:
+            return True
+        try:
+            return any(each.terms.app != STUDY_APP for each in all_approvals(self._approvals))
+        except FileError:  # The worker refuses a damaged approval's job.
+            return True
+
     def _ask_worker(self, task: NodeTask, failed_start: float | None = None) -> Answer | None:
         folder = Path(tempfile.mkdtemp(prefix="flower-secure-"))
         order = Order(
@@ -109,7 +119,7 @@ class Node:
             stretched=self._stretched,
         )
         try:
-            with self._warm.worker() as worker:
+            with self._warm.worker(self._may_train()) as worker:
                 worker.send_bytes(order.model_dump_json().encode())
                 worker.send_bytes(task.to_bytes())
                 return Answer.from_bytes(worker.recv_bytes())

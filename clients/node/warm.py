@@ -1,6 +1,6 @@
 """Gives each task a new process, forked from one that has imported the libraries and nothing else.
 
-    python -m flower_secure.clients.node.warm SOCKET
+    python -m flower_secure.clients.node.warm SOCKET MODULE...
 
 The warm process is started afresh, so it has none of the node's memory. It is only ever handed
 sockets, and never reads what passes through them: no key, passphrase, bundle, message or row.
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -28,12 +29,12 @@ from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 _PRELOADED = (
     "flower_secure.clients.node.worker",
     "flower_secure.clients.node.study_app",
-    "flower_secure.clients.dp.client",
     "flower_secure.privacy.ledger",
-    "flower_secure.simulations.app.own_site",
-    "flower_secure.simulations.app.site_training",
-    "flower_secure.simulations.client_app",
     "dp_accounting",
+)
+_FOR_TRAINING = (
+    "flower_secure.training.client_app",
+    "flower_secure.training.site_training",
     # torch imports this when the first optimiser is made, and it takes longer than torch itself.
     "torch._dynamo",
 )
@@ -41,19 +42,19 @@ _LOWEST_PRIORITY = 19
 
 
 class WarmProcess:
-    """The node's end. A warm process that has died is replaced."""
+    """The node's end. It loads torch only `for_training`, and is replaced if it has died."""
 
-    def __init__(self) -> None:
-        self._start()
+    def __init__(self, for_training: bool) -> None:
+        self._start(for_training)
 
-    def worker(self) -> Connection:
+    def worker(self, for_training: bool) -> Connection:
         """Connect to a new process. Until it has answered, it ends when the connection does."""
-        try:
-            return self._fork()
-        except (EOFError, OSError):
-            self.close()
-            self._start()
-            return self._fork()
+        if for_training == self._for_training:
+            with suppress(EOFError, OSError):
+                return self._fork()
+        self.close()
+        self._start(for_training)
+        return self._fork()
 
     def close(self) -> None:
         """End it."""
@@ -71,7 +72,8 @@ class WarmProcess:
                 raise EOFError
             return Connection(ours.detach())
 
-    def _start(self) -> None:
+    def _start(self, for_training: bool) -> None:
+        self._for_training, modules = for_training, _PRELOADED + _FOR_TRAINING * for_training
         self._socket, theirs = socket.socketpair()
         environment = {
             name: value for name, value in os.environ.items() if name != PASSPHRASE_VARIABLE
@@ -79,17 +81,17 @@ class WarmProcess:
         with theirs:
             # -P keeps the working folder off the import path.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), *modules],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
             )
 
 
-def _serve(node: socket.socket) -> None:
+def _serve(node: socket.socket, modules: list[str]) -> None:
     # Ctrl-C is the node's to handle. It then closes the sockets, which ends the rest.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for name in _PRELOADED:
+    for name in modules:
         import_module(name)
     for kind in (*_subclasses(Message), *_subclasses(Fields), *_subclasses(RuleKeys)):
         kind.model_rebuild()  # Or each worker builds the validators again.
@@ -113,7 +115,6 @@ def _subclasses(kind: type[BaseModel]) -> Iterator[type[BaseModel]]:
 def _work(node: Connection) -> NoReturn:
     try:
         import numpy as np
-        import torch
 
         from flower_secure.clients.node.worker import answer
 
@@ -123,7 +124,8 @@ def _work(node: Connection) -> NoReturn:
         os.write(node.fileno(), b"+")
         # Python's own generator is seeded anew by the fork.
         np.random.seed()
-        torch.seed()
+        if torch := sys.modules.get("torch"):
+            torch.seed()
         order, task = node.recv_bytes(), node.recv_bytes()
         answered = threading.Event()
         threading.Thread(target=_end_with, args=(node, answered), daemon=True).start()
@@ -155,4 +157,4 @@ def _exit() -> NoReturn:
 
 
 if __name__ == "__main__":
-    _serve(socket.socket(fileno=int(sys.argv[1])))
+    _serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2:])

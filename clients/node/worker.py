@@ -165,7 +165,7 @@ def _load(task: NodeTask, order: Order, context: Context, admission: _Admission)
             # The code and all its settings are the site's own. The bundle is not opened.
             RUNNING_BUNDLE.set(bytes.fromhex(terms.job))
             context.run_config = dict(terms.run_config)
-            return fab.load_client_app(terms.app, order.folder)
+            return fab.load_client_app(terms.installed_app, order.folder)
         approved = (terms.job,)
     app = bundle.load(approved, order.folder / "app")
     RUNNING_BUNDLE.set(bytes.fromhex(bundle.digest))

@@ -34,7 +34,7 @@ def score(
 ) -> None:
     """Score new rows or images with a saved model."""
     from flower_secure.files import require_writable, write_atomically
-    from flower_secure.simulations.models.prediction import score_file
+    from flower_secure.training.scoring import score_file
 
     if out is not None:
         if out.exists():

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 from typer import Option, echo
 from typer.core import TyperCommand
 
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.app.settings.choices import AUTO
-from flower_secure.simulations.app.settings.declaration import BY_SCENARIO, declaration_of, key_of
+from flower_secure.training.choices import AUTO
+from flower_secure.training.settings import BY_SCENARIO, Settings, declaration_of, key_of
 
 _JOINS = {field.name: join for field in fields(Settings) if (join := declaration_of(field).join)}
 _OF_OWN_DATA = ("data", "backbone", "image_side", "classes", "features", "one_row_per_patient")

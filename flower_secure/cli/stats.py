@@ -39,8 +39,8 @@ def stats(
     """Joint counts, means, variances, histograms and incidence, through the secure sum."""
     from flower_secure.analyses.statistics import Question
     from flower_secure.files import require_replaceable
-    from flower_secure.simulations.app.ledgers import ledger_files
     from flower_secure.simulations.launch import joint_statistics
+    from flower_secure.simulations.ledgers import ledger_files
     from flower_secure.tables.database import running_queries_once
     from flower_secure.tables.drafting import draft_schema
     from flower_secure.tables.export import write_csv

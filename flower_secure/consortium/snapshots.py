@@ -7,16 +7,17 @@ from pathlib import Path
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.study import Study
 from flower_secure.consortium.jobs.base import Checked
-from flower_secure.consortium.jobs.study import STUDY_APP, check_study
+from flower_secure.consortium.jobs.study import check_study
 from flower_secure.consortium.jobs.training import check_table
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import require_writable, write_atomically
-from flower_secure.simulations.images import stored
 from flower_secure.tables.schema import load_schema, parse_schema, require_reviewed
 from flower_secure.tables.snapshot import pack_features
+from flower_secure.training.images.backbone import load_stored
 from flower_secure.trust import documents
 from flower_secure.trust.approval import (
+    STUDY_APP,
     Approval,
     approval_file,
     changing_approvals,
@@ -85,7 +86,7 @@ def _add_snapshot(folder: Path, approval: Approval) -> None:
 def _read_again(approval: Approval) -> Checked:
     terms, data = approval.terms, Path(approval.data.path)
     if _FEATURES in terms.node_config:
-        content = pack_features(*stored.load(Path(str(terms.node_config[_FEATURES]))))
+        content = pack_features(*load_stored(Path(str(terms.node_config[_FEATURES]))))
         return Checked(pack=lambda: content)
     schema = parse_schema(terms.files["schema"])
     if terms.epsilon is not None:

@@ -29,6 +29,10 @@ JOB_KEY = "flower-secure-job"
 """The key of the run config that names a job which has no bundle of its own."""
 UNKNOWN_WORK_SECONDS = 60.0
 """The padding for code whose work no public size foretells."""
+STUDY_APP = "flower_secure.clients.node.study_app:app"
+TRAINING_APP = "flower_secure.training.client_app:app"
+# An approval of an earlier release names the training's app so.
+_STORED_APPS = {"flower_secure.simulations.client_app:app": TRAINING_APP}
 _SNAPSHOT, _LOCK = ".snapshot", ".lock"
 
 Config = dict[str, bool | int | float | str]
@@ -66,6 +70,11 @@ class JobTerms(Fields):
     run_config: Config = Field(default_factory=dict)
     node_config: Config = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def installed_app(self) -> str:
+        """`app`, under the name that it has in this release."""
+        return _STORED_APPS.get(self.app, self.app)
 
 
 class DataFile(Fields):

@@ -1,1 +1,1 @@
-"""Ways to run virtual sites: on Ray through `flwr run`, or in this process."""
+"""What runs virtual sites on Ray, through `flwr run`."""

@@ -7,21 +7,21 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 import tomli_w
 from typer import unstyle
 
-from flower_secure.errors import SettingError
-from flower_secure.simulations.app.events import EventFile, Failed, Finished, Progressed, Warned
-from flower_secure.simulations.app.settings import RunConfig
-from flower_secure.simulations.launch.following import follow, last_line
+from flower_secure.errors import FlowerSecureError, SettingError
 from flower_secure.simulations.launch.offline import prepare_offline_home
-from flower_secure.simulations.launch.superlink import RunError as RunError
-from flower_secure.simulations.launch.superlink import private_superlink
+from flower_secure.training.progress import EventFile, Failed, Finished, Progressed, Warned
+from flower_secure.training.settings import RunConfig
 
 CONNECT_SECONDS, LAST_LINES_SECONDS = 10, 1
 # Ray's sockets lie about 85 characters below the temporary folder, and a path may have 103.
@@ -29,6 +29,11 @@ LONGEST_TEMPORARY_ROOT = 16
 # Flower gives this as the status of a simulation whose engine failed. The cause is in its log.
 _NO_CAUSE = "An error was encountered"
 _CAUSE = re.compile(r"An exception occurr?ed ?!! (.+)")
+
+LOOPBACK = "127.0.0.1"
+STARTUP_SECONDS = 120
+
+POLL_SECONDS = 0.1
 
 
 def run_flower_app(
@@ -155,7 +160,7 @@ def _stream(
     if follow(command, environment, take, poll) != 0:
         # Flower draws a box around its error.
         boxed = " ".join(word for line in tail if line[0] == "│" for word in line.split()[1:-1])
-        raise RunError(f"flwr run failed: {boxed or last_line(''.join(tail))}")
+        raise RunError(f"flwr run failed: {boxed or _last_line(''.join(tail))}")
 
 
 def _require_completed(environment: dict[str, str], causes: list[str]) -> None:
@@ -172,3 +177,108 @@ def _require_completed(environment: dict[str, str], causes: list[str]) -> None:
         if causes and _NO_CAUSE in reason:
             reason = causes[0]
         raise RunError(f"the run failed: {' '.join(reason.split()) or run['status']}")
+
+
+class RunError(FlowerSecureError):
+    """A Flower run did not start, or did not complete."""
+
+
+@contextmanager
+def private_superlink(home: Path, environment: dict[str, str]) -> Iterator[None]:
+    """Run a SuperLink on a free loopback port, of which no process is left afterwards.
+
+    It becomes the default of the Flower home that `environment` names.
+    """
+    port = _free_port()
+    connection = {"address": f"{LOOPBACK}:{port}", "insecure": True}
+    Path(environment["FLWR_HOME"], "config.toml").write_text(
+        tomli_w.dumps({"superlink": {"default": "private", "private": connection}})
+    )
+    command = [sys.executable, "-P", "-m", "flower_secure.simulations.launch.process_guard"]
+    command += ["flower-superlink", "--insecure", "--simulation"]
+    command += ["--host", LOOPBACK, "--port", str(port)]
+    log_path = home / "superlink.log"
+    with log_path.open("w") as log:
+        guard = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C must not end the guard before it has cleaned up.
+        )
+    try:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        while not _is_listening(port):
+            if guard.poll() is not None or time.monotonic() > deadline:
+                reason = _last_line(log_path.read_text(errors="replace"))
+                raise RunError(f"Flower's SuperLink did not start: {reason}")
+            time.sleep(0.05)
+        yield
+    finally:
+        guard.communicate()  # Closes the guard's input, and waits until all is gone.
+
+
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex((LOOPBACK, port)) == 0
+
+
+def follow(
+    command: list[str],
+    environment: dict[str, str],
+    on_line: Callable[[str], object],
+    poll: Callable[[], object],
+) -> int:
+    """Run a command, and give its exit status. Both callbacks run in the caller's thread.
+
+    `poll` is called between lines, during silence, and once more after the command has ended. If it
+    returns True, the command is ended, and counts as a success.
+    """
+    lines: SimpleQueue[str | None] = SimpleQueue()
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    try:
+        threading.Thread(target=_read, args=(process, lines), daemon=True).start()
+        while True:
+            if poll() is True:
+                return 0
+            try:
+                line = lines.get(timeout=POLL_SECONDS)
+            except Empty:
+                continue
+            if line is None:
+                break
+            on_line(line)
+        process.wait()
+    finally:
+        process.kill()
+        process.wait()
+    poll()
+    return process.returncode
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
+
+
+def _read(process: subprocess.Popen[str], lines: SimpleQueue[str | None]) -> None:
+    assert process.stdout is not None
+    try:
+        with process.stdout:
+            for line in process.stdout:
+                lines.put(line)
+    finally:
+        lines.put(None)

@@ -18,7 +18,7 @@ import psutil
 POLL_SECONDS = 0.5
 
 
-class Family:
+class ProcessTree:
     """The descendants of this process, and whatever shares a session with one."""
 
     def __init__(self) -> None:
@@ -48,14 +48,14 @@ class Family:
 
 
 def guard(command: list[str]) -> None:
-    family = Family()
-    # In its own session, so that the family never includes the guard or its caller.
+    tree = ProcessTree()
+    # In its own session, so that the tree never includes the guard or its caller.
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
         while child.poll() is None and not select.select([sys.stdin], [], [], POLL_SECONDS)[0]:
-            family.refresh()
+            tree.refresh()
     finally:
-        family.kill()
+        tree.kill()
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ import tomli_w
 
 from flower_secure import __version__
 from flower_secure.errors import SettingError
-from flower_secure.simulations.app.aggregation import build_strategy
-from flower_secure.simulations.app.events import Progressed, Warned
-from flower_secure.simulations.app.ledgers import require_room
-from flower_secure.simulations.app.output import (
+from flower_secure.simulations.launch.launcher import RunError, launch, require_ray_head
+from flower_secure.simulations.ledgers import require_budget
+from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.training.choices import COLUMN_SETTINGS, NO_LEDGER, TABLES, join_files
+from flower_secure.training.output import (
     LOG_FILE,
     full_path,
     open_log,
@@ -23,18 +24,10 @@ from flower_secure.simulations.app.output import (
     read_summary,
     write_schema,
 )
-from flower_secure.simulations.app.settings import (
-    COLUMN_SETTINGS,
-    NO_LEDGER,
-    TABLES,
-    Settings,
-    default_run_config,
-    join_files,
-)
-from flower_secure.simulations.launch.launcher import RunError, launch, require_ray_head
-from flower_secure.simulations.models.problem import SCHEMA_KEY
-from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.training.problem import SCHEMA_KEY, Recipe
+from flower_secure.training.progress import Progressed, Warned
+from flower_secure.training.settings import Settings, default_run_config
+from flower_secure.training.strategy import build_strategy
 
 
 def run_simulation(
@@ -65,7 +58,7 @@ def run_simulation(
         raise SettingError("leakage-audit", True, "left out with a backbone")
     if ray_address is not None and settings.features is None:
         raise SettingError("features", None, "a folder that all machines of the cluster share")
-    from flower_secure.simulations.images.backbone import fetch_backbone
+    from flower_secure.training.images.backbone import fetch_backbone
 
     backbone = fetch_backbone(settings.backbone, show)
     with tempfile.TemporaryDirectory(prefix="flower-secure-") as passing:
@@ -89,10 +82,11 @@ def _simulate(
             settings = replace(settings, ledger=NO_LEDGER)
     problem = load_problem(settings)
     settings, recipe = replace(settings, sites=len(problem.sites)), problem.recipe
-    _check_strategy(settings, recipe)
+    if settings.aggregation != "plain":
+        _check_strategy(settings, recipe)
     if settings.uses_ledgers and settings.ledger is not None:
         settings = replace(settings, ledger=str(prepare_folder(settings.ledger, "ledger")))
-        require_room(settings, recipe)
+        require_budget(settings, recipe)
     folder = prepare_results(settings.out, settings.shared_files)
     for note in problem.file_notes:
         show(note)
@@ -119,7 +113,7 @@ def _simulate(
         except RunError as error:
             raise RunError(f"{error} (Flower's log is in {folder / LOG_FILE})") from None
     # Loading torch takes seconds, which a refused run should not wait for.
-    from flower_secure.simulations.report.completion import complete_report
+    from flower_secure.simulations.report import complete_report
 
     show(f"Training the report's baselines{' and canaries' if leakage_audit else ''}")
     show(f"The report is at {complete_report(folder, problem, settings, leakage_audit)}")

@@ -17,8 +17,8 @@ from flower_secure.simulations.overhead.cost import (
     Network,
     Setup,
 )
+from flower_secure.simulations.overhead.kernels import Shape
 from flower_secure.simulations.overhead.prediction import predict
-from flower_secure.simulations.overhead.shape import Shape
 
 SENSITIVITIES = ("public", "confidential", "patient", "device")
 TRUSTS = ("trusted", "curious", "untrusted")

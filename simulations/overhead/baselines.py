@@ -23,8 +23,7 @@ from flower_secure.simulations.overhead.cost import (
     Setup,
     timed,
 )
-from flower_secure.simulations.overhead.engine import WEIGHT, generated_update
-from flower_secure.simulations.overhead.keys import ordinary_primes
+from flower_secure.simulations.overhead.engine import WEIGHT, generated_update, ordinary_primes
 
 Mean = NDArray[np.floating[Any]]
 

@@ -17,8 +17,7 @@ from flower_secure.simulations.overhead.cost import (
     Setup,
 )
 from flower_secure.simulations.overhead.engine import measure_engine
-from flower_secure.simulations.overhead.kernels import crypto_cost
-from flower_secure.simulations.overhead.shape import Shape
+from flower_secure.simulations.overhead.kernels import Shape, crypto_cost
 
 SMALL = Setup(SECRET_SHARE, sites=3, values=100)
 CROWDED = replace(SMALL, sites=16)

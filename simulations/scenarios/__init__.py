@@ -1,1 +1,1 @@
-"""The built-in scenarios: `catalogue` has their settings, and one module each has the problem."""
+"""The data of virtual sites: built in, or dealt from the user's files."""

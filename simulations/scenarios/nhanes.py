@@ -1,17 +1,18 @@
-"""The public data of the demo: NHANES 2017–2018, from the CDC (see ../data/README.md)."""
+"""The demo: NHANES 2017–2018 from the CDC (see ../data/README.md), dealt to unequal sites."""
 
 import json
 from functools import cache
 from importlib.resources import files
+from itertools import pairwise
 
 import numpy as np
 
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.models.problem import Problem, Source
-from flower_secure.simulations.models.table_recipe import table_recipe
-from flower_secure.simulations.scenarios.dealing import deal, split_among_sites
+from flower_secure.errors import SettingError
 from flower_secure.tables.patients import Patients, hold_out
+from flower_secure.training.problem import Problem
+from flower_secure.training.settings import Settings
+from flower_secure.training.table_recipe import table_recipe
+from flower_secure.training.tables import Logistic
 
 LABEL = "diabetes"
 
@@ -32,18 +33,20 @@ SCALES = {
     "vigorous_recreation": (0.25, 0.5),
 }
 
+FIVE_SITE_SHARES = (0.40, 0.25, 0.20, 0.10, 0.05)
 
-def load(source: Source) -> Problem:
-    training, test = hold_out(load_nhanes(), source.seed)
+
+def load_diabetes(sites: int, seed: int) -> Problem:
+    training, test = hold_out(load_nhanes(), seed)
     return Problem(
         title="Diabetes in NHANES 2017–2018",
         generated=False,
-        sites=split_among_sites(training, source.sites),
+        sites=split_among_sites(training, sites),
         test=test,
         model=Logistic(len(SCALES)),
         recipe=table_recipe(Settings()),
-        names=[f"site {number + 1}" for number in range(source.sites)],
-        site_tests=deal(test, source.sites),
+        names=[f"site {number + 1}" for number in range(sites)],
+        site_tests=deal(test, sites),
         columns_used=list(SCALES),
         metadata={"scales": json.dumps(SCALES)},
     )
@@ -57,3 +60,22 @@ def load_nhanes() -> Patients:
     scaled = [(table[name] - centre) / spread for name, (centre, spread) in SCALES.items()]
     features = np.nan_to_num(np.column_stack(scaled))
     return Patients(features.astype(np.float32), table[LABEL].astype(np.float32))
+
+
+def split_among_sites(patients: Patients, sites: int) -> list[Patients]:
+    """`deal`, with a patient for every site."""
+    parts = deal(patients, sites)
+    if not all(parts):
+        raise SettingError("sites", sites, "small enough to give every site a patient")
+    return parts
+
+
+def deal(patients: Patients, sites: int) -> list[Patients]:
+    """Deal rows, one for each patient, to sites of unequal size, the largest first.
+
+    Five sites get `FIVE_SITE_SHARES`. Any other number follows the same cumulative curve.
+    """
+    curve = np.cumsum([0, *FIVE_SITE_SHARES])
+    shares = np.interp(np.linspace(0, 1, sites + 1), np.linspace(0, 1, len(curve)), curve)
+    bounds = np.rint(shares * len(patients)).astype(np.intp)
+    return [patients.take(np.arange(start, stop)) for start, stop in pairwise(bounds)]

@@ -1,45 +1,27 @@
-"""The user's tables as a problem. A deployment's coordinator has their schema, and no rows."""
+"""The user's tables, divided among virtual sites."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.models.problem import (
-    ENCODING_KEY,
-    MODEL_KEY,
-    NAMED_SITES,
-    NOT_COVERED,
-    SCHEMA_KEY,
-    Problem,
-)
-from flower_secure.simulations.models.table_models import table_training
-from flower_secure.simulations.scenarios.table_schema import encoding_digest, run_schema
 from flower_secure.tables import limits
-from flower_secure.tables.drafting import GIVES_AWAY
 from flower_secure.tables.features import feature_names
 from flower_secure.tables.identifiers import require_separate_patients
-from flower_secure.tables.patients import NOBODY, count_classes, pool
-from flower_secure.tables.schema import Schema, require_reviewed, schema_text
+from flower_secure.tables.patients import count_classes, pool
+from flower_secure.tables.schema import Schema
 from flower_secure.tables.sites import divide, read_sites, require_classes, split
 from flower_secure.tables.table import Table
+from flower_secure.training.problem import Problem
+from flower_secure.training.settings import Settings
+from flower_secure.training.tables import draft_notes, run_schema, table_problem
 
-DRAFTED = (
-    "The schema was drafted from the patients' rows, and ε does not cover that step: its ranges "
-    "and categories are also in the model's file."
-)
-BY_ROW = "There is no patient column, so each row counts as a patient."
-BY_PATIENT = (
-    "Under noise a patient's rows count as one in training, and the scores count rows. In setting "
-    "the mean risk, a patient counts as several rows only as far as the noise allows."
-)
+NAMED_SITES = "The sites are those that the rows name, and ε does not cover which there are."
+# A note for every problem on the user's files.
+NOT_COVERED = "ε covers the model. It does not cover the scores, the report or the logs."
 
 
-def load(settings: Settings) -> Problem:
+def load_tables(settings: Settings) -> Problem:
+    """Read the tables, and hold some of each site's patients out."""
     schema = run_schema(settings)
-    if not settings.files:
-        require_reviewed(schema, settings.schema_file)
-        return _without_rows(settings, schema)
     sites = _read_sites(settings, schema)
     training, tests = zip(*(split(site, settings.seed) for site in sites), strict=True)
     if min(count_classes(training), count_classes(tests)) < 2:
@@ -47,7 +29,7 @@ def load(settings: Settings) -> Problem:
             f"{', '.join(map(str, settings.files))}, column {schema.label!r}: too few patients "
             "are outside the largest class to have some in both training and test, with this seed"
         )
-    problem = _without_rows(replace(settings, sites=len(sites)), schema)
+    problem = table_problem(replace(settings, sites=len(sites)), schema)
     uncovered = [NAMED_SITES] * (schema.site_column is not None)
     return replace(
         problem,
@@ -57,35 +39,7 @@ def load(settings: Settings) -> Problem:
         site_tests=tests,
         notes=[*problem.notes, *uncovered, NOT_COVERED],
         is_covered=not (uncovered or schema.drafted),
-        file_notes=[*(note for site in sites for note in site.notes), *_draft_notes(schema)],
-    )
-
-
-def _without_rows(settings: Settings, schema: Schema) -> Problem:
-    if not feature_names(schema):
-        reasons = "".join(f". {note.rstrip('.')}" for note in _draft_notes(schema))
-        raise FileError(f"the schema leaves no number or category to learn from{reasons}")
-    used = [column.name for column in schema.feature_columns]
-    read = {*used, schema.label_column.name}
-    model, recipe = table_training(settings, schema)
-    return Problem(
-        title=f"Predicting {schema.label!r} from your tables",
-        generated=False,
-        sites=[],
-        test=NOBODY,
-        model=model,
-        recipe=recipe,
-        classes=schema.classes,
-        columns_used=used,
-        columns_left_out=[c.name for c in schema.columns if c.name not in read],
-        drafted_schema=schema.drafted,
-        unit_name=None if schema.patient_column or settings.is_deployment else "row at one site",
-        notes=list(_notes(schema)),
-        metadata={
-            SCHEMA_KEY: schema_text(schema),
-            MODEL_KEY: settings.model,
-            ENCODING_KEY: encoding_digest(schema),
-        },
+        file_notes=[*(note for site in sites for note in site.notes), *draft_notes(schema)],
     )
 
 
@@ -110,17 +64,3 @@ def _read_sites(settings: Settings, schema: Schema) -> list[Table]:
     if settings.sites not in (None, len(sites)):
         raise SettingError("sites", settings.sites, f"the number in the data, {len(sites)}")
     return sites
-
-
-def _notes(schema: Schema) -> Iterator[str]:
-    if schema.drafted:
-        yield DRAFTED
-    yield BY_ROW if schema.patient_column is None else BY_PATIENT
-    if len(schema.classes) == 2:
-        yield f"The risk is that of {schema.label!r} being {schema.classes[1]!r}."
-
-
-def _draft_notes(schema: Schema) -> Iterator[str]:
-    for column in schema.columns:
-        if not column.is_read and column.note.startswith(GIVES_AWAY):
-            yield f"{column.name!r}: {column.note}"

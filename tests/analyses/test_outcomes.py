@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.schema import parse_schema, schema_text
 from flower_secure.tables.table import read_table
+from flower_secure.training.settings import Settings
+from flower_secure.training.tables import run_schema
 from tests.studies import load, pooled
 
 # Of 300 patients, 120 have the first value, 150 the second and 30 the third.

@@ -14,8 +14,8 @@ from flower_secure.analyses.prediction.performance import Histogram, figures_of_
 from flower_secure.analyses.prediction.presenting import weights_in
 from flower_secure.analyses.study.forecast import forecast
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.simulations.models.prediction import score_file
 from flower_secure.sums.bounded.inquiry import Ask, Sum
+from flower_secure.training.scoring import score_file
 from tests.studies import load, pooled, rehearse
 
 RISK = {"kind": "prediction", "outcome": "died"}

@@ -13,7 +13,7 @@ import pytest
 
 from flower_secure.cli.main import main
 from flower_secure.errors import FileError
-from flower_secure.simulations.launch.superlink import RunError
+from flower_secure.simulations.launch.launcher import RunError
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.sites import read_sites
 

@@ -190,6 +190,7 @@ def test_data_takes_several_files_and_a_missing_one_is_one_line(tmp_path):
                 "simulations.launch.simulate",
                 "simulations.server_app",
                 "simulations.client_app",
+                "simulations.virtual_site",
             ],
             "torch",
         ),

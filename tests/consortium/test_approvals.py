@@ -14,10 +14,10 @@ from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, 
 from flower_secure.flower import fab
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.sums.bounded.inquiry import Execution, Shape
 from flower_secure.sums.rules import SiteRules
+from flower_secure.training.coordinator import coordinate_deployment
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JOB_KEY, all_approvals, approval_file
 from tests.consortium.parties import NAMES, ODDS, SCHEMA, TABLE, command
@@ -184,10 +184,10 @@ def test_a_training_spends_its_approved_epsilon_once(parties):
     parties.approve(plan := parties.plan(epsilon=0.5, training=training))
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), **hub_files(parties)}
-    coordinate(grid_for(parties, job), replace(job.settings, **own))
+    coordinate_deployment(grid_for(parties, job), replace(job.settings, **own))
     assert "at the pinned level" in (parties.folder / "out/report.html").read_text(encoding="utf-8")
     with pytest.raises(RoundError, match="3 × approval-used"):
-        coordinate(grid_for(parties, job), replace(job.settings, **own))
+        coordinate_deployment(grid_for(parties, job), replace(job.settings, **own))
     assert 0.49 < parties.statement("north").epsilon <= 0.5
 
 
@@ -204,7 +204,9 @@ def test_a_training_is_held_to_the_colluders_and_sites_that_were_shown(parties, 
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     with pytest.raises((RoundError, MismatchError)):
-        coordinate(grid_for(parties, job, names=names), replace(job.settings, **own, **lie))
+        coordinate_deployment(
+            grid_for(parties, job, names=names), replace(job.settings, **own, **lie)
+        )
     assert code in parties.refusals("north")
     assert nothing_left(parties)
 
@@ -240,12 +242,16 @@ def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), **hub_files(parties)}
     with pytest.raises(RoundError, match="schema-mismatch"):
-        coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
+        coordinate_deployment(
+            grid_for(parties, job), replace(job.settings, backbone=str(shared), **own)
+        )
     assert nothing_left(parties, "west")
     parties.approve(plan, "--data", images, "--backbone", shared)
     images.unlink()
     assert not list(parties.folder.glob("*/results/*/*.safetensors"))
-    coordinate(grid_for(parties, job), replace(job.settings, backbone=str(shared), **own))
+    coordinate_deployment(
+        grid_for(parties, job), replace(job.settings, backbone=str(shared), **own)
+    )
     assert 1.9 < parties.statement("west").epsilon <= 2
 
 
@@ -364,7 +370,7 @@ def test_a_roster_without_colluders_trains_with_the_noise_that_its_sites_approve
     assert "at most 0 of them" in parties.approve(plan, at=pair)
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), **hub_files(parties)}
-    coordinate(grid_for(parties, job, names=pair), replace(job.settings, **own))
+    coordinate_deployment(grid_for(parties, job, names=pair), replace(job.settings, **own))
     policy = parties.site("north").policy
     policy.write_text(policy.read_text() + "colluders = 1\n")
     with pytest.raises(SettingError, match="at least the 1 of the policy"):

@@ -22,10 +22,10 @@ from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, MismatchError, RoundError
 from flower_secure.flower.fab import Bundle
 from flower_secure.flower.uplink import Uplink
-from flower_secure.simulations.app.coordinator import coordinate
 from flower_secure.tables import limits
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.snapshot import load_features, load_table
+from flower_secure.training.coordinator import coordinate_deployment
 from flower_secure.trust import documents
 from flower_secure.trust.approval import DataFile, all_approvals, approval_file
 from tests.consortium.parties import NAMES, ODDS, TABLE, command, write_patients
@@ -71,7 +71,7 @@ def rewrite(parties, name="north", **fields):
 def train(parties, plan, grid=None):
     job = read_job(plan, parties.hub.read_roster())
     own = {"out": str(parties.folder / "out"), **hub_files(parties)}
-    coordinate(grid or grid_for(parties, job), replace(job.settings, **own))
+    coordinate_deployment(grid or grid_for(parties, job), replace(job.settings, **own))
 
 
 @pytest.fixture

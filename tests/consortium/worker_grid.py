@@ -34,6 +34,7 @@ class WorkerGrid:
         self.run = SimpleNamespace(run_id=run_id)
         self._policies, self._bundle, self._claims = dict(enumerate(policies, 101)), bundle, claims
         self._states, self.answers = {}, []
+        self.nodes = {}  # By policy: a real node, which answers in place of this process.
         send_as(run_id, 1)
 
     def get_node_ids(self):
@@ -48,6 +49,8 @@ class WorkerGrid:
     def _deliver(self, message):
         policy = self._policies[node := message.metadata.dst_node_id]
         task = task_of(message, self._bundle, self._states.get(node, b""), **self._claims)
+        if policy in self.nodes:
+            return reply_in(self.nodes[policy].answer(task))
         with tempfile.TemporaryDirectory() as folder:
             config = {"secure-policy": str(policy)}
             order = Order(policy=policy, node_config=config, folder=Path(folder))

@@ -11,10 +11,10 @@ from flower_secure.consortium.founding import AUTHORITY_CONTEXT
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError
-from flower_secure.simulations.images import stored
 from flower_secure.tables.database import read_query
 from flower_secure.tables.schema import load_schema
 from flower_secure.tables.snapshot import load_features, load_table
+from flower_secure.training.images.backbone import load_stored
 from flower_secure.trust.approval import Approval
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import AuthorityKey
@@ -67,7 +67,7 @@ def test_a_studys_results_keep_their_keys(tmp_path):
 
 
 def test_features_open():
-    rows, encoding = stored.load(SAMPLES.with_name("features.safetensors"))
+    rows, encoding = load_stored(SAMPLES.with_name("features.safetensors"))
     assert (rows.features.trace(), rows.labels.tolist(), rows.count_patients()) == (3, [0, 1, 1], 2)
     assert encoding == "0" * 64
 

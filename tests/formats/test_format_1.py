@@ -21,10 +21,10 @@ from flower_secure.errors import FileError, Refusal
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol import wire
-from flower_secure.simulations.app.output import read_summary
-from flower_secure.simulations.models.prediction import score_file
 from flower_secure.simulations.tables import load_schema
 from flower_secure.strategies import SecretShareStrategy
+from flower_secure.training.output import read_summary
+from flower_secure.training.scoring import score_file
 from flower_secure.trust import documents, journal
 from flower_secure.trust.audit import chain
 from flower_secure.trust.audit.checking import check_transcript, compare

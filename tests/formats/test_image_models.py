@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 
 from flower_secure.errors import FileError
 from flower_secure.files import read_tensors
-from flower_secure.simulations.models.prediction import score_file
+from flower_secure.training.scoring import score_file
 from tests.images import write_dicom, write_listing
 
 SAMPLES = Path(__file__).parent / "3" / "images"

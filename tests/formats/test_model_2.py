@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.models.prediction import score_file
+from flower_secure.training.scoring import score_file
 
 SAMPLE = Path(__file__).parent / "2" / "risk.safetensors"
 

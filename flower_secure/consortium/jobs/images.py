@@ -10,15 +10,14 @@ from flower_secure.consortium.jobs.training import TrainingJob, TrainingPlan, pl
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.errors import SettingError
-from flower_secure.simulations.app.settings import split_values
-from flower_secure.simulations.images.backbone import Backbone, fetch_backbone
-from flower_secure.simulations.images.collection import NAMING_PATIENTS
-from flower_secure.simulations.images.reading import read_images
-from flower_secure.simulations.models.head import head_recipe
-from flower_secure.simulations.models.problem import IMAGES_FORMAT
-from flower_secure.simulations.scenarios.image_head import encoding_digest
 from flower_secure.tables.patients import Patients
 from flower_secure.tables.snapshot import pack_features
+from flower_secure.training.choices import split_values
+from flower_secure.training.head import feature_digest, head_recipe
+from flower_secure.training.images.backbone import Backbone, fetch_backbone
+from flower_secure.training.images.collection import NAMING_PATIENTS
+from flower_secure.training.images.reading import read_images
+from flower_secure.training.problem import IMAGES_FORMAT
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class ImageTraining(TrainingJob):
 
         def pack() -> bytes:
             rows = Patients(backbone.features(images), labels, images.patients)
-            return pack_features(rows, encoding_digest(backbone, self._classes))
+            return pack_features(rows, feature_digest(backbone, self._classes))
 
         line = f"{path} fits the plan. The training uses {len(images):,} images."
         # A feature needs no encoding, so it gets a tenth of a table's value.

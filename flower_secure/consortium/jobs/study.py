@@ -24,13 +24,11 @@ from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema import schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_columns
-from flower_secure.trust.approval import JOB_KEY, JobTerms
+from flower_secure.trust.approval import JOB_KEY, STUDY_APP, JobTerms
 from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
-
-STUDY_APP = "flower_secure.clients.node.study_app:app"
 
 
 class StudyJob(Job):

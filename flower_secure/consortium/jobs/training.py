@@ -22,17 +22,18 @@ from flower_secure.consortium.wording import quoted
 from flower_secure.privacy.accounting import epsilon_at_two_sites
 from flower_secure.privacy.sum_noise import Mode
 from flower_secure.setting_checks import require_choice
-from flower_secure.simulations.app.events import LISTENER, Failed, Finished
-from flower_secure.simulations.app.ledgers import planned_events
-from flower_secure.simulations.app.settings import MODELS, Settings, join_values
-from flower_secure.simulations.models.recipe import Recipe
-from flower_secure.simulations.models.table_recipe import table_recipe
-from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.features import encode
 from flower_secure.tables.schema import Schema, schema_text
 from flower_secure.tables.snapshot import pack_table
 from flower_secure.tables.table import read_table
-from flower_secure.trust.approval import JOB_KEY, Config, JobTerms
+from flower_secure.training.choices import MODELS, join_values
+from flower_secure.training.problem import Recipe
+from flower_secure.training.progress import LISTENER, Failed, Finished
+from flower_secure.training.settings import Settings
+from flower_secure.training.summary import planned_events
+from flower_secure.training.table_recipe import table_recipe
+from flower_secure.training.tables import run_schema
+from flower_secure.trust.approval import JOB_KEY, TRAINING_APP, Config, JobTerms
 from flower_secure.trust.roster import Roster, consortium_of
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ class TrainingJob(Job):
             noise=cast(Mode, shared.noise),
             colluders=shared.colluders,
             min_sites=self._least,
-            app="flower_secure.simulations.client_app:app",
+            app=TRAINING_APP,
             run_config=run_config,
             **more,
         )
@@ -110,7 +111,7 @@ class TrainingJob(Job):
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Train, and write the model."""
         from flower_secure.flower import fab
-        from flower_secure.simulations.app.coordinator import coordinate
+        from flower_secure.training.coordinator import coordinate_deployment
 
         checkpoint = str(record.path(session.folder.jobs, ".safetensors"))
         settings = replace(
@@ -119,7 +120,10 @@ class TrainingJob(Job):
         LISTENER.set(lambda event: isinstance(event, Failed | Finished) or session.show(event.text))
         bundle, overrides = fab.without_code({JOB_KEY: ""}), {JOB_KEY: self.terms.job}
         session.attempt(
-            bundle, {**overrides}, lambda grid, _: coordinate(grid, settings), self._least
+            bundle,
+            {**overrides},
+            lambda grid, _: coordinate_deployment(grid, settings),
+            self._least,
         )
         return []
 

@@ -16,9 +16,9 @@ from flower_secure.cli.main import app as cli
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations import client_app, run_flower_app
-from flower_secure.simulations.app.settings import default_run_config
-from flower_secure.simulations.app.study import StudyRun, coordinate_study
 from flower_secure.simulations.launch.simulate import write_app
+from flower_secure.simulations.study import StudyRun, coordinate_study
+from flower_secure.training.settings import default_run_config
 from tests.grid import LocalGrid
 from tests.studies import rehearse, write_study
 

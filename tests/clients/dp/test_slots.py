@@ -14,8 +14,8 @@ from flower_secure.clients.dp.clipping import Slots
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.model import map_inputs, tensors_in
 from flower_secure.clients.dp.reading import read_table
-from flower_secure.simulations.models.head_module import HeadModule
 from flower_secure.sums.rules import SiteRules
+from flower_secure.training.networks import HeadModule
 from tests.clients.dp.test_stock_models import MODELS, Net
 from tests.engine import offering
 

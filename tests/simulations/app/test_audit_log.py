@@ -4,8 +4,8 @@ import pytest
 
 from flower_secure.errors import RoundError
 from flower_secure.flower.runtime import audit_folder
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.training.settings import Settings
 from flower_secure.trust.audit.reading import PublicFiles, read_log
 from flower_secure.trust.audit.writing import FINGERPRINT_KEY_FILE
 from tests.grid import RUN

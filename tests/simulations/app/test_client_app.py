@@ -4,11 +4,11 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from flower_secure.errors import Refusal
 from flower_secure.simulations import client_app
-from flower_secure.simulations.app.ledgers import virtual_ledgers
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.app.site import train
-from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.models.table_recipe import table_recipe
+from flower_secure.simulations.ledgers import virtual_ledgers
+from flower_secure.simulations.virtual_site import train
+from flower_secure.training.settings import Settings
+from flower_secure.training.table_recipe import table_recipe
+from flower_secure.training.tables import Logistic
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
 NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]

@@ -7,8 +7,8 @@ import pytest
 
 from flower_secure.errors import Refusal, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.settings import Settings
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.training.settings import Settings
 from tests.simulation_grid import grid_for, virtual_sites
 
 SITES = 3

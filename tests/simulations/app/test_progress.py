@@ -7,16 +7,18 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations.app.coordinator import coordinate, main
-from flower_secure.simulations.app.events import (
+from flower_secure.simulations.server_app import coordinate, main
+from flower_secure.training.progress import (
     FILE_VARIABLE,
     EventFile,
     Failed,
     Progressed,
     Warned,
+    announce,
+    telling_failure,
+    telling_warnings,
 )
-from flower_secure.simulations.app.progress import announce, telling_failure, telling_warnings
-from flower_secure.simulations.app.settings import Settings
+from flower_secure.training.settings import Settings
 from tests.simulation_grid import grid_for
 
 

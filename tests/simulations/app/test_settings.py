@@ -6,8 +6,9 @@ import pytest
 from flower_secure.errors import SettingError
 from flower_secure.privacy import accounting
 from flower_secure.protocol import paillier_schemes
-from flower_secure.simulations.app.settings import SCHEDULES, SCHEMES, Settings, default_run_config
 from flower_secure.simulations.launch.simulate import write_app
+from flower_secure.training.choices import SCHEDULES, SCHEMES
+from flower_secure.training.settings import Settings, default_run_config
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 import pytest
 
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.app.summary import summarise
-from flower_secure.simulations.models.scoring import Score
-from flower_secure.simulations.report.page import write_report
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.sums.round import RoundReport
+from flower_secure.training.problem import Score
+from flower_secure.training.report import write_report
+from flower_secure.training.settings import Settings
+from flower_secure.training.summary import summarise
 
 
 def spent(epsilon, steps):

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.app.settings import Settings, join_files
-from flower_secure.simulations.images.reading import read_images
-from flower_secure.simulations.scenarios.image_cnn import pixels
+from flower_secure.simulations.scenarios.generated import pixels
 from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.training.choices import join_files
+from flower_secure.training.images.reading import read_images
+from flower_secure.training.settings import Settings
 
 ROWS = 24
 

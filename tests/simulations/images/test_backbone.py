@@ -13,12 +13,12 @@ from PIL import Image
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations import run_simulation
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.output import read_summary
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.images.backbone import Backbone
-from flower_secure.simulations.images.reading import read_images
-from flower_secure.simulations.models.prediction import score_file
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.training.images.backbone import Backbone
+from flower_secure.training.images.reading import read_images
+from flower_secure.training.output import read_summary
+from flower_secure.training.scoring import score_file
+from flower_secure.training.settings import Settings
 from tests.images import write_backbone, write_listing
 from tests.simulation_grid import grid_for
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.images import listing
 from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.training.images import reading
+from flower_secure.training.settings import Settings
 from tests.images import write_listing
 
 
@@ -53,7 +53,7 @@ def test_a_stray_full_stop_makes_no_class(tmp_path):
 def test_the_last_files_header_is_checked_before_the_first_is_decoded(tmp_path, monkeypatch):
     path = write_listing(tmp_path / "a.csv", 30)
     (tmp_path / "a-59.png").write_bytes(b"GIF89a")
-    monkeypatch.delattr(listing, "read_picture")
+    monkeypatch.delattr(reading, "read_picture")
     with pytest.raises(FileError, match=r"a-59\.png is not PNG"):
         problem_of(path)
 

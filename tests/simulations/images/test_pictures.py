@@ -9,7 +9,7 @@ from PIL import Image
 from pydicom import DataElement, Dataset, pixels
 
 from flower_secure.errors import FileError
-from flower_secure.simulations.images.pictures import check_picture, read_picture
+from flower_secure.training.images.pictures import check_picture, read_picture
 from tests.images import RAMP, write_dicom
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"

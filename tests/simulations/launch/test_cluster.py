@@ -13,9 +13,9 @@ import pytest
 
 from flower_secure.errors import SettingError
 from flower_secure.privacy.ledger_statement import read_statements
-from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.launch.offline import prepare_offline_home
 from flower_secure.simulations.launch.simulate import run_simulation
+from flower_secure.training.settings import Settings
 
 LOOPBACK = "127.0.0.1"
 # `ray start` joins no second node while Ray is kept on loopback. This class of Ray's does.

@@ -1,7 +1,7 @@
 import os
 import sys
 
-from flower_secure.simulations.launch.following import follow
+from flower_secure.simulations.launch.launcher import follow
 
 WAITS_FOR_A_POLL = """
 import pathlib, sys, time

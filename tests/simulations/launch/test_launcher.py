@@ -50,7 +50,7 @@ def test_an_app_runs_in_a_private_home_and_its_failure_is_raised(tmp_path, monke
 
 
 def test_the_cause_of_a_failure_is_the_one_that_the_app_sent(tmp_path):
-    sends = """from flower_secure.simulations.app.events import Failed, send
+    sends = """from flower_secure.training.progress import Failed, send
     send(Failed("too few sites"))
     raise"""
     (tmp_path / "pyproject.toml").write_text(PYPROJECT)

@@ -1,8 +1,8 @@
 import pytest
 from safetensors.numpy import load_file
 
-from flower_secure.simulations.app.settings import Settings
 from flower_secure.simulations.launch.simulate import run_simulation
+from flower_secure.training.settings import Settings
 
 
 @pytest.mark.slow

@@ -8,11 +8,10 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import SettingError
 from flower_secure.simulations.overhead.advice import SENSITIVITIES, Situation, advise
-from flower_secure.simulations.overhead.advice_text import describe
+from flower_secure.simulations.overhead.advice_text import coordinator_code, describe, site_code
 from flower_secure.simulations.overhead.cost import Network
+from flower_secure.simulations.overhead.kernels import Shape
 from flower_secure.simulations.overhead.prediction import predict
-from flower_secure.simulations.overhead.shape import Shape
-from flower_secure.simulations.overhead.snippets import coordinator_code, site_code
 from flower_secure.trust.identity import UnlockedIdentity
 from flower_secure.trust.keyring import hold_ceremony
 from flower_secure.trust.roster import Roster

@@ -9,10 +9,8 @@ from flower_secure.protocol.sizing import Risks
 from flower_secure.report.findings import duration, size
 from flower_secure.simulations.overhead.baselines import BASELINES
 from flower_secure.simulations.overhead.cost import Cost, Network, Setup
-from flower_secure.simulations.overhead.engine import generated_update, measure_engine
-from flower_secure.simulations.overhead.kernels import crypto_cost
-from flower_secure.simulations.overhead.keys import timing_key
-from flower_secure.simulations.overhead.shape import Shape
+from flower_secure.simulations.overhead.engine import generated_update, measure_engine, timing_key
+from flower_secure.simulations.overhead.kernels import Shape, crypto_cost
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 from flower_secure.cli.main import app
 from flower_secure.errors import FileError, SettingError
 from flower_secure.simulations.overhead import plots
+from flower_secure.simulations.overhead.bench import SWEEPS, Sweep, run_sweeps
 from flower_secure.simulations.overhead.cost import Network
-from flower_secure.simulations.overhead.study import SWEEPS, Sweep, run_study
 
 NETWORK = Network(100, 1000, 0.05)
 # No machine has the memory for the last model, so it is extrapolated whatever the time allowed.
@@ -18,7 +18,7 @@ SMALL = (
     Sweep("key_bits", (1024, 2048), 3, 4, ("packed", "textbook-paillier")),
     Sweep("sites", (2, 4), 3, 100, ("secret-share",)),
 )
-small_study = partial(run_study, sweeps=SMALL, key_sizes=(2048, 4096))
+small_study = partial(run_sweeps, sweeps=SMALL, key_sizes=(2048, 4096))
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_the_plots_are_those_that_are_checked_beforehand(study):
 
 
 def test_another_file_of_a_plots_name_is_refused_before_the_measuring(tmp_path, monkeypatch):
-    monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_study", pytest.fail)
+    monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_sweeps", pytest.fail)
     (tmp_path / "time.png").write_text("my own figure")
     with pytest.raises(FileError, match=r"time\.png exists already"):
         run("--out", tmp_path)
@@ -74,7 +74,7 @@ def run(*arguments):
 
 @pytest.mark.slow
 def test_the_command_shows_progress_and_writes_json_and_plots(tmp_path, monkeypatch):
-    monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_study", small_study)
+    monkeypatch.setattr("flower_secure.simulations.overhead.bench.run_sweeps", small_study)
     output = run("--out", tmp_path, "--bandwidth", 8, "--latency", 2)
     assert "[15/15, " in output
     assert "Secret sharing*" in output

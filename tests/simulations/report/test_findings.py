@@ -1,11 +1,9 @@
 import pytest
 
-from flower_secure.simulations.report.comparison import Comparison, Rival, SiteAlone
-from flower_secure.simulations.report.findings import benefit, cost, leakage, private_benefit
-from flower_secure.simulations.report.guarantee import guarantee
-from flower_secure.simulations.report.intervals import Estimate
-from flower_secure.simulations.report.leakage.canaries import CanaryAudit, Trial
-from flower_secure.simulations.report.leakage.membership import Attack
+from flower_secure.simulations.comparison import Comparison, Estimate, Rival, SiteAlone
+from flower_secure.simulations.leakage import Attack, CanaryAudit, Trial
+from flower_secure.simulations.report import benefit, cost, leakage, private_benefit
+from flower_secure.training.report import guarantee
 
 SUMMARY = {"epsilon": 1.0}
 

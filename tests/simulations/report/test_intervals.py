@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from flower_secure.simulations.models.scoring import score
-from flower_secure.simulations.report.intervals import estimate, resample_aucs
+from flower_secure.simulations.comparison import estimate, resample_aucs
+from flower_secure.training.problem import score
 
 
 def binary(rows):

@@ -3,13 +3,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.report.leakage.bound import epsilon_lower_bound
-from flower_secure.simulations.report.leakage.canaries import audit_with_canaries
-from flower_secure.simulations.report.leakage.membership import infer_membership
+from flower_secure.simulations.leakage import (
+    audit_with_canaries,
+    epsilon_lower_bound,
+    infer_membership,
+)
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.tables.patients import Patients
+from flower_secure.training.settings import Settings
+from flower_secure.training.tables import Logistic
 
 
 @pytest.fixture(scope="module")

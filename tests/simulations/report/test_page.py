@@ -8,12 +8,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from flower_secure.report.findings import size
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.output import read_summary
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.report.baselines import train_baselines
-from flower_secure.simulations.report.completion import complete_report
+from flower_secure.simulations.baselines import train_baselines
+from flower_secure.simulations.report import complete_report
 from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.simulations.server_app import coordinate
+from flower_secure.training.output import read_summary
+from flower_secure.training.settings import Settings
 from tests.grid import RUN
 from tests.simulation_grid import grid_for
 

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import SettingError
-from flower_secure.simulations.models.logistic import Logistic
-from flower_secure.simulations.models.scoring import score
-from flower_secure.simulations.scenarios.catalogue import SCENARIOS
-from flower_secure.simulations.scenarios.dealing import split_among_sites
-from flower_secure.simulations.scenarios.nhanes import load_nhanes
+from flower_secure.simulations.scenarios.nhanes import load_nhanes, split_among_sites
 from flower_secure.tables.patients import Patients, hold_out
+from flower_secure.training.choices import SCENARIOS
+from flower_secure.training.problem import score
+from flower_secure.training.tables import Logistic
 
 
 def numbered(count):

@@ -16,13 +16,12 @@ from scipy.special import expit
 from scipy.stats import binom
 from threadpoolctl import threadpool_limits
 
-from flower_secure.simulations.app.aggregation import build_strategy
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
 from flower_secure.tables import sites
 from flower_secure.tables.schema import Column, Schema, schema_text
 from flower_secure.tables.table import read_table
+from flower_secure.training.settings import Settings
+from flower_secure.training.strategy import build_strategy
 from tests.simulation_grid import grid_for
 
 pytestmark = pytest.mark.slow

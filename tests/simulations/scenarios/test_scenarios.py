@@ -10,13 +10,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord
 from safetensors.numpy import load_file
 
 from flower_secure.errors import RoundError, SettingError
-from flower_secure.simulations.app.coordinator import coordinate
-from flower_secure.simulations.app.settings import Settings, join_files
-from flower_secure.simulations.models.scoring import score
-from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.scenarios.imaging import build_cnn, generate_scans
-from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.simulations.scenarios.generated import build_cnn, generate_scans
+from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
+from flower_secure.simulations.server_app import coordinate
 from flower_secure.strategies import SecretShareStrategy
+from flower_secure.training.choices import join_files
+from flower_secure.training.problem import score
+from flower_secure.training.settings import Settings
 from tests.simulation_grid import grid_for, virtual_sites
 
 

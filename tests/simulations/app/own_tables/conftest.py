@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.scenarios.table_schema import run_schema
 from flower_secure.tables.schema import schema_text
+from flower_secure.training.settings import Settings
+from flower_secure.training.tables import run_schema
 from tests.simulations.app.own_tables.runs import visits, write
 
 FACTORY = """

@@ -8,7 +8,7 @@ import pandas as pd
 from typer.testing import CliRunner
 
 from flower_secure.cli.main import app
-from flower_secure.simulations.app.coordinator import coordinate
+from flower_secure.simulations.server_app import coordinate
 from tests.simulation_grid import grid_for
 
 

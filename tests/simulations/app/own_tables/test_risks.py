@@ -11,12 +11,13 @@ from flwr.app import ConfigRecord
 from scipy.special import softmax
 
 from flower_secure.flower.records import to_model, to_record
-from flower_secure.simulations.app.aggregation import steering_of
-from flower_secure.simulations.app.participation import FedAvgInTurns
-from flower_secure.simulations.app.settings import Settings
-from flower_secure.simulations.models import table_recipe
-from flower_secure.simulations.models.table_module import TableModule
-from flower_secure.simulations.models.table_recipe import (
+from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
+from flower_secure.strategies import SecretShareStrategy
+from flower_secure.training import table_recipe
+from flower_secure.training.networks import TableModule
+from flower_secure.training.settings import Settings
+from flower_secure.training.strategy import FedAvgInTurns, steering_of
+from flower_secure.training.table_recipe import (
     COUNT,
     KNOWN_KEY,
     LEAST_LENGTH_KEY,
@@ -24,9 +25,6 @@ from flower_secure.simulations.models.table_recipe import (
     STAGE_KEY,
     TRAIN,
 )
-from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.scenarios.loading import load_problem
-from flower_secure.strategies import SecretShareStrategy
 from tests.simulation_grid import grid_for
 from tests.simulations.app.own_tables.runs import command, run, write
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.simulations.app.output import write_model
 from flower_secure.simulations.scenarios.loading import load_problem
+from flower_secure.training.output import write_model
 from tests.simulations.app.own_tables.runs import command, visits, write
 
 

@@ -11,15 +11,15 @@ from flwr.app import Array, ArrayRecord, ConfigRecord
 from sklearn.metrics import roc_auc_score
 
 from flower_secure.errors import FileError, RoundError, SettingError
-from flower_secure.simulations.app.settings import Settings, join_files, join_values, split_values
-from flower_secure.simulations.report.completion import complete_report
+from flower_secure.simulations.report import complete_report
 from flower_secure.simulations.scenarios import own_tables
-from flower_secure.simulations.scenarios.data_files import FINGERPRINT_KEY, fingerprint
-from flower_secure.simulations.scenarios.loading import load_problem
-from flower_secure.simulations.scenarios.table_schema import run_schema
+from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.tables import limits
 from flower_secure.tables.schema import load_schema
+from flower_secure.training.choices import join_files, join_values, split_values
+from flower_secure.training.settings import Settings
+from flower_secure.training.tables import run_schema
 from tests.simulation_grid import grid_for
 from tests.simulations.app.own_tables.runs import command, run, visits, write
 

@@ -1,0 +1,1 @@
+"""The packaged app, which real hospitals run as well as virtual ones."""

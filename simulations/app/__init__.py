@@ -1,1 +1,0 @@
-"""The Flower app: its settings, its two halves and its output."""

@@ -1,1 +1,0 @@
-"""What the app trains, and how a trained model is scored."""

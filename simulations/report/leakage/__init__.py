@@ -1,1 +1,0 @@
-"""Two attacks, each beside a control without privacy: on the model, and on its training."""
