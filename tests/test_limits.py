@@ -11,7 +11,7 @@ from flower_secure.analyses import analysis, rehearse_study, statistics
 from flower_secure.analyses.describe import analysis as describe
 from flower_secure.analyses.prediction import features
 from flower_secure.analyses.study import plan, study
-from flower_secure.analyses.survival import cox
+from flower_secure.analyses.survival import exact
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, FlowerSecureError
 from flower_secure.files import parsing
@@ -45,7 +45,7 @@ LIMITS = {
     "Analyses": [plan.MOST_ANALYSES],
     "Values that": [plan.MOST_INCLUDED_VALUES],
     "Terms of a regression": [analysis.MOST_TERMS],
-    "Terms of exact": [cox.MOST_POOLED_TERMS],
+    "Terms of exact": [exact.MOST_POOLED_TERMS],
     "Terms of a prediction": [features.MOST_TERMS],
     "Levels of `by`": [analysis.MOST_GROUPS],
     "Counts": [statistics.MOST_CELLS],

@@ -122,7 +122,7 @@ class Family(ABC):
         return Clipped(residuals.clip(-bound, bound), bound, information, most, pearson)
 
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
-        """Under DP, bring y to about ±1 for a first mean. By logarithms a wide range costs little."""
+        """Under DP, bring y to about ±1 for a first mean. Logarithms suit a wide range."""
         return np.log1p(outcome) / math.log1p(max(highest, 1))
 
     def from_unit(self, mean: float, noise: float, highest: float) -> float:
@@ -187,6 +187,9 @@ class Linear(Family):
 
     def own_intercept(self, sample: Sample, predicted: Floats) -> float:
         return float(np.average(sample.outcome - predicted, weights=sample.weights))
+
+    def residual_bound(self, information: Floats, scale: float) -> Floats:
+        return super().residual_bound(np.ones_like(information), scale)
 
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
         return outcome / self._SPREADS

@@ -21,6 +21,7 @@ CONVERGED = 1e-7
 _SEPARATED, _NEARLY_SEPARATED = 1e10, 1e4
 _COLLINEAR = 1e-11
 _LENGTHS, _STRETCHES = (1 / 8, 1 / 2, 2.0), (2.0, 4.0, 8.0)
+_TO_GUESS = (1, 0.25, 0.5, 1.5)
 # How far the information may be taken to fall in one move, as a logarithm.
 _FALLS = (3.0, 7.0, 16.0)
 
@@ -44,8 +45,10 @@ class Derivatives:
         return np.concatenate([[self.likelihood], self.score, upper(self.information), self.extra])
 
     @classmethod
-    def unpack(cls, values: Floats, size: int) -> Self:
-        """Read a sum of packed derivatives."""
+    def unpack(cls, values: Floats, size: int) -> Self | None:
+        """Read a sum of packed derivatives, unless it overflowed."""
+        if np.isnan(values).any():
+            return None
         score, information, extra = np.split(values[1:], [size, cls.length(size) - 1])
         return cls(float(values[0]), score, symmetric(information, size), extra)
 
@@ -95,9 +98,7 @@ class Newton(ABC):
         self, evaluate: Evaluate, start: Floats, guess: Floats | None = None
     ) -> Generator[Any, Any, Iterate]:
         """Find the maximum, or raise AnalysisError. `guess` is a rough one, if any is known."""
-        guesses = (
-            [] if guess is None else [start + t * (guess - start) for t in (1, 0.25, 0.5, 1.5)]
-        )
+        guesses = [] if guess is None else [start + t * (guess - start) for t in _TO_GUESS]
         points, point, here = [start, *guesses][: self.most_points], start, None
         fraction = 1.0
         for count in range(1, self.most_sums + 1):

@@ -108,7 +108,9 @@ class RiskSets:
     """Risk sets that span the sites, one for each merged time bin.
 
     `merged` numbers the fine bins of `events` and `censored` by the bin that they join. A patient
-    counts in it for the share of its hazard that they were at risk for, by Efron's rule.
+    counts in it for the share of its hazard that they were at risk for, by Efron's rule. A
+    merged bin needs enough events: were it only to have that many patients leave, the difference
+    of two bins could weigh all of them but one by 0.
     """
 
     def __init__(self, events: Floats, censored: Floats, merged: Indices) -> None:

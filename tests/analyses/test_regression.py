@@ -212,7 +212,7 @@ def test_a_covariate_of_the_site_is_refused_beside_site_effects(tmp_path):
 
 def test_too_many_terms_are_refused_after_the_counts_alone(tmp_path):
     result = rehearse(tmp_path, cohort("linear", rows=14), model("linear"), min_cell=1)
-    assert "5 terms are too many for 14 patients" in result.findings["a0"].error
+    assert "5 terms are too many" in result.findings["a0"].error
     assert result.sums == 1
 
 
@@ -234,15 +234,16 @@ def test_wrong_keys_are_named(tmp_path, keys, named):
     ("step", "part", "parameters"),
     [
         (0, "point 0", []),
-        (1, "", [1.0]),
-        (2, "point 99", [0.0] * 9),
-        (2, "point 0", [0.0] * 8),
-        (2, "point 0", [1e13] * 9),
-        (10, "point 0", [0.0] * 9),
+        (1, "rough", [1.0]),
+        (2, "point 99", [0.0] * 10),
+        (2, "point 0", [0.0] * 9),
+        (2, "point 0", [0.5] * 10),
+        (2, "point 0", [0.0] + [1e13] * 9),
+        (10, "point 0", [0.0] * 10),
     ],
 )
 def test_a_site_refuses_what_the_plan_does_not_ask(tmp_path, step, part, parameters):
     study, _ = load(tmp_path, cohort("logistic", rows=50), model("logistic"))
-    study.shape(Ask(2, "point 0", np.zeros(9), "a0"))
+    study.shape(Ask(2, "point 0", np.zeros(10), "a0"))
     with pytest.raises(Refusal):
         study.shape(Ask(step, part, np.array(parameters), "a0"))

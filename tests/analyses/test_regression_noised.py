@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks.regression_studies import coverage, draw, fit, plain, repeated, study_of
-from flower_secure.analyses.noised_family import Placed
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.errors import Refusal
 from flower_secure.sums.bounded.inquiry import Ask
-from flower_secure.sums.bounded.rows import Dense
+from flower_secure.sums.bounded.rows import Dense, Placed
 from tests.studies import rehearse
 
 FAMILIES = ("logistic", "linear", "poisson")
@@ -117,7 +116,8 @@ def test_a_site_refuses_what_the_plan_does_not_ask():
         (7, "score", good),
         (1, "score", good[1:]),
         (1, "score", [*good[:-1], 0.0]),
-        (1, "score", [1e10, *good[1:]]),
+        (1, "score", [good[0], 1e10, *good[2:]]),
+        (1, "score", [good[0] - 1, *good[1:]]),
     ]:
         with pytest.raises(Refusal):
             study.shape(Ask(step, part, np.array(parameters), "fit"))

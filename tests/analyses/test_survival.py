@@ -9,9 +9,8 @@ import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import multivariate_logrank_test
 
-from flower_secure.analyses.newton import MOST_POINTS
-from flower_secure.analyses.survival.grid import Grid, merge_by_events
 from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.models.time_grid import Grid, merge_by_events
 from tests.studies import asks_of, load, pooled, rehearse
 
 CURVES = {"kind": "survival", "time": "months", "event": "died", "horizon": 60, "by": "arm"}
@@ -170,8 +169,13 @@ BY_SITE = {"strata": "site"}
         ({"died": FIRST_ROWS * 1}, {}, "fewer than 10 events", 0),
         ({"age": lambda f: f.age.where(FIRST_ROWS)}, {}, "fewer than 10 patients have all", 0),
         ({"arm": lambda f: f.arm.mask(FIRST_ROWS, "D")}, {}, "group 'D' has fewer than 10", 0),
-        ({"x": FIRST_ROWS * 1}, {}, "'x: 1' has fewer than 10", 0),
-        ({"age": lambda f: f.age.mask(f.arm == "C")}, {}, "'arm: C' is empty", 0),
+        ({"x": FIRST_ROWS * 1}, {}, "fewer than 10 patients (min-cell) have the level 'x: 1'", 0),
+        (
+            {"age": lambda f: f.age.mask(f.arm == "C")},
+            {},
+            "no patient in the model has the level 'arm: C'",
+            0,
+        ),
         ({"died": lambda f: f.died * (f.arm != "C")}, {}, "'arm: C' has no events", 0),
         ({"x": lambda f: 2 * f.age + 1}, {}, "'age', 'x' are collinear", 2),
         ({"x": lambda f: f.site % 2}, BY_SITE, "'x: 1' does not vary", 2),
@@ -193,7 +197,7 @@ def test_more_than_a_term_for_three_patients_is_refused(tmp_path):
     wide = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 7))).add_prefix("x")
     analysis = {key: CURVES[key] for key in CURVES.keys() - {"by"}} | {"covariates": list(wide)}
     result = found(tmp_path, wide.assign(months=range(20), died=1), analysis)
-    assert "7 terms need at least 21 patients" in result.error
+    assert "7 terms are too many" in result.error
 
 
 def test_a_site_learns_which_of_its_rows_are_negative(tmp_path):
@@ -228,8 +232,8 @@ def test_a_site_refuses_asks_that_the_plan_does_not_have(tmp_path):
     wrong = [replace(ask, step=ask.step + 1) for ask in asks[:3]]
     wrong += [replace(ask, parameters=np.append(ask.parameters, 0)) for ask in asks[:4]]
     wrong += [replace(fit, part="other"), replace(fit, step=1), replace(fit, step=10)]
-    wrong += [replace(fit, parameters=np.append(given, np.zeros(3 * MOST_POINTS)))]
-    for place, value in [(-1, 1e7), (3, 0), (6, -1), (6, 0.5), (6, 1e9), (slice(6, -3), 0)]:
+    wrong += [replace(fit, parameters=np.concatenate([[11], given[1:], np.zeros(30)]))]
+    for place, value in [(-1, 1e7), (4, 0), (7, -1), (7, 0.5), (7, 1e9), (slice(7, -3), 0)]:
         wrong.append(replace(fit, parameters=given.copy()))
         wrong[-1].parameters[place] = value
     for ask in wrong:

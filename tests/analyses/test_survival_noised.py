@@ -9,7 +9,7 @@ import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
 
 from benchmarks.survival_designs import COVARIATES, EFFECTS, HORIZON, Cohort
-from flower_secure.analyses.survival.noised_curves import BINS, CELLS, Histogram
+from flower_secure.analyses.survival.noised import BINS, CELLS, Histogram
 from flower_secure.errors import Refusal
 from tests.studies import asks_of, load, pooled, rehearse
 

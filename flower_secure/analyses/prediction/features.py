@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flower_secure.analyses.design import FEWER_TERMS, number_scale
-from flower_secure.analyses.terms import INTERCEPT
+from flower_secure.models.design import INTERCEPT
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.rows import Floats, Indices
 from flower_secure.tables import limits

@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 
 from flower_secure.analyses.analysis import Analysis, Coordination, Size
-from flower_secure.analyses.newton import MOST_POINTS
+from flower_secure.analyses.estimates import forecast_terms, show_terms
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
-from flower_secure.analyses.terms import forecast_terms, show_terms
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
-from flower_secure.sums.bounded.rows import Rows
+from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
-from flower_secure.tables.table import Table
 
 
 class Regression(Analysis[RegressionOptions]):
@@ -31,31 +28,23 @@ class Regression(Analysis[RegressionOptions]):
             raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
         self.model = Model(options, self.use)
         self._method = ExactMethod(self.model) if self.is_exact else NoisedMethod(self.model)
-        self.most_steps = self._method.most_steps
-        terms = len(self.model.names)
-        self.size = Size(terms**2 * (MOST_POINTS if self.is_exact else 1), terms=terms)
+        self.queries = self._method.queries
+        terms = len(self.model.design)
+        self.size = Size(terms**2 * max(query.copies for query in self.queries), terms=terms)
 
     def coordinate(self) -> Coordination[Findings]:
         """Fit the model."""
         fit = yield from self._method.coordinate()
         family = self.model.family
-        note = f"{self._subject}, in {fit.cohort}. {self._units}"
-        listing, forest = show_terms(fit.terms, family.measure, family.is_ratio, note=note)
+        note = f"{self._subject}, in {fit.cohort}. {self.model.covariates.units('estimate')}"
+        listing, forest = show_terms(fit.estimates, family.measure, family.is_ratio, note=note)
         data = {
             "family": self.options.family,
             **fit.counts,
-            "reference": self.model.design.references,
-            "terms": [term.as_data() for term in fit.terms],
+            "reference": self.model.covariates.references,
+            "terms": [term.as_data() for term in fit.estimates],
         }
         return Findings(data, [listing], [forest], self._methods(fit), fit.excluded, fit.warnings)
-
-    def shape(self, ask: Ask) -> Shape:
-        """Describe an ask's sum, or refuse it."""
-        return self._method.shape(ask)
-
-    def contribute(self, ask: Ask, table: Table) -> Rows:
-        """Give the site's part."""
-        return self._method.contribute(ask, table)
 
     def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
         """Compare the intervals with those of the pooled rows."""
@@ -65,22 +54,14 @@ class Regression(Analysis[RegressionOptions]):
     def _subject(self) -> str:
         model = self.model
         exposure = f" per unit of {model.exposure.name}" if model.exposure else ""
-        outcome = f"“{model.condition}”" if model.condition else model.outcome.name
+        outcome = f"“{model.event}”" if model.event else model.outcome.name
         return f"A {model.family.title} regression of {outcome}{exposure}"
 
-    @property
-    def _units(self) -> str:
-        design = self.model.design
-        levels = ", ".join(f"{name}: {level}" for name, level in design.references.items())
-        has_numbers = any(column.type == "number" for column in design.columns)
-        sentences = ["A number's estimate is per unit of its column."] * has_numbers
-        return " ".join(sentences + [f"The reference levels are {levels}."] * bool(levels))
-
     def _methods(self, fit: Fit) -> str:
-        covariates = ", ".join(column.name for column in self.model.design.columns)
+        covariates = self.model.covariates
         sites = ", with an intercept for each site," if self.options.site_effects else ""
         return (
             f"{self._subject} on {covariates}{sites} used {fit.cohort}. Rows with a missing value "
             f"were left out. {fit.method} Intervals are 95% Wald intervals, and p-values are "
-            f"two-sided. {self._units}"
+            f"two-sided. {covariates.units('estimate')}"
         )

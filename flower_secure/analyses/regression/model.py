@@ -1,21 +1,20 @@
-"""A regression's keys, and the rows that it reads from a site's table."""
+"""A regression's keys, and the sample that they take from a site's table."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, field_validator
 
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
-from flower_secure.analyses.design import Design, number_scale
-from flower_secure.analyses.regression.families import FAMILIES
-from flower_secure.analyses.terms import INTERCEPT, Term
+from flower_secure.analyses.covariates import Covariates
+from flower_secure.analyses.estimates import Estimate
 from flower_secure.errors import SettingError
-from flower_secure.sums.bounded.rows import Floats, Indices
+from flower_secure.models.design import Floats, Sample, number_scale
+from flower_secure.models.families import FAMILIES
 from flower_secure.tables.cells import is_number, value_key
 from flower_secure.tables.outcomes import answers_of, known_levels
 from flower_secure.tables.schema import Column
@@ -23,9 +22,9 @@ from flower_secure.tables.table import Table
 
 
 class RegressionOptions(StudyOptions):
-    """docs/reference/regression.md explains each key."""
+    """The keys of a regression, which docs/reference/regression.md explains."""
 
-    family: Literal["logistic", "linear", "poisson"] = "logistic"
+    family: str = "logistic"
     outcome: str
     positive: Values = ()
     covariates: Annotated[tuple[str, ...], Field(min_length=1)]
@@ -42,43 +41,19 @@ class RegressionOptions(StudyOptions):
     def follow_up(self) -> tuple[str, ...]:
         return () if self.exposure is None else (self.exposure,)
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sample:
-    """The rows that a model can use.
-
-    Attributes
-    ----------
-    rows, impossible
-        Their places in the table, and those of rows with a negative count or no exposure.
-    matrix
-        Their standardised terms, after a column of ones.
-    offsets
-        The logarithm of each one's exposure.
-    """
-
-    rows: Indices
-    impossible: Indices
-    patients: Indices
-    matrix: Floats
-    outcome: Floats
-    offsets: Floats
-
-    @cached_property
-    def owners(self) -> Indices:
-        """Each row's patient, numbered from 0."""
-        return np.unique(self.patients, return_inverse=True)[1]
-
-    def count_patients(self, marked: np.typing.NDArray[np.bool_]) -> int:
-        """Count those who have a marked row."""
-        return int(np.count_nonzero(np.bincount(self.owners[marked])))
+    @field_validator("family")
+    @classmethod
+    def _check_family(cls, name: str) -> str:
+        if name not in FAMILIES:
+            raise ValueError(f"it must be one of {', '.join(map(repr, FAMILIES))}")
+        return name
 
 
 @dataclass(frozen=True)
 class Fit:
-    """What either method finds. A count that may not be printed is None."""
+    """What the exact and the noised method both find. A count that is hidden is None."""
 
-    terms: list[Term]
+    estimates: list[Estimate]
     counts: dict[str, int | None]
     cohort: str
     method: str
@@ -87,25 +62,32 @@ class Fit:
 
 
 class Model:
-    """The columns of a regression, checked against the schema."""
+    """The columns of a regression, checked against the schema.
+
+    Attributes
+    ----------
+    centre, spread, highest
+        What the outcome is standardised by, and the most that the schema lets it be.
+    """
 
     def __init__(self, options: RegressionOptions, use: Callable[[str, str, Role], Column]) -> None:
         self.options, self.family = options, FAMILIES[options.family]
         self.outcome = use("outcome", options.outcome, "any")
-        covariates = [use("covariates", name, "any") for name in options.covariates]
-        if self.outcome in covariates:
+        columns = [use("covariates", name, "any") for name in options.covariates]
+        if self.outcome in columns:
             raise SettingError("covariates", self.outcome.name, "another column than the outcome")
-        self.design = Design(covariates, options.reference, options.include)
-        self.names = [INTERCEPT, *self.design.terms]
+        self.covariates = Covariates(columns, options.reference, options.include)
+        self.design = self.covariates.design.with_intercept()
         self.exposure = None
         if options.exposure is not None:
-            if options.family != "poisson":
-                raise SettingError("exposure", options.exposure, 'used with family = "poisson"')
+            if not self.family.is_count:
+                allowed = 'used with a family of counts, such as "poisson"'
+                raise SettingError("exposure", options.exposure, allowed)
             self.exposure = use("exposure", options.exposure, "number")
-        self.condition = None
+        self.event = None
         are_numbers = all(map(is_number, answers_of(self.outcome))) and not self.outcome.other
-        if options.family == "logistic" or options.positive or not are_numbers:
-            self.condition = Event(self.outcome, options.positive)
+        if self.family.is_binary or options.positive or not are_numbers:
+            self.event = Event(self.outcome, options.positive)
             self._values = np.array([0.0, 1.0])
         else:
             levels = zip(self.outcome.levels, known_levels(self.outcome, None), strict=True)
@@ -117,42 +99,41 @@ class Model:
             scale, self.highest = number_scale(self.outcome), self.outcome.bounds[1]
         self.centre: float
         self.spread: float
-        self.centre, self.spread = scale if options.family == "linear" else (0.0, 1.0)
-        self._samples: WeakKeyDictionary[Table, Sample] = WeakKeyDictionary()
+        self.centre, self.spread = (0.0, 1.0) if self.family.is_ratio else scale
+        self._samples: WeakKeyDictionary[Table, tuple[Sample, int]] = WeakKeyDictionary()
 
     def sample(self, table: Table) -> Sample:
-        """Read a table's complete rows, once."""
-        if table not in self._samples:
-            self._samples[table] = self._read(table)
-        return self._samples[table]
+        """Give a table's rows that are complete and possible."""
+        return self._read(table)[0]
+
+    def count_impossible(self, table: Table) -> int:
+        """Count the rows whose outcome the family cannot have, or whose exposure is not above 0."""
+        return self._read(table)[1]
 
     def units(self, shifts: Floats | float = 0.0) -> tuple[Floats, Floats]:
         """Give the matrix and the constant that turn coefficients into the columns' own units.
 
         `shifts` is what was further taken off the standardised terms.
         """
-        change = np.diag([1, *1 / self.design.spreads])
-        change[0, 1:] = -self.design.centres / self.design.spreads - shifts
+        change = self.design.to_own_units()
+        change[0, 1:] -= shifts
         return self.spread * change, self.centre * np.eye(len(change))[0]
 
-    def _read(self, table: Table) -> Sample:
-        terms, outcome = self.design.matrix(table), self._outcome(table)
-        exposure = table.numbers(self.exposure.name) if self.exposure else np.ones(len(table))
-        complete = ~(np.isnan(terms).any(axis=1) | np.isnan(outcome) | np.isnan(exposure))
-        possible = (exposure > 0) & ((outcome >= 0) | (self.options.family != "poisson"))
-        rows = np.flatnonzero(complete & possible)
-        matrix = np.ones((len(rows), len(self.names)), order="F")
-        for place, column in enumerate(terms.T):
-            centred = column[rows] - self.design.centres[place]
-            matrix[:, place + 1] = centred / self.design.spreads[place]
-        outcome = (outcome[rows] - self.centre) / self.spread
-        impossible = np.flatnonzero(complete & ~possible)
-        offsets = np.log(exposure[rows])
-        return Sample(rows, impossible, table.patients[rows], matrix, outcome, offsets)
+    def _read(self, table: Table) -> tuple[Sample, int]:
+        if table not in self._samples:
+            matrix, outcome = self.design.matrix(table), self._outcome(table)
+            exposure = table.numbers(self.exposure.name) if self.exposure else np.ones(len(table))
+            is_complete = ~(np.isnan(matrix).any(axis=1) | np.isnan(outcome) | np.isnan(exposure))
+            is_possible = (exposure > 0) & self.family.is_valid(outcome)
+            offsets = np.log(np.where(is_possible, exposure, 1))
+            rows = Sample.of(matrix, (outcome - self.centre) / self.spread, table.patients, offsets)
+            impossible = int(np.count_nonzero(is_complete & ~is_possible))
+            self._samples[table] = rows.take(is_complete & is_possible), impossible
+        return self._samples[table]
 
     def _outcome(self, table: Table) -> Floats:
-        if self.condition:
-            return self.condition.of(table)
+        if self.event:
+            return self.event.of(table)
         if self.outcome.type == "number":
             return table.numbers(self.outcome.name)
         return np.append(self._values, np.nan)[table.codes(self.outcome.name)]

@@ -1,19 +1,20 @@
-"""From a site's rows to one spell of follow-up for each patient."""
+"""A survival analysis's keys, the follow-up that they read from a site's rows, and its figures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from flower_secure.analyses.analysis import Role
-from flower_secure.analyses.conditions import Condition, Event
-from flower_secure.analyses.design import Design
-from flower_secure.analyses.survival.options import SurvivalOptions
+from flower_secure.analyses.analysis import Role, StudyOptions
+from flower_secure.analyses.conditions import Event, Values
+from flower_secure.analyses.covariates import Covariates, included_codes
+from flower_secure.analyses.estimates import Estimate
 from flower_secure.errors import SettingError
-from flower_secure.sums.bounded.rows import Floats, Indices
-from flower_secure.tables.cells import name_key
+from flower_secure.models.design import Floats, Indices, Marks, Sample
+from flower_secure.models.survival import Curve
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
@@ -21,28 +22,101 @@ EVERYONE = "all"
 _SECONDS_A_DAY = 86_400
 
 
+class Dates(BaseModel):
+    """The two columns of dates between which a patient was followed."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    start: Annotated[str, Field(alias="from")]
+    end: Annotated[str, Field(alias="to")]
+
+
+class SurvivalOptions(StudyOptions):
+    """The keys of a survival analysis, which docs/reference/survival.md explains."""
+
+    time: str | Dates
+    event: str
+    positive: Values = ()
+    horizon: Annotated[float, Field(ge=1e-6, le=1e12, strict=True)]
+    by: str | None = None
+    covariates: tuple[str, ...] = ()
+    reference: dict[str, str] = Field(default_factory=dict)
+    strata: Literal["none", "site"] = "none"
+
+    def roles(self) -> Mapping[str, Role]:
+        roles: dict[str, Role] = dict.fromkeys([*self.covariates, self.event], "any")
+        roles |= dict.fromkeys([*self.reference, *filter(None, [self.by])], "category")
+        return roles | dict.fromkeys(self.time_columns, self.time_role)
+
+    def follow_up(self) -> Sequence[str]:
+        return (*self.time_columns, self.event)
+
+    @property
+    def time_columns(self) -> tuple[str, ...]:
+        """The duration's column, or those of the two dates."""
+        return (self.time,) if isinstance(self.time, str) else (self.time.start, self.time.end)
+
+    @property
+    def time_role(self) -> Role:
+        """What those columns hold."""
+        return "number" if isinstance(self.time, str) else "date"
+
+    @field_validator("time", mode="before")
+    @classmethod
+    def _check_time(cls, given: object) -> object:
+        if isinstance(given, str) or (
+            isinstance(given, dict)
+            and given.keys() == {"from", "to"}
+            and all(isinstance(name, str) for name in given.values())
+        ):
+            return given
+        raise ValueError('it must be a column, or two dates as { from = "admitted", to = "seen" }')
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Spells:
-    """A site's patients who can be analysed, with follow-up ended at the horizon.
+class Spells(Sample):
+    """A case for each patient who can be analysed, with follow-up ended at the horizon."""
 
-    Attributes
-    ----------
-    rows
-        Each one's row in the table.
-    groups, terms
-        Each one's level of `by`, and covariates in their own units.
-    negative, incomplete, repeated
-        A row for each patient who has a negative duration, a missing value, or further rows.
-    """
-
-    rows: Indices
     times: Floats
-    events: NDArray[np.bool_]
     groups: Indices
-    terms: Floats
+
+    @property
+    def events(self) -> Marks:
+        """Mark those whose follow-up ended in the event."""
+        return np.asarray(self.outcome == 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Faults:
+    """A row for each patient who has a negative duration, a missing value, or further rows."""
+
     negative: Indices
     incomplete: Indices
     repeated: Indices
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What the exact and the noised method both find.
+
+    Attributes
+    ----------
+    incomplete, negative, repeated
+        Patients with a missing value, with a negative duration, and with further rows.
+    deviation
+        The noise in one cell of the histogram, or 0.
+    """
+
+    curves: Mapping[str, Curve]
+    log_rank_p: float | None
+    estimates: Sequence[Estimate]
+    patients: float
+    events: float
+    incomplete: float
+    negative: float
+    repeated: float
+    deviation: float = 0.0
+    warnings: Sequence[str] = ()
 
 
 class FollowUp:
@@ -62,15 +136,18 @@ class FollowUp:
         for key, column in [("by", self.by), *(("covariates", each) for each in covariates)]:
             if column is not None and column in (event, *self.time):
                 raise SettingError(key, column.name, "another column than the time and the event")
-        self.design = Design(covariates, options.reference, options.include)
+        self.covariates = Covariates(covariates, options.reference, options.include)
+        self.design = self.covariates.design
         self.groups, self._group_of_code = [EVERYONE], np.zeros(1, np.intp)
         if self.by is not None:
-            codes = _included(self.by, options)
+            if not (codes := included_codes(self.by, options.include)):
+                allowed = "a column of which include leaves some value"
+                raise SettingError("by", self.by.name, allowed)
             self.groups = [self.by.levels[code] for code in codes]
             # The last place is that of a missing value's code, -1.
             self._group_of_code = np.full(len(self.by.levels) + 1, -1)
             self._group_of_code[codes] = range(len(codes))
-        self._spells: WeakKeyDictionary[Table, Spells] = WeakKeyDictionary()
+        self._spells: WeakKeyDictionary[Table, tuple[Spells, Faults]] = WeakKeyDictionary()
 
     @property
     def has_dates(self) -> bool:
@@ -92,13 +169,13 @@ class FollowUp:
         # Equal durations must stay tied, whatever the time of day.
         return np.rint((end - start) * _SECONDS_A_DAY) / _SECONDS_A_DAY
 
-    def spells(self, table: Table) -> Spells:
+    def read(self, table: Table) -> tuple[Spells, Faults]:
         """Take each patient's first row: the earliest by date, or else the first in the file."""
         if table not in self._spells:
             self._spells[table] = self._read(table)
         return self._spells[table]
 
-    def _read(self, table: Table) -> Spells:
+    def _read(self, table: Table) -> tuple[Spells, Faults]:
         durations, order = self.durations(table), np.arange(len(table))
         if self.has_dates:
             order = np.argsort(table.numbers(self.time[0].name), kind="stable")
@@ -111,25 +188,16 @@ class FollowUp:
         codes = np.zeros(len(rows), int) if self.by is None else table.codes(self.by.name)[rows]
         groups, terms = self._group_of_code[codes], self.design.matrix(table)[rows]
         is_complete = np.isfinite(times + events) & (groups >= 0) & np.isfinite(terms).all(axis=1)
-        kept = is_complete & ~is_negative
-        return Spells(
-            rows[kept],
-            times[kept].clip(max=self.horizon),
-            ((events == 1) & (times <= self.horizon))[kept],
-            groups[kept],
-            terms[kept],
-            negative=rows[is_negative],
-            incomplete=rows[~is_complete & ~is_negative],
-            repeated=rows[sizes > 1],
+        has_event, zeros = (events == 1) & (times <= self.horizon), np.zeros(len(rows))
+        spells = Spells(
+            terms,
+            zeros + has_event,
+            zeros,
+            zeros + 1,
+            table.patients[rows],
+            rows,
+            times.clip(max=self.horizon),
+            groups,
         )
-
-
-def _included(column: Column, options: SurvivalOptions) -> list[int]:
-    """List the codes of the levels that the plan's `include` leaves."""
-    allowed = np.ones(len(column.levels), bool)
-    for name, rule in options.include.items():
-        if name_key(name) == name_key(column.name):
-            allowed &= Condition("include", column, rule).of_levels()
-    if not allowed.any():
-        raise SettingError("by", column.name, "a column of which include leaves some value")
-    return [int(code) for code in np.flatnonzero(allowed)]
+        faults = Faults(rows[is_negative], rows[~is_complete & ~is_negative], rows[sizes > 1])
+        return spells.take(is_complete & ~is_negative), faults

@@ -153,6 +153,32 @@ class Total(Rows):
         raise TypeError("a site's total cannot be clipped for each patient")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Placed(Rows):
+    """Parts that each belong to one of a table's `size` rows, which may have none or several."""
+
+    parts: Rows
+    rows: Indices
+    size: int
+
+    def fits(self, rows: int, length: int) -> bool:
+        return rows == self.size and self.parts.fits(len(self.rows), length)
+
+    def take(self, rows: Indices) -> Self:
+        places = np.full(self.size, -1)
+        places[rows] = np.arange(len(rows))
+        kept = np.flatnonzero(places[self.rows] >= 0)
+        return type(self)(self.parts.take(kept), places[self.rows[kept]], len(rows))
+
+    def total(self, length: int) -> Floats:
+        return self.parts.total(length)
+
+    def clipped_total(self, length: int, owners: Indices, bound: float) -> Floats:
+        own = owners[self.rows]
+        without_gaps = np.cumsum(np.bincount(own) > 0)[own] - 1
+        return self.parts.clipped_total(length, without_gaps, bound)
+
+
 def symmetric_length(size: int) -> int:
     """Return the length of a sum of outer products of vectors of this size."""
     return size * (size + 1) // 2

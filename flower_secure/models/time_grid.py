@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from flower_secure.analyses.survival.life_table import Z_95, Curve, from_the_end
-from flower_secure.sums.bounded.rows import Floats, Indices
+from flower_secure.models.design import Floats, Indices
+from flower_secure.models.survival import Curve, from_the_end, kaplan_meier
 
 _LEAST_FINE_BINS, _LEAST_PRINTED_BINS = 500, 40
 
@@ -37,15 +37,12 @@ class Grid:
         The band is Greenwood's, on the log-log scale.
         """
         at_risk = from_the_end(events + censored)
-        survival = np.cumprod(1 - events / at_risk.clip(1))
-        variance = np.cumsum(events / (at_risk * (at_risk - events)).clip(1))
-        logs = -np.log(survival.clip(1e-300))
-        power = np.exp(Z_95 * np.sqrt(variance) / logs.clip(1e-300))
+        survival, low, high = kaplan_meier(events, at_risk)
         # Those who reach the horizon are still followed there.
         staying = np.append(at_risk[1:], censored[-1])
         kept = self._merged(at_risk[0], staying, least)
         halved = np.flatnonzero(survival[: kept.max(initial=-1) + 1] <= 0.5 + 1e-12)
-        middle, low, high = (np.append(1, (survival**each)[kept]) for each in (1, power, 1 / power))
+        middle, low, high = (np.append(1, each[kept]) for each in (survival, low, high))
         return Curve(
             at_risk[0],
             events.sum(),

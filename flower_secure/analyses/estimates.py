@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
+from flower_secure.models.design import INTERCEPT
 from flower_secure.report.findings import Forest, Listing
 
-INTERCEPT = "(intercept)"
 WEIGHED_DOWN = (
     "Under differential privacy, patients with unusual covariates count for less. So if a number "
     "is skewed and its effect is not a straight line, its figure can differ from an exact fit's "
@@ -23,7 +23,7 @@ SWAMPED = (
 
 
 @dataclass(frozen=True)
-class Term:
+class Estimate:
     """An estimate per unit of its column, on the log scale for a ratio, with its 95% interval."""
 
     term: str
@@ -34,7 +34,7 @@ class Term:
     p: float
 
     @classmethod
-    def wald(cls, term: str, estimate: float, se: float, freedom: float | None = None) -> "Term":
+    def wald(cls, term: str, estimate: float, se: float, freedom: float | None = None) -> Self:
         """Use the normal distribution, or Student's with these degrees of freedom."""
         score = -abs(estimate / se)
         half = se * (ndtri(0.975) if freedom is None else stdtrit(freedom, 0.975))
@@ -42,7 +42,7 @@ class Term:
         return cls(term, *map(float, (estimate, se, estimate - half, estimate + half, p)))
 
     @classmethod
-    def withheld(cls, term: str) -> "Term":
+    def withheld(cls, term: str) -> Self:
         """Stand for a term that has no estimate. Its figures are NaN."""
         return cls(term, *[math.nan] * 5)
 
@@ -63,7 +63,7 @@ def show_p(p: float) -> str:
 
 
 def show_terms(
-    terms: Sequence[Term], measure: str, is_ratio: bool, name: str = "", note: str = ""
+    terms: Sequence[Estimate], measure: str, is_ratio: bool, name: str = "", note: str = ""
 ) -> tuple[Listing, Forest]:
     """Lay out the terms but the intercept. `measure` is a name such as "Odds ratio"."""
     shown = [term for term in terms if term.term != INTERCEPT]
