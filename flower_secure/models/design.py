@@ -311,7 +311,9 @@ class Sample:
         if self.count_patients() == len(self):
             return parts, self.rows
         totals = np.column_stack([np.bincount(self.owners, column) for column in parts.T])
-        return totals, self.rows[np.unique(self.owners, return_index=True)[1]]
+        return totals.astype(float, copy=False), self.rows[
+            np.unique(self.owners, return_index=True)[1]
+        ]
 
 
 def number_scale(column: Column) -> tuple[float, float]:

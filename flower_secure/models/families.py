@@ -267,7 +267,8 @@ def log_likelihood(
         predicted += intercept
     likelihoods, residuals, information = family.derivatives(sample.outcome, predicted)
     # Only the last point's matters, and a poor one's must not overflow the whole sum.
-    extra = [0.0 if family.is_binary else weights @ (residuals**2 / np.maximum(information, 1e-9))]
+    squares = 0.0 if family.is_binary else residuals**2 / np.maximum(information, 1e-9)
+    pearson = np.sum(weights * squares)
     residuals, information = weights * residuals, weights * information
     if has_own_intercept and information.any():
         terms = terms - information @ terms / information.sum()
@@ -279,5 +280,5 @@ def log_likelihood(
         float(weights @ likelihoods),
         residuals @ terms,
         (terms.T * information) @ terms,
-        np.append(extra, products),
+        np.append(pearson, products),
     )

@@ -249,7 +249,8 @@ class Ridge(Newton):
             return found
         pull = self.penalties * points[0]
         information = each.information + np.diag(self.penalties)
-        return [Derivatives(each.likelihood - pull @ points[0] / 2, each.score - pull, information)]
+        likelihood = each.likelihood - float(pull @ points[0]) / 2
+        return [Derivatives(likelihood, each.score - pull, information)]
 
     def _next(self, at: Iterate, is_last: bool) -> list[Floats]:
         if (length := np.abs(at.move).max()) < self.tolerance:

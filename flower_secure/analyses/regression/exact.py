@@ -86,9 +86,9 @@ class ExactMethod:
         steps, kept = count(2), self._fitted
 
         def evaluate(points: Sequence[Floats]) -> Coordination[Found]:
-            step, given = next(steps), {"robust": int(is_robust), "centres": centres}
+            step = next(steps)
             sums = yield [
-                self._point.ask(step, copy, coefficients=point, **given)
+                self._point.ask(step, copy, coefficients=point, robust=is_robust, centres=centres)
                 for copy, point in enumerate(points)
             ]
             return [Derivatives.unpack(each.values, len(self.names)) for each in sums]
