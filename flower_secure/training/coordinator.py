@@ -151,6 +151,8 @@ def _describe_run(settings: Settings, problem: Problem) -> Iterator[str]:
         aggregation += " (the lattice scheme, which also assumes Ring-LWE)"
     noise = _describe_noise(settings, unit_name(settings, problem))
     yield f"{problem.title} at {settings.num_sites} sites, {aggregation}, {noise}"
+    if settings.aggregation != "plain" and settings.num_sites == 2:
+        yield "With only two sites, each can work out the other's update from their sum"
     if problem.generated:
         yield "The data are GENERATED: the costs are real, and the scores say nothing of real data"
     yield from problem.notes

@@ -272,7 +272,10 @@ class Declared:
         0, whole(0, 2**63 - 1), "Fixes the split and the first weights, never keys or noise."
     )
     min_sites: int | None = setting(
-        None, None, "Fewest sites in a sum that is opened.", shown="a majority"
+        None,
+        None,
+        "Fewest sites in a sum that is opened.",
+        shown="a majority, and at least colluders + 2",
     )
     threshold: int | None = setting(
         None, None, "Paillier key holders needed to open.", shown="a majority"

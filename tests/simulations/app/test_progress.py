@@ -29,13 +29,14 @@ def events(tmp_path, monkeypatch):
     return events
 
 
-def test_a_run_tells_its_rounds(events, tmp_path):
+def test_a_run_tells_its_rounds_and_what_a_sum_of_two_shows(events, tmp_path):
     settings = Settings(
         aggregation="secret-share", noise="off", sites=2, rounds=2, out=str(tmp_path)
     )
     coordinate(grid_for(settings), settings)
     told = events.take()
     assert [e.text[:9] for e in told if e.text.startswith("Round")] == ["Round 1/2", "Round 2/2"]
+    assert sum("only two sites" in event.text for event in told) == 1
     assert events.take() == []
 
 

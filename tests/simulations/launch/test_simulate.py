@@ -20,5 +20,4 @@ def test_without_noise_secret_sharing_gives_the_plain_baseline_s_model(tmp_path)
     for name, values in models["plain"].items():
         assert models["secret-share"][name] == pytest.approx(values, abs=rounds * 1e-6)
     assert any("BASELINE: the coordinator sees every update" in line for line in shown["plain"])
-    (warning,) = (line for line in shown["secret-share"] if line.startswith("Warning"))
-    assert "only two sites" in warning
+    assert sum("only two sites" in line for line in shown["secret-share"]) == 1
