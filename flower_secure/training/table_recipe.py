@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.privacy.accounting import noise_schedule
+from flower_secure.sums.coordinator import Needs
 from flower_secure.tables.features import ROW_NORM
 from flower_secure.training.problem import Outputs, Recipe, Weights
 from flower_secure.training.settings import Settings
@@ -212,7 +213,8 @@ class Steering:
         budget = settings.epsilon, settings.delta, 1.0, settings.turns
         multipliers = noise_schedule(*budget, schedule=settings.schedule)
         # The strategy may demand more sites than this, and each then adds less.
-        honest = (settings.min_sites or settings.cohort_size // 2 + 1) - settings.colluders
+        needs, cohort = Needs(0, settings.min_sites, settings.colluders), settings.cohort_size
+        honest = needs.least_of(cohort, cohort, everyone=False) - settings.colluders
         draws = {"local": sites, "distributed": sites / honest, "central": 1}[settings.noise]
         return multipliers[min(server_round, settings.turns) - 1] * math.sqrt(draws)
 

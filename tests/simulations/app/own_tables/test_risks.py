@@ -175,3 +175,8 @@ def test_a_checkpoint_without_counts_resumes_and_counts_first(settings_for, tmp_
     train(settings, 2, tmp_path / "run.safetensors", steered=False)
     resumed = train(settings, 8, tmp_path / "run.safetensors")
     assert resumed.train_metrics_clientapp[8][KNOWN_KEY] == [1, 1]
+
+
+def test_the_steering_allows_for_as_many_colluders_as_a_majority_has_sites(settings_for):
+    settings = settings_for(cohort(500, 0), sites=5, noise="distributed", colluders=3, rounds=4)
+    assert [each["error"] for each in run(settings)["history"]] == [None] * 4
