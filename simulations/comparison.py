@@ -11,9 +11,10 @@ from sklearn.calibration import calibration_curve
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, roc_curve
 
+from flower_secure.models.metrics import binned_auc
 from flower_secure.simulations.baselines import Baselines
 from flower_secure.tables.patients import Patients, pool
-from flower_secure.training.problem import Problem, Weights
+from flower_secure.training.problem import Problem, Weights, class_scores
 
 CONFIDENCE = 0.95
 RESAMPLES = 500
@@ -60,7 +61,8 @@ def resample_aucs(
     draws = np.full((len(logits), 1 + RESAMPLES), np.nan)
     for draw in range(1 + RESAMPLES):
         for model, classes in enumerate(rankings):
-            if aucs := [auc for each in classes if (auc := _auc(each, counts)) is not None]:
+            bins = (np.bincount(each, counts, 2 * len(each)).reshape(-1, 2) for each in classes)
+            if aucs := [auc for each in bins if (auc := binned_auc(*each.T)) is not None]:
                 draws[model, draw] = sum(aucs) / len(aucs)
         drawn = np.bincount(rng.integers(patients, size=patients), minlength=patients)
         counts = drawn[owners].astype(np.float64)
@@ -69,23 +71,10 @@ def resample_aucs(
 
 def _rankings(logits: NDArray[Any], labels: NDArray[Any]) -> list[NDArray[np.intp]]:
     """Sort once for all resamples: twice a row's rank, plus 1 if it is of the class."""
-    logits = logits.astype(np.float64)
-    if logits.shape[1] == 1:
-        scores = {1: logits[:, 0]}
-    else:
-        chances = softmax(logits, axis=1)
-        scores = {int(label): chances[:, int(label)] for label in np.unique(labels)}
     return [
         2 * np.unique(values, return_inverse=True)[1] + (labels == label)
-        for label, values in scores.items()
+        for label, values in class_scores(logits, labels).items()
     ]
-
-
-def _auc(ranking: NDArray[np.intp], counts: NDArray[np.float64]) -> float | None:
-    negatives, positives = np.bincount(ranking, counts, 2 * len(ranking)).reshape(-1, 2).T
-    pairs = negatives.sum() * positives.sum()
-    ordered = (positives * (negatives.cumsum() - negatives / 2)).sum()
-    return float(ordered / pairs) if pairs else None
 
 
 @dataclass(frozen=True)

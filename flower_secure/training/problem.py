@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
 from flower_secure.errors import FileError
+from flower_secure.models.metrics import auc
 from flower_secure.tables.patients import Patients
 
 if TYPE_CHECKING:
@@ -170,22 +171,19 @@ class Score:
 
 def score(logits: NDArray[Any], labels: NDArray[Any]) -> Score:
     """The labels must hold two classes or more. Classes that they lack are left out of the AUC."""
+    aucs = [auc(scores, labels == label) for label, scores in class_scores(logits, labels).items()]
+    mean = float(np.array(aucs, float).mean())
+    if logits.shape[1] > 1:
+        return Score(mean, float(np.mean(logits.argmax(axis=1) == labels)))
+    margins = logits[:, 0].astype(np.float64)
+    accuracy = float(np.mean((margins > 0) == labels))
+    return Score(mean, accuracy, float(expit(margins).mean()), float(labels.mean()))
+
+
+def class_scores(logits: NDArray[Any], labels: NDArray[Any]) -> dict[int, NDArray[np.float64]]:
+    """Give what ranks the rows for each class that occurs, or of two for the second alone."""
     logits = logits.astype(np.float64)
     if logits.shape[1] == 1:
-        margins = logits[:, 0]
-        return Score(
-            auc=_auc(labels == 1, margins),
-            accuracy=float(np.mean((margins > 0) == labels)),
-            mean_risk=float(expit(margins).mean()),
-            prevalence=float(labels.mean()),
-        )
+        return {1: logits[:, 0]}
     chances = softmax(logits, axis=1)
-    aucs = [_auc(labels == label, chances[:, int(label)]) for label in np.unique(labels)]
-    return Score(float(np.mean(aucs)), float(np.mean(logits.argmax(axis=1) == labels)))
-
-
-def _auc(is_case: NDArray[np.bool_], scores: NDArray[Any]) -> float:
-    """scikit-learn's would hold the first round up for a second, to be loaded."""
-    others, cases = np.sort(scores[~is_case]), scores[is_case]
-    below = np.searchsorted(others, cases, "left") + np.searchsorted(others, cases, "right")
-    return float(below.mean() / 2 / len(others))
+    return {int(label): chances[:, int(label)] for label in np.unique(labels)}
