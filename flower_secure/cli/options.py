@@ -16,6 +16,9 @@ Encoding = Annotated[
     str | None,
     Option(metavar="NAME", help="That of the files' text, such as cp1252.", show_default="UTF-8"),
 ]
+DecimalMark = Annotated[
+    str | None, Option(metavar="MARK", help="'.' or ',', where the files leave it open.")
+]
 OneRowPerPatient = Annotated[
     bool,
     Option("--one-row-per-patient", help="Declare that no patient has more than one row or image."),

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
-from flower_secure.cli.options import Encoding
+from flower_secure.cli.options import DecimalMark, Encoding
 from flower_secure.errors import FileError, SettingError
 
 if TYPE_CHECKING:
@@ -31,9 +31,7 @@ def schema(
     names: Annotated[
         str | None, Option(metavar="A,B,...", help="The columns of files without a header.")
     ] = None,
-    decimal: Annotated[
-        str | None, Option(metavar="MARK", help="'.' or ',', where the files leave it open.")
-    ] = None,
+    decimal: DecimalMark = None,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The new schema.", show_default="standard output")
     ] = None,

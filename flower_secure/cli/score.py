@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from flower_secure.cli.options import Encoding
+from flower_secure.cli.options import DecimalMark, Encoding
 from flower_secure.errors import FileError
 
 
@@ -31,6 +31,7 @@ def score(
         Option(metavar="NAME_OR_FOLDER", help="For images: the backbone of the training."),
     ] = None,
     encoding: Encoding = None,
+    decimal: DecimalMark = None,
 ) -> None:
     """Score new rows or images with a saved model."""
     from flower_secure.files import require_writable, write_atomically
@@ -41,7 +42,7 @@ def score(
             raise FileError(f"{out} exists already, and is not overwritten")
         require_writable(out)
     text, notes = score_file(
-        saved, data, model, copy or (), backbone, partial(echo, err=True), encoding
+        saved, data, model, copy or (), backbone, partial(echo, err=True), encoding, decimal
     )
     for note in notes:
         echo(note, err=True)

@@ -5,7 +5,8 @@ A column's cells know which spellings mean the same, and which numbers they are.
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
@@ -23,6 +24,7 @@ CENSORED = "[<>≤≥]=? ?"
 
 _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?")
 _USUAL_MARKS = pc.SetLookupOptions(pa.array([*MISSING_MARKS, "."]))
+_SHORT_WORDS = frozenset(["y", "n", "no", "m", "f", "t"])
 _PRINTABLE = bytes(range(32, 127))
 _NO_TEXT = pa.scalar(None, pa.string())
 
@@ -62,8 +64,16 @@ def value_key(text: str, as_text: bool = False) -> str:
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
+def written_key(text: str) -> str:
+    """Keep a category as it is written, as `Aa` beside `aa`. A usual mark has its `value_key`."""
+    return key if (key := value_key(text)) in MISSING_KEYS else tidy(text)
+
+
 def is_number(text: str) -> bool:
     return _PLAIN_NUMBER.fullmatch(text.casefold()) is not None
+
+
+MISSING_KEYS = frozenset([*map(value_key, MISSING_MARKS), *PACKAGE_MARKS])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,9 +135,9 @@ class Cells:
         found = pc.match_substring_regex(self.texts, f"^(?:{pattern})$")
         return np.asarray(found.to_numpy(zero_copy_only=False))
 
-    def value_keys(self, as_text: bool = False) -> NDArray[np.object_]:
-        """The `value_key` of each distinct text."""
-        return np.array([value_key(text, as_text) for text in self.listed], dtype=object)
+    def value_keys(self, key: Callable[[str], str] = value_key) -> NDArray[np.object_]:
+        """The key of each distinct text."""
+        return np.array([*map(key, self.listed)], dtype=object)
 
     def many_keys(self, as_text: bool) -> pa.StringArray:
         """The same for millions of texts, such as ids, of which few need a closer look."""
@@ -151,6 +161,23 @@ class Cells:
         """Mark the texts that look like codes, and are another's as a number: 038.9 and 38.9."""
         odd = self.matches(r"0\d[\d.]*|\d+[eE]\d+|\d+\.\d*[1-9]0+")
         return odd & clashes(self.many_keys(False), self.many_keys(True)) if odd.any() else odd
+
+    def cased_codes(self) -> NDArray[np.bool_]:
+        """Mark the texts that differ from another only in case, which may be what they say.
+
+        `Male` and `MALE` are one word, but `Aa` and `aa` are genotypes, and `mU` is not `MU`.
+        """
+        spellings, keys = defaultdict[str, set[str]](set), self.value_keys()
+        for key, text in zip(keys, self.listed, strict=True):
+            spellings[key].add(text)
+
+        def is_one_word(key: str, texts: set[str]) -> bool:
+            if len(texts) == 1 or key in MISSING_KEYS or key in _SHORT_WORDS or is_number(key):
+                return True
+            is_plain = all(t in (t.lower(), t.upper(), t.title(), t.capitalize()) for t in texts)
+            return is_plain and len({*filter(str.isalpha, key)}) > 2
+
+        return self.among(key for key, texts in spellings.items() if not is_one_word(key, texts))
 
 
 def clashes(keys: pa.StringArray, spellings: pa.StringArray) -> NDArray[np.bool_]:

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import SettingError
-from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, Cells, is_number, value_key
+from flower_secure.tables.cells import MISSING_KEYS, Cells, is_number, value_key
 from flower_secure.tables.dates import DATE
 from flower_secure.tables.missing_codes import codes_among, question
 from flower_secure.tables.outcomes import default_event, is_inverted, unsure_values
+from flower_secure.tables.schema import assignment
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
 MOST_CATEGORIES = 30
-MISSING_KEYS = {*map(value_key, MISSING_MARKS), *PACKAGE_MARKS}
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _DATE = re.compile(DATE)
@@ -41,9 +41,11 @@ class Count:
 Tally = dict[str, Count]
 
 
-def tally_of(cells: Cells, patients: NDArray[np.intp] | None, as_text: bool = False) -> Tally:
+def tally_of(
+    cells: Cells, patients: NDArray[np.intp] | None, key_of: Callable[[str], str] = value_key
+) -> Tally:
     """Count what is not missing, by value key and in order. `patients` numbers each row's."""
-    keys, counts = cells.value_keys(as_text), cells.counts()
+    keys, counts = cells.value_keys(key_of), cells.counts()
     places, distinct = pd.factorize(keys)
     rows = having = np.bincount(places, counts).astype(np.intp)
     if patients is not None:
@@ -54,7 +56,7 @@ def tally_of(cells: Cells, patients: NDArray[np.intp] | None, as_text: bool = Fa
         spellings[key, text] += count
     usual = dict(sorted(spellings, key=lambda pair: (-spellings[pair], pair), reverse=True))
     tally = {
-        key: Count(key if is_number(key) and not as_text else usual[key], count, people)
+        key: Count(key if is_number(key) and key_of is value_key else usual[key], count, people)
         for key, count, people in zip(distinct, rows.tolist(), having.tolist(), strict=True)
         if key not in MISSING_KEYS
     }
@@ -141,6 +143,18 @@ def with_codes(keys: Keys, tally: Tally, clear: Iterable[str], doubtful: Iterabl
         keys = keys | {"shares": ()}
         keys["undecided"] = question(asked, missing, categories=listed, valid=tuple(asked))
     return keys | {"missing": missing} if keys["type"] == "category" else keys
+
+
+def with_case_open(keys: Keys) -> Keys:
+    """Merge the categories that differ only in case, and ask whether they are one."""
+    apart = tuple(keys["categories"])
+    merged = {value_key(text, True): text for text in reversed(apart)}
+    asked = (
+        'some values differ only in case. If they are one, write similar = "same". If they are '
+        f'not, write similar = "different" and {assignment("categories", apart)}'
+    )
+    listed = [text for text in apart if text in merged.values()]
+    return keys | {"categories": listed, "shares": (), "undecided": asked}
 
 
 def describe_label(name: str, tally: Tally, positive: Sequence[str]) -> tuple[Keys, list[str]]:

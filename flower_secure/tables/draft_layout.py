@@ -14,8 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.tables.cells import (
-    MISSING_MARKS,
-    PACKAGE_MARKS,
+    MISSING_KEYS,
     TOP_ROWS,
     find_header,
     in_doubt,
@@ -23,7 +22,6 @@ from flower_secure.tables.cells import (
     is_number,
     limits_of,
     parse,
-    value_key,
 )
 from flower_secure.tables.formats import read_grid
 from flower_secure.tables.sheet import Sheet, cut_sheet
@@ -76,9 +74,8 @@ def guess_decimal(sheets: Sequence[Sheet], names: Sequence[str]) -> str | None:
 def first_values(sheet: Sheet, patients: NDArray[np.uint64], ticks: Collection[str]) -> Sheet:
     """Give a row for each patient to draft from: their first values, but any 1 among `ticks`."""
     owners, columns = pd.factorize(patients)[0], []
-    missing = {*PACKAGE_MARKS, *map(value_key, MISSING_MARKS)}
     for name, cells in zip(sheet.names, sheet.columns, strict=True):
-        ranks = 1 * ~cells.among(missing) + (cells.among(["1"]) if name in ticks else 0)
+        ranks = 1 * ~cells.among(MISSING_KEYS) + (cells.among(["1"]) if name in ticks else 0)
         rows = pd.Series(ranks[cells.codes]).groupby(owners).idxmax().to_numpy()
         columns.append(cells.take(rows))
     return replace(sheet, columns=columns, rows=sheet.rows[np.unique(owners, return_index=True)[1]])

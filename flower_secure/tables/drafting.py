@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from flower_secure.files import require_distinct
 from flower_secure.tables import identifiers, missing_codes
 from flower_secure.tables.cells import (
     CENSORED,
+    MISSING_KEYS,
     Cells,
     is_number,
     limits_of,
@@ -25,10 +27,10 @@ from flower_secure.tables.cells import (
     numbers_of,
     parse,
     value_key,
+    written_key,
 )
 from flower_secure.tables.draft_columns import (
     COMMON,
-    MISSING_KEYS,
     MOST_CATEGORIES,
     Keys,
     codes_in,
@@ -38,6 +40,7 @@ from flower_secure.tables.draft_columns import (
     describe_wanted_category,
     tally_of,
     unused,
+    with_case_open,
     with_codes,
     without,
 )
@@ -304,7 +307,10 @@ class Drafter:
             identifiers.names_a_code(name)
             or any(sheet.column(name).merged_codes().any() for sheet in self.sheets)
         )
-        tally = tally_of(cells, self.patients, as_text)
+        key_of: Callable[[str], str] = partial(value_key, as_text=True) if as_text else value_key
+        if is_cased := cells.cased_codes().any():
+            key_of = written_key
+        tally = tally_of(cells, self.patients, key_of)
         clear, doubtful = codes_in(name, tally)
         settled = {*map(show, self._codes.get(name, Codes()).clear)} & {*tally}
         clear, doubtful = [*clear, *settled], [key for key in doubtful if key not in settled]
@@ -313,7 +319,8 @@ class Drafter:
         if keys["type"] != "category":
             return keys
         keys = with_codes(keys, tally, clear, doubtful) | {"as_text": as_text}
-        codes = pd.factorize(cells.value_keys(as_text))[0][cells.codes]
+        keys = with_case_open(keys) if is_cased else keys
+        codes = pd.factorize(cells.value_keys(key_of))[0][cells.codes]
         return _left_out(keys) if self.giveaways and self.giveaways.by_category(codes) else keys
 
 
@@ -367,6 +374,11 @@ def _draft_label(drafter: Drafter, name: str, positive: Sequence[str]) -> tuple[
     tally = tally_of(cells, drafter.patients)
     if len(tally) > MOST_CATEGORIES:
         raise FileError(f"{place}: a label may have at most {MOST_CATEGORIES} different values")
+    if cells.cased_codes().any():
+        raise FileError(
+            f"{place}: some labels differ only in case: write them alike, or draft without a "
+            "label and answer the draft's question"
+        )
     words = drafter.words_of(name)
     named = [words.get(value_key(each), each) for each in positive]
     keys, positive = describe_label(name, tally, named) if len(tally) > 1 else ({}, [])

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
+from flower_secure.models.design import number_scale
 from flower_secure.tables.cells import PACKAGE_MARKS, is_number, name_key, numbers_of, value_key
 from flower_secure.tables.identifiers import words
 from flower_secure.tables.schema import Column, Schema, assignment
@@ -272,7 +273,7 @@ def check_column(
         asked = [*map(show, found)]
         or_a_cap = OR_A_CAP * any(code > usual[1] for code in found)
     else:
-        keys = cells.value_keys(column.as_text)
+        keys = cells.value_keys(column.key)
         texts = np.array([labels.get(k, text) for k, text in zip(keys, cells.listed, strict=True)])
         settled = marks | valid | {*map(column.key, column.categories)}
         pairs = zip(keys, texts.tolist(), strict=True)
@@ -296,7 +297,5 @@ def check_column(
 
 def _usual(column: Column) -> tuple[float, float]:
     """Give the part of a number's range that is within two spreads of its centre."""
-    low, high = column.bounds
-    centre = (low + high) / 2 if column.centre is None else column.centre
-    reach = 2 * (column.spread or (high - low) / 4)
-    return max(low, centre - reach), min(high, centre + reach)
+    (low, high), (centre, spread) = column.bounds, number_scale(column)
+    return max(low, centre - 2 * spread), min(high, centre + 2 * spread)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
-from flower_secure.tables.cells import MISSING_MARKS, PACKAGE_MARKS, is_number, value_key
+from flower_secure.tables.cells import MISSING_KEYS, is_number, value_key
 from flower_secure.tables.identifiers import words
 from flower_secure.tables.missing_codes import NO_ANSWER, UNKNOWN, codes_among, question
 from flower_secure.tables.schema import OTHER, Column
@@ -21,7 +21,6 @@ _INVERTED = re.compile(
 )
 _UNSURE = re.compile(r"unknown|missing|equivocal|inconclusive|uncertain|unclear|^maybe$|^ne$")
 _LEFT = re.compile(r"\blost\b|\bltfu\b|withdr[ae]w|\bcensored\b|drop(ped)?.?out")
-_MARKS = {*map(value_key, MISSING_MARKS), *PACKAGE_MARKS}
 _LEAST_ROWS, _PURITY = 10, 0.98
 
 
@@ -64,7 +63,7 @@ def answers_of(column: Column) -> list[str]:
     """List an outcome's categories but for those that mean missing, which a schema may list."""
     missing, valid = ({*map(column.key, each)} for each in (column.missing, column.valid))
     unknown = {column.key(text) for text in column.categories if re.fullmatch(UNKNOWN, text)}
-    missing |= (unknown | _MARKS) - valid
+    missing |= (unknown | MISSING_KEYS) - valid
     return [text for text in column.categories if column.key(text) not in missing]
 
 

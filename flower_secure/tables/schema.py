@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format
 from flower_secure.files.parsing import parse, read_toml
-from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key
+from flower_secure.tables.cells import MISSING_MARKS, name_key, value_key, written_key
 from flower_secure.tables.dates import check_layout
 from flower_secure.tables.formats import check_encoding
 from flower_secure.tables.limits import COLUMNS
@@ -91,7 +91,8 @@ class Column(_Fields):
 
     def key(self, text: str) -> str:
         """Give the same text for all spellings of one of its values."""
-        return value_key(text, self.as_text)
+        is_as_written = self.similar == "different" and self.is_read
+        return written_key(text) if is_as_written else value_key(text, self.as_text)
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -104,8 +105,8 @@ class Column(_Fields):
     def _check(self) -> Self:
         if not self.is_read:
             return self
-        if self.similar == "different":
-            raise ValueError('similar = "different" is for ids: give a category as_text = true')
+        if self.similar == "different" and self.type == "number":
+            raise ValueError('similar = "different" is for ids and categories')
         for kind, keys in _KEYS_OF_TYPE.items():
             for key in keys:
                 if kind != self.type and getattr(self, key) != Column.model_fields[key].default:
@@ -116,7 +117,9 @@ class Column(_Fields):
             if self.centre is not None and not self.range[0] <= self.centre <= self.range[1]:
                 raise ValueError("centre must be within the range")
         elif not self.categories or _has_repeats(map(self.key, self.levels)):
-            raise ValueError("categories must be listed, and differ by more than spelling")
+            raise ValueError(
+                "categories must be listed, and differ by more than spelling (see the key similar)"
+            )
         elif self.shares and len(self.shares) != len(self.levels):
             raise ValueError("shares needs one value for each category, and a last one for other")
         return self

@@ -179,7 +179,8 @@ def table_of(
     usual = {"", *PACKAGE_MARKS, *map(value_key, schema.missing)}
 
     def marks(column: Column) -> set[str]:
-        return usual | set(map(column.key, column.missing))
+        as_written = schema.missing if column.similar == "different" and column.is_read else ()
+        return usual | set(map(column.key, (*column.missing, *as_written)))
 
     require_decided(columns)
     for column in columns:

@@ -1,5 +1,7 @@
 """One column of a sheet, checked against its entry in the schema."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -86,7 +88,7 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
         code: known[key] for code, word in words.items() if (key := column.key(word)) in known
     }
     known, other = known | by_word, len(column.categories)
-    codes = np.array([known.get(key, other) for key in cells.value_keys(column.as_text)], np.int32)
+    codes = np.array([known.get(key, other) for key in cells.value_keys(column.key)], np.int32)
     unlisted = (codes := codes[cells.codes]) == other
     fault = "not one of the schema's categories"
     if not column.other:
@@ -114,7 +116,7 @@ def find_labelled(sheet: Sheet, schema: Schema, codes: NDArray[np.int32]) -> NDA
     return ~unlabelled
 
 
-def read_patients(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.uint64]:
+def read_patients(sheet: Sheet, column: Column, marks: Collection[str]) -> NDArray[np.uint64]:
     """Hash the ids, so that they can be compared between files and are not carried along.
 
     Lots and ledgers rest on these hashes: that of an id must never change unless `similar` does.
@@ -147,7 +149,7 @@ def read_patients(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.u
 def read_site_names(sheet: Sheet, column: Column, marks: set[str]) -> pd.Categorical:
     """Give each row's site, if it has one, in its first spelling."""
     cells = sheet.column(column.name)
-    keys = pd.Series(cells.value_keys(column.as_text), dtype=object)
+    keys = pd.Series(cells.value_keys(column.key), dtype=object)
     codes, _ = pd.factorize(keys.mask(keys.isin(marks)), sort=True)
     _refuse_merged_codes(sheet, column, codes[cells.codes] != MISSING)
     first_spellings = pd.Series(cells.listed).groupby(codes).first().drop(MISSING, errors="ignore")

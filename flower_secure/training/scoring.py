@@ -16,12 +16,13 @@ from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format, read_tensors
 from flower_secure.tables.database import running_queries_once
+from flower_secure.tables.draft_layout import guess_decimal
 from flower_secure.tables.export import as_text
 from flower_secure.tables.features import encode_features
 from flower_secure.tables.formats import read_grid
 from flower_secure.tables.schema import Schema, parse_schema
 from flower_secure.tables.sheet import Sheet, read_sheet
-from flower_secure.tables.table import Table, read_table, sheet_for
+from flower_secure.tables.table import Table, sheet_for, table_of
 from flower_secure.training.choices import MODELS
 from flower_secure.training.head import Head
 from flower_secure.training.images.backbone import Backbone, BackboneOf01, fetch_backbone
@@ -77,6 +78,7 @@ def score_file(
     backbone: str | None = None,
     show: Callable[[str], object] = print,
     encoding: str | None = None,
+    decimal: str | None = None,
 ) -> tuple[str, Sequence[str]]:
     """Return CSV with a line for each row of `data`, and the notes on reading that file."""
     metadata, weights = _open(saved)
@@ -91,13 +93,13 @@ def score_file(
     if backbone is not None:
         raise SettingError("backbone", backbone, f"left out, since {saved} was trained on none")
     logits_of, schema = load_model(saved, factory)
-    schema = schema.model_copy(update={"encoding": encoding or schema.encoding})
-    table = read_table(data, schema, labelled=False)
-    columns, notes = [("row", table.rows.tolist())], [*notes, *table.notes]
-    if copied:
-        grid = read_grid(data, [column.name for column in schema.columns], schema.encoding)
-        sheet = sheet_for(grid, data, schema, (), labelled=False)
-        columns += _copy(sheet, copied, table.rows)
+    grid = read_grid(data, [column.name for column in schema.columns], encoding or schema.encoding)
+    features = [column.name for column in schema.feature_columns]
+    sheet = sheet_for(grid, data, schema, features, labelled=False)
+    schema = schema.model_copy(update={"decimal": _decimal_mark(sheet, schema, decimal)})
+    table = table_of(grid, data, schema, labelled=False)
+    columns = [("row", table.rows.tolist()), *_copy(sheet, copied, table.rows)]
+    notes += table.notes
     columns += _scores(saved, logits_of(table), schema.classes, withheld)
     if (blank := table.is_blank()).any():
         columns.append(("flag", np.where(blank, _BLANK, "").tolist()))
@@ -106,6 +108,19 @@ def score_file(
             f"{data}, {place.removesuffix(' and 0 more')}: {_BLANK}, so the score says nothing"
         )
     return _as_csv(columns), notes
+
+
+def _decimal_mark(sheet: Sheet, schema: Schema, given: str | None) -> str | None:
+    """Give the file's own mark, or the model's if the file leaves it open."""
+    if given not in (None, ".", ","):
+        raise SettingError("decimal", given, "'.' or ','")
+    numbers = [column.name for column in schema.feature_columns if column.type == "number"]
+    try:
+        return given or guess_decimal([sheet], numbers)
+    except FileError:
+        if schema.decimal is None:
+            raise
+        return schema.decimal
 
 
 def _copy(sheet: Sheet, names: Sequence[str], rows: NDArray[np.intp]) -> Columns:

@@ -160,7 +160,9 @@ def encoding_digest(schema: Schema) -> str:
         [name_key(c.name), [*map(c.key, c.categories)], c.model_dump(include=_ENCODING_KEYS)]
         for c in schema.feature_columns
     ]
-    classes = [name_key(schema.label_column.name), *map(value_key, schema.classes)]
+    label = schema.label_column
+    key = label.key if label.similar == "different" else value_key
+    classes = [name_key(label.name), *map(key, schema.classes)]
     text = json.dumps([columns, classes, schema.patient_column is not None], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 

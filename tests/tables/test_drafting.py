@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.features import feature_names
-from flower_secure.tables.schema import parse_schema, schema_text
+from flower_secure.tables.schema import load_schema, parse_schema, schema_text
 from flower_secure.tables.table import read_table
 
 
@@ -101,3 +103,35 @@ def test_any_name_survives_the_schema_file(frame, draft):
 def test_a_mistake_in_a_schema_is_named(schema, old, new, problem):
     with pytest.raises(FileError, match=problem):
         parse_schema(schema_text(schema).replace(old, new))
+
+
+@pytest.mark.parametrize("codes", [("AA", "Aa", "aa"), ("C/C", "C/c", "K"), ("DCe", "Dce", "dce")])
+def test_codes_that_differ_only_in_case_stop_a_draft_until_it_is_answered(
+    frame, draft, write, edit, codes
+):
+    frame["gene"] = np.resize([*codes, "NA"], len(frame))
+    asked, path = draft(frame), write(frame)
+    with pytest.raises(FileError, match=f"'gene': some values differ only in case.*{codes[1]}"):
+        read_table(path, asked)
+    apart = edit(asked, "gene", undecided="", similar="different", categories=codes)
+    assert read_table(path, apart).codes("gene")[:4].tolist() == [0, 1, 2, -1]
+    # A schema without the key, as 0.1.0 stored them, merges too.
+    for similar in ("same", None):
+        merged = read_table(path, edit(asked, "gene", undecided="", similar=similar)).codes("gene")
+        assert merged[0] == merged[1] >= 0
+    with pytest.raises(FileError, match="labels differ only in case"):
+        draft(frame, label="gene")
+
+
+def test_words_in_several_cases_are_one_category(frame, draft):
+    frame["sex"] = np.resize(["Male", "MALE", "female", "Female"], len(frame))
+    frame["smokes"] = np.resize(["Y", "y", "N", "n"], len(frame))
+    for name in ("sex", "smokes"):
+        column = draft(frame).column(name)
+        assert (len(column.categories), column.undecided) == (2, "")
+
+
+def test_a_stored_schema_keeps_its_genotypes_apart(write):
+    schema = load_schema(Path(__file__).parents[1] / "formats" / "3" / "genotypes.toml")
+    table = read_table(write("gene,x\naa,1\nAa,1\nAA,1\nUntyped,1\n"), schema, labelled=False)
+    assert table.codes("gene").tolist() == [2, 1, 0, -1]

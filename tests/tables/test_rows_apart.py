@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.tables.cells import Cells
+from flower_secure.tables.cells import Cells, value_key
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.schema import Column, Schema, load_schema
 from flower_secure.tables.table import Reading, read_columns, read_table
@@ -128,7 +128,7 @@ def test_the_quick_keys_of_ids_are_those_of_any_value(as_text):
     cells = Cells.of(
         ["".join(rng.choices("00017.,-+eEPß７ ", k=rng.randint(0, 5))) for _ in range(5000)]
     )
-    assert cells.many_keys(as_text).to_pylist() == cells.value_keys(as_text).tolist()
+    assert cells.many_keys(as_text).to_pylist() == [value_key(t, as_text) for t in cells.listed]
 
 
 @pytest.mark.parametrize(

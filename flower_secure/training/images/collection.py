@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import value_key
+from flower_secure.tables.missing_codes import codes_among
+from flower_secure.tables.outcomes import unsure_values
 
 MOST_CLASSES, MOST_PIXELS = 100, 100_000_000
 NAMING_PATIENTS = "give the patients' ids in a column 'patient', or in an .npz an array 'patients'"
@@ -80,7 +82,18 @@ def find_classes(files: Sequence[Images]) -> tuple[list[str], bool]:
             )
     if first.classes:
         return list(first.classes), True
-    seen = sorted({str(label) for file in files for label in np.asarray(file.labels)})
+    labels, counts = np.unique(
+        [each for file in files for each in np.asarray(file.labels)], return_counts=True
+    )
+    seen = list(map(str, labels))
+    clear, doubtful = codes_among("label", seen, counts)
+    unsure = [*clear, *doubtful, *unsure_values(seen)]
+    for file in files:
+        if (is_unsure := np.isin(np.asarray(file.labels), unsure)).any():
+            raise FileError(
+                f"{file.path}, image {file.captions[int(is_unsure.argmax())]}: its label may mean "
+                "missing. Remove such images, or if it is a class, set classes"
+            )
     if {*seen} <= {*map(str, range(MOST_CLASSES))}:
         seen = list(map(str, range(1 + max(map(int, seen)))))
     if len(seen) > MOST_CLASSES:

@@ -79,6 +79,9 @@ def _keys(sheet: Sheet, name: str) -> NDArray[np.str_]:
     keys = cells.value_keys().astype(np.str_)[cells.codes]
     absent = np.isin(keys, list(map(value_key, MISSING_MARKS)))
     sheet.refuse(name, absent, "it is missing: fill it in, or remove the row")
+    if name == LABEL:
+        problem = "the label differs from another only in case: write one class's alike"
+        sheet.refuse(name, cells.cased_codes()[cells.codes], problem)
     if name == PATIENT:
         similar = clashes(cells.many_keys(False), cells.texts)[cells.codes]
         advice = "write one patient's alike, and give different patients ids that differ more"

@@ -1,9 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from flower_secure.errors import FileError
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.training.images import reading
+from flower_secure.training.images.collection import find_classes
 from flower_secure.training.settings import Settings
 from tests.images import write_listing
 
@@ -67,3 +69,29 @@ def test_images_do_not_count_as_patients_beside_an_id_that_repeats(tmp_path):
         with pytest.raises(FileError, match=f"'{name}' looks like a patient's id"):
             problem_of(path)
         assert problem_of(path, one_row_per_patient=True).unit_name == "image at one site"
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [("well", "ill", "Unknown"), ("well", "ill", "not done"), ["0", "1", "-1"], ["0", "1", "99"]],
+)
+def test_a_label_that_may_mean_missing_is_a_class_only_if_named(tmp_path, labels):
+    path = write_listing(tmp_path / "a.csv", 45, site="xyz")
+    pd.read_csv(path).assign(label=np.repeat(labels, 30)).to_csv(path, index=False)
+    with pytest.raises(FileError, match=r"image a-60\.png: its label may mean missing"):
+        problem_of(path)
+    assert list(problem_of(path, classes=",".join(labels)).classes) == list(labels)
+
+
+@pytest.mark.parametrize("labels", ["01", "012", "0123456789", ("benign", "malignant", "normal")])
+def test_usual_labels_are_the_classes(tmp_path, labels):
+    path = write_listing(tmp_path / "a.csv", 30)
+    pd.read_csv(path).assign(label=np.resize([*labels], 60)).to_csv(path, index=False)
+    assert find_classes([reading.read_images(path)]) == ([*labels], False)
+
+
+def test_labels_that_differ_only_in_case_are_not_merged(tmp_path):
+    path = write_listing(tmp_path / "a.csv", 30)
+    pd.read_csv(path).assign(label=np.resize(["Aa", "aa", "B"], 60)).to_csv(path, index=False)
+    with pytest.raises(FileError, match="column 'label': the label differs from another only in"):
+        reading.read_images(path)

@@ -50,3 +50,19 @@ def test_a_model_file_alone_imports_no_code(one_file, factory):
         command("score", saved, one_file.data, "--model", "mlp")
     with pytest.raises(FileError, match="safetensors"):
         command("score", one_file.data, one_file.data)
+
+
+def test_a_file_is_scored_alike_with_either_decimal_mark(one_file, tmp_path):
+    def scores(rows, *options, **layout):
+        rows.to_csv(tmp_path / "new.csv", index=False, **layout)
+        return command("score", saved, tmp_path / "new.csv", *options).stdout
+
+    saved, new = save_pooled(one_file), visits(3, first=5000)
+    new["age"] += 0.5
+    assert scores(new, sep=";", decimal=",") == scores(new)
+    doubtful = {"sep": ";", "decimal": ",", "float_format": "%.3f"}
+    with pytest.raises(FileError, match="decimal or thousands: give --decimal"):
+        scores(new, **doubtful)
+    assert scores(new, "--decimal", ",", **doubtful) == scores(new.round(3))
+    with pytest.raises(SettingError, match="decimal"):
+        scores(new, "--decimal", ";")
