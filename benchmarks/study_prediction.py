@@ -23,10 +23,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.figures import ROOT
+from flower_secure.analyses.analysis import HELD_OUT
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.prediction.analysis import Prediction
-from flower_secure.analyses.prediction.presenting import weights_in
+from flower_secure.analyses.prediction.report import weights_in
 from flower_secure.analyses.study.rehearsal import load_rehearsal
+from flower_secure.tables.lots import draw_lots
 
 HEART_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
 DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
@@ -79,11 +81,9 @@ def measure(case: Case, epsilon: float, draws: int, curves: bool = False) -> pd.
             replace(table, patients=table.patients + np.uint64(draw << 32)) for table in tables
         ]
         found = run_pooled(study, sites, np.random.default_rng(draw))["risk"]
-        rows = [analysis.examples(site) for site in sites]
-        x, y, lots = (
-            np.concatenate([getattr(site, name) for site in rows])
-            for name in ("matrix", "labels", "lots")
-        )
+        rows = [analysis.training.examples(site) for site in sites]
+        x, y = np.vstack([each.matrix for each in rows]), np.hstack([each.outcome for each in rows])
+        lots = np.hstack([draw_lots(site, HELD_OUT) for site in sites])
         held, test = lots < 0.25, x[lots < 0.25]
         scores = {"study": test @ weights_in(found)}
         for name, training in (("pooled", ~held), ("alone", lots >= 0.85)):

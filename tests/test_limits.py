@@ -9,7 +9,7 @@ import tomli_w
 
 from flower_secure.analyses import analysis, rehearse_study, statistics
 from flower_secure.analyses.describe import analysis as describe
-from flower_secure.analyses.prediction import features
+from flower_secure.analyses.prediction import model as risk_model
 from flower_secure.analyses.study import plan, study
 from flower_secure.analyses.survival import exact
 from flower_secure.consortium.running import read_job
@@ -46,7 +46,7 @@ LIMITS = {
     "Values that": [plan.MOST_INCLUDED_VALUES],
     "Terms of a regression": [analysis.MOST_TERMS],
     "Terms of exact": [exact.MOST_POOLED_TERMS],
-    "Terms of a prediction": [features.MOST_TERMS],
+    "Terms of a prediction": [risk_model.MOST_TERMS],
     "Levels of `by`": [analysis.MOST_GROUPS],
     "Counts": [statistics.MOST_CELLS],
     "Means": [describe.MOST_MEANS],

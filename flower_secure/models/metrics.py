@@ -109,3 +109,13 @@ class RiskHistogram:
 
     def _variances(self) -> Floats:
         return np.append(self.without, self.events).clip(0) + self.deviation**2
+
+
+def group_starts(least: float, sizes: Floats) -> Indices:
+    """Join neighbouring bins until each group has at least so many patients."""
+    totals, starts, least = np.append(0, sizes.cumsum()), [0], least - 1e-3  # Sums are rounded.
+    while True:
+        end = int(np.searchsorted(totals, totals[starts[-1]] + least))
+        if end >= len(sizes) or totals[-1] - totals[end] < least:
+            return np.array(starts)
+        starts.append(end)

@@ -50,15 +50,15 @@ def test_nor_does_a_coefficient(tmp_path, analysis, part, coefficient):
     assert np.isnan(opened(study, sites, ask)).all()
 
 
-def test_no_weights_make_a_site_decline_its_loss(tmp_path, monkeypatch):
+def test_no_weights_make_a_site_decline_its_likelihood(tmp_path, monkeypatch):
     # As if a site had nearly half of the patients that the scale allows for.
     monkeypatch.setattr("flower_secure.sums.bounded.layout.MOST_PATIENTS", 256)
     risk = {"kind": "prediction", "outcome": "died", "covariates": ["age"]}
     study, sites = load(tmp_path, cohort(), risk, site_column="site")
-    ask = last_ask(study, sites, "loss")
+    ask = last_ask(study, sites, "likelihood")
     ask.parameters[0] = 200
     own = [study.respondent(site).total(ask, study.shape(ask))[0] for site in sites]
-    assert max(own) > 2 * 4 * 256
+    assert -min(own) > 2 * 4 * 256
     assert opened(study, sites, ask)[0] == pytest.approx(sum(own))
 
 

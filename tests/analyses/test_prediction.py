@@ -10,11 +10,13 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from flower_secure.analyses.prediction.performance import Histogram, figures_of_rows
-from flower_secure.analyses.prediction.presenting import weights_in
+from flower_secure.analyses.analysis import HELD_OUT
+from flower_secure.analyses.prediction.report import figures_of_rows, weights_in
 from flower_secure.analyses.study.forecast import forecast
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.models.metrics import RiskHistogram
 from flower_secure.sums.bounded.inquiry import Ask, Sum
+from flower_secure.tables.lots import draw_lots
 from flower_secure.training.scoring import score_file
 from tests.studies import load, pooled, rehearse
 
@@ -37,10 +39,10 @@ def patients(count, seed=0, strength=1.0, base=-1.0, bend=0.0):
 
 def rows_of(study, sites):
     """Return the terms, labels and weights of all rows, and which are held out."""
-    rows = [study.analyses["a0"].examples(site) for site in sites]
-    names = ("matrix", "labels", "weights", "lots")
-    *parts, lots = (np.concatenate([getattr(site, name) for site in rows]) for name in names)
-    return *parts, lots < 0.25
+    rows = [study.analyses["a0"].training.examples(site) for site in sites]
+    names = ("matrix", "outcome", "weights")
+    parts = (np.concatenate([getattr(site, name) for site in rows]) for name in names)
+    return *parts, np.concatenate([draw_lots(site, HELD_OUT) for site in sites]) < 0.25
 
 
 def true_auc(study, sites, found):
@@ -134,7 +136,7 @@ def test_no_patient_is_clipped_by_the_engine_whatever_their_rows(tmp_path):
 @pytest.mark.parametrize(
     ("step", "part", "parameters"),
     [
-        (0, "hessian", []),
+        (0, "information", []),
         (0, "counts", [1]),
         (1, "gram", []),
         (1, "gradient", [0] * 7),
@@ -142,15 +144,40 @@ def test_no_patient_is_clipped_by_the_engine_whatever_their_rows(tmp_path):
         (1, "gradient", [1e6] * 7 + [1] * 7),
         (7, "gradient", [0] * 7 + [1] * 7),
         (3, "intercept", [0] * 7),
-        (3, "validation", [0] * 7 + [0.5]),
-        (8, "sizes", [0] * 7 + [0.5]),
-        (8, "validation", [0] * 7 + [0.6, 0.5]),
-        (8, "validation", [0] * 7 + [*np.linspace(0.1, 0.9, 60)]),
+        (3, "validation", [0] * 7 + [1, 0.5]),
+        (8, "validation", [0] * 7 + [1, 1]),
+        (8, "validation", [0] * 7 + [1.5, 0.5]),
+        (8, "sizes", [0] * 7 + [1, 0.5]),
+        (8, "validation", [0] * 7 + [2, 0.6, 0.5]),
+        (8, "validation", [0] * 7 + [60, *np.linspace(0.1, 0.9, 60)]),
     ],
 )
 def test_a_site_refuses_an_ask_outside_the_plan(private, step, part, parameters):
     study, _ = private
     assert study.shape(Ask(1, "gradient", np.array([0.0] * 7 + [1] * 7), "a0")).length == 7
+    assert study.shape(Ask(8, "validation", np.array([0] * 7 + [1, 0.5]), "a0")).length == 7
+    with pytest.raises(Refusal, match="no step of the approved plan"):
+        study.shape(Ask(step, part, np.array(parameters, float), "a0"))
+
+
+@pytest.mark.parametrize(
+    ("held_out", "step", "part", "parameters"),
+    [
+        (0.25, 1, "score", [0, 0, 0, 0, 0, 0, 2, 0, 1, 2, 3]),
+        (0.25, 1, "score", [0, 0, 0, 0, 0, 0, 0.5, 0, 1, 2, 3]),
+        (0.25, 1, "score", [201, 0, 0, 0, 0, 0, 1, 0, 1, 2, 3]),
+        (0.25, 0, "score", [0, 0, 0, 0, 0, 0, 1, 0, 1, 2, 3]),
+        (0.25, 21, "score", [0, 0, 0, 0, 0, 0, 1, 0, 1, 2, 3]),
+        (0.25, 1, "levels", []),
+        (0.25, 0, "sizes", [0, 0, 0, 0, 0, 1, 0.5]),
+        (0, 3, "validation", [0, 0, 0, 0, 0, 1, 0.5]),
+        (0, 0, "held-out counts", []),
+    ],
+)
+def test_nor_does_it_answer_one_in_an_exact_study(tmp_path, held_out, step, part, parameters):
+    keys = {"covariates": ["age", "ward"], "held-out": held_out}
+    study, _ = load(tmp_path, patients(120), RISK | keys)
+    assert study.shape(Ask(1, "score", np.array([0.0] * 6 + [1, 0, 1, 2, 3]), "a0")).length == 5
     with pytest.raises(Refusal, match="no step of the approved plan"):
         study.shape(Ask(step, part, np.array(parameters, float), "a0"))
 
@@ -160,7 +187,7 @@ def test_the_errors_of_auc_and_slope_include_the_noise():
     figures = []
     for _ in range(300):
         counts = rng.poisson([200 * (1 - risks), 200 * risks]) + rng.normal(0, 8, (2, 8))
-        histogram = Histogram(*counts, risks, 8.0)
+        histogram = RiskHistogram(*counts, risks, 8.0)
         figures.append([histogram.auc(), histogram.slope()])
     estimates, errors = np.transpose(figures, (2, 0, 1))
     assert errors.mean(axis=0) == pytest.approx(estimates.std(axis=0), rel=0.15)
@@ -173,8 +200,8 @@ def test_an_exact_study_asks_for_and_prints_nothing_of_few_patients(tmp_path):
     study, sites = load(tmp_path, frame, RISK | {"covariates": ["age", "ward"]}, hospitals=2)
     totals = {ask.part: total for ask, total in exchanges(study, sites[0])}
     # The rare level's term is the same for everyone, so it singles out nobody.
-    assert 0 < totals["states"][5] < 10
-    assert not Sum(totals["hessian"], 0, 1).matrix()[-1].any()
+    assert 0 < totals["levels"][5] < 10
+    assert not Sum(totals["information"], 0, 1).matrix()[-1].any()
     assert totals["validation"][:-1].reshape(3, -1)[:2].sum(axis=0).min() >= 10
     found = pooled(study, sites)["a0"]
     held = found.data["validation"]
@@ -188,10 +215,10 @@ def test_an_exact_study_asks_for_and_prints_nothing_of_few_patients(tmp_path):
 @pytest.mark.parametrize(
     ("count", "base", "keys", "epsilon", "cause"),
     [
-        (300, -30, {}, "exact", "no training patients have the outcome"),
-        (300, -4.5, {}, "exact", "fewer than 10 training patients have the outcome"),
+        (300, -30, {}, "exact", "no patient in the model has the outcome in training"),
+        (300, -4.5, {}, "exact", "fewer than 10 patients (min-cell) have the outcome"),
         (300, -30, {}, 1.0, "too few patients have the outcome to tell from the noise"),
-        (50, 0, {"curves": True}, "exact", "more than one for every 3 training patients"),
+        (50, 0, {"curves": True}, "exact", "each needs 3 patients"),
     ],
 )
 def test_where_there_is_no_model_there_is_one_line(tmp_path, count, base, keys, epsilon, cause):
@@ -205,7 +232,7 @@ def test_where_there_is_no_model_there_is_one_line(tmp_path, count, base, keys, 
 def test_the_outcome_is_no_covariate(tmp_path):
     frame = patients(300).assign(relapsed=[0, 1] * 150)
     study, _ = load(tmp_path, frame, RISK, RISK | {"outcome": "relapsed"})
-    assert [c.name for c in study.analyses["a0"].features.columns] == ["age", "dose", "ward"]
+    assert [c.name for c in study.analyses["a0"].training.columns] == ["age", "dose", "ward"]
     with pytest.raises(SettingError, match="other columns than the outcome"):
         load(tmp_path, frame, RISK | {"covariates": ["age", "died"]})
 
@@ -242,7 +269,7 @@ def test_curves_find_a_bend_and_the_saved_model_gives_the_same_risks(tmp_path, e
     (tmp_path / "model").write_bytes(curved.files[".safetensors"])
     frame[["dose", "ward", "age"]].to_csv(tmp_path / "new.csv", index=False)
     scores = pd.read_csv(io.StringIO(score_file(tmp_path / "model", tmp_path / "new.csv")[0]))
-    risks = expit(study.analyses["a0"].examples(sites[0]).matrix @ weights_in(curved))
+    risks = expit(study.analyses["a0"].training.examples(sites[0]).matrix @ weights_in(curved))
     assert scores["risk"][::3].to_numpy() == pytest.approx(risks, abs=1e-6)
 
 

@@ -1,51 +1,60 @@
 """A risk model and its validation, as figures, tables, charts and a paper's sentences."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit
 
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.prediction.examples import UNKNOWN, Fit
+from flower_secure.analyses.disclosure import is_small
+from flower_secure.analyses.prediction.fitting import UNKNOWN, Fit, fewest_patients
 from flower_secure.analyses.prediction.model import RiskModel
-from flower_secure.analyses.prediction.performance import (
-    Histogram,
-    Z,
-    group_starts,
-    printable_starts,
-)
-from flower_secure.analyses.prediction.validation import Validated
+from flower_secure.models.design import Floats, Indices
+from flower_secure.models.metrics import RiskHistogram, Z, group_starts
 from flower_secure.report.findings import Curves, Findings, Line, Listing, show_count
-from flower_secure.sums.bounded.rows import Floats
 
-_GROUPS, _SUSPICIOUS_AUC = 10, 0.99
+_GROUPS, _CHANCE, _SUSPICIOUS_AUC = 10, 0.55, 0.99
 _NOT_VALIDATED = dict.fromkeys(("auc", "auc_low", "auc_high", "calibration_slope", "validation"))
+SITE_FIGURES = {
+    "study_auc": "The study's model, at this site",
+    "alone_auc": "Trained here alone, at all sites",
+    "left_out_auc": "Trained at all others, at this site",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Validated:
+    """The held-out patients: a histogram unless they are too few, and those with no outcome."""
+
+    histogram: RiskHistogram | None = None
+    unknown: float = 0.0
+    deviation: float = 0.0
 
 
 def present(
     model: RiskModel,
     outcome: Condition,
     fit: Fit,
-    validated: Validated | None,
+    validated: Validated,
     held_out: float,
     min_cell: int,
 ) -> Findings:
     """Put together all that is reported."""
-    histogram = validated.histogram if validated else None
-    weights = zip(model.features.terms, model.weights.tolist(), strict=True)
-    terms = [
-        {"term": term.name, "centre": term.centre, "spread": term.spread, "weight": weight}
-        for term, weight in weights
-    ]
+    histogram, design = validated.histogram, model.design
+    columns = design.names, design.centres.tolist(), design.spreads.tolist(), model.weights.tolist()
+    keys = ("term", "centre", "spread", "weight")
+    terms = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
     data: dict[str, Any] = {
         "n": round(fit.counts[:2].sum()),
         "events": round(fit.counts[1]),
-        "covariates": [column.name for column in model.features.columns],
+        "covariates": [column.name for column in model.schema.feature_columns],
         **(_performance(histogram, min_cell) if histogram else _NOT_VALIDATED),
         "weights": terms,
     }
-    unknown = round(fit.counts[UNKNOWN] + (validated.unknown if validated else 0), 4)
-    noise = float(np.hypot(fit.deviation, validated.deviation if validated else 0))
+    unknown = round(fit.counts[UNKNOWN] + validated.unknown, 4)
+    noise = float(np.hypot(fit.deviation, validated.deviation))
     missing = show_count(unknown, min_cell, noise)
     return Findings(
         data,
@@ -63,14 +72,12 @@ def weights_in(findings: Findings) -> Floats:
     return np.array([term["weight"] for term in findings.data["weights"]])
 
 
-def _performance(histogram: Histogram, min_cell: int) -> dict[str, Any]:
-    auc, error = histogram.auc()
-    auc, patients = min(max(auc, 0.0), 1.0), histogram.sizes.sum()
-    low, high = _auc_interval(histogram, auc, error)
+def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any]:
+    (auc, low, high), patients = histogram.auc_interval(), histogram.sizes.sum()
     slope, slope_error = histogram.slope() or (None, 0.0)
     groups = histogram
     if not histogram.deviation:
-        groups = groups.merged(printable_starts(min_cell, groups))
+        groups = groups.merged(_printable_starts(groups, min_cell))
     # Noise can make a count negative, and the curve must not turn back.
     false, true = (
         np.maximum.accumulate(np.append(0, side[::-1].cumsum()) / side.sum()).clip(0, 1).tolist()
@@ -96,21 +103,17 @@ def _performance(histogram: Histogram, min_cell: int) -> dict[str, Any]:
     }
 
 
-def _auc_interval(histogram: Histogram, auc: float, error: float) -> tuple[float, float]:
-    """Near 0 and 1 the plain interval is too short on the inner side, so that side is widened."""
-    without, events = histogram.without.sum(), histogram.events.sum()
-    edge = 0.5 / min(without, events)
-    inner = min(max(auc, edge + error), 1 - edge - error) if edge + error < 0.5 else 0.5
-    half = Z * max(error, edge) / (inner * (1 - inner))
-    low = min(auc - Z * error, expit(logit(inner) - half))
-    high = max(auc + Z * error, expit(logit(inner) + half))
-    # Pairs in one bin count as ties, of which the model may rank more than half rightly.
-    tied = histogram.without.clip(0) @ histogram.events.clip(0) / (without * events)
-    lost = tied * (auc - 0.5) / 3
-    return float(max(low + min(lost, 0), 0)), float(min(high + max(lost, 0), 1))
+def _printable_starts(histogram: RiskHistogram, least: int) -> Indices:
+    """Join neighbouring bins until no count of an outcome is small."""
+    cells, starts = np.column_stack([histogram.without, histogram.events]), [0]
+    for end in range(1, len(cells)):
+        sides = np.append(cells[starts[-1] : end].sum(axis=0), cells[end:].sum(axis=0))
+        if not any(is_small(fewest_patients(count), least) for count in sides):
+            starts.append(end)
+    return np.array(starts)
 
 
-def _calibration(groups: Histogram) -> list[dict[str, float]]:
+def _calibration(groups: RiskHistogram) -> list[dict[str, float]]:
     """Give Wilson's interval for each group, widened by the noise. One lost in it is left out."""
     shown = []
     for size, events, risk in zip(groups.sizes, groups.events, groups.risks, strict=True):
@@ -128,7 +131,7 @@ def _calibration(groups: Histogram) -> list[dict[str, float]]:
 
 
 def _listings(
-    data: dict[str, Any], fit: Fit, histogram: Histogram | None, least: int
+    data: dict[str, Any], fit: Fit, histogram: RiskHistogram | None, least: int
 ) -> list[Listing]:
     rows = [
         ("Training patients", show_count(data["n"], least, fit.deviation * 2**0.5), ""),
@@ -184,10 +187,10 @@ def _charts(held: dict[str, Any]) -> list[Curves]:
 
 
 def _methods(model: RiskModel, outcome: Condition, fit: Fit, held_out: float) -> str:
-    names = ", ".join(column.name for column in model.features.columns)
+    names = ", ".join(column.name for column in model.schema.feature_columns)
     sentences = [
         f"The risk that {outcome} was modelled by logistic regression on {names}.",
-        "Each number had a piecewise linear curve." * model.features.curves,
+        "Each number had a piecewise linear curve." * model.curves,
         "Numbers were limited to the schema's range and to four spreads from its centre, and "
         "missing values were set to that centre. A patient's rows together had a weight of one.",
         "The model was fitted from eight differentially private sums over all sites, with a normal "
@@ -220,9 +223,84 @@ def _warnings(data: dict[str, Any], fit: Fit, held_out: float, min_cell: int) ->
         )
     elif data["auc"] > _SUSPICIOUS_AUC:
         warnings.append("The AUC is nearly 1: check that no covariate gives the outcome away.")
-    if fit.folded:
+    if fit.merged:
         warnings.append(
             f"Levels and missing values that fewer than {min_cell} training patients have were "
-            f"counted in training as their column's commonest ({fit.folded} in all)."
+            f"counted in training as their column's commonest ({fit.merged} in all)."
         )
     return warnings
+
+
+def figures_of_rows(logits: Floats, labels: Floats, weights: Floats) -> dict[str, Any]:
+    """Describe a model on rows at hand. A figure that they cannot give is None."""
+    patients = float(weights.sum())
+    figures: dict[str, Any] = {"n": round(patients), "events": round(float(weights @ labels))}
+    figures |= dict.fromkeys(("auc", "calibration_slope", "mean_risk", "observed"))
+    if not patients:
+        return figures | {"calibration": []}
+    histogram = RiskHistogram.of_rows(logits, labels, weights)
+    if histogram.events.any() and histogram.without.any():
+        slope = histogram.slope()
+        figures |= {"auc": histogram.auc()[0], "calibration_slope": slope and slope[0]}
+    groups = histogram.merged(group_starts(patients // _GROUPS or 1, histogram.sizes))
+    return figures | {
+        "mean_risk": float(weights @ expit(logits)) / patients,
+        "observed": float(weights @ labels) / patients,
+        "calibration": [
+            {"n": round(size), "predicted": float(risk), "observed": float(events / size)}
+            for size, risk, events in zip(groups.sizes, groups.risks, groups.events, strict=True)
+        ],
+    }
+
+
+def forecast(exact: Findings, noised: Sequence[Findings], held_out: float) -> list[str]:
+    """Say what the noise does to the model and to its validation."""
+    pooled, aucs = exact.data["true_auc"], [trial.data["true_auc"] for trial in noised]
+    if pooled is None:
+        return ["the held-out patients all have one outcome, so there will be no AUC."]
+    trials = (
+        f"{min(aucs):.3f} to {max(aucs):.3f} in {len(aucs)} trials" if aucs[1:] else "one trial"
+    )
+    rows = "" if held_out else " Both are on the training patients, which flatters them."
+    lines = [f"expect an AUC of {np.mean(aucs):.3f} ({trials}), against {pooled:.3f} pooled.{rows}"]
+    intervals = np.array([(t.data["auc_low"] or 0, t.data["auc_high"] or 1) for t in noised])
+    if held_out:
+        width = np.median(np.diff(intervals))
+        lines.append(f"the 95% interval of the reported AUC will be about {width:.2f} wide.")
+    fix = "Add patients, raise ε or this analysis's share, or run an exact study."
+    if pooled < _CHANCE:
+        lines.append("warning: even without noise, the model is little or no better than chance.")
+    elif np.mean(aucs) < _CHANCE:
+        lines.append(f"warning: the model will be little or no better than chance. {fix}")
+    elif held_out and (unshown := int((intervals[:, 0] <= 0.5).sum())):
+        lines.append(
+            f"warning: in {unshown} of {len(noised)} trials, the validation would have called "
+            f"the model no better than chance. {fix}"
+        )
+    return lines
+
+
+def comparison(
+    data: dict[str, float | None], each: list[dict[str, Any]], sites: int, held_out: float
+) -> Findings:
+    """Present a rehearsal's AUCs: the pooled fit's, and those of `each` of the largest sites."""
+
+    def show(auc: float | None) -> str:
+        return "none" if auc is None else f"{auc:.3f}"
+
+    tested = "the held-out patients" if held_out else "the training patients, which flatters them"
+    names = ("The study's model", "Pooled logistic regression, without noise")
+    models = list(zip(names, map(show, data.values()), strict=True))
+    rows = [(s["site"], f"{s['n']:,}", *(show(s[key]) for key in SITE_FIGURES)) for s in each]
+    note = (
+        f"The first two AUCs are on {tested}. The last is on all the site's patients. The last two "
+        "models have no noise. There is none where all patients have one outcome, or a fit failed."
+    )
+    if len(each) < sites:
+        note += f" Only the {len(each)} largest of {sites:,} sites are shown."
+    header = ("Site", "Patients", *SITE_FIGURES.values())
+    listings = [
+        Listing("pooled", "AUC beside the pooled fit", ("Model", "AUC"), models, f"On {tested}."),
+        Listing("sites", "AUC of each site alone, and left out", header, rows, note),
+    ]
+    return Findings({**data, "sites": each}, listings)
