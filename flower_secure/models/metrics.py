@@ -108,7 +108,7 @@ class RiskHistogram:
         return float(fit.coefficients[1]), float(pulls**2 @ self._variances()) ** 0.5
 
     def _variances(self) -> Floats:
-        return np.append(self.without, self.events).clip(0) + self.deviation**2
+        return np.asarray(np.append(self.without, self.events).clip(0) + self.deviation**2)
 
 
 def group_starts(least: float, sizes: Floats) -> Indices:

@@ -268,7 +268,7 @@ def _refit(
         likelihood, score = 0.0, np.zeros(len(point))
         for rows in sites:
             likelihoods, residuals, _ = Logistic().derivatives(rows.outcome, rows.matrix @ point)
-            likelihood += rows.weights @ likelihoods
+            likelihood += float(rows.weights @ likelihoods)
             score += (rows.weights * residuals) @ rows.matrix
         return Derivatives(likelihood, score, information)
 
