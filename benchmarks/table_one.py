@@ -15,7 +15,7 @@ import tomli_w
 
 from benchmarks.figures import ROOT, Sheet
 from flower_secure.analyses import rehearse_study
-from flower_secure.analyses.describe.forecast import compare_figures
+from flower_secure.analyses.describe.analysis import compare_figures
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.study.rehearsal import load_rehearsal
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from flower_secure.analyses import analysis, rehearse_study, statistics
+from flower_secure.analyses import analysis, rehearse_study
 from flower_secure.analyses.describe import analysis as describe
 from flower_secure.analyses.prediction import model as risk_model
 from flower_secure.analyses.study import plan, study
@@ -48,7 +48,7 @@ LIMITS = {
     "Terms of exact": [exact.MOST_POOLED_TERMS],
     "Terms of a prediction": [risk_model.MOST_TERMS],
     "Levels of `by`": [analysis.MOST_GROUPS],
-    "Counts": [statistics.MOST_CELLS],
+    "Counts": [describe.MOST_CELLS],
     "Means": [describe.MOST_MEANS],
     "Values and parts": [study.MOST_VALUES, MOST_ASKS],
     "Pixels": [collection.MOST_PIXELS],

@@ -7,22 +7,19 @@ from flower_secure.analyses.cohort import Cohort
 from flower_secure.analyses.describe.analysis import Describe
 from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.regression.analysis import Regression
-from flower_secure.analyses.statistics import Statistics
 from flower_secure.analyses.survival.analysis import Survival
 
 COHORT = "(cohort)"
 
-KINDS: dict[str, type[Any]] = {
+KINDS: dict[str, type[Analysis[Any]]] = {
     COHORT: Cohort,
     "prediction": Prediction,
     "regression": Regression,
     "describe": Describe,
-    "statistics": Statistics,
     "survival": Survival,
 }
 
 
 def study_kinds() -> dict[str, type[Analysis[Any]]]:
     """List the kinds that a study's plan may name."""
-    kinds = {name: kind for name, kind in KINDS.items() if issubclass(kind, Analysis)}
-    return {name: kind for name, kind in kinds.items() if name != COHORT}
+    return {name: kind for name, kind in KINDS.items() if name != COHORT}

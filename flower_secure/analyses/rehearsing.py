@@ -1,4 +1,4 @@
-"""A programme on tables at hand, each a virtual site, through the real secure sum."""
+"""A study on tables at hand, each a virtual site, through the real secure sum."""
 
 import hashlib
 import secrets
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from flower_secure.analyses.programme import Programme
 from flower_secure.errors import SettingError
 from flower_secure.protocol.registry import PROTOCOLS
 from flower_secure.protocol.sizing import Risks
+from flower_secure.sums.bounded.inquiry import Inquiry
 from flower_secure.sums.coordinator import Coordinator
 from flower_secure.sums.in_process import InProcess
 from flower_secure.sums.rules import SiteRules
@@ -21,7 +21,7 @@ _USUAL_CAP = 1.0
 
 
 def virtual_federation(
-    programme: Programme,
+    study: Inquiry,
     sites: int,
     aggregation: str = "secret-share",
     ledgers: Path | None = None,
@@ -36,28 +36,28 @@ def virtual_federation(
     federation = InProcess(Coordinator(protocol), secrets.randbits(63))
     if ledgers is not None:
         for site in range(sites):
-            federation.rules[site + 1] = virtual_rules(programme, ledgers, site, cap)
+            federation.rules[site + 1] = virtual_rules(study, ledgers, site, cap)
     return federation
 
 
-def virtual_rules(programme: Programme, ledgers: Path, site: int, cap: float | None) -> SiteRules:
-    """Return the rules of a virtual site, counted from 0, that has agreed to this programme."""
+def virtual_rules(study: Inquiry, ledgers: Path, site: int, cap: float | None) -> SiteRules:
+    """Return the rules of a virtual site, counted from 0, that has agreed to this study."""
     # The accountant loads SciPy's statistics, which a rehearsal without ledgers may not need.
     from flower_secure.privacy.ledger import kept_ledger
 
-    protection = programme.protection
+    protection = study.protection
     return SiteRules(
         ledger=kept_ledger(ledgers, site, cap, protection.epsilon or _USUAL_CAP, protection.delta),
         evaluate="refuse",
         noise=[protection.noise],
         one_row_per_patient=True,
-        exact=[programme.name] * (protection.epsilon is None),
+        exact=[study.name] * (protection.epsilon is None),
     )
 
 
-def execution_of(programme: Programme, sites: Sequence[Table]) -> int:
+def execution_of(study: Inquiry, sites: Sequence[Table]) -> int:
     """Name an execution by its rows, so that running it again resumes it and draws no new noise."""
-    hasher = hashlib.sha256(programme.digest)
+    hasher = hashlib.sha256(study.digest)
     for table in sites:
         rows = pd.util.hash_pandas_object(table.values(), index=False).to_numpy()
         hasher.update(len(table).to_bytes(8) + rows.tobytes() + table.patients.tobytes())

@@ -1,32 +1,30 @@
-"""Counts, means, variances, histograms and incidence, in one sum."""
+"""Joint statistics: a question as a study of one Table 1, and that table as a list of figures."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-
-from flower_secure.analyses.analysis import Coordination
-from flower_secure.analyses.base import Analysis
-from flower_secure.analyses.figures import Figure, moments, shown_cells
-from flower_secure.analyses.query import require_ask
+from flower_secure.analyses.describe.analysis import Describe
+from flower_secure.analyses.describe.table import MISSING, Cells
+from flower_secure.analyses.study.plan import EXACT, FORMAT, StudyPlan
+from flower_secure.analyses.study.study import Study, as_findings
 from flower_secure.errors import SettingError
-from flower_secure.setting_checks import (
-    require_count,
-    require_delta,
-    require_positive,
-    require_within,
-)
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
-from flower_secure.sums.bounded.rows import Bins, Floats, Rows
+from flower_secure.setting_checks import require_count, require_delta, require_positive
+from flower_secure.sums.bounded.inquiry import Protection
+from flower_secure.sums.bounded.layout import MOST_PATIENTS
 from flower_secure.tables.schema import Column, Schema
-from flower_secure.tables.table import Table
 
 STATISTICS = "statistics"
-MISSING = "(missing)"
 EVERYONE = "all"
-MOST_CELLS = 1 << 16
+
+
+class Figure(NamedTuple):
+    """One statistic. The value is None where it is suppressed."""
+
+    group: str
+    column: str
+    statistic: str
+    value: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,90 +63,75 @@ class Question:
             require_positive("epsilon", self.epsilon)
 
 
-class Statistics(Analysis[Question, list[Figure]]):
-    """One sum, with a row for each group, cut into a block for each column.
+def of_question(question: Question, schema: Schema) -> Study:
+    """Return the study that answers a question, with local noise."""
+    if question.exact != (question.epsilon is None):
+        allowed = "a number, or else left out with --exact (in Python, exact=True) for no noise"
+        raise SettingError("epsilon", question.epsilon, allowed)
+    by = None if question.by is None else _feature(schema, "by", question.by).name
+    named = [_feature(schema, "column", name) for name in question.columns]
+    columns = [*([schema.label_column] if schema.label else []), *(named or schema.feature_columns)]
+    table = {"name": STATISTICS, "kind": "describe", "by": by, "columns": [c.name for c in columns]}
+    keys = {"format": FORMAT, "title": STATISTICS, "epsilon": EXACT, "analysis": [table]}
+    plan = StudyPlan.model_validate(keys | {"min-cell": min(int(question.min_cell), MOST_PATIENTS)})
+    protection = Protection(epsilon=question.epsilon, delta=question.delta)
+    return Study(plan, schema, protection, STATISTICS, bins=int(question.bins))
 
-    The first block counts the label's classes, or everyone if there is no label. A column's block
-    is its histogram, with the missing last. A number's also has the sum and the sum of squares of
-    its values, scaled into [-1, 1] by its public range.
-    """
 
-    options_type = Question
+def figures_of(study: Study, results: Mapping[str, Any]) -> list[Figure]:
+    """List each group's patients, incidence, means, variances and counts, from `Study.run`."""
+    data, cells = (
+        as_findings(results)[STATISTICS].data,
+        cast(Describe, study.analyses[STATISTICS]).cells,
+    )
+    groups = {EVERYONE: data}
+    if cells.by is not None:
+        groups = {name: data.get("groups", {}).get(name, {}) for name in cells.groups}
+    return [
+        Figure(name, *figure)
+        for name, group in groups.items()
+        for figure in _figures(group, cells, study.given_schema, study.plan.min_cell)
+    ]
 
-    def __init__(self, question: Question, schema: Schema, protection: Protection) -> None:
-        super().__init__(question, schema, protection)
-        self._by = None if question.by is None else _feature(schema, "by", question.by)
-        if self._by is not None and self._by.type != "category":
-            raise SettingError("by", question.by, "a category column")
-        named = [_feature(schema, "column", name) for name in question.columns]
-        self.columns = [c for c in dict.fromkeys(named or schema.feature_columns) if c != self._by]
-        self.groups = (EVERYONE,) if self._by is None else (*self._by.levels, MISSING)
-        self.classes = schema.classes if schema.label else (EVERYONE,)
-        self._widths = [len(self.classes), *map(self._width, self.columns)]
-        cells = len(self.groups) * sum(self._widths)
-        require_within("cells", cells, MOST_CELLS, "ask for fewer columns, bins or groups")
 
-    def coordinate(self) -> Coordination[list[Figure]]:
-        """List each group's patients, incidence, means, variances and histograms."""
-        (total,) = yield [Ask()]
-        rows = zip(self.groups, total.values.reshape(len(self.groups), -1), strict=True)
-        return [figure for group, row in rows for figure in self._figures(group, row)]
+def _figures(
+    group: Mapping[str, Any], cells: Cells, schema: Schema, least: int
+) -> Iterator[tuple[str, str, float | None]]:
+    def shown(count: float | None) -> float | None:
+        return None if count is None or count < least else count
 
-    def shape(self, ask: Ask) -> Shape:
-        """A patient adds one count to each block, and two moments to a number's."""
-        require_ask((ask.step, ask.part, len(ask.parameters)) == (0, "", 0))
-        bound = math.sqrt(len(self._widths) + 2 * sum(c.type == "number" for c in self.columns))
-        return Shape(len(self.groups) * sum(self._widths), bound)
+    yield "", "patients", (patients := shown(group.get("n")))
+    for column in cells.columns:
+        found = group.get("columns", {}).get(column.name, {})
+        entries = found.get("levels", {}) | {MISSING: found.get("missing", {})}
+        counts = {n: entries.get(n, {}).get("n") for n in (*cells.levels(column), MISSING)}
+        if schema.label and column == schema.label_column:
+            for name, count in _classes(schema, counts, patients or 0):
+                rate = count / patients if patients and count and shown(count) else None
+                yield schema.label, f"incidence of {name}", rate
+            continue
+        if column.type == "number":
+            yield column.name, "mean", (mean := found.get("mean") if patients else None)
+            sd = None if mean is None else found["sd"]
+            yield column.name, "variance", None if sd is None else sd**2
+        yield from ((column.name, f"count: {name}", shown(n)) for name, n in counts.items())
 
-    def contribute(self, ask: Ask, table: Table) -> Rows:
-        """Count each patient's first row."""
-        start = np.zeros(len(table), np.intp)
-        if self._by is not None:
-            start += table.codes(self._by.name) % len(self.groups) * sum(self._widths)
-        ones = np.ones(len(table))
-        parts = [(start + table.labels() if self.schema.label else start, ones)]
-        for column, offset in zip(self.columns, np.cumsum(self._widths), strict=False):
-            block = start + offset
-            if column.type == "category":
-                parts.append((block + table.codes(column.name) % self._width(column), ones))
-                continue
-            (low, high), bins = column.bounds, self.options.bins
-            share = (table.numbers(column.name) - low) / (high - low)
-            cells = np.nan_to_num(np.minimum(share * bins, bins - 1), nan=bins).astype(np.intp)
-            scaled = np.nan_to_num(2 * share - 1)
-            parts += [(block + cells, ones), (block + bins + 1, scaled)]
-            parts.append((block + bins + 2, scaled**2))
-        places, amounts = (np.stack(each, axis=1) for each in zip(*parts, strict=True))
-        return Bins(places, amounts * table.is_first_row()[:, None])
 
-    def _figures(self, group: str, row: Floats) -> Iterator[Figure]:
-        least, label = self.options.min_cell, self.schema.label
-        classes, *blocks = np.split(row, np.cumsum(self._widths)[:-1])
-        patients = classes.sum()
-        yield Figure(group, "", "patients", round(patients) if patients >= least else None)
-        if label:
-            rates = zip(self.classes, classes, shown_cells(classes, least), strict=True)
-            for name, count, shown in list(rates)[len(classes) == 2 :]:
-                rate = count / max(patients, count) if shown else None
-                yield Figure(group, label, f"incidence of {name}", rate)
-        for column, block in zip(self.columns, blocks, strict=True):
-            names = self._cell_names(column)
-            counts = block[: len(names)]
-            if column.type == "number":
-                for moment in moments(column, counts[:-1].sum(), block[-2:], least):
-                    yield Figure(group, column.name, *moment)
-            for name, count, shown in zip(names, counts, shown_cells(counts, least), strict=True):
-                yield Figure(group, column.name, f"count: {name}", round(count) if shown else None)
-
-    def _cell_names(self, column: Column) -> list[str]:
-        """Name the cells of a column's histogram."""
-        if column.type == "category":
-            return [*column.levels, MISSING]
-        edges = np.linspace(*column.bounds, self.options.bins + 1)
-        return [*(f"{low:g} to {high:g}" for low, high in pairwise(edges)), MISSING]
-
-    def _width(self, column: Column) -> int:
-        return len(column.levels) + 1 if column.type == "category" else self.options.bins + 3
+def _classes(
+    schema: Schema, counts: Mapping[str, Any], patients: float
+) -> list[tuple[str, float | None]]:
+    """Count the label's classes: of two, only the positive one."""
+    label, classes = schema.label_column, schema.classes
+    if not schema.positive:
+        return [(name, counts[name]) for name in classes[len(classes) == 2 :]]
+    keys = set(map(label.key, schema.positive))
+    positive, negative = (
+        [counts[level] for level in label.levels if (label.key(level) in keys) == side]
+        for side in (True, False)
+    )
+    if None not in positive:
+        return [(classes[1], sum(positive))]
+    return [(classes[1], None if None in negative else max(0, patients - sum(negative)))]
 
 
 def _feature(schema: Schema, setting: str, name: str) -> Column:

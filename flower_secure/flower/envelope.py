@@ -22,7 +22,7 @@ from flower_secure.flower.records import describe_array
 
 NAME = "flower-secure"
 LOSS = "flower-secure.loss"
-AGENDA, SCHEMA = "agenda", "schema"
+QUESTION, SCHEMA = "question", "schema"
 NO_HANDLER = "no-handler"
 LEGACY_ARRAYS = {"train": "fitins.parameters", "evaluate": "evaluateins.parameters"}
 LEGACY_CONFIG = {"train": "fitins.config", "evaluate": "evaluateins.config"}

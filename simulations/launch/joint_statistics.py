@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from flower_secure.analyses.figures import Figure
-from flower_secure.analyses.programme import of_question
 from flower_secure.analyses.rehearsing import virtual_federation
-from flower_secure.analyses.statistics import STATISTICS, Question
+from flower_secure.analyses.statistics import STATISTICS, Figure, Question, figures_of, of_question
 from flower_secure.errors import SettingError
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.sums.bounded.inquiry import Ask, Execution
@@ -26,17 +24,16 @@ def statistics_of(
     """Sum all the sites' answers. `ledgers` is a folder that `simulate --ledger` can share."""
     if ledgers is not None and question.epsilon is None:
         raise SettingError("epsilon", None, "given, since a ledger can be charged for nothing else")
-    programme = of_question(question, sites[0].schema)
-    federation = virtual_federation(programme, len(sites), ledgers=ledgers, cap=cap)
+    study = of_question(question, sites[0].schema)
+    federation = virtual_federation(study, len(sites), ledgers=ledgers, cap=cap)
     for ledger in (rules.ledger for rules in federation.rules.values() if rules.ledger):
         # Here, unlike in a sum, a refusal can give its detail, and comes before any spend.
-        spend = [GaussianEvent(programme.protection.multiplier)]
+        spend = [GaussianEvent(study.protection.multiplier)]
         ledger.charge(federation.run, [], unit="patient", mode="local", reserve=spend)
-    respondents = [programme.respondent(table) for table in sites]
+    respondents = [study.respondent(table) for table in sites]
     execution = Execution(number=federation.run)
-    results = programme.run(partial(federation.add_up, respondents, programme, execution))
-    figures: list[Figure] = results[STATISTICS]
-    return figures
+    results = study.run(partial(federation.add_up, respondents, study, execution))
+    return figures_of(study, results)
 
 
 def as_frame(figures: Sequence[Figure]) -> pd.DataFrame:
@@ -51,9 +48,9 @@ def describe(sites: Sequence[Table], question: Question) -> list[str]:
     lines = [f"{len(sites)} sites. Cells of under {question.min_cell} patients are suppressed."]
     if question.epsilon is None:
         return [*lines, "No noise: the figures are exact, and have no ε."]
-    programme = of_question(question, schema)
-    shape = programme.shape(Ask(analysis=STATISTICS))
-    deviation = programme.protection.site_deviation(shape, len(sites)) * math.sqrt(len(sites))
+    study = of_question(question, schema)
+    shape = study.shape(Ask(part="counts", analysis=STATISTICS))
+    deviation = study.protection.site_deviation(shape, len(sites)) * math.sqrt(len(sites))
     unit = "patient" if schema.patient_column else "row"
     lines.append(
         f"ε = {question.epsilon:g}, δ = {question.delta:g} per {unit}. "

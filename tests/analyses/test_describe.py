@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 from scipy.optimize import linprog
 
-from flower_secure.analyses.describe.differences import of_shares
-from flower_secure.analyses.describe.forecast import compare_figures
-from flower_secure.analyses.describe.suppression import hide_small, pool_small
-from flower_secure.analyses.study.forecast import forecast
+from flower_secure.analyses.describe.analysis import compare_figures
+from flower_secure.analyses.describe.table import difference_of_shares
+from flower_secure.analyses.disclosure import hide_small, pool_small
+from flower_secure.analyses.study.rehearsal import forecast
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.sums.bounded.inquiry import Ask, Sum
 from tests.studies import load, pooled, rehearse
@@ -86,7 +86,7 @@ def test_the_real_protocol_prints_the_pooled_table(tmp_path):
     result = prepare(tmp_path, frame, run=rehearse)
     data, (listing,) = result.analyses["a0"], result.findings["a0"].listings
     a, b = (frame[frame.arm == arm] for arm in "AB")
-    assert result.sums == 4
+    assert result.sums == 6
     assert list(data["groups"]) == ["A", "B"]
     for rows, group in [(frame, data), (a, data["groups"]["A"]), (b, data["groups"]["B"])]:
         for name, width in NUMBERS.items():
@@ -178,10 +178,10 @@ def test_no_sum_is_opened_of_a_group_with_few_values(tmp_path):
     def add_up(ask):
         values = sum(study.respondent(site).total(ask, study.shape(ask)) for site in sites)
         if (ask.step, ask.part) == (1, "histograms 0"):
-            sizes.extend(values.reshape(-1, 64).sum(axis=1))
+            sizes.extend(values.reshape(-1, 6, 64)[:, 0].sum(axis=1))
         return Sum(values, 0, len(sites))
 
-    groups = study.findings(lambda asks: list(map(add_up, asks)))["a0"].data["groups"]
+    groups = study.run(lambda asks: list(map(add_up, asks)))["a0"].data["groups"]
     assert len(sizes) == 3
     assert min(sizes) >= 10
     assert [groups[arm]["columns"]["crp"]["mean"] is None for arm in "ABC"] == [False, True, True]
@@ -238,14 +238,16 @@ def test_a_value_too_large_to_square_costs_only_its_mean(tmp_path):
 
 def test_differences_of_categories_follow_yang_and_dalton():
     binary = 0.2 / ((0.3 * 0.7 + 0.5 * 0.5) / 2) ** 0.5
-    assert of_shares(np.array([[30.0, 0, 70], [100, 0, 100]])).value == pytest.approx(binary)
+    assert difference_of_shares(np.array([[30.0, 0, 70], [100, 0, 100]])).value == pytest.approx(
+        binary
+    )
     counts = np.array([[30.0, 50, 20], [10, 10, 30]])
     one, other = (counts / counts.sum(axis=1, keepdims=True))[:, 1:]
     covariance = sum(np.diag(p) - np.outer(p, p) for p in (one, other)) / 2
     distance = ((one - other) @ np.linalg.solve(covariance, one - other)) ** 0.5
-    assert of_shares(counts).value == pytest.approx(distance)
-    assert not of_shares(np.array([[30.0, 0], [0, 20]])).is_known
-    assert of_shares(np.array([[30.0, 0], [20, 0]])).value == 0
+    assert difference_of_shares(counts).value == pytest.approx(distance)
+    assert not difference_of_shares(np.array([[30.0, 0], [0, 20]])).is_known
+    assert difference_of_shares(np.array([[30.0, 0], [20, 0]])).value == 0
 
 
 def test_each_group_is_compared_with_the_reference(tmp_path):
@@ -278,9 +280,9 @@ def test_too_few_patients_give_no_table(tmp_path, epsilon, cause):
 
 def test_a_site_keeps_the_quartiles_to_their_grid_and_depth(tmp_path):
     study, _ = prepare(tmp_path, patients(30), {"kind": "describe"})
-    ask = Ask(3, "histograms 0", np.array([0.0, *[2048] * 6]), "a0")
+    ask = Ask(3, "histograms 0", np.array([0.0, 2, 1, *[2048] * 6]), "a0")
     assert study.shape(ask).length == 6 * 64
-    for change in ({"step": 4}, {"parameters": np.array([0.0, *[2048.5] * 6])}):
+    for change in ({"step": 9}, {"parameters": np.array([0.0, 2, 1, *[2048.5] * 6])}):
         with pytest.raises(Refusal):
             study.shape(replace(ask, **change))
 

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flower_secure.analyses.programme import of_question
 from flower_secure.analyses.registry import COHORT, KINDS
-from flower_secure.analyses.statistics import STATISTICS, Question
+from flower_secure.analyses.statistics import STATISTICS, Question, of_question
 from flower_secure.errors import AnalysisError, Refusal
 from flower_secure.sums.bounded.inquiry import Ask, Sum
 from flower_secure.tables.table import read_columns
@@ -61,7 +60,7 @@ WILD = [
     {"days": 0.0, "visits": 2.5},
 ]
 OFTEN_SEEN, ORDINARY = 10, 11
-CASES = [(kind, at) for kind in KINDS for at in range(len(SAMPLES.get(kind, ())))]
+CASES = [(kind, at) for kind, samples in SAMPLES.items() for at in range(len(samples))]
 
 
 def visits(wild):
@@ -102,26 +101,26 @@ class Run:
         else:
             analysis = {"kind": kind, **options}
         study, _ = load(folder, self.frame.drop_duplicates("id"), analysis, hospitals=2, **keys)
-        self.programme, self.reading = study, study.reading
+        self.study, self.reading = study, study.reading
         if kind == STATISTICS:
             question = Question(**options, epsilon=(own := study.protection.epsilon), exact=not own)
-            self.programme, self.reading = of_question(question, study.schema), None
+            self.study, self.reading = of_question(question, study.schema), None
         self.table, self.asks = self.read(self.frame), []
-        self.site, self._noise = self.programme.respondent(self.table), np.random.default_rng(0)
+        self.site, self._noise = self.study.respondent(self.table), np.random.default_rng(0)
         name = kind if kind in (COHORT, STATISTICS) else "a0"
-        result = self.programme.run(lambda asks: [self._add_up(ask) for ask in asks])[name]
+        result = self.study.run(lambda asks: [self._add_up(ask) for ask in asks])[name]
         assert not isinstance(result, AnalysisError), result
         self.asks = [ask for ask in self.asks if ask.analysis == name]
         assert self.asks
 
     def read(self, frame):
         frame.to_csv(self.folder / "site.csv", index=False)
-        return read_columns(self.folder / "site.csv", self.programme.schema, self.reading)
+        return read_columns(self.folder / "site.csv", self.study.schema, self.reading)
 
     def _add_up(self, ask):
         self.asks.append(ask)
-        shape = self.programme.shape(ask)
-        deviation = self.programme.protection.site_deviation(shape, 2)
+        shape = self.study.shape(ask)
+        deviation = self.study.protection.site_deviation(shape, 2)
         noise = self._noise.normal(0, deviation, shape.length)
         return Sum(self.site.total(ask, shape) + noise, deviation, 2)
 
@@ -159,11 +158,11 @@ def test_removing_a_patient_changes_no_other_part(run_of, kind, at, has_ids):
     run, largest = run_of(kind, at, has_ids, EPSILON), 0
     rows = [*range(len(WILD) + 1), OFTEN_SEEN, ORDINARY, len(run.frame) - 1]
     without = {
-        gone: run.programme.respondent(run.read(run.frame[run.table.patients != gone]))
+        gone: run.study.respondent(run.read(run.frame[run.table.patients != gone]))
         for gone in run.table.patients[rows]
     }
     for ask in run.asks:
-        where, shape = f"step {ask.step} {ask.part}", run.programme.shape(ask)
+        where, shape = f"step {ask.step} {ask.part}", run.study.shape(ask)
         before, total = part_and_total(run.site, ask, shape)
         for gone, site in without.items():
             after, smaller = part_and_total(site, ask, shape)
@@ -178,7 +177,7 @@ def test_removing_a_patient_changes_no_other_part(run_of, kind, at, has_ids):
 @pytest.mark.parametrize(("kind", "at"), CASES)
 def test_no_patient_is_asked_for_more_than_the_budget(run_of, kind, at):
     run = run_of(kind, at, True, EPSILON)
-    shapes = [run.programme.analyses[ask.analysis].shape(ask) for ask in run.asks]
+    shapes = [run.study.analyses[ask.analysis].shape(ask) for ask in run.asks]
     assert len({(ask.step, ask.part) for ask in run.asks}) == len(run.asks)
     for lot in {shape.among[0] for shape in shapes}:
         shares = [shape.share for shape in shapes if shape.among[0] <= lot < shape.among[1]]
@@ -193,7 +192,7 @@ def test_an_ask_that_the_plan_does_not_make_is_refused(run_of, kind, at, epsilon
     for ask in run.asks:
         given, steps = (
             ask.parameters,
-            getattr(run.programme.analyses[ask.analysis], "most_steps", 1),
+            getattr(run.study.analyses[ask.analysis], "most_steps", 1),
         )
         changes = {
             "unknown part": {"part": ask.part + "?"},
@@ -210,7 +209,7 @@ def test_an_ask_that_the_plan_does_not_make_is_refused(run_of, kind, at, epsilon
                     changes[f"{huge} at {place}"] = {"parameters": changed}
         for fault, change in changes.items():
             try:
-                run.programme.shape(replace(ask, **change))
+                run.study.shape(replace(ask, **change))
             except Refusal:
                 continue
             accepted.append((ask.step, ask.part, fault))
@@ -222,9 +221,9 @@ def test_a_rows_place_in_the_table_changes_no_bit_of_its_part(run_of, kind):
     """Parameters that cancel would magnify a difference in rounding to the whole bound."""
     run = run_of(kind, 0, True, EPSILON)
     twins = pd.concat([run.frame.iloc[[ORDINARY]]] * 23).assign(id=range(23))
-    many, one = (run.programme.respondent(run.read(frame)) for frame in (twins, twins[:1]))
+    many, one = (run.study.respondent(run.read(frame)) for frame in (twins, twins[:1]))
     for ask in run.asks:
-        shape = run.programme.shape(ask)
+        shape = run.study.shape(ask)
         rows, alone = (part_and_total(site, ask, shape)[0].rows for site in (many, one))
         for place in range(len(twins)):
             found = rows.take(np.array([place])).total(shape.length)

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from flower_secure.analyses.analysis import HELD_OUT
 from flower_secure.analyses.prediction.report import figures_of_rows, weights_in
-from flower_secure.analyses.study.forecast import forecast
+from flower_secure.analyses.study.rehearsal import forecast
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.models.metrics import RiskHistogram
 from flower_secure.sums.bounded.inquiry import Ask, Sum

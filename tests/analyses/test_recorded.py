@@ -15,8 +15,7 @@ import pandas as pd
 import pytest
 
 from flower_secure.analyses.pooled import run_pooled
-from flower_secure.analyses.programme import of_question
-from flower_secure.analyses.statistics import Question
+from flower_secure.analyses.statistics import Question, figures_of, of_question
 from flower_secure.tables.schema import load_schema
 from flower_secure.tables.sites import read_sites
 from tests.studies import load, pooled, write_study
@@ -90,7 +89,8 @@ def results(folder, case):
         schema = load_schema(folder / "schema.toml")
         sites = read_sites(write_study(folder, frame, **keys)[1], schema)
         question = Question(by="arm", bins=3, epsilon=None if is_exact else 2.0, exact=is_exact)
-        return run_pooled(of_question(question, schema), sites, np.random.default_rng(0))
+        study = of_question(question, schema)
+        return {"statistics": figures_of(study, run_pooled(study, sites, np.random.default_rng(0)))}
     analyses = ANALYSES + EXACT_ONLY * is_exact
     found = pooled(*load(folder, frame, *analyses, include={"age": ">=35"}, **keys))
     assert not any(each.error for each in found.values())

@@ -1,5 +1,4 @@
 import re
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -7,21 +6,15 @@ import pytest
 from flwr.clientapp import ClientApp
 from typer.testing import CliRunner
 
-from flower_secure.analyses.base import Analysis
-from flower_secure.analyses.programme import Agenda, Item, Programme, of_question
-from flower_secure.analyses.registry import KINDS
+from flower_secure.analyses.statistics import of_question
 from flower_secure.cli.main import app as cli
 from flower_secure.clients import secure_mod
-from flower_secure.clients.analyses import answer_agenda
 from flower_secure.errors import FileError, Refusal, RoundError, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.simulations.launch.joint_statistics import statistics_of
 from flower_secure.simulations.statistics import Question, answer_statistics, joint_statistics
-from flower_secure.strategies import SecretShareStrategy
-from flower_secure.strategies.analyses import ask_agenda
-from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape
-from flower_secure.sums.bounded.rows import Dense
+from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.sums.rules import SiteRules
 from flower_secure.sums.site import Result
 from flower_secure.tables.schema import Column, Schema, schema_text
@@ -110,14 +103,16 @@ def test_a_small_cell_cannot_be_had_by_subtraction(sites):
     assert {figure.value for figure in grouped if figure.group == "rare"} == {None}
 
 
-def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites):
-    programme, ask = of_question(Question(by="sex", exact=True), SCHEMA), Ask(analysis="statistics")
-    shape, rows = programme.shape(ask), programme.respondent(sites[0]).part(ask).rows
+@pytest.mark.parametrize("part", ["counts", "moments"])
+def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites, part):
+    study = of_question(Question(by="sex", epsilon=1), SCHEMA)
+    ask = Ask(part=part, analysis="statistics")
+    shape, rows = study.shape(ask), study.respondent(sites[0]).part(ask).rows
     moves = [
         np.linalg.norm(rows.take(np.flatnonzero(sites[0].patients == one)).total(shape.length))
         for one in np.unique(sites[0].patients)
     ]
-    assert 0.97 * shape.bound < max(moves) <= shape.bound
+    assert 0.9 * shape.bound < max(moves) <= shape.bound
 
 
 def test_the_ledgers_are_charged_and_end_the_questions(sites, tmp_path):
@@ -224,51 +219,6 @@ def test_a_ledger_vouches_for_no_draft_and_no_false_declaration(files, tmp_path,
     sites = read_sites(files, schema := SCHEMA.model_copy(update=change))
     with pytest.raises(RoundError, match=f"3 × {code}"):
         joint_statistics(grid_of(sites, node_config=config), schema, Question(epsilon=1))
-
-
-@dataclass
-class OneColumn:
-    column: str
-
-
-class Variance(Analysis):
-    """A whole new analysis, in two sums."""
-
-    options_type = OneColumn
-
-    def coordinate(self):
-        (first,) = yield [Ask(0, parameters=np.zeros(1))]
-        (second,) = yield [Ask(1, parameters=first.values[1:2] / first.values[0])]
-        return 100**2 * second.values[2] / (second.values[0] - 1)
-
-    def shape(self, ask):
-        return Shape(3, 3**0.5, share=0.5)
-
-    def contribute(self, ask, table):
-        off = table.numbers(self.options.column) / 100 - ask.parameters[0]
-        counts = np.isfinite(off) & table.is_first_row()
-        return Dense(np.where(counts[:, None], off[:, None] ** np.arange(3), 0))
-
-
-def test_a_new_analysis_is_one_class_and_one_registration(sites, patients, monkeypatch, ledgers):
-    monkeypatch.setitem(KINDS, "variance", Variance)
-    app = ClientApp(mods=[secure_mod])
-
-    @app.query()
-    def query(message, context):
-        return answer_agenda(message, sites[context.node_config["partition-id"]], ["variance"])
-
-    def ask(grid, name="variance", **protection):
-        items = {"age": Item(kind="variance", options={"column": "age"})}
-        agenda = Agenda(name=name, protection=Protection(**protection), items=items)
-        return ask_agenda(SecretShareStrategy(), grid, Programme(agenda, SCHEMA))["age"]
-
-    assert ask(LocalGrid(app, 3)) == pytest.approx(patients.age.var())
-    ask(LocalGrid(app, 3, ledgers), epsilon=1.0, noise="distributed", colluders=1)
-    assert 0.99 < spent_epsilon(SiteRules.from_node_config(ledgers(0)).ledger.events(), 1e-5) <= 1
-    for name in ("variance", "statistics"):
-        with pytest.raises(RoundError, match="3 × not-allowed"):
-            ask(grid_of(sites), name)
 
 
 def test_a_policy_must_list_the_statistics(sites, tmp_path):

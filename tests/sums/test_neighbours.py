@@ -122,11 +122,11 @@ def test_every_analysis(watch, tmp_path, kind, at):
 
     def observe(frame):
         seen, read, table = watch(), [], run.read(frame)
-        site, federation = run.programme.respondent(table), Federation("secret-share")
+        site, federation = run.study.respondent(table), Federation("secret-share")
         watched = replace(site, part=lambda ask: read.append(len(table)) or site.part(ask))
         for asks in (run.asks[:1] * 2, run.asks, run.asks[-1:]):
             with suppress(RoundError):
-                federation.add_up([watched] * 2, run.programme, Execution(number=1), asks)
+                federation.add_up([watched] * 2, run.study, Execution(number=1), asks)
             seen.note(federation.report, sum(read))
             read.clear()
         return seen

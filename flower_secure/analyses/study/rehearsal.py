@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from flower_secure.analyses.programme import AddUp
+import numpy as np
+
+from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.rehearsing import execution_of, virtual_federation
-from flower_secure.analyses.study.conducting import conduct
-from flower_secure.analyses.study.forecast import forecast
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import Outside, StudyResult, check_folder, write_results
-from flower_secure.analyses.study.study import Study, draft_for
+from flower_secure.analyses.study.study import AddUp, Study, as_findings, conduct, draft_for
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
 from flower_secure.report.findings import Findings
-from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Execution, Protection, Sum
 from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients
 from flower_secure.tables.schema import load_schema
@@ -23,6 +23,8 @@ from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
 
 FilePath = str | os.PathLike[str]
+# The noise matters least where a trial costs most.
+_MOST_TRIALS, _ROWS_IN_ALL_TRIALS, _SITES_IN_ALL_TRIALS = 10, 50_000, 200
 
 
 def rehearse_study(
@@ -123,6 +125,29 @@ def load_rehearsal(
     if plan.sites not in (None, len(sites)):
         raise SettingError("sites", plan.sites, f"left out, since the files make {len(sites)}")
     return study, sites
+
+
+def forecast(study: Study, sites: Sequence[Table]) -> tuple[list[str], dict[str, Findings]]:
+    """Say what ε will do, before anything is spent. Also give the pooled rows' exact results."""
+    exact = as_findings(run_pooled(Study(study.plan, study.given_schema, Protection()), sites))
+    rows = max(1, sum(map(len, sites)))
+    count = min(_MOST_TRIALS, _ROWS_IN_ALL_TRIALS // rows, _SITES_IN_ALL_TRIALS // len(sites))
+    generator = np.random.default_rng()
+    trials = [as_findings(run_pooled(study, sites, generator)) for _ in range(max(1, count))]
+    lines, included = [], [study.included(site) for site in sites]
+    for name, analysis in study.analyses.items():
+        errors = [error for trial in trials if (error := trial[name].error)]
+        noised = [trial[name] for trial in trials if not trial[name].error]
+        if exact[name].error:
+            lines.append(f"{name}: even without noise there is no result: {exact[name].error}")
+        elif noised:
+            best, *judged = (analysis.judge(found, included) for found in (exact[name], *noised))
+            lines += [f"{name}: {line}" for line in analysis.forecast(best, judged)]
+        else:
+            lines.append(f"{name}: warning: expect no result, or one no better than chance.")
+        if errors:
+            lines.append(f"{name}: {len(errors)} of {len(trials)} trials failed: {errors[0]}")
+    return lines, exact
 
 
 def _comparisons(

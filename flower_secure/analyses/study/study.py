@@ -2,26 +2,27 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic_core import to_json
 
-from flower_secure.analyses.analysis import Analysis, Role
+from flower_secure.analyses.analysis import HELD_OUT, Analysis, Role
 from flower_secure.analyses.cohort import Cohort
-from flower_secure.analyses.programme import AddUp, Agenda, Item, Programme
 from flower_secure.analyses.query import require_ask
-from flower_secure.analyses.registry import COHORT
+from flower_secure.analyses.registry import COHORT, KINDS
 from flower_secure.analyses.study.plan import StudyPlan, hashed_keys
-from flower_secure.errors import AnalysisError, SettingError
+from flower_secure.errors import AnalysisError, RoundError, SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
-from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape
+from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent, Shape, Sum
 from flower_secure.sums.bounded.layout import MOST_ASKS
 from flower_secure.tables import limits
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.drafting import draft_schema
+from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.schema import Schema, build_schema
 from flower_secure.tables.table import Reading, Table
 
@@ -35,22 +36,34 @@ _COHORT_SHARE = 0.02
 # An exact value takes about 300 bytes on its way through a sum.
 MOST_VALUES = 5_000_000
 
+AddUp = Callable[[Sequence[Ask]], Sequence[Sum]]
 OwnFigures = Mapping[str, Mapping[str, Any]]
 """By analysis, the figures that a site keeps on its own disk."""
 
 
-class Study(Programme):
-    """A plan's analyses, checked against a schema.
+class Study:
+    """A plan's analyses under one budget, checked against a schema. Their asks share their sums.
 
-    With `protection`, it is a forecast's twin of the plan, which no site would answer.
+    Parameters
+    ----------
+    protection
+        In place of the plan's, as for a forecast's exact twin, which no site would answer.
+    name
+        What a site's rules and its ledger call it.
+    settings
+        Further arguments of each analysis, which no plan can set.
     """
 
-    analyses: Mapping[str, Analysis[Any]]
-
     def __init__(
-        self, plan: StudyPlan, schema: Schema, protection: Protection | None = None
+        self,
+        plan: StudyPlan,
+        schema: Schema,
+        protection: Protection | None = None,
+        name: str = STUDY,
+        **settings: int,
     ) -> None:
-        self.plan, self.given_schema = plan, schema
+        self.plan, self.given_schema, self.schema = plan, schema, _with_roles(schema, plan)
+        self.name, self.protection = name, protection or plan.protection
         options, shares = plan.options(), plan.shares()
         later = [name for each in options.values() for name in each.follow_up()]
         later += [schema.label] if schema.label else []
@@ -58,20 +71,25 @@ class Study(Programme):
         shared["include"] = {name: list(values) for name, values in plan.include.items()}
         kinds = {COHORT: COHORT} | {each.name: each.kind for each in plan.analysis}
         rest = 1 - _COHORT_SHARE * (COHORT in options)
-        items = {
-            name: Item(
-                kind=kinds[name],
-                options=each.model_dump(mode="json", by_alias=True) | shared,
-                share=_COHORT_SHARE if name == COHORT else min(1, rest * shares[name]),
-            )
-            for name, each in options.items()
-        }
+        self._shares = {COHORT: _COHORT_SHARE} | {n: min(1.0, rest * shares[n]) for n in shares}
         self._hashed = {
-            name: items[name].model_dump() | {"options": shared | hashed_keys(kinds[name], each)}
+            name: {
+                "kind": kinds[name],
+                "options": shared | hashed_keys(kinds[name], each) | settings,
+                "share": self._shares[name],
+            }
             for name, each in options.items()
         }
-        agenda = Agenda(name=STUDY, protection=protection or plan.protection, items=items)
-        super().__init__(agenda, _with_roles(schema, plan))
+        self.analyses: dict[str, Analysis[Any]] = {}
+        for name, each in options.items():
+            keys = each.model_validate(each.model_dump(mode="json", by_alias=True) | shared)
+            try:
+                built = KINDS[kinds[name]](keys, self.schema, self.protection, **settings)
+            except SettingError as error:
+                key, *detail = error.args
+                is_named = self.name == STUDY and name != COHORT
+                raise SettingError(f"{name}: {key}" if is_named else key, *detail) from None
+            self.analyses[name] = built
         # The analyses share each sum.
         sizes, remedy = (
             [each.size for each in self.analyses.values()],
@@ -109,10 +127,11 @@ class Study(Programme):
         return Reading(self.columns, dates, self.plan.date_format)
 
     def shape(self, ask: Ask) -> Shape:
-        """Describe an ask's sum, or refuse one that the plan does not have."""
+        """Describe an ask's sum, with its share of the whole budget, or raise Refusal."""
         require_ask(ask.analysis in self.analyses)
         require_ask(ask.step < self.analyses[ask.analysis].most_steps)
-        return super().shape(ask)
+        shape = self.analyses[ask.analysis].shape(ask)
+        return replace(shape, share=shape.share * self._shares[ask.analysis])
 
     def require_room(self, table: Table) -> None:
         """Refuse a table whose rows' terms, which each analysis keeps, would not fit in memory."""
@@ -132,13 +151,15 @@ class Study(Programme):
         self, load: Callable[[], Table], keep: Callable[[Ask], object] | None = None
     ) -> Respondent:
         """Call `load` only once a part is asked for. `keep` gets each ask, for `own_figures`."""
-        whole = cache(lambda: Programme.respondent(self, load()))
-        included = cache(lambda: Programme.respondent(self, self.included(load())))
+        tables = cache(lambda is_whole: load() if is_whole else self.included(load()))
+        lots = cache(lambda is_whole: draw_lots(tables(is_whole), HELD_OUT))
 
         def part(ask: Ask) -> Part:
             if keep is not None:
                 keep(ask)
-            return (whole if ask.analysis == COHORT else included)().part(ask)
+            table = tables(is_whole := ask.analysis == COHORT)
+            rows = self.analyses[ask.analysis].contribute(ask, table)
+            return Part(rows, table.patients, partial(lots, is_whole))
 
         has_ids = self.schema.patient_column is not None
         return Respondent(self, part, has_ids, about=(self.plan.title, *self.columns))
@@ -149,16 +170,52 @@ class Study(Programme):
         found = ((a.analysis, self.analyses[a.analysis].keep_at_site(a, rows)) for a in asks)
         return {name: figures for name, figures in found if figures}
 
-    def findings(self, add_up: AddUp) -> dict[str, Findings]:
-        """Run every analysis. One that can have no result does not stop the others."""
-        return as_findings(self.run(add_up))
+    def run(self, add_up: AddUp) -> dict[str, Any]:
+        """Take all the analyses a step at a time, one sum a step, and return their results.
 
-    def _build(self, name: str, item: Item) -> Analysis[Any]:
-        try:
-            return cast(Analysis[Any], super()._build(name, item))
-        except SettingError as error:
-            key, *rest = error.args
-            raise SettingError(key if name == COHORT else f"{name}: {key}", *rest) from None
+        The result of one that raised `AnalysisError` is that error.
+        """
+        running = {name: analysis.coordinate() for name, analysis in self.analyses.items()}
+        totals: dict[str, Any] = dict.fromkeys(running)
+        results: dict[str, Findings | AnalysisError] = {}
+        while totals:
+            asked = {}
+            for name, sums in totals.items():
+                try:
+                    asked[name] = [replace(ask, analysis=name) for ask in running[name].send(sums)]
+                except StopIteration as done:
+                    results[name] = done.value
+                except AnalysisError as error:
+                    results[name] = error
+            opened = iter(add_up([ask for asks in asked.values() for ask in asks]) if asked else ())
+            totals = {name: [next(opened) for _ in asks] for name, asks in asked.items()}
+        return {name: results[name] for name in self.analyses}
+
+
+def conduct(
+    study: Study, add_up: AddUp, show: Callable[[str], object]
+) -> tuple[dict[str, Findings], int]:
+    """Have every site admit the whole plan, then run it. Return the findings, and the sums taken.
+
+    The asks follow from the earlier totals alone, and sites repeat what they have sent. So a study
+    that was interrupted resumes by starting again under the same execution.
+    """
+    try:
+        add_up([])
+    except RoundError as error:
+        detail = f"not every site admits the whole plan, so nothing was spent ({error.args[1]})"
+        raise RoundError("not-admitted", detail) from None
+    sums = 0
+
+    def counted(asks: Sequence[Ask]) -> Sequence[Sum]:
+        nonlocal sums
+        totals = add_up(asks)
+        sums += 1
+        names = ", ".join(dict.fromkeys(ask.analysis for ask in asks))
+        show(f"Sum {sums} of at most {study.most_sums}: {names}")
+        return totals
+
+    return as_findings(study.run(counted)), sums
 
 
 def as_findings(results: Mapping[str, Findings | AnalysisError]) -> dict[str, Findings]:

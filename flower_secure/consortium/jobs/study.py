@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from flower_secure.analyses.registry import COHORT
-from flower_secure.analyses.study.conducting import conduct
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import (
     StudyResult,
     check_folder,
     write_results,
 )
-from flower_secure.analyses.study.study import RULES, STUDY, Study
+from flower_secure.analyses.study.study import RULES, STUDY, Study, conduct
 from flower_secure.analyses.study.wording import cautions, guarantee
 from flower_secure.consortium.jobs.base import Checked, Job, require_colluders, shared_schema
 from flower_secure.consortium.records import JobRecord
