@@ -81,7 +81,7 @@ def measure(case: Case, epsilon: float, draws: int, curves: bool = False) -> pd.
             replace(table, patients=table.patients + np.uint64(draw << 32)) for table in tables
         ]
         found = run_pooled(study, sites, np.random.default_rng(draw))["risk"]
-        rows = [analysis.training.examples(site) for site in sites]
+        rows = [analysis.examples(site, found) for site in sites]
         x, y = np.vstack([each.matrix for each in rows]), np.hstack([each.outcome for each in rows])
         lots = np.hstack([draw_lots(site, HELD_OUT) for site in sites])
         held, test = lots < 0.25, x[lots < 0.25]

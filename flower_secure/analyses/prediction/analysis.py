@@ -1,24 +1,21 @@
-"""The kind `prediction`: its keys, its validation at the sites, and what a rehearsal adds."""
+"""The kind `prediction`: training, validation at the sites, and what a rehearsal adds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 from scipy.special import expit, ndtri
 
 from flower_secure.analyses.analysis import (
     HELD_OUT,
     Analysis,
     Coordination,
-    Role,
     Size,
-    StudyOptions,
 )
-from flower_secure.analyses.conditions import Event, Values
+from flower_secure.analyses.conditions import Event
 from flower_secure.analyses.disclosure import is_small
 from flower_secure.analyses.prediction import report
 from flower_secure.analyses.prediction.fitting import (
@@ -28,14 +25,17 @@ from flower_secure.analyses.prediction.fitting import (
     Examples,
     Fit,
     NoisedTraining,
+    PredictionOptions,
     fewest_patients,
+    giveaway,
+    has_spreads,
 )
 from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.analyses.query import Parameter, Query
 from flower_secure.errors import SettingError
 from flower_secure.models.design import Floats, Marks
 from flower_secure.models.families import Logistic
-from flower_secure.models.metrics import RiskHistogram, auc, group_starts
+from flower_secure.models.metrics import RiskHistogram, auc, binned_auc, group_starts
 from flower_secure.models.newton import Derivatives, Ridge
 from flower_secure.models.noised import row_products
 from flower_secure.report.findings import Findings
@@ -52,23 +52,8 @@ _POSITION = 0.3
 _BOUND = (1 + _POSITION**2) ** 0.5
 # How far a bin's mean risk may lie from what normal scores would give, in half widths of the bin.
 _POSITION_SPREAD = 0.2
+_NEARLY_PERFECT, _NEARLY_PERFECT_IF_SHRUNK = 0.99, 0.97
 _MOST_COMPARED_SITES = 10
-
-
-class PredictionOptions(StudyOptions):
-    """docs/reference/prediction.md explains each key."""
-
-    outcome: str
-    positive: Values = ()
-    covariates: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    held_out: Annotated[float, Field(ge=0, le=0.9, strict=True)] = 0.25
-    curves: Annotated[bool, Field(strict=True)] = False
-
-    def roles(self) -> Mapping[str, Role]:
-        return dict.fromkeys((self.outcome, *(self.covariates or ())), "any")
-
-    def follow_up(self) -> Sequence[str]:
-        return (self.outcome,)
 
 
 class Prediction(Analysis[PredictionOptions]):
@@ -83,27 +68,29 @@ class Prediction(Analysis[PredictionOptions]):
     def __init__(self, options: PredictionOptions, schema: Schema, protection: Protection) -> None:
         super().__init__(options, schema, protection)
         outcome = Event(self.use("outcome", options.outcome), options.positive)
-        given = outcome, self._covariates(outcome.column), options.curves, options.held_out
-        self.training = (
-            ExactTraining(*given, options.min_cell) if self.is_exact else NoisedTraining(*given)
-        )
+        training = ExactTraining if self.is_exact else NoisedTraining
+        self.training = training(options, schema, outcome, self._covariates(outcome.column))
         width = len(self.training.design)
         self.size = Size(symmetric_length(width + 1), terms=width)
-        last = max(self.training.queries[-1].steps)
+        fitting = list(self.training.queries[-1].steps)
         binned = partial(
             Query,
             bound=_BOUND,
             parameters={
-                "weights": self.training.weights,
+                **self.training.parameters,
                 "cuts": Parameter(0, _MOST_BINS - 1, is_whole=True),
                 "edges": Parameter(0, 1, ("cuts",)),
             },
             among=(0.0, options.held_out),
-            check=lambda edges, **_: (np.diff(edges, prepend=0, append=1) > 0).all(),
+            check=lambda edges, **given: (
+                has_spreads(**given) and (np.diff(edges, prepend=0, append=1) > 0).all()
+            ),
         )
-        self._sizes = binned("sizes", range(2, last + 2), self._bins, lambda cuts, **_: cuts + 1)
+        self._sizes = binned(
+            "sizes", [step + 1 for step in fitting], self._bins, lambda cuts, **_: cuts + 1
+        )
         # It reads no training patient, so it has the whole budget.
-        steps = range(3, last + 3) if self.is_exact else {last + 1: 1.0}
+        steps = [step + 2 for step in fitting] if self.is_exact else {fitting[0] + 1: 1.0}
         self._histogram = binned("validation", steps, self._cells, lambda cuts, **_: 3 * cuts + 4)
         validation = [self._sizes] * self.is_exact + [self._histogram]
         self.queries = [*self.training.queries, *validation * (options.held_out > 0)]
@@ -113,15 +100,16 @@ class Prediction(Analysis[PredictionOptions]):
         training, options = self.training, self.options
         fit = yield from training.coordinate()
         validated = (yield from self._validate(fit)) if options.held_out else report.Validated()
-        outcome = training.outcome
-        model = RiskModel.of(
-            self.schema, outcome.column, training.columns, options.curves, fit.weights
-        )
+        if options.covariates is None and _is_nearly_perfect(validated.histogram):
+            raise giveaway("the AUC is nearly 1, so some column may give")
+        outcome, columns = training.outcome, training.scaled(fit.scales)
+        model = RiskModel.of(self.schema, outcome.column, columns, options.curves, fit.weights)
         return report.present(model, outcome, fit, validated, options.held_out, options.min_cell)
 
     def _validate(self, fit: Fit) -> Coordination[report.Validated]:
         """Sum the held-out patients by outcome and risk. An exact study first joins small bins."""
         step, held_out, least = fit.steps, self.options.held_out, self.options.min_cell
+        model: dict[str, Any] = {"weights": fit.weights, "scales": fit.scales}
         if fit.held_counts is None:
             rarer = min(fit.counts[:2]) * held_out / (1 - held_out)
             # More bins lose less of the ranking, and gather more noise.
@@ -131,14 +119,10 @@ class Prediction(Analysis[PredictionOptions]):
             return report.Validated(None, fit.held_counts[UNKNOWN])
         else:
             edges, _ = _normal_bins(fit, _MOST_BINS)
-            (sizes,) = yield [
-                self._sizes.ask(step, weights=fit.weights, cuts=len(edges), edges=edges)
-            ]
+            (sizes,) = yield [self._sizes.ask(step, **model, cuts=len(edges), edges=edges)]
             edges = edges[group_starts(least, sizes.values.round(4).clip(0))[1:] - 1]
             usual, step = np.zeros(len(edges) + 1), step + 1
-        (total,) = yield [
-            self._histogram.ask(step, weights=fit.weights, cuts=len(edges), edges=edges)
-        ]
+        (total,) = yield [self._histogram.ask(step, **model, cuts=len(edges), edges=edges)]
         without, events, positions = total.values[:-1].reshape(3, -1)
         if self.is_exact:
             without, events = without.round(4), events.round(4)
@@ -150,14 +134,18 @@ class Prediction(Analysis[PredictionOptions]):
         is_lost = min(without.sum(), events.sum()) <= 2 * total.deviation * len(risks) ** 0.5
         return report.Validated(None if is_lost else histogram, total.values[-1], total.deviation)
 
-    def _bins(self, table: Table, weights: Floats, cuts: int, edges: Floats) -> Rows:
-        rows = self.training.examples(table)
+    def _bins(
+        self, table: Table, weights: Floats, cuts: int, edges: Floats, scales: Floats
+    ) -> Rows:
+        rows = self.training.examples(table, scales)
         bins = np.searchsorted(edges, expit(rows.matrix @ weights))
         return Bins(bins[:, None], rows.weights[:, None])
 
-    def _cells(self, table: Table, weights: Floats, cuts: int, edges: Floats) -> Rows:
+    def _cells(
+        self, table: Table, weights: Floats, cuts: int, edges: Floats, scales: Floats | None = None
+    ) -> Rows:
         """Count a row by outcome and bin, and add where its risk lies in that bin."""
-        rows, width = self.training.examples(table), cuts + 1
+        rows, width = self.training.examples(table, scales), cuts + 1
         risks = expit((np.matmul if self.is_exact else row_products)(rows.matrix, weights))
         bins, (middles, halves) = np.searchsorted(edges, risks), _middles_and_halves(edges)
         cells = np.where(rows.classes == UNKNOWN, 3 * width, rows.classes * width + bins)
@@ -169,13 +157,14 @@ class Prediction(Analysis[PredictionOptions]):
         """Give the model's AUC and calibration on the site's own held-out patients."""
         if ask.part != self._histogram.name:
             return None
-        rows = self.training.examples(table).take(self._is_held_out(table))
-        logits = rows.matrix @ self._histogram.read(ask)["weights"]
+        model = self._histogram.read(ask)
+        rows = self.training.examples(table, model.get("scales")).take(self._is_held_out(table))
+        logits = rows.matrix @ model["weights"]
         return report.figures_of_rows(logits, rows.outcome, rows.weights)
 
     def judge(self, findings: Findings, sites: Sequence[Table]) -> Findings:
         """Add the model's AUC as the rows give it, with no bins and no noise."""
-        area = _auc(report.weights_in(findings), [self._split(site)[1] for site in sites])
+        area = _auc(report.weights_in(findings), [self._split(site, findings)[1] for site in sites])
         return replace(findings, data={**findings.data, "true_auc": area})
 
     def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
@@ -185,8 +174,8 @@ class Prediction(Analysis[PredictionOptions]):
     def compare(self, findings: Findings, sites: Sequence[Table]) -> Findings:
         """Set the study's model beside the pooled fit, each site alone, and each site left out."""
         weights, penalties = report.weights_in(findings), self.training.penalties
-        training, tested = zip(*map(self._split, sites), strict=True)
-        whole = [self.training.examples(site) for site in sites]
+        training, tested = zip(*(self._split(site, findings) for site in sites), strict=True)
+        whole = [self.examples(site, findings) for site in sites]
         pooled = _refit(training, penalties, weights)
         start = weights if pooled is None else pooled
         sizes = np.array([rows.weights.sum() for rows in whole])
@@ -201,15 +190,21 @@ class Prediction(Analysis[PredictionOptions]):
         data = {"study_auc": _auc(weights, tested), "pooled_auc": _auc(pooled, tested)}
         return report.comparison(data, each, len(sites), self.options.held_out)
 
+    def examples(self, table: Table, findings: Findings) -> Examples:
+        """Encode a table for the model of a result."""
+        terms = {term["term"]: term for term in findings.data["weights"]}
+        scales = [[terms[c.name][k] for k in ("centre", "spread")] for c in self.training.unscaled]
+        return self.training.examples(table, np.array(scales))
+
     def _is_held_out(self, table: Table) -> Marks:
         return draw_lots(table, HELD_OUT) < self.options.held_out
 
-    def _split(self, table: Table) -> tuple[Examples, Examples]:
+    def _split(self, table: Table, findings: Findings) -> tuple[Examples, Examples]:
         """Give the rows for training and for testing, which are the same if nobody is held out.
 
         The others weigh 0, so that no matrix is copied.
         """
-        rows, is_held = self.training.examples(table), self._is_held_out(table)
+        rows, is_held = self.examples(table, findings), self._is_held_out(table)
         training, held = (
             replace(rows, weights=rows.weights * kept) for kept in (~is_held, is_held)
         )
@@ -227,6 +222,17 @@ class Prediction(Analysis[PredictionOptions]):
             raise SettingError("covariates", None, "given: the schema has no other usable column")
         names = {column.name for column in chosen}
         return [column for column in self.schema.columns if column.name in names]
+
+
+def _is_nearly_perfect(histogram: RiskHistogram | None) -> bool:
+    """Tell whether the AUC is nearly 1. Noise blurs it, but hardly the one that the risks imply."""
+    if histogram is None:
+        return False
+    (area, _, high), sizes = histogram.auc_interval(), histogram.sizes.clip(0)
+    if not histogram.deviation:
+        return area > _NEARLY_PERFECT
+    implied = binned_auc(sizes * (1 - histogram.risks), sizes * histogram.risks) or 0
+    return high > _NEARLY_PERFECT and implied > _NEARLY_PERFECT_IF_SHRUNK
 
 
 def _normal_bins(fit: Fit, bins: int) -> tuple[Floats, Floats]:

@@ -15,7 +15,10 @@ from flower_secure.models.design import Floats, Indices
 from flower_secure.models.metrics import RiskHistogram, Z, group_starts
 from flower_secure.report.findings import Curves, Findings, Line, Listing, show_count
 
-_GROUPS, _CHANCE, _SUSPICIOUS_AUC = 10, 0.55, 0.99
+_GROUPS, _CHANCE = 10, 0.55
+# The AUC, the slope and their errors are four equations in the bins that the curves join. With
+# fewer such bins than this they could be solved, so they come from the groups if that loses little.
+_HIDDEN_BINS, _MOST_AUC_LOST = 5, 0.01
 _NOT_VALIDATED = dict.fromkeys(("auc", "auc_low", "auc_high", "calibration_slope", "validation"))
 SITE_FIGURES = {
     "study_auc": "The study's model, at this site",
@@ -43,6 +46,8 @@ def present(
 ) -> Findings:
     """Put together all that is reported."""
     histogram, design = validated.histogram, model.design
+    performance = histogram and _performance(histogram, min_cell)
+    histogram = histogram if performance else None
     columns = design.names, design.centres.tolist(), design.spreads.tolist(), model.weights.tolist()
     keys = ("term", "centre", "spread", "weight")
     terms = [dict(zip(keys, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -50,7 +55,7 @@ def present(
         "n": round(fit.counts[:2].sum()),
         "events": round(fit.counts[1]),
         "covariates": [column.name for column in model.schema.feature_columns],
-        **(_performance(histogram, min_cell) if histogram else _NOT_VALIDATED),
+        **(performance or _NOT_VALIDATED),
         "weights": terms,
     }
     unknown = round(fit.counts[UNKNOWN] + validated.unknown, 4)
@@ -72,20 +77,27 @@ def weights_in(findings: Findings) -> Floats:
     return np.array([term["weight"] for term in findings.data["weights"]])
 
 
-def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any]:
+def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any] | None:
+    """Give the validation's figures, unless they would give away a small count."""
+    groups, noise = histogram, histogram.deviation
+    if not noise:
+        groups = groups.merged(_printable_starts(groups, min_cell))
+        if 0 < len(histogram.risks) - len(groups.risks) < _HIDDEN_BINS:
+            if abs(groups.auc()[0] - histogram.auc()[0]) > _MOST_AUC_LOST:
+                return None
+            histogram = groups
     (auc, low, high), patients = histogram.auc_interval(), histogram.sizes.sum()
     slope, slope_error = histogram.slope() or (None, 0.0)
-    groups = histogram
-    if not histogram.deviation:
-        groups = groups.merged(_printable_starts(groups, min_cell))
     # Noise can make a count negative, and the curve must not turn back.
     false, true = (
         np.maximum.accumulate(np.append(0, side[::-1].cumsum()) / side.sum()).clip(0, 1).tolist()
         for side in (groups.without, groups.events)
     )
-    if not histogram.deviation:
+    if not noise:
         groups = groups.merged(group_starts(0.7 * patients / _GROUPS, groups.sizes))
-    return {
+    observed = _observed(patients, groups.events.sum(), noise * len(groups.risks) ** 0.5)
+    each = zip(groups.sizes, groups.events, groups.risks, strict=True)
+    figures = {
         "auc": auc,
         "auc_low": low,
         "auc_high": high,
@@ -96,11 +108,27 @@ def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any]:
             "slope_low": None if slope is None else slope - Z * slope_error,
             "slope_high": None if slope is None else slope + Z * slope_error,
             "mean_risk": float(np.average(groups.risks, weights=groups.sizes.clip(0))),
-            "observed": float(histogram.events.sum() / patients),
+            **dict(
+                zip(("observed", "observed_low", "observed_high"), observed.values(), strict=True)
+            ),
             "roc": {"false_positive_rate": false, "true_positive_rate": true},
-            "calibration": _calibration(groups),
+            "calibration": [
+                {"n": round(size), "predicted": float(risk), **_observed(size, events, noise)}
+                for size, events, risk in each
+                if size > 3 * noise
+            ],
         },
     }
+    return figures if noise else {key: _as_printed(key, value) for key, value in figures.items()}
+
+
+def _as_printed(key: str, value: Any) -> Any:
+    """Round exact figures as the report does. Further digits could be solved for small counts."""
+    if isinstance(value, dict):
+        return {name: _as_printed(name, each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_as_printed(key, each) for each in value]
+    return round(value, 2 if "slope" in key else 3) if isinstance(value, float) else value
 
 
 def _printable_starts(histogram: RiskHistogram, least: int) -> Indices:
@@ -113,21 +141,14 @@ def _printable_starts(histogram: RiskHistogram, least: int) -> Indices:
     return np.array(starts)
 
 
-def _calibration(groups: RiskHistogram) -> list[dict[str, float]]:
-    """Give Wilson's interval for each group, widened by the noise. One lost in it is left out."""
-    shown = []
-    for size, events, risk in zip(groups.sizes, groups.events, groups.risks, strict=True):
-        if size <= 3 * groups.deviation:
-            continue
-        rate = min(max(events / size, 0), 1)
-        middle = (rate * size + Z**2 / 2) / (size + Z**2)
-        sampling = (rate * (1 - rate) * size + Z**2 / 4) / (size + Z**2) ** 2
-        noise = (groups.deviation / size) ** 2 * (rate**2 + (1 - rate) ** 2)
-        half = Z * (sampling + noise) ** 0.5
-        figures = (risk, rate, max(middle - half, 0), min(middle + half, 1))
-        names = ("predicted", "observed", "low", "high")
-        shown.append({"n": round(size), **dict(zip(names, map(float, figures), strict=True))})
-    return shown
+def _observed(size: float, events: float, deviation: float) -> dict[str, float]:
+    """Give a group's rate of events, with Wilson's interval widened by the noise."""
+    rate = min(max(events / size, 0), 1)
+    middle = (rate * size + Z**2 / 2) / (size + Z**2)
+    sampling = (rate * (1 - rate) * size + Z**2 / 4) / (size + Z**2) ** 2
+    half = Z * (sampling + (deviation / size) ** 2 * (rate**2 + (1 - rate) ** 2)) ** 0.5
+    low, high = max(middle - half, 0), min(middle + half, 1)
+    return {"observed": float(rate), "low": float(low), "high": float(high)}
 
 
 def _listings(
@@ -149,7 +170,11 @@ def _listings(
             ("Held-out patients with the outcome", show_count(held["events"], least, noise), ""),
             ("AUC", f"{data['auc']:.3f}", f"{data['auc_low']:.3f} to {data['auc_high']:.3f}"),
             ("Mean predicted risk", f"{held['mean_risk']:.1%}", ""),
-            ("Observed risk", f"{held['observed']:.1%}", ""),
+            (
+                "Observed risk",
+                f"{held['observed']:.1%}",
+                f"{held['observed_low']:.1%} to {held['observed_high']:.1%}",
+            ),
         ]
         if (slope := data["calibration_slope"]) is not None:
             interval = f"{held['slope_low']:.2f} to {held['slope_high']:.2f}"
@@ -158,7 +183,10 @@ def _listings(
             size = show_count(group["n"], least, histogram.deviation * 2**0.5)
             interval = f"{group['low']:.1%} to {group['high']:.1%}"
             groups.append((size, f"{group['predicted']:.1%}", f"{group['observed']:.1%}", interval))
-    listings = [Listing("", "The model's performance", ("Figure", "Value", "95% interval"), rows)]
+    note = "A patient with several rows counts once, by the share of them with the outcome."
+    listings = [
+        Listing("", "The model's performance", ("Figure", "Value", "95% interval"), rows, note)
+    ]
     if groups:
         header = ("Patients", "Predicted risk", "Observed risk", "95% interval")
         listings.append(Listing("calibration", "Calibration, by group of risk", header, groups))
@@ -196,7 +224,8 @@ def _methods(model: RiskModel, outcome: Condition, fit: Fit, held_out: float) ->
         "The model was fitted from eight differentially private sums over all sites, with a normal "
         "prior whose variance was estimated for each covariate."
         if fit.deviation
-        else "The model was fitted with a ridge penalty, by Newton's method on the sites' sums.",
+        else "The model was fitted with a ridge penalty, by Newton's method on the sites' sums, "
+        "and its weights were rounded to two decimals.",
         f"A hash held out each patient with a chance of {held_out:.0%}. The AUC, ROC curve and "
         "the calibration come from one histogram of those patients by outcome and predicted risk, "
         f"with delta-method intervals{' that include the noise' * bool(fit.deviation)}."
@@ -211,7 +240,9 @@ def _warnings(data: dict[str, Any], fit: Fit, held_out: float, min_cell: int) ->
     if not held_out:
         warnings.append("The model is not validated, since held-out is 0.")
     elif data["auc"] is None:
-        why = "to tell from the noise" if fit.deviation else f"(fewer than {min_cell})"
+        why = (
+            "to tell from the noise" if fit.deviation else f"at some risks (fewer than {min_cell})"
+        )
         warnings.append(
             f"Too few held-out patients have the outcome, or lack it, {why}. The model is not "
             "validated, and may be no better than chance."
@@ -221,12 +252,15 @@ def _warnings(data: dict[str, Any], fit: Fit, held_out: float, min_cell: int) ->
             "As far as this study can show, the model is no better than chance: the interval of "
             "its AUC does not lie above 0.5."
         )
-    elif data["auc"] > _SUSPICIOUS_AUC:
-        warnings.append("The AUC is nearly 1: check that no covariate gives the outcome away.")
     if fit.merged:
         warnings.append(
-            f"Levels and missing values that fewer than {min_cell} training patients have were "
-            f"counted in training as their column's commonest ({fit.merged} in all)."
+            f"Values that fewer than {min_cell} training patients have were counted in training "
+            f"as their column's commonest, or on a curve as the nearest: {', '.join(fit.merged)}."
+        )
+    if fit.pooled:
+        warnings.append(
+            f"Levels in which fewer than {min_cell} training patients have the outcome, or lack "
+            f"it, were fitted to a pooled rate: {', '.join(fit.pooled)}."
         )
     return warnings
 
