@@ -11,7 +11,6 @@ from flower_secure.analyses import analysis, rehearse_study
 from flower_secure.analyses.describe import analysis as describe
 from flower_secure.analyses.prediction import model as risk_model
 from flower_secure.analyses.study import plan, study
-from flower_secure.analyses.survival import exact
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, FlowerSecureError
 from flower_secure.files import parsing
@@ -45,7 +44,6 @@ LIMITS = {
     "Analyses": [plan.MOST_ANALYSES],
     "Values that": [plan.MOST_INCLUDED_VALUES],
     "Terms of a regression": [analysis.MOST_TERMS],
-    "Terms of exact": [exact.MOST_POOLED_TERMS],
     "Terms of a prediction": [risk_model.MOST_TERMS],
     "Levels of `by`": [analysis.MOST_GROUPS],
     "Counts": [describe.MOST_CELLS],
@@ -103,7 +101,6 @@ def copies(analysis, count=1):
     [
         (5000, 1, {"analysis": copies(REGRESSION)}, "a0: .*terms = 4999 .* at most 500"),
         (1000, 1, {"analysis": copies(REGRESSION | {"kind": "prediction"})}, "at most 1,000"),
-        (102, 1, {"analysis": copies(COX)}, 'at most 100: .*strata = "site"'),
         (502, 1, {"analysis": copies(COX | {"strata": "site"})}, "at most 500"),
         (1001, 1, {"analysis": copies(CURVES | {"by": "c"})}, "groups = 1001"),
         (1001, 0, {"analysis": copies(DESCRIBE | {"by": "c"})}, "groups = 1001"),

@@ -28,7 +28,7 @@ _POINT = [each.name for each in fields(Point)]
 
 
 class NoisedFit:
-    """One fit, from the second sum on, for `share` of an analysis's budget.
+    """One fit, from `first_step` on, for `share` of an analysis's budget.
 
     `sample` gets a table and the `further` parameters, which have the number of terms as `size`.
     """
@@ -40,7 +40,9 @@ class NoisedFit:
         sample: Callable[..., Sample],
         further: Mapping[str, Parameter],
         check: Callable[..., Any] | None = None,
+        first_step: int = 1,
     ) -> None:
+        self._first_step = first_step
         self._solver, self._sample = NoisedNewton(family, share), sample
         parameters = {
             **further,
@@ -48,7 +50,7 @@ class NoisedFit:
             "whitening": Parameter(-LARGEST, LARGEST, ("size", "size")),
             **dict.fromkeys(_POINT[2:], Parameter(1 / LARGEST, LARGEST)),
         }
-        shares = dict(enumerate(self._solver.shares, 1))
+        shares = dict(enumerate(self._solver.shares, first_step))
         self.queries = {
             part: Query(
                 part,
@@ -69,7 +71,9 @@ class NoisedFit:
 
         def ask(step: int, point: Point) -> Coordination[dict[str, Sum]]:
             parts, given = self._solver.shares[step], {"size": len(start), **further, **vars(point)}
-            sums = yield [self.queries[part].ask(step + 1, **given) for part in parts]
+            sums = yield [
+                self.queries[part].ask(step + self._first_step, **given) for part in parts
+            ]
             return dict(zip(parts, sums, strict=True))
 
         return (yield from self._solver.maximise(ask, patients, start, information))

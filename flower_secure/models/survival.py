@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import chdtrc, ndtri
 
 from flower_secure.models.design import Floats, Indices, Marks
-from flower_secure.models.newton import Derivatives, symmetric, upper
+from flower_secure.models.newton import Derivatives
 
 Z_95 = float(ndtri(0.975))
 
@@ -18,9 +18,9 @@ class Curve:
     Attributes
     ----------
     at_risk
-        How many are still followed after each time. At time 0 it is everyone.
-    median
-        The time by which half have had the event, if the curve gets there.
+        How many are still followed at each time. At time 0 it is everyone.
+    events, median
+        The median is None if the curve stays above a half. Whatever is withheld is NaN.
     """
 
     patients: float
@@ -48,6 +48,12 @@ def kaplan_meier(events: Floats, at_risk: Floats) -> tuple[Floats, Floats, Float
     logs = -np.log(survival.clip(1e-300))
     power = np.exp(Z_95 * np.sqrt(variance) / logs.clip(1e-300))
     return survival, survival**power, survival ** (1 / power)
+
+
+def median_time(times: Floats, survival: Floats) -> float | None:
+    """Find where a step curve falls to a half: as in R, midway if it stays there, then falls."""
+    reached, passed = (times[survival < 0.5 + margin] for margin in (1e-9, -1e-9))
+    return float(np.mean([*reached[:1], *passed[:1]])) if len(reached) else None
 
 
 def excess_events(events: Floats, at_risk: Floats) -> Floats:
@@ -79,86 +85,50 @@ def _shares(at_risk: Floats) -> Floats:
     return np.asarray(at_risk / at_risk.sum(axis=-2, keepdims=True))
 
 
-def efron(times: Floats, events: Marks, terms: Floats, linear: Floats) -> Derivatives:
-    """Give one stratum's partial likelihood, Σ over events of η − log Σ over the risk set of exp η.
+class RiskSets:
+    """A risk set for each event, given the number of events in each time bin.
 
     By Efron's rule, the k-th of d tied events has k / d of each of them gone from its risk set.
     """
-    _, bins = np.unique(times, return_inverse=True)
-    count, ended = bins.max(initial=-1) + 1, np.sort(bins[events])
+
+    def __init__(self, events: Floats | Indices) -> None:
+        counts = events.astype(np.intp)
+        self._count, self._bins = len(counts), np.repeat(np.arange(len(counts)), counts)
+        before = np.arange(len(self._bins)) - (counts.cumsum() - counts)[self._bins]
+        self._gone = before / counts[self._bins]
+
+    def totals(self, by_bin: Floats) -> Floats:
+        """Turn the result of `add_by_bin` into each value's total over each risk set."""
+        censored, events = by_bin[..., 0, :], by_bin[..., 1, :]
+        at_risk = from_the_end(censored + events)
+        return np.asarray(at_risk[..., self._bins] - self._gone * events[..., self._bins])
+
+    def hazards(self, risks: Floats) -> Floats:
+        """From each set's total risk, give the cumulative hazard by event (0 or 1) and last bin."""
+        hazards = np.bincount(self._bins, 1 / risks, self._count).cumsum()
+        spared = np.bincount(self._bins, self._gone / risks, self._count)
+        return np.array([hazards, hazards - spared])
+
+
+def add_by_bin(values: Floats, bins: Indices, events: Marks, count: int) -> Floats:
+    """Add up each row of values, which has one for each patient, by event (0 or 1) and bin."""
+    places = events * count + bins
+    totals = [np.bincount(places, each, 2 * count) for each in values]
+    return np.array(totals, float).reshape(len(values), 2, count)
+
+
+def efron(times: Floats, events: Marks, terms: Floats, linear: Floats) -> Derivatives:
+    """Give one stratum's partial likelihood: Σ over events of η − log Σ over the set of exp η."""
+    distinct, bins = np.unique(times, return_inverse=True)
+    sets = RiskSets(np.bincount(bins[events], minlength=len(distinct)))
     linear = linear - linear.max(initial=-np.inf)
     risks = np.exp(linear.clip(-600))
     moments = np.vstack([risks, terms.T * risks])
-    at_risk = from_the_end(np.array([np.bincount(bins, each, count) for each in moments]))
-    tied = np.array([np.bincount(bins[events], each[events], count) for each in moments])
-    gone = _gone(ended)
-    sets = at_risk[:, ended] - gone * tied[:, ended]
-    means = sets[1:] / sets[0]
-    hazard = np.bincount(ended, 1 / sets[0], count).cumsum()
-    spared = np.bincount(ended, gone / sets[0], count)
-    expected = risks * (hazard[bins] - events * spared[bins])
+    totals = sets.totals(add_by_bin(moments, bins, events, len(distinct)))
+    means = totals[1:] / totals[0]
+    expected = risks * sets.hazards(totals[0])[events.astype(np.intp), bins]
     return Derivatives(
-        float(linear[events].sum() - np.log(sets[0]).sum()),
+        float(linear[events].sum() - np.log(totals[0]).sum()),
         (events - expected) @ terms,
         (terms.T * expected) @ terms - means @ means.T,
     )
-
-
-class RiskSets:
-    """Risk sets that span the sites, one for each merged time bin.
-
-    `merged` numbers the fine bins of `events` and `censored` by the bin that they join. A patient
-    counts in it for the share of its hazard that they were at risk for, by Efron's rule. A
-    merged bin needs enough events: were it only to have that many patients leave, the difference
-    of two bins could weigh all of them but one by 0.
-    """
-
-    def __init__(self, events: Floats, censored: Floats, merged: Indices) -> None:
-        self._merged = merged
-        self.events = np.bincount(self._merged, events)
-        ended = np.repeat(np.arange(len(events)), events.astype(np.intp))
-        gone = _gone(ended)
-        jumps = 1 / (from_the_end(events + censored)[ended] - gone * events[ended])
-        hazards = np.bincount(ended, jumps, len(events))
-        whole = np.bincount(self._merged, hazards)
-        self._sizes = self.events / whole
-        so_far = hazards.cumsum() - (whole.cumsum() - whole)[self._merged]
-        spared = np.bincount(ended, gone * jumps, len(events))
-        self._shares = np.array([so_far, so_far - spared]) / whole[self._merged]
-
-    def totals(self, bins: Indices, events: Marks, terms: Floats, points: Floats) -> Floats:
-        """At each point, sum each risk set's risks times the products of 1 and the terms."""
-        shares, merged = self._shares[events.astype(np.intp), bins], self._merged[bins]
-        later = np.zeros((len(points), Derivatives.length(terms.shape[1])))
-        sets = np.empty((len(points), len(self.events), later.shape[1]))
-        for number in reversed(range(len(self.events))):
-            leaving = np.flatnonzero(merged == number)
-            vectors = np.column_stack([np.ones(len(leaving)), terms[leaving]])
-            risks = np.exp(points @ vectors[:, 1:].T)
-            weights = np.vstack([risks * shares[leaving], risks])
-            products = np.array([(vectors.T * each) @ vectors for each in weights])
-            within, whole = np.split(upper(products), 2)
-            sets[:, number], later = later + within, later + whole
-        return sets.reshape(len(points), -1)
-
-    def derivatives(self, total: Floats, of_events: Floats, coefficients: Floats) -> Derivatives:
-        """Put the sites' total together with the sum of the terms of all who had the event.
-
-        `extra` is the log of each risk set's mean risk.
-        """
-        sets = symmetric(total.reshape(len(self.events), -1), len(coefficients) + 1)
-        sizes = sets[:, 0, 0].clip(1e-300)
-        means = sets[:, 0, 1:] / sizes[:, None]
-        squares = np.tensordot(self.events / sizes, sets[:, 1:, 1:], 1)
-        return Derivatives(
-            float(of_events @ coefficients - self.events @ np.log(sizes)),
-            of_events - self.events @ means,
-            squares - (means.T * self.events) @ means,
-            np.log(sizes / self._sizes),
-        )
-
-
-def _gone(ended: Indices) -> Floats:
-    """For events sorted by bin: the share of each one's ties that Efron's rule has removed."""
-    first, after = (np.searchsorted(ended, ended, side) for side in ("left", "right"))
-    return np.asarray((np.arange(len(ended)) - first) / (after - first))

@@ -59,6 +59,17 @@ def unsure_values(texts: Sequence[str], has_censoring: bool = False) -> list[str
     return [text for text, key in zip(texts, keys, strict=True) if is_unsure(key)]
 
 
+def further_causes(column: Column, non_events: Sequence[str]) -> list[str]:
+    """Where follow-up can end in several ways, list those that are not plainly censoring."""
+    valid, noes = {*map(column.key, column.valid)}, {*map(min, YES_NO)}
+    texts = [text for text in non_events if column.key(text) not in valid]
+    return [
+        text
+        for text, key in zip(texts, map(value_key, texts), strict=True)
+        if len(texts) > 1 and not (key in noes or _LEFT.search(key) or is_inverted(text))
+    ]
+
+
 def answers_of(column: Column) -> list[str]:
     """List an outcome's categories but for those that mean missing, which a schema may list."""
     missing, valid = ({*map(column.key, each)} for each in (column.missing, column.valid))

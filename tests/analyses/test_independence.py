@@ -18,7 +18,7 @@ from flower_secure.tables.table import read_columns
 from tests.studies import load
 
 DIED = {"positive": ["yes"], "covariates": ["age", "crp", "arm"]}
-SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", **DIED}
+SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", "rows": "first", **DIED}
 SAMPLES = {
     COHORT: [{"include": {"age": ">=45", "arm": ["A", "B"]}}],
     STATISTICS: [{"by": "arm"}],
@@ -249,8 +249,7 @@ def test_nor_is_an_ask_of_a_plan_with_more_in_it(tmp_path, run_of, kind, epsilon
     frame = visits(wild=False).drop_duplicates("id")
     study, _ = load(tmp_path, frame, analysis, epsilon=epsilon, schema="schema.toml")
     if ask is None:
-        size = int((given := run_of("survival", 0, True, EPSILON).asks[-1].parameters)[10])
-        ask = Ask(1, "score", np.append(given[: 11 + size], np.ones(size + size**2 + 3)), "a0")
+        ask = run_of("survival", 0, True, EPSILON).asks[-1]
     with pytest.raises(Refusal):
         (study.analyses.get(ask.analysis) or study).shape(ask)
     with pytest.raises(Refusal):

@@ -32,7 +32,7 @@ def test_a_centre_that_only_large_sites_overflow_does_not_open_the_small_ones_su
 @pytest.mark.parametrize(
     ("analysis", "part", "coefficient"),
     [
-        (COX, "points", 25.0),
+        (COX, "moments", 25.0),
         ({"kind": "regression", "family": "poisson", "outcome": "died"}, "point", 45.0),
     ],
     ids=["cox", "poisson"],

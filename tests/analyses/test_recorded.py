@@ -38,6 +38,7 @@ TERMS = {"covariates": ["age", "crp", "arm"]}
 ODDS = {"kind": "regression", "outcome": "died", **TERMS}
 RATES = ODDS | {"family": "poisson", "outcome": "visits", "exposure": "years"}
 CURVES = {"kind": "survival", "time": "years", "event": "died", "horizon": 4, "by": "arm"}
+CURVES |= {"rows": "first"}
 RISK = {"kind": "prediction", "outcome": "died", "covariates": ["age", "crp", "arm", "ward"]}
 ANALYSES = [
     {"kind": "describe", "by": "arm", "columns": ["age", "crp", "ward"]},

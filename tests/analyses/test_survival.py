@@ -7,14 +7,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from lifelines import CoxPHFitter, KaplanMeierFitter
+from lifelines.datasets import load_lung, load_rossi, load_stanford_heart_transplants
 from lifelines.statistics import multivariate_logrank_test
 
+from flower_secure.analyses.survival import exact
 from flower_secure.errors import FileError, Refusal, SettingError
-from flower_secure.models.time_grid import Grid, merge_by_events
 from tests.studies import asks_of, load, pooled, rehearse
 
 CURVES = {"kind": "survival", "time": "months", "event": "died", "horizon": 60, "by": "arm"}
 COX = CURVES | {"covariates": ["age", "arm"]}
+ONE_CURVE = {key: CURVES[key] for key in CURVES.keys() - {"by"}}
 
 
 def cohort(seed=0, patients=300, step=1.0):
@@ -53,7 +55,7 @@ def estimates(data):
 @pytest.mark.parametrize(("seed", "step"), list(enumerate([1, 0.1, 12, 1e-6])))
 def test_cox_by_site_matches_lifelines(tmp_path, seed, step):
     frame = cohort(seed, step=step)
-    result = rehearse(tmp_path, frame, COX | {"strata": "site"}, site_column="site")
+    result = rehearse(tmp_path, frame, COX | {"strata": "site"}, site_column="site", min_cell=3)
     data = result.analyses["a0"]
     assert [term["term"] for term in data["terms"]] == ["age", "arm: B", "arm: C"]
     np.testing.assert_allclose(estimates(data), lifelines_cox(frame, ["site"]), atol=1e-6, rtol=0)
@@ -63,46 +65,163 @@ def test_cox_by_site_matches_lifelines(tmp_path, seed, step):
 @pytest.mark.parametrize(("seed", "step"), list(enumerate([1, 0.1, 12, 1 / 7, 1e-6])))
 def test_curves_test_and_pooled_cox_match_lifelines(tmp_path, seed, step):
     frame = cohort(seed, step=step)
-    data = rehearse(tmp_path, frame, COX, site_column="site").analyses["a0"]
-    peer, rows = lifelines_cox(frame), to_horizon(frame)
-    assert (np.abs(estimates(data) - peer) < 0.1 * peer[1]).all()
-    tied = step > 1e-6
+    result = rehearse(tmp_path, frame, COX, site_column="site", min_cell=3)
+    data, peer, rows = result.analyses["a0"], lifelines_cox(frame), to_horizon(frame)
+    assert (np.abs(estimates(data) - peer) < 1e-3 * peer[1]).all()
     p = multivariate_logrank_test(rows.months, rows.arm, rows.died).p_value
-    assert data["log_rank_p"] == pytest.approx(p, rel=1e-6 if tied else 0.1)
+    assert data["log_rank_p"] == pytest.approx(p, rel=1e-6 if step > 1e-6 else 1e-2)
     for arm, group in rows.groupby("arm"):
         curve, fit = data["curves"][arm], KaplanMeierFitter().fit(group.months, group.died)
         times = curve["time"][1:]
         theirs = pd.concat([fit.survival_function_, fit.confidence_interval_], axis=1).asof(times)
         ours = np.array([curve[key][1:] for key in ("survival", "low", "high")]).T
-        np.testing.assert_allclose(ours, theirs, atol=1e-9 if tied else 0.005)
-        still = [
-            ((group.months > t) | (group.months == 60) & (group.died == 0)).sum() for t in times
-        ]
-        assert curve["at_risk"] == [len(group), *still]
-        if curve["median"] is not None:
-            assert curve["median"] == pytest.approx(fit.median_survival_time_, abs=0.1)
+        np.testing.assert_allclose(ours, theirs, atol=5.1e-4)
+        for time, at_risk in zip(curve["time"], curve["at_risk"], strict=True):
+            assert at_risk in (None, (group.months >= time).sum())
+        # Where the curve stays at a half, lifelines takes one end and R the middle.
+        ends = [fit.percentile(0.5 + side) for side in (1e-9, -1e-9)]
+        assert curve["median"] == pytest.approx(np.mean(ends), rel=1e-3)
+    assert not result.findings["a0"].charts[0].steps
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_merged_bins_never_rest_on_few_patients(seed):
-    generator, grid = np.random.default_rng(seed), Grid(60)
-    times = generator.exponential(generator.choice([3, 30, 300]), (2, generator.integers(5, 60)))
-    bins = grid.bins(times.round(seed % 2).clip(max=60))
-    events, censored = (np.bincount(each, minlength=len(grid)).astype(float) for each in bins)
-    at_risk = grid.curve(events, censored, 10).at_risk
-    assert not any(0 < count < 10 for count in [*at_risk, *-np.diff(at_risk)])
-    assert np.bincount(merge_by_events(events, 10), events).min() >= min(10, events.sum())
+def test_numbers_at_risk_count_those_who_leave_at_that_time(tmp_path):
+    months = np.repeat([1, 2, 3, 4], 40)
+    frame = pd.DataFrame({"months": months, "died": np.arange(160) % 2})
+    curve = found(tmp_path, frame, ONE_CURVE).data["curves"]["all"]
+    at_risk = dict(zip(curve["time"], curve["at_risk"], strict=True))
+    assert [at_risk[time] for time in (0, 1, 1.5, 2, 4)] == [160, 160, 120, 120, 40]
+    assert curve["time"][-1] == 4
 
 
-def test_a_patient_counts_once_by_their_first_row(tmp_path):
-    frame = cohort().assign(mrn=range(300))
-    again = frame[:100].assign(months=1.0, died=1, age=90.0)
-    once = found(tmp_path / "once", frame, patient_column="mrn")
-    twice = found(tmp_path / "twice", pd.concat([frame, again]), patient_column="mrn")
-    assert twice.data["curves"] == once.data["curves"]
-    np.testing.assert_allclose(estimates(twice.data), estimates(once.data), rtol=1e-6)
-    assert not once.warnings
-    assert "several rows" in twice.warnings[0]
+@pytest.mark.parametrize(("later", "median"), [(1, 75.5), (0, 50)])
+def test_a_median_on_a_flat_is_rs(tmp_path, later, median):
+    frame = pd.DataFrame({"months": np.r_[1:51, 101:151], "died": [1] * 50 + [later] * 50})
+    data = found(tmp_path, frame, ONE_CURVE | {"horizon": 200}).data
+    assert data["curves"]["all"]["median"] == median
+
+
+@pytest.mark.parametrize("strata", ["none", "site"])
+def test_no_horizon_past_the_data_schema_or_rounding_error_changes_a_result(tmp_path, strata):
+    frame, results = cohort(step=0.1), []
+    entered = np.random.default_rng(0).uniform(0, 90, 300)
+    inexact = frame.assign(months=(frame.months + entered) - entered)
+    assert inexact.months.nunique() > frame.months.nunique()
+    schema = """format = 1
+    columns = [
+        {{ name = "arm", type = "category", categories = ["A", "B", "C"] }},
+        {{ name = "died", type = "category", categories = ["0", "1"] }},
+        {{ name = "months", type = "number", range = [-1, 500] }},
+        {{ name = "age", type = "number", {} }},
+    ]"""
+    for rows, horizon, age in [
+        (frame, 500, "range = [0, 120]"),
+        (frame, 999_999, "range = [0, 1e12]"),
+        (inexact, 500, "range = [50, 70], centre = 51, spread = 1e-4"),
+    ]:
+        (tmp_path / "schema.toml").write_text(schema.format(age))
+        analysis = COX | {"horizon": horizon, "strata": strata}
+        data = found(tmp_path, rows.drop(columns="site"), analysis, schema="schema.toml").data
+        results.append(data | {"horizon": None})
+    assert results[0]["terms"][0]["se"] > 0
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_trial_with_weekly_ties_has_coxs_ratios(tmp_path):
+    rows = load_rossi()[["week", "arrest", "age", "fin"]]
+    keys = {"time": "week", "event": "arrest", "covariates": ["age", "fin"]}
+    peer = CoxPHFitter().fit(rows, "week", "arrest", fit_options={"r_precision": 1e-15})
+    ours = estimates(found(tmp_path, rows, ONE_CURVE | keys).data)
+    np.testing.assert_allclose(ours, [peer.params_, peer.standard_errors_], rtol=1e-4)
+
+
+def test_joined_bins_stay_close_to_cox_or_are_refused(tmp_path, monkeypatch):
+    frame = cohort(patients=1000, step=1e-6)
+    peer = lifelines_cox(frame)
+    monkeypatch.setattr(exact, "_MOST_TIMES", 100)
+    ours = estimates(found(tmp_path, frame, min_cell=3).data)
+    assert (np.abs(ours - peer) < 0.1 * peer[1]).all()
+    crammed = frame.assign(months=50 + frame.months / 1e6)
+    assert 'use strata = "site"' in found(tmp_path, crammed).error
+    assert found(tmp_path, crammed, COX | {"strata": "site"}).error is None
+
+
+def test_groups_are_compared_at_one_time_and_a_covariate_changes_no_curve(tmp_path):
+    lung = load_lung().rename(columns={"time": "months", "status": "died", "sex": "arm"})
+    lung, curves = lung[["months", "died", "arm", "meal.cal"]], CURVES | {"horizon": 1022}
+    plain = found(tmp_path, lung, curves)
+    adjusted = found(tmp_path, lung, curves | {"covariates": ["meal.cal"]}).data
+    assert all(adjusted[key] == plain.data[key] for key in ("n", "curves", "log_rank_p"))
+    assert adjusted["left_out_of_model"] == 47
+    # As R's survfit gives them.
+    assert [curve["median"] for curve in adjusted["curves"].values()] == [270, 426]
+    (time,) = {row[4] for row in plain.listings[0].rows}
+    assert 365 < float(time) < lung.groupby("arm").months.max().min()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_two_figures_of_a_curve_differ_by_a_few_patients(seed):
+    generator, starts = np.random.default_rng(seed), np.arange(60.0)
+    counts = generator.poisson(generator.choice([0.05, 0.5, 3, 12], (2, 1)), (2, 60)) * 1.0
+    counts[0, -1] += generator.choice([0, 30])
+    censored, events = counts
+    curve = exact.LifeTable(starts, censored, events, starts[1::2], 10).curve(starts, 0)
+    places = curve.time[1:].astype(int)
+    counted = places[~np.isnan(curve.at_risk[1:])]
+    known = [*np.diff([0, *events.cumsum()[places], events.sum()] if len(places) else [])]
+    known += [*np.diff([0, *censored.cumsum()[counted - 1]]), *-np.diff(curve.at_risk)]
+    known += [*curve.at_risk[1:], curve.events, curve.patients - curve.events]
+    known += [curve.patients - curve.events - censored[:at].sum() for at in counted]
+    for at, survival, at_risk in zip(places, curve.survival[1:], curve.at_risk[1:], strict=True):
+        if not censored[:at].any():
+            known.append(round(at_risk - curve.patients * survival, 6))
+    assert not any(0 < count < 10 for count in known)
+
+
+def test_follow_up_in_several_rows_stops_until_the_plan_takes_the_first(tmp_path):
+    heart = load_stanford_heart_transplants()
+    frame = heart.assign(months=heart.stop - heart.start, died=heart.event)
+    frame, keys = frame[["id", "months", "died"]], {"patient_column": "id"}
+    assert "69 patients have several rows" in found(tmp_path, frame, ONE_CURVE, **keys).error
+    first = found(tmp_path, frame, ONE_CURVE | {"rows": "first"}, **keys)
+    assert first.data == found(tmp_path, frame.drop_duplicates("id"), ONE_CURVE, **keys).data
+    assert "first row was used" in first.methods
+
+
+@pytest.mark.parametrize(
+    "values", [("alive", "relapse", "death"), ("censored", "pcm", "death"), ("0", "1", "2")]
+)
+def test_a_further_cause_stops_until_the_plan_censors_it(tmp_path, values):
+    frame = cohort()
+    plain = found(tmp_path, frame, CURVES).data
+    causes = frame.assign(died=np.take(values, frame.died + 2 * (frame.died < frame.index % 2)))
+    analysis = CURVES | {"positive": [values[1]]}
+    with pytest.raises(SettingError, match=f"censored.*'{values[2]}'.* further causes"):
+        load(tmp_path, causes, analysis)
+    with pytest.raises(SettingError, match="not the event"):
+        load(tmp_path, causes, analysis | {"censored": values[1:]})
+    result = found(tmp_path, causes, analysis | {"censored": [values[2]]})
+    assert result.data == plain
+    assert f"censored at '{values[2]}'" in " ".join(result.warnings)
+
+
+@pytest.mark.parametrize("epsilon", ["exact", 50.0])
+def test_so_does_one_in_a_column_of_numbers(tmp_path, epsilon):
+    frame = pd.DataFrame({"months": np.arange(600) % 50 + 1, "died": np.arange(600) % 3})
+    columns = [f'{{ name = "{name}", type = "number", range = [0, 50] }}' for name in frame]
+    (tmp_path / "schema.toml").write_text(f"format = 1\ncolumns = [{', '.join(columns)}]")
+    analysis, keys = ONE_CURVE | {"positive": [1]}, {"schema": "schema.toml", "epsilon": epsilon}
+    assert "may be another cause" in found(tmp_path, frame, analysis, **keys).error
+    data = found(tmp_path, frame, analysis | {"censored": [2]}, **keys).data
+    assert data["events"] == pytest.approx(200, abs=5)
+
+
+def test_cdiscs_censoring_flag_is_not_taken_for_the_event(tmp_path):
+    frame, analysis = cohort(), CURVES | {"event": "CNSR"}
+    flagged = frame.assign(CNSR=1 - frame.died)
+    with pytest.raises(SettingError, match="CNSR"):
+        load(tmp_path, flagged, analysis)
+    data = found(tmp_path, flagged, analysis | {"positive": [0]}).data
+    assert data == found(tmp_path, frame, CURVES).data
 
 
 def test_two_dates_give_the_result_of_their_difference_in_the_earliest_row(tmp_path):
@@ -113,8 +232,8 @@ def test_two_dates_give_the_result_of_their_difference_in_the_earliest_row(tmp_p
     dated = pd.concat([later, dated]).drop(columns="months")
     for name in ("start", "end"):
         dated[name] = dated[name].dt.strftime("%d/%m/%Y %H:%M")
-    keys = {"patient_column": "mrn", "site_column": "site"}
-    analysis = COX | {"strata": "site"}
+    keys = {"patient_column": "mrn", "site_column": "site", "min_cell": 3}
+    analysis = COX | {"strata": "site", "rows": "first"}
     dates = analysis | {"time": {"from": "start", "to": "end"}}
     ours = found(tmp_path / "dates", dated, dates, date_format="%d/%m/%Y %H:%M", **keys).data
     theirs = found(tmp_path / "days", frame, analysis, **keys).data
@@ -130,16 +249,24 @@ def test_missing_values_are_left_out_and_small_counts_are_hidden(tmp_path):
     ):
         frame.loc[row, column] = None
     result = found(tmp_path, frame)
-    assert (result.data["n"], result.data["left_out"], result.data["events"]) == (296, None, None)
-    assert result.excluded == [("Patients with a missing value", "fewer than 10")]
-    assert (result.data["curves"]["C"]["events"], result.data["curves"]["C"]["time"]) == (None, [0])
-    assert "no curve for 'C'" in result.warnings[0]
+    data = result.data
+    assert [data[key] for key in ("n", "left_out", "left_out_of_model", "events")] == [297] + [
+        None
+    ] * 3
+    assert [count for _, count in result.excluded] == ["fewer than 10"] * 2
+    # The curve's fall, the test and the ratio's interval would each tell of the two deaths.
+    assert (data["curves"]["C"]["events"], data["curves"]["C"]["time"]) == (None, [0])
+    assert [term["se"] is None for term in data["terms"]] == [False, False, True]
+    rest = to_horizon(frame[frame.arm != "C"].dropna(subset=["arm", "months", "died"]))
+    p = multivariate_logrank_test(rest.months, rest.arm, rest.died).p_value
+    assert data["log_rank_p"] == pytest.approx(p)
+    assert ["'arm: C'" in result.warnings[0], "leave out 'C'" in result.warnings[1]] == [True] * 2
     json.dumps(result.data, allow_nan=False)
 
 
 def test_include_and_reference_choose_the_levels(tmp_path):
     frame, analysis = cohort(), COX | {"reference": {"arm": "C"}}
-    data = found(tmp_path, frame, analysis, include={"arm": ["B", "C"]}).data
+    data = found(tmp_path, frame, analysis, include={"arm": ["B", "C"]}, min_cell=3).data
     assert list(data["curves"]) == ["B", "C"]
     peer = lifelines_cox(frame[frame.arm != "A"])
     assert data["terms"][1]["term"] == "arm: B"
@@ -152,7 +279,7 @@ def test_a_duration_far_past_the_horizon_and_an_outlier_are_used_as_they_are(tmp
         (1e7, 1),
         (410, 3, 1),
     )
-    data = rehearse(tmp_path, frame, COX, site_column="site").analyses["a0"]
+    data = rehearse(tmp_path, frame, COX, site_column="site", min_cell=3).analyses["a0"]
     peer = lifelines_cox(frame)
     assert (np.abs(estimates(data) - peer) < 0.1 * peer[1]).all()
 
@@ -177,11 +304,11 @@ BY_SITE = {"strata": "site"}
             0,
         ),
         ({"died": lambda f: f.died * (f.arm != "C")}, {}, "'arm: C' has no events", 0),
-        ({"x": lambda f: 2 * f.age + 1}, {}, "'age', 'x' are collinear", 2),
-        ({"x": lambda f: f.site % 2}, BY_SITE, "'x: 1' does not vary", 2),
-        ({"x": lambda f: f.age.mask(FIRST_ROWS, 1e9)}, {}, "too far outside its range", 1),
-        ({"x": lambda f: (f.months < 9) * 1}, BY_SITE, "separated by 'x: 1'", 9),
-        ({"x": lambda f: (f.months < 9) * 1}, {}, "separate", 9),
+        ({"x": lambda f: 2 * f.age + 1}, {}, "'age', 'x' are collinear", 3),
+        ({"x": lambda f: f.site % 2}, BY_SITE, "'x: 1' does not vary", 3),
+        ({"x": lambda f: f.age.mask(FIRST_ROWS, 1e19)}, {}, "too large to be summed", 1),
+        ({"x": lambda f: (f.months < 9) * 1}, BY_SITE, "separated by 'x: 1'", 10),
+        ({"x": lambda f: (f.months < 9) * 1}, {}, "separate", 18),
     ],
 )
 def test_no_result_gives_its_cause_and_asks_no_further(tmp_path, change, keys, cause, last_step):
@@ -195,7 +322,7 @@ def test_no_result_gives_its_cause_and_asks_no_further(tmp_path, change, keys, c
 
 def test_more_than_a_term_for_three_patients_is_refused(tmp_path):
     wide = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 7))).add_prefix("x")
-    analysis = {key: CURVES[key] for key in CURVES.keys() - {"by"}} | {"covariates": list(wide)}
+    analysis = ONE_CURVE | {"covariates": list(wide)}
     result = found(tmp_path, wide.assign(months=range(20), died=1), analysis)
     assert "7 terms are too many" in result.error
 
@@ -228,13 +355,20 @@ def test_a_wrong_key_is_named(tmp_path, keys, plan, message):
 def test_a_site_refuses_asks_that_the_plan_does_not_have(tmp_path):
     study, sites = load(tmp_path, cohort(), COX)
     asks = asks_of(study, sites)
-    fit, given = asks[3], asks[3].parameters
-    wrong = [replace(ask, step=ask.step + 1) for ask in asks[:3]]
-    wrong += [replace(ask, parameters=np.append(ask.parameters, 0)) for ask in asks[:4]]
-    wrong += [replace(fit, part="other"), replace(fit, step=1), replace(fit, step=10)]
-    wrong += [replace(fit, parameters=np.concatenate([[11], given[1:], np.zeros(30)]))]
-    for place, value in [(-1, 1e7), (4, 0), (7, -1), (7, 0.5), (7, 1e9), (slice(7, -3), 0)]:
-        wrong.append(replace(fit, parameters=given.copy()))
+    wrong = [replace(ask, step=ask.step + 1) for ask in asks if ask.step < 3]
+    wrong += [replace(ask, parameters=np.append(ask.parameters, 0)) for ask in asks]
+    wrong += [replace(asks[-1], **change) for change in ({"part": "x"}, {"step": 2}, {"step": 19})]
+    parts = {ask.part: ask for ask in asks}
+    # A grid follows its number of bins, and in a fit that follows three means and three sizes.
+    grids = {"fine times": 1, "times": 1, "offsets": 1, "points": 7, "moments": 7}
+    changes = [(part, at + step, 50) for part, at in grids.items() for step in (0, 1)]
+    for part, place, value in [
+        *changes,
+        ("points", -1, 1e7),
+        ("points", 4, 0),
+        ("moments", -4, -1),
+    ]:
+        wrong.append(replace(parts[part], parameters=parts[part].parameters.copy()))
         wrong[-1].parameters[place] = value
     for ask in wrong:
         with pytest.raises(Refusal):

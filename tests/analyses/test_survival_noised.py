@@ -56,7 +56,7 @@ def test_the_test_and_the_bands_allow_for_the_noise():
     chances[:BINS], chances[-1] = 0.02 * 0.98 ** np.arange(BINS), 0.98**BINS
     for _ in range(300):
         cells = generator.multinomial(2500, chances, 2) + generator.normal(0, 10, (2, CELLS))
-        histogram = Histogram(cells, 10.0, 1.0)
+        histogram = Histogram(cells, 10.0, np.arange(BINS + 1))
         curve = histogram.curve(0)
         assert (np.diff(curve.survival) <= 0).all()
         rejected.append(histogram.log_rank_p([0, 1]) < 0.05)
@@ -68,7 +68,9 @@ def test_the_test_and_the_bands_allow_for_the_noise():
 def test_a_patients_part_is_their_own_and_the_shares_fit_the_budget(tmp_path):
     frame = draw(600).assign(mrn=np.arange(600) % 500)
     frame.loc[:2, ["days", "age"]] = [(-5, 60), (np.nan, 60), (100, 1e300)]
-    study, sites = load(tmp_path, frame, MODEL, epsilon=1.0, patient_column="mrn", hospitals=2)
+    analysis, frame.loc[3, "age"] = MODEL | {"rows": "first"}, np.nan
+    frame.loc[4, "age"] = np.nan
+    study, sites = load(tmp_path, frame, analysis, epsilon=1.0, patient_column="mrn", hospitals=2)
     asks, site = asks_of(study, sites), sites[0]
     assert sum(study.shape(ask).share for ask in asks) == pytest.approx(1)
     is_early = np.isin(site.patients, site.patients[:20])
@@ -112,16 +114,47 @@ def test_what_the_noise_swamps_gets_no_number(tmp_path):
     json.dumps(result.data, allow_nan=False)
 
 
-def test_a_horizon_far_past_the_follow_up_is_warned_of(tmp_path):
-    result = found(tmp_path, draw(), CURVES | {"horizon": 20 * HORIZON})
-    assert "earlier horizon" in result.warnings[-1]
+@pytest.mark.parametrize("shape", [1, 0.4])
+def test_a_horizon_far_past_the_follow_up_biases_nothing(tmp_path, shape):
+    frame = draw(hazard=3, losses=3, shape=shape)
+    result = found(tmp_path, frame, CURVES | {"horizon": 1e7}, 20.0)
+    curve, rows = result.data["curves"]["A"], frame[frame.arm == "A"]
+    peer = KaplanMeierFitter().fit(rows.days, rows.died)
+    np.testing.assert_allclose(curve["survival"][1:], peer.predict(curve["time"][1:]), atol=0.015)
+    assert len(curve["time"]) > 5
+    assert curve["time"][-1] <= rows.days.max()
+    assert peer.predict(curve["median"]) == pytest.approx(0.5, abs=0.02)
+    assert "before the horizon" in result.warnings[-1]
+    assert len({row[4] for row in result.listings[0].rows}) == 1
+
+
+def test_what_one_bin_hides_is_not_estimated(tmp_path):
+    frame = draw(hazard=3, losses=3).assign(days=lambda rows: 1100 + rows.days / 1000)
+    assert "one of the 10 time bins" in found(tmp_path, frame, CURVES, 20.0).error
+    result = found(tmp_path, frame.assign(died=1), CURVES, 20.0)
+    assert result.data["curves"]["A"]["median"] is None
+    assert "no median for 'A', 'B'" in result.warnings[-1]
+
+
+def test_a_covariates_missing_values_change_no_curve(tmp_path):
+    frame = draw()
+    whole = found(tmp_path, frame, epsilon=5.0).data
+    lacking = found(tmp_path, frame.assign(age=frame.age.mask(frame.days < 1000)), epsilon=5.0).data
+    assert lacking["curves"] == whole["curves"]
+    assert lacking["left_out_of_model"] == pytest.approx((frame.days < 1000).sum(), abs=40)
+
+
+def test_several_rows_stop_the_analysis_by_their_noised_count(tmp_path):
+    frame = draw().assign(mrn=np.arange(3000) % 2950)
+    result = pooled(*load(tmp_path, frame, CURVES, epsilon=1.0, patient_column="mrn"))["a0"]
+    assert "patients have several rows" in result.error
 
 
 def test_a_rehearsal_forecasts_and_counts_patients_not_rows(tmp_path):
     frame = draw(1500).assign(mrn=range(1500))
-    result = rehearse(tmp_path, pd.concat([frame] * 2), MODEL, epsilon=4.0, patient_column="mrn")
+    analysis = MODEL | {"rows": "first"}
+    result = rehearse(tmp_path, pd.concat([frame] * 2), analysis, epsilon=4.0, patient_column="mrn")
     assert result.analyses["a0"]["n"] == pytest.approx(1500, abs=150)
-    assert "several rows" in result.findings["a0"].warnings[-1]
     assert "percentage points" in result.outside.forecast[0]
     assert "times as wide" in " ".join(result.outside.forecast)
 
@@ -139,8 +172,11 @@ def test_a_rehearsal_warns_of_a_ratio_that_weighing_down_shifts(tmp_path, levels
 
 def test_a_site_refuses_a_clock_that_is_out_of_bounds(tmp_path):
     study, sites = load(tmp_path, draw(), MODEL, epsilon=1.0)
-    first, fit = asks_of(study, sites)[:2]
-    wrong = [replace(first, part="repeated"), replace(first, parameters=np.ones(1))]
+    first, _, times, fit = asks_of(study, sites)[:4]
+    wrong = [
+        replace(times, parameters=times.parameters[::-1]),
+        replace(first, parameters=np.ones(1)),
+    ]
     wrong += [replace(fit, parameters=fit.parameters[:size]) for size in (0, BINS + 2, -1)]
     for place, value in [(0, -1), (0, 1e3), (BINS, 5), (BINS, 1.5), (BINS + 1, BINS + 1)]:
         wrong.append(replace(fit, parameters=fit.parameters.copy()))

@@ -9,13 +9,12 @@ import numpy as np
 from flower_secure.analyses.analysis import MOST_GROUPS, Analysis, Coordination, Size
 from flower_secure.analyses.disclosure import is_small
 from flower_secure.analyses.estimates import WEIGHED_DOWN, forecast_terms, show_p, show_terms
-from flower_secure.analyses.survival.exact import MOST_BINS, MOST_POOLED_TERMS, ExactSurvival
+from flower_secure.analyses.survival.exact import ExactSurvival
 from flower_secure.analyses.survival.follow_up import Figures, FollowUp, SurvivalOptions
 from flower_secure.analyses.survival.noised import BINS, CELLS, NoisedSurvival
 from flower_secure.errors import SettingError
-from flower_secure.models.newton import MaximumLikelihood
+from flower_secure.models.design import Floats
 from flower_secure.models.survival import Curve
-from flower_secure.models.time_grid import Grid
 from flower_secure.report.findings import Curves, Findings, Forest, Line, Listing, show_count
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection
@@ -23,7 +22,7 @@ from flower_secure.sums.bounded.rows import symmetric_length
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
-_BAND = ("95% band from", "to")
+_BAND, _WITHHELD = ("95% band from", "to"), "withheld"
 
 
 class Survival(Analysis[SurvivalOptions]):
@@ -43,22 +42,16 @@ class Survival(Analysis[SurvivalOptions]):
             raise SettingError("strata", "site", '"none", unless epsilon = "exact"')
         if by_site and not options.covariates:
             raise SettingError("strata", "site", '"none", unless there are covariates')
-        self.follow_up = FollowUp(options, self.use)
+        self.follow_up = FollowUp(options, self.use, self.is_exact)
         groups, terms = len(self.follow_up.groups), len(self.follow_up.design)
         require_within("groups", groups, MOST_GROUPS, "merge the levels of by")
-        products = symmetric_length(terms + 1) * (
-            MaximumLikelihood.most_points if self.is_exact else 2
-        )
-        if self.is_exact and not by_site:
-            remedy = 'use fewer covariates, or strata = "site"'
-            require_within("terms", terms, MOST_POOLED_TERMS, remedy)
-            products *= MOST_BINS
-        self.size = Size(max(products, 2 * groups * len(Grid(options.horizon))), terms=terms)
         self._method = (
             ExactSurvival(self.follow_up, by_site)
             if self.is_exact
-            else NoisedSurvival(self.follow_up, schema.patient_column is not None)
+            else NoisedSurvival(self.follow_up)
         )
+        products = 0 if self.is_exact else 2 * symmetric_length(terms + 1)
+        self.size = Size(max(products, self._method.most_values), terms=terms)
         self.queries = self._method.queries
 
     def coordinate(self) -> Coordination[Findings]:
@@ -112,12 +105,13 @@ class WriteUp:
         figures = self.figures
         prefix = f"{self.follow_up.by.name}: " if self.follow_up.by else ""
         lines = [
-            Line(prefix + group, *(each.tolist() for each in (c.time, c.survival, c.low, c.high)))
-            for group, c in figures.curves.items()
+            Line(prefix + group, curve.time.tolist(), *map(_rounded, _bands(curve)))
+            for group, curve in figures.curves.items()
         ]
         title = f"Survival by {self.follow_up.by.name}" if self.follow_up.by else "Survival"
         axes = self._time_axis, "Share without the event"
-        charts: list[Forest | Curves] = [Curves(title, *axes, lines, steps=not figures.deviation)]
+        # Steps would say that nothing happened between two of the times.
+        charts: list[Forest | Curves] = [Curves(title, *axes, lines, dots=True)]
         listings = [self._summary(title), self._life_table()]
         if figures.estimates:
             note = self.follow_up.covariates.units("ratio") + f" {WEIGHED_DOWN}" * bool(
@@ -127,8 +121,9 @@ class WriteUp:
             listings.insert(1, listing)
             charts.append(forest)
         left_out = [("Patients with a missing value", self._count(figures.incomplete))]
-        if figures.deviation:
-            left_out.append(("Patients with a negative duration", self._count(figures.negative)))
+        if figures.estimates:
+            count = show_count(figures.unmodelled, self._least, figures.unmodelled_deviation)
+            left_out.append(("Further patients who lack a covariate, in the model only", count))
         return Findings(self._data(), listings, charts, self._methods(), left_out, self._warnings())
 
     def _data(self) -> dict[str, Any]:
@@ -137,7 +132,8 @@ class WriteUp:
             "n": self._number(figures.patients),
             "events": self._number(figures.events) if self._shows_events else None,
             "left_out": self._number(figures.incomplete),
-            "horizon": self.follow_up.horizon,
+            "left_out_of_model": self._number(figures.unmodelled) if figures.estimates else None,
+            "horizon": float(figures.horizon),
             "reference": self.follow_up.covariates.references,
             "terms": [term.as_data() for term in figures.estimates],
             "curves": {group: self._curve(curve) for group, curve in figures.curves.items()},
@@ -148,9 +144,10 @@ class WriteUp:
         return {
             "n": self._number(curve.patients),
             "events": self._number(curve.events),
-            "median": curve.median,
-            **{key: getattr(curve, key).tolist() for key in ("time", "survival", "low", "high")},
-            "at_risk": np.rint(curve.at_risk).astype(int).tolist(),
+            "median": _median(curve),
+            "time": curve.time.tolist(),
+            **dict(zip(("survival", "low", "high"), map(_rounded, _bands(curve)), strict=True)),
+            "at_risk": list(map(self._number, curve.at_risk)),
         }
 
     def _summary(self, title: str) -> Listing:
@@ -160,9 +157,8 @@ class WriteUp:
                 group,
                 self._count(curve.patients, CELLS),
                 self._count(curve.events, BINS),
-                "not reached" if curve.median is None else _time(float(f"{curve.median:.4g}")),
-                _time(curve.time[-1]),
-                *_shares(curve, -1),
+                self._median(curve),
+                *self._compared(curve),
             )
             for group, curve in self.figures.curves.items()
         ]
@@ -170,15 +166,31 @@ class WriteUp:
         note = "" if p is None else f"Log-rank test: p {'=' * (p >= 0.001)}{show_p(p)}."
         return Listing("groups", title, header, rows, note.replace("=", "= ").replace("<", "< "))
 
+    def _median(self, curve: Curve) -> str:
+        if curve.median is None:
+            return f"not reached by {_time(curve.time[-1])}" if self._is_noised else "not reached"
+        return _WITHHELD if (median := _median(curve)) is None else _time(median)
+
+    def _compared(self, curve: Curve) -> list[str]:
+        """Give the figures at the time that all the groups share."""
+        time = self.figures.compared_at
+        if not time or time not in curve.time:
+            return [_WITHHELD, "", "", ""]
+        return [_time(time), *_shares(curve, curve.time.tolist().index(time))]
+
     def _life_table(self) -> Listing:
         rows = [
-            (group, _time(time), f"{curve.at_risk[at]:,.0f}", *_shares(curve, at))
+            (group, _time(time), _at_risk(curve.at_risk[at]), *_shares(curve, at))
             for group, curve in self.figures.curves.items()
             for at, time in enumerate(curve.time)
         ]
         header = ("Group", self._time_axis, "At risk", "Survival", *_BAND)
-        note = "At risk are those still followed after that time."
-        note += " Their numbers are estimates from noised counts." * bool(self.figures.deviation)
+        note = (
+            "At risk are estimates, from noised counts, of those followed beyond that time."
+            if self._is_noised
+            else "At risk are those followed up to that time or longer. A number is withheld if it "
+            f"would give away a count of fewer than {self._least} patients."
+        )
         return Listing("curves", "Survival and numbers at risk", header, rows, note)
 
     def _methods(self) -> str:
@@ -189,21 +201,24 @@ class WriteUp:
         sentences = [
             f"Time to “{follow_up.event}” was taken as "
             f"{start if follow_up.has_dates else follow_up.time[0].name}, and censored at "
-            f"{_time(follow_up.horizon)}, in {patients} patients with no missing value."
+            f"{_time(figures.horizon)}, in {patients} patients."
         ]
-        if figures.repeated:
-            sentences.append(f"Each patient's {self._first} row was used.")
+        if follow_up.takes_first_row:
+            first = "earliest" if follow_up.has_dates else "first"
+            sentences.append(f"Each patient's {first} row was used.")
+        if follow_up.other_causes:
+            sentences.append(f"Follow-up that ended in {self._causes} was censored.")
         if figures.deviation:
             sentences.append(
-                f"Survival{by} was estimated by the Kaplan-Meier method on {BINS} equal time bins, "
+                f"Survival{by} was estimated by the Kaplan-Meier method on {BINS} time bins, "
                 "from counts with Gaussian noise. The pointwise 95% bands add the noise's variance "
                 "to Greenwood's."
             )
         else:
             sentences.append(
-                f"Survival{by} was estimated by the Kaplan-Meier method on narrow time bins, with "
-                "pointwise 95% bands by Greenwood's formula on the log-log scale. It is shown at "
-                f"times between which at least {follow_up.min_cell} patients left follow-up."
+                f"Survival{by} was estimated by the Kaplan-Meier method, with pointwise 95% bands "
+                "by Greenwood's formula on the log-log scale. It is shown at times between which "
+                f"there were no events or at least {self._least}, and joined by straight lines."
             )
         if figures.log_rank_p is not None:
             noise = ", with the noise added to its variance" * bool(figures.deviation)
@@ -211,31 +226,37 @@ class WriteUp:
         if figures.estimates:
             names = follow_up.covariates
             sentences.append(
-                f"Hazard ratios for {names} are from one {self._model}. Intervals are 95% Wald "
+                f"Hazard ratios for {names} are from one {self._model}. It used the patients who "
+                "had all those values. Intervals are 95% Wald "
                 f"intervals, and p-values are two-sided. {names.units('ratio')}"
             )
         return " ".join(sentences)
 
     def _warnings(self) -> list[str]:
         figures, warnings = self.figures, list(self.figures.warnings)
-        if figures.repeated:
+        if self.follow_up.other_causes:
             warnings.append(
-                f"Some patients have several rows, and only the {self._first} was used. If a row "
-                "is part of one follow-up, join them: later events are not counted."
+                f"Patients were censored at {self._causes}. If that rules the event out, one less "
+                "the curve overstates how many have it, and hazard ratios are cause-specific."
             )
-        if short := [repr(group) for group, c in figures.curves.items() if len(c.time) == 1]:
+        if figures.horizon < self.follow_up.horizon:
             warnings.append(
-                f"There is no curve for {', '.join(short)}: it would rest on fewer than "
-                f"{self.follow_up.min_cell} patients."
+                f"Follow-up was ended at {_time(figures.horizon)}, before the horizon: those "
+                "followed longer are too few to tell from the noise."
+            )
+        curves = figures.curves.items()
+        if short := [repr(g) for g, c in curves if len(c.time) == 1 and not _lacks_median(c)]:
+            warnings.append(
+                f"There is no curve for {', '.join(short)}: it would give away a count of fewer "
+                f"than {self._least} patients."
+            )
+        if self._is_noised and (steep := [repr(g) for g, c in curves if _lacks_median(c)]):
+            warnings.append(
+                f"There is no median for {', '.join(steep)}: the curve falls too far within that "
+                "time bin."
             )
         if self.follow_up.by and figures.log_rank_p is None:
-            warnings.append("There is no log-rank test: no two groups were at risk at any event.")
-        crowded = (c.at_risk[1] < c.at_risk[0] / 2 for c in figures.curves.values())
-        if figures.deviation and any(crowded):
-            warnings.append(
-                "Most of a group leave in the first tenth of the horizon, so the time bins are too "
-                "coarse and the figures may be biased: choose an earlier horizon."
-            )
+            warnings.append("There is no log-rank test: no two groups could be compared.")
         return warnings
 
     @property
@@ -249,14 +270,19 @@ class WriteUp:
             )
         if self.by_site:
             return "Cox model, stratified by site, with Efron's rule for ties"
-        return (
-            "Cox model, with Efron's rule for ties, whose risk sets were averaged over time bins "
-            f"of at least {self.follow_up.min_cell} events"
-        )
+        return "Cox model, with Efron's rule for ties"
 
     @property
-    def _first(self) -> str:
-        return "earliest" if self.follow_up.has_dates else "first"
+    def _causes(self) -> str:
+        return " or ".join(map(repr, self.follow_up.other_causes))
+
+    @property
+    def _least(self) -> int:
+        return self.follow_up.min_cell
+
+    @property
+    def _is_noised(self) -> bool:
+        return bool(self.figures.deviation)
 
     @property
     def _time_axis(self) -> str:
@@ -269,10 +295,12 @@ class WriteUp:
         return all(self._number(c.events) is not None for c in self.figures.curves.values())
 
     def _count(self, count: float, cells: int = 1) -> str:
-        return show_count(count, self.follow_up.min_cell, self.figures.deviation * cells**0.5)
+        if np.isnan(count):
+            return _WITHHELD
+        return show_count(count, self._least, self.figures.deviation * cells**0.5)
 
     def _number(self, count: float) -> int | None:
-        is_hidden = not self.figures.deviation and is_small(count, self.follow_up.min_cell)
+        is_hidden = np.isnan(count) or (not self._is_noised and is_small(count, self._least))
         return None if is_hidden else max(0, round(count))
 
 
@@ -280,5 +308,26 @@ def _time(time: float) -> str:
     return f"{time:.12g}"
 
 
+def _at_risk(count: float) -> str:
+    return _WITHHELD if np.isnan(count) else f"{count:,.0f}"
+
+
+def _lacks_median(curve: Curve) -> bool:
+    return curve.median is not None and bool(np.isnan(curve.median))
+
+
+def _median(curve: Curve) -> float | None:
+    return None if curve.median is None or _lacks_median(curve) else float(f"{curve.median:.5g}")
+
+
+def _bands(curve: Curve) -> tuple[Floats, Floats, Floats]:
+    return curve.survival, curve.low, curve.high
+
+
+def _rounded(shares: Floats) -> list[float]:
+    """Further digits would tell when single patients were censored."""
+    return [round(each, 3) for each in shares.tolist()]
+
+
 def _shares(curve: Curve, at: int) -> list[str]:
-    return [f"{each[at]:.3f}" for each in (curve.survival, curve.low, curve.high)]
+    return [f"{each[at]:.3f}" for each in _bands(curve)]

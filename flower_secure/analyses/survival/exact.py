@@ -1,7 +1,7 @@
-"""Survival without noise: totals first, then counts over time, then Cox's model."""
+"""Survival without noise: totals, counts over time, and what of them a reader may see."""
 
-from collections.abc import Sequence
-from itertools import count
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,109 +9,206 @@ from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.disclosure import is_small, require_patients, require_room_for_terms
 from flower_secure.analyses.estimates import Estimate
 from flower_secure.analyses.query import Parameter, Query, wide_total
-from flower_secure.analyses.survival.follow_up import Figures, FollowUp
+from flower_secure.analyses.survival.cox import ExactCox, is_grid
+from flower_secure.analyses.survival.follow_up import FAULTS, Figures, FollowUp, Spells
 from flower_secure.errors import AnalysisError
-from flower_secure.models.design import Floats
-from flower_secure.models.newton import (
-    CONVERGED,
-    Derivatives,
-    Found,
-    MaximumLikelihood,
-    require_independent,
-)
+from flower_secure.models import time_grid
+from flower_secure.models.design import Contrasts, Floats, Marks
 from flower_secure.models.survival import (
-    RiskSets,
-    efron,
+    Curve,
     excess_covariance,
     excess_events,
     from_the_end,
+    kaplan_meier,
     log_rank_p,
+    median_time,
 )
-from flower_secure.models.time_grid import Grid, merge_by_events
-from flower_secure.report.findings import show_count
-from flower_secure.sums.bounded.inquiry import Sum
-from flower_secure.sums.bounded.layout import MOST_PATIENTS
 from flower_secure.sums.bounded.rows import Total
 from flower_secure.tables.table import Table
 
-MOST_BINS = 50
-MOST_POOLED_TERMS = 100
-"""Risk sets that span the sites take a sum of the terms' products for each bin."""
-_LARGEST, _LARGEST_TOTAL = 1e6, 2.0**23
-# Variances under this share of the usual are within the sums' rounding.
-_ROUNDING = 1e-8
-# Risk sets are rounded before they are divided, so they settle less finely than a summed score.
-_RISK_SET_PRECISION = 1e-4
-# The most that the mean risk may fall from one merged bin to the next, on the log scale.
-_STEEPEST = 1.5
+# Event times that are told apart, and the most of them times the groups or the terms.
+_MOST_TIMES, _MOST_CELLS = 4000, 500_000
+# A bin's events are tied if the variance of their times, relative to its start, is under this.
+_TIED = 1e-15
 
 
 class ExactSurvival:
     """Each sum is asked for only if those before it show that enough patients are in it."""
 
     def __init__(self, follow_up: FollowUp, by_site: bool) -> None:
-        self.follow_up, self.grid = follow_up, Grid(follow_up.horizon)
-        groups, levels = len(follow_up.groups), len(follow_up.covariates.levels)
-        self._counts = Query("counts", [0], self._count, 3 + 2 * (groups + levels))
-        self._times = Query("times", [1], self._histogram, 2 * groups * len(self.grid))
-        self.fit = ExactCox(follow_up, self.grid, by_site) if len(follow_up.design) else None
-        self.queries = [self._counts, self._times]
-        self.queries += [self.fit.moments, self.fit.points] if self.fit else []
+        self.follow_up, self._coarse = follow_up, time_grid.coarse_starts(follow_up.horizon)
+        groups, terms = len(follow_up.groups), len(follow_up.design)
+        self._most_times = min(_MOST_TIMES, _MOST_CELLS // max(groups, terms))
+        most = 2 * (self._most_times + time_grid.MOST_ROUND_TIMES) + 1
+
+        def grid(most: int) -> dict[str, Parameter]:
+            starts = Parameter(0, follow_up.horizon, ("bins",))
+            return {"bins": Parameter(1, most, is_whole=True), "starts": starts}
+
+        tallies = groups + 1 + len(follow_up.covariates.levels)
+        self._counts = Query("counts", [0], self._count, FAULTS + 2 * tallies + len(self._coarse))
+        self._fine = Query(
+            "fine times",
+            [1],
+            lambda table, bins, starts: Total(_histogram(follow_up.everyone(table), starts)),
+            lambda bins, starts: 2 * bins,
+            parameters=grid(time_grid.MOST_FINE_BINS),
+            check=is_grid,
+        )
+        self._times = Query(
+            "times",
+            [2],
+            self._by_group,
+            lambda bins, starts: 2 * (groups + 1) * bins,
+            parameters=grid(most),
+            check=is_grid,
+        )
+        self._offsets = Query(
+            "offsets",
+            [2],
+            self._offsets_in_bins,
+            lambda bins, starts: 2 * bins,
+            parameters=grid(most),
+            is_wide=True,
+            check=is_grid,
+        )
+        most_risk_sets = self._most_times + 2 * time_grid.MOST_ROUND_TIMES + 1
+        self.fit = ExactCox(follow_up, most_risk_sets, by_site) if terms else None
+        self.queries = [self._counts, self._fine, self._times, self._offsets]
+        self.queries += self.fit.queries if self.fit else []
+        sizes = [2 * time_grid.MOST_FINE_BINS, 2 * (groups + 2) * most]
+        self.most_values = max(*sizes, self.fit.most_values if self.fit else 0)
 
     def coordinate(self) -> Coordination[Figures]:
         """Ask for the sums, and work out the figures."""
-        groups, least = self.follow_up.groups, self.follow_up.min_cell
+        follow_up, fit = self.follow_up, self.fit
+        groups, least = follow_up.groups, follow_up.min_cell
         (counts,) = yield [self._counts.ask()]
-        (negative, incomplete, repeated), tallies = np.split(np.rint(counts.values), [3])
-        if negative:
-            shown = show_count(negative, least)
-            raise AnalysisError(f"{shown} patients have {self.follow_up.negative_cause}")
-        by_group, by_level = np.split(tallies.reshape(-1, 2), [len(groups)])
-        self._require_enough(by_group)
+        faults, tallies, coarse = np.split(np.rint(counts.values), [FAULTS, -len(self._coarse)])
+        follow_up.require_no_faults(faults)
+        by_group, (modelled,), by_level = np.split(
+            tallies.reshape(-1, 2), [len(groups), len(groups) + 1]
+        )
+        self._require_enough(by_group, modelled)
         self._require_levels(by_level)
-        times, *moments = yield [query.ask() for query in self.queries if 1 in query.steps]
-        censored, events = np.rint(times.values).reshape(2, len(groups), -1)
+
+        fine = time_grid.fine_starts(self._coarse, coarse)
+        asks = [self._fine.ask(bins=len(fine), starts=fine), *([fit.sums.ask()] if fit else [])]
+        pooled, *sums = yield asks
+        starts, shown = self._final_starts(fine, *np.rint(pooled.values).reshape(2, -1))
+        asks = [each.ask(bins=len(starts), starts=starts) for each in (self._times, self._offsets)]
+        asks += [fit.ask_sizes(sums[0], modelled.sum())] if fit else []
+        times, offsets, *sizes = yield asks
+        cells = np.rint(times.values).reshape(len(groups) + 1, 2, -1)
+        means, squares = offsets.values.reshape(2, -1) / cells[:-1, 1].sum(axis=0).clip(1)
+        event_times = time_grid.tied(starts + means * starts.clip(time_grid.SHORTEST))
+
+        estimates: list[Estimate] = []
+        warnings: list[str] = []
+        if fit:
+            is_tied = (squares - means**2 < _TIED) * 1.0
+            estimates = yield from fit.coordinate(starts, cells[-1], is_tied, sums[0], sizes[0])
+            estimates, warnings = self._without_few_events(estimates, by_level[:, 1])
         present = np.flatnonzero(by_group.sum(axis=1))
-        table = events[present], from_the_end(events + censored)[present]
-        terms = []
-        if self.fit:
-            terms = yield from self.fit.coordinate(events.sum(0), censored.sum(0), moments[0])
+        tables = {
+            groups[at]: LifeTable(starts, cells[at, 0], cells[at, 1], shown, least)
+            for at in present
+        }
+        with_curves = [each.can_show for each in tables.values() if each.can_show.any()]
+        common = shown[np.all(with_curves, axis=0)] if with_curves else shown[:0]
+        compared_at = float(common.max(initial=0))
+        # The test's statistic would give a hidden count of events away.
+        tested = [at for at in present if not is_small(by_group[at, 1], least)]
+        if few := [repr(groups[at]) for at in present if at not in tested]:
+            warnings.append(
+                f"The curves, medians and test leave out {', '.join(few)}: they would give away a "
+                f"count of fewer than {least} events."
+            )
+        table = cells[tested, 1], from_the_end(cells[tested].sum(axis=1))
         return Figures(
-            {groups[at]: self.grid.curve(events[at], censored[at], least) for at in present},
+            {group: each.curve(event_times, compared_at) for group, each in tables.items()},
             log_rank_p(excess_events(*table), excess_covariance(*table)),
-            terms,
+            estimates,
             by_group.sum(),
-            events.sum(),
-            incomplete,
-            negative,
-            repeated,
+            by_group[:, 1].sum(),
+            faults[0],
+            by_group.sum() - modelled.sum(),
+            compared_at,
+            follow_up.horizon,
+            warnings=warnings,
         )
 
-    def _histogram(self, table: Table) -> Total:
-        (spells, _), groups = self.follow_up.read(table), len(self.follow_up.groups)
-        rows = spells.events * groups + spells.groups
-        places = rows * len(self.grid) + self.grid.bins(spells.times)
-        return Total(np.bincount(places, minlength=2 * groups * len(self.grid)).astype(float))
+    def _final_starts(
+        self, fine: Floats, censored: Floats, events: Floats
+    ) -> tuple[Floats, Floats]:
+        """Give the last histogram's starts, and the round times, each in a bin of its own."""
+        span = fine[from_the_end(censored + events) >= self.follow_up.min_cell][-1]
+        shown = time_grid.round_times(span, self.follow_up.horizon)
+        starts = time_grid.event_starts(fine, censored, events, self._most_times)
+        return np.unique(np.concatenate([starts, shown, np.nextafter(shown[:-1], np.inf)])), shown
 
     def _count(self, table: Table) -> Total:
-        (spells, faults), groups = self.follow_up.read(table), len(self.follow_up.groups)
-        tallies = [np.bincount(2 * spells.groups + spells.events, minlength=2 * groups)]
+        spells, (modelled, faults) = self.follow_up.everyone(table), self.follow_up.read(table)
+        counts = [
+            np.bincount(faults[faults >= 0], minlength=FAULTS),
+            np.bincount(
+                2 * spells.groups + spells.events, minlength=2 * len(self.follow_up.groups)
+            ),
+            np.bincount(modelled.events, minlength=2),
+        ]
         for column, code in self.follow_up.covariates.levels:
-            has_level = table.codes(column.name)[spells.rows] == code
-            tallies.append(np.bincount(spells.events[has_level], minlength=2))
-        faulty = [len(rows) for rows in (faults.negative, faults.incomplete, faults.repeated)]
-        return Total(np.concatenate([faulty, *tallies], dtype=float))
+            has_level = table.codes(column.name)[modelled.rows] == code
+            counts.append(np.bincount(modelled.events[has_level], minlength=2))
+        counts.append(_histogram(spells, self._coarse).reshape(2, -1).sum(axis=0))
+        return Total(np.concatenate(counts, dtype=float))
 
-    def _require_enough(self, by_group: Floats) -> None:
+    def _by_group(self, table: Table, bins: int, starts: Floats) -> Total:
+        """The model's patients follow the groups."""
+        groups = _histogram(self.follow_up.everyone(table), starts, len(self.follow_up.groups))
+        return Total(np.append(groups, _histogram(self.follow_up.read(table)[0], starts)))
+
+    def _offsets_in_bins(self, table: Table, bins: int, starts: Floats) -> Total:
+        """Sum how far past its bin's start each event is, as a share of that, and the square."""
+        spells = self.follow_up.everyone(table)
+        times = spells.times[spells.events]
+        places = time_grid.bins_of(starts, times)
+        offsets = (times - starts[places]) / starts[places].clip(time_grid.SHORTEST)
+        totals = [np.bincount(places, offsets**power, bins) for power in (1, 2)]
+        return wide_total(np.concatenate(totals, dtype=float))
+
+    def _without_few_events(
+        self, estimates: list[Estimate], events: Floats
+    ) -> tuple[list[Estimate], list[str]]:
+        """A level's squared error is about one over its events plus one over its reference's."""
+        design, least = self.follow_up.design, self.follow_up.min_cell
+        levels = zip(self.follow_up.covariates.levels, events, strict=True)
+        few = {(column.name, code) for (column, code), count in levels if is_small(count, least)}
+        names = [
+            name
+            for term in design.terms
+            if isinstance(term, Contrasts)
+            for name, code in zip(
+                term.names, [c for c in term.levels if c != term.reference], strict=True
+            )
+            if few & {(term.column.name, code), (term.column.name, term.reference)}
+        ]
+        warning = (
+            f"The model allows for {', '.join(map(repr, names))}, but gives no hazard ratio: that "
+            f"level or its reference has fewer than {least} events, which the interval would "
+            "give away. Merge levels, or choose another reference."
+        )
+        shown = [Estimate.withheld(each.term) if each.term in names else each for each in estimates]
+        return shown, [warning] * bool(names)
+
+    def _require_enough(self, by_group: Floats, modelled: Floats) -> None:
         follow_up, least = self.follow_up, self.follow_up.min_cell
-        patients, events, terms = by_group.sum(), by_group[:, 1].sum(), len(follow_up.design)
-        if patients < least:
+        if modelled.sum() < least:
             raise AnalysisError(
                 f"fewer than {least} patients have all the values needed: include more, or leave "
                 "out a column that is often missing"
             )
-        if events < least:
-            few = f"fewer than {least}" if events else "no"
+        if modelled[1] < least:
+            few = f"fewer than {least}" if modelled[1] else "no"
             raise AnalysisError(
                 f"there are {few} events ({follow_up.event}) up to the horizon: check positive, "
                 "or choose a later horizon"
@@ -122,7 +219,7 @@ class ExactSurvival:
                     f"the group {group!r} has fewer than {least} patients, too few for a curve: "
                     "merge it with another, or leave it out with include"
                 )
-        require_room_for_terms(patients, terms)
+        require_room_for_terms(modelled.sum(), len(follow_up.design))
 
     def _require_levels(self, by_level: Floats) -> None:
         least = self.follow_up.min_cell
@@ -137,110 +234,80 @@ class ExactSurvival:
                 )
 
 
-class ExactCox:
-    """Cox's model: stratified by site, or on risk sets that span the sites.
+def _histogram(spells: Spells, starts: Floats, groups: int = 1) -> Floats:
+    """Count the patients by group, event and bin. With one group, all are in it."""
+    rows = 2 * (spells.groups % groups) + spells.events
+    places = rows * len(starts) + time_grid.bins_of(starts, spells.times)
+    return np.bincount(places, minlength=2 * groups * len(starts)).astype(float)
 
-    One sum standardises the terms, and Newton's steps follow.
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LifeTable:
+    """One group's counts by bin, and the round `times` at which its curve might be shown.
+
+    A reader gets the events between two times from the curve's fall, and then those censored from
+    the numbers at risk. So neither count may be from 1 to `least` − 1.
     """
 
-    def __init__(self, follow_up: FollowUp, grid: Grid, by_site: bool) -> None:
-        self.follow_up, self.grid, self.by_site = follow_up, grid, by_site
-        self.size = size = len(follow_up.design)
-        self.moments = Query("moments", [1], self._moments, 3 * size, is_wide=True)
-        counts = Parameter(0, MOST_PATIENTS, (2, 0 if by_site else len(grid)), is_whole=True)
-        self.points = Query(
-            "points",
-            range(2, 2 + MaximumLikelihood.most_sums),
-            self._totals,
-            self._length,
-            parameters={
-                "count": Parameter(1, MaximumLikelihood.most_points, is_whole=True),
-                "means": Parameter(-_LARGEST, _LARGEST, (size,)),
-                "deviations": Parameter(1 / _LARGEST, _LARGEST, (size,)),
-                "histogram": counts,
-                "points": Parameter(-_LARGEST, _LARGEST, ("count", size)),
-            },
-            is_wide=True,
-            check=None if by_site else self._is_possible,
+    starts: Floats
+    censored: Floats
+    events: Floats
+    times: Floats
+    least: int
+
+    @cached_property
+    def can_show(self) -> Marks:
+        """Mark the times with enough at risk, and no few events before or after, nor survivors."""
+        so_far, at_risk = self.events.cumsum()[self._bins], self._at_risk[self._bins]
+        counts = so_far, self.events.sum() - so_far, at_risk - self.events[self._bins]
+        has_few = [self._any_small(*each) for each in np.transpose(counts)]
+        return np.asarray((at_risk >= self.least) & ~np.array(has_few))
+
+    def curve(self, event_times: Floats, compared_at: float) -> Curve:
+        """Estimate on all the bins, and show what may be, with the time `compared_at` among it."""
+        so_far, kept, before = self.events.cumsum(), [], 0.0
+        fixed = so_far[time_grid.bins_of(self.starts, np.array(compared_at))] * bool(compared_at)
+        for at in self._bins[self.can_show].tolist():
+            if not self._any_small(so_far[at] - before, abs(so_far[at] - fixed)):
+                kept.append(at)
+                before = so_far[at]
+        survival, low, high = kaplan_meier(self.events, self._at_risk)
+        has_few = self._any_small(so_far[-1])
+        middle, low, high = (np.append(1, each[kept]) for each in (survival, low, high))
+        return Curve(
+            self._at_risk[0],
+            np.nan if has_few or self._any_small(self.censored.sum()) else so_far[-1],
+            np.append(0, self.starts[kept]),
+            middle,
+            low,
+            high,
+            np.array([self._at_risk[0], *self._numbers_at_risk(kept)]),
+            np.nan if has_few else median_time(event_times, survival),
         )
 
-    def coordinate(
-        self, events: Floats, censored: Floats, moments: Sum
-    ) -> Coordination[list[Estimate]]:
-        """Fit, given the fine histogram of all patients and the sum of `moments`."""
-        design, patients, ended = self.follow_up.design, (events + censored).sum(), events.sum()
-        if np.isnan(moments.values).any():
-            raise AnalysisError("a covariate is too far outside its range to be summed: correct it")
-        sums, squares, of_events = moments.values.reshape(3, -1)
-        means, squares = sums / patients, squares / patients
-        variances = squares - means**2
-        require_independent(np.diag(variances - _ROUNDING * (squares + 1e-4)), design.names)
-        deviations = np.sqrt(variances)
-        of_events = (of_events - ended * means) / deviations
-        histogram = np.zeros((2, 0)) if self.by_site else np.array([events, censored])
-        given = {"means": means, "deviations": deviations, "histogram": histogram}
-        sets, steps = self._risk_sets(histogram), count(2)
+    def _numbers_at_risk(self, kept: list[int]) -> list[float]:
+        """Give NaN where few were censored since the last number, or are later."""
+        numbers, last, previous, ended_at_last = [], 0, -1, 0.0
+        for at in kept:
+            lost, later = self.censored[last:at].sum(), self.censored[at:].sum()
+            # Where the total of events is hidden, nothing tells how many are censored later.
+            counts = [lost, later * (not self._any_small(self.censored.sum()))]
+            if not lost:
+                # The curve then tells apart the events at either time from those between.
+                counts += [ended_at_last, self.events[previous + 1 : at].sum(), self.events[at]]
+            is_hidden, previous = self._any_small(*counts), at
+            numbers.append(np.nan if is_hidden else self._at_risk[at])
+            if not is_hidden:
+                last, ended_at_last = at, self.events[at]
+        return numbers
 
-        def read(total: Floats, point: Floats) -> Derivatives | None:
-            if sets is None or np.isnan(total).any():
-                return Derivatives.unpack(total, self.size)
-            return sets.derivatives(total, of_events, point)
+    @cached_property
+    def _at_risk(self) -> Floats:
+        return from_the_end(self.events + self.censored)
 
-        def evaluate(points: Sequence[Floats]) -> Coordination[Found]:
-            step = next(steps)
-            (total,) = yield [self.points.ask(step, 0, count=len(points), points=points, **given)]
-            found = list(map(read, total.values.reshape(len(points), -1), points))
-            if step == 2 and found[0] is not None:
-                rounding = _ROUNDING * ended * np.eye(self.size)
-                require_independent(found[0].information - rounding, design.names)
-            return found
+    @cached_property
+    def _bins(self) -> np.typing.NDArray[np.integer]:
+        return time_grid.bins_of(self.starts, self.times)
 
-        precision = CONVERGED if sets is None else _RISK_SET_PRECISION
-        solver = MaximumLikelihood(design.names, ended, precision=precision)
-        solution = yield from solver.maximise(evaluate, np.zeros(self.size))
-        if np.abs(np.diff(solution.found.extra)).max(initial=0) > _STEEPEST:
-            raise AnalysisError(
-                "the covariates nearly separate early events from late ones, which merged time "
-                'bins cannot follow: leave out the strongest, or use strata = "site"'
-            )
-        units = deviations * design.spreads
-        errors = np.sqrt(np.diag(solution.covariance))
-        return list(map(Estimate.wald, design.names, solution.coefficients / units, errors / units))
-
-    def _moments(self, table: Table) -> Total:
-        spells, _ = self.follow_up.read(table)
-        parts = spells.matrix, spells.matrix**2, spells.matrix[spells.events]
-        return wide_total(np.ravel([part.sum(axis=0) for part in parts]), largest=_LARGEST_TOTAL)
-
-    def _totals(
-        self,
-        table: Table,
-        count: int,
-        means: Floats,
-        deviations: Floats,
-        histogram: Floats,
-        points: Floats,
-    ) -> Total:
-        spells, _ = self.follow_up.read(table)
-        terms = (spells.matrix - means) / deviations
-        if (sets := self._risk_sets(histogram)) is None:
-            totals = [efron(spells.times, spells.events, terms, terms @ p).pack() for p in points]
-        else:
-            totals = list(sets.totals(self.grid.bins(spells.times), spells.events, terms, points))
-        # It leaves room for a mean risk of some thousands.
-        return wide_total(*totals, largest=_LARGEST_TOTAL * max(1.0, histogram.sum() / 1000))
-
-    def _length(self, count: int, histogram: Floats, **_: Floats) -> int:
-        sets = self._risk_sets(histogram)
-        return count * Derivatives.length(self.size) * (1 if sets is None else len(sets.events))
-
-    def _is_possible(self, histogram: Floats, **_: Floats) -> bool:
-        least = self.follow_up.min_cell
-        return bool(histogram[0].sum() >= least and histogram.sum() <= MOST_PATIENTS)
-
-    def _risk_sets(self, histogram: Floats) -> RiskSets | None:
-        if self.by_site:
-            return None
-        events, censored = histogram
-        least = max(self.follow_up.min_cell, events.sum() / MOST_BINS)
-        return RiskSets(events, censored, merge_by_events(events, least))
+    def _any_small(self, *counts: float) -> bool:
+        return any(is_small(count, self.least) for count in counts)

@@ -9,17 +9,23 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from flower_secure.analyses.analysis import Role, StudyOptions
-from flower_secure.analyses.conditions import Event, Values
+from flower_secure.analyses.conditions import Condition, Event, Values
 from flower_secure.analyses.covariates import Covariates, included_codes
 from flower_secure.analyses.estimates import Estimate
-from flower_secure.errors import SettingError
+from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.models.design import Floats, Indices, Marks, Sample
 from flower_secure.models.survival import Curve
+from flower_secure.models.time_grid import tied
+from flower_secure.report.findings import show_count
+from flower_secure.tables.outcomes import further_causes
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
 EVERYONE = "all"
 _SECONDS_A_DAY = 86_400
+FAULTS = 4
+# A false alarm would waste the budget: at this many deviations, 3 counts in a million give one.
+_SURELY = 4.5
 
 
 class Dates(BaseModel):
@@ -42,6 +48,8 @@ class SurvivalOptions(StudyOptions):
     covariates: tuple[str, ...] = ()
     reference: dict[str, str] = Field(default_factory=dict)
     strata: Literal["none", "site"] = "none"
+    censored: Values = ()
+    rows: Literal["one", "first"] = "one"
 
     def roles(self) -> Mapping[str, Role]:
         roles: dict[str, Role] = dict.fromkeys([*self.covariates, self.event], "any")
@@ -86,25 +94,20 @@ class Spells(Sample):
         return np.asarray(self.outcome == 1)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Faults:
-    """A row for each patient who has a negative duration, a missing value, or further rows."""
-
-    negative: Indices
-    incomplete: Indices
-    repeated: Indices
-
-
 @dataclass(frozen=True)
 class Figures:
     """What the exact and the noised method both find.
 
     Attributes
     ----------
-    incomplete, negative, repeated
-        Patients with a missing value, with a negative duration, and with further rows.
-    deviation
-        The noise in one cell of the histogram, or 0.
+    compared_at
+        The last time at which every curve has a figure, or 0.
+    horizon
+        Where follow-up was ended.
+    incomplete, unmodelled
+        Patients who lack the time, the event or the group, and those who lack only a covariate.
+    deviation, unmodelled_deviation
+        The noise in one cell of the histogram, and in `unmodelled`, or 0.
     """
 
     curves: Mapping[str, Curve]
@@ -113,17 +116,22 @@ class Figures:
     patients: float
     events: float
     incomplete: float
-    negative: float
-    repeated: float
+    unmodelled: float
+    compared_at: float
+    horizon: float
     deviation: float = 0.0
     warnings: Sequence[str] = ()
+    unmodelled_deviation: float = 0.0
 
 
 class FollowUp:
     """The columns that an analysis reads, and how. A patient's spell rests on their rows alone."""
 
-    def __init__(self, options: SurvivalOptions, use: Callable[[str, str, Role], Column]) -> None:
-        self.horizon, self.min_cell = options.horizon, options.min_cell
+    def __init__(
+        self, options: SurvivalOptions, use: Callable[[str, str, Role], Column], is_exact: bool
+    ) -> None:
+        self.horizon, self.min_cell = float(tied(np.array(options.horizon))), options.min_cell
+        self.takes_first_row = options.rows == "first"
         self.time = [use("time", name, options.time_role) for name in options.time_columns]
         if len(set(self.time)) < len(self.time):
             raise SettingError("time", self.time[0].name, "two different columns of dates")
@@ -131,11 +139,17 @@ class FollowUp:
         if event in self.time:
             raise SettingError("event", event.name, "another column than the time")
         self.event = Event(event, options.positive, has_censoring=True)
+        self.censored = Condition("censored", event, options.censored) if options.censored else None
+        self.other_causes = self._other_causes(options)
         self.by = None if options.by is None else use("by", options.by, "category")
         covariates = [use("covariates", name, "any") for name in options.covariates]
         for key, column in [("by", self.by), *(("covariates", each) for each in covariates)]:
             if column is not None and column in (event, *self.time):
                 raise SettingError(key, column.name, "another column than the time and the event")
+        if is_exact:
+            # The data give the scale, so no guess of the schema's can cost a digit.
+            plain = {"centre": 0.0, "spread": 1.0, "shares": ()}
+            covariates = [column.model_copy(update=plain) for column in covariates]
         self.covariates = Covariates(covariates, options.reference, options.include)
         self.design = self.covariates.design
         self.groups, self._group_of_code = [EVERYONE], np.zeros(1, np.intp)
@@ -147,35 +161,74 @@ class FollowUp:
             # The last place is that of a missing value's code, -1.
             self._group_of_code = np.full(len(self.by.levels) + 1, -1)
             self._group_of_code[codes] = range(len(codes))
-        self._spells: WeakKeyDictionary[Table, tuple[Spells, Faults]] = WeakKeyDictionary()
+        self._spells: WeakKeyDictionary[Table, tuple[Spells, Spells, Indices]] = WeakKeyDictionary()
 
     @property
     def has_dates(self) -> bool:
         """Whether durations are the days between two dates."""
         return len(self.time) == 2
 
-    @property
-    def negative_cause(self) -> str:
-        """Say what a negative duration is here, and what to do about it."""
+    def require_no_faults(self, counts: Floats, deviation: float = 0.0) -> None:
+        """Stop unless the patients with each fault, but for a missing value, are none or noise."""
         first, last = self.time[0].name, self.time[-1].name
         cause = f"{last!r} is before {first!r}" if self.has_dates else f"{first!r} is below 0"
-        return f"a negative duration ({cause}): correct those rows, or mark the value as missing"
+        faults = [
+            f"a negative duration ({cause}): correct those rows, or mark the value as missing",
+            "several rows: if those are pieces of one follow-up, join them. To use only each "
+            'patient\'s first, set rows = "first"',
+            f"a value of {self.event.column.name!r} that is not the event, and may be another "
+            "cause: list it under positive, or under censored",
+        ]
+        for count, fault in zip(counts[1:], faults, strict=True):
+            if count > max(_SURELY * deviation, 0.5):
+                shown = show_count(count, self.min_cell, deviation)
+                raise AnalysisError(f"{shown} patients have {fault}")
 
     def durations(self, table: Table) -> Floats:
         """Give each row's duration, which no range clips."""
         if not self.has_dates:
-            return table.numbers(self.time[0].name)
+            return tied(table.numbers(self.time[0].name))
         start, end = (table.numbers(column.name) for column in self.time)
         # Equal durations must stay tied, whatever the time of day.
-        return np.rint((end - start) * _SECONDS_A_DAY) / _SECONDS_A_DAY
+        return tied(np.rint((end - start) * _SECONDS_A_DAY) / _SECONDS_A_DAY)
 
-    def read(self, table: Table) -> tuple[Spells, Faults]:
-        """Take each patient's first row: the earliest by date, or else the first in the file."""
+    def read(self, table: Table) -> tuple[Spells, Indices]:
+        """Give the model's patients, who have every covariate, and each row's fault.
+
+        A fault is marked on one row of its patient: 0 for a missing value, and 1 to 3 for those of
+        `require_no_faults`. Other rows have -1.
+        """
         if table not in self._spells:
             self._spells[table] = self._read(table)
-        return self._spells[table]
+        return self._spells[table][1:]
 
-    def _read(self, table: Table) -> tuple[Spells, Faults]:
+    def everyone(self, table: Table) -> Spells:
+        """Give the patients of the curves, whose covariates may be missing."""
+        self.read(table)
+        return self._spells[table][0]
+
+    def _other_causes(self, options: SurvivalOptions) -> list[str]:
+        """List the further causes that the plan censors, and refuse any that it does not."""
+        column = self.event.column
+        if column.type == "number":
+            return [text for text in options.censored if column.key(text) != "0"]
+        is_event, codes = self.event.of_levels(), included_codes(column, options.include)
+        is_censored = self.censored.of_levels() if self.censored else np.zeros_like(is_event)
+        if (is_event & is_censored).any():
+            raise SettingError("censored", list(options.censored), "values that are not the event")
+        others = [column.levels[at] for at in codes if self.event.is_known[at] and not is_event[at]]
+        causes = further_causes(column, others)
+        if unsaid := [text for text in causes if not is_censored[column.levels.index(text)]]:
+            allowed = (
+                f"a list with {', '.join(map(repr, unsaid))}, unless positive has them, since "
+                f"{column.name!r} has further causes. A curve that censors a cause, such as "
+                "death, overstates how many have the event"
+            )
+            raise SettingError("censored", list(options.censored) or None, allowed)
+        return causes
+
+    def _read(self, table: Table) -> tuple[Spells, Spells, Indices]:
+        """A patient's first row is the earliest by date, or else the first in the file."""
         durations, order = self.durations(table), np.arange(len(table))
         if self.has_dates:
             order = np.argsort(table.numbers(self.time[0].name), kind="stable")
@@ -187,7 +240,15 @@ class FollowUp:
         times, events = durations[rows], self.event.of(table)[rows]
         codes = np.zeros(len(rows), int) if self.by is None else table.codes(self.by.name)[rows]
         groups, terms = self._group_of_code[codes], self.design.matrix(table)[rows]
-        is_complete = np.isfinite(times + events) & (groups >= 0) & np.isfinite(terms).all(axis=1)
+        is_complete = np.isfinite(times + events) & (groups >= 0)
+        is_unexplained = np.zeros(len(rows), bool)
+        # No schema lists a number's values.
+        if self.event.column.type == "number":
+            is_unexplained = (events == 0) & (table.numbers(self.event.column.name)[rows] != 0)
+            is_unexplained &= self.censored.of(table)[rows] == 0 if self.censored else True
+        is_repeated, faults = (sizes > 1) & (not self.takes_first_row), np.full(len(table), -1)
+        for fault, has_it in enumerate([~is_complete, is_negative, is_repeated, is_unexplained]):
+            faults[rows[has_it]] = fault
         has_event, zeros = (events == 1) & (times <= self.horizon), np.zeros(len(rows))
         spells = Spells(
             terms,
@@ -199,5 +260,6 @@ class FollowUp:
             times.clip(max=self.horizon),
             groups,
         )
-        faults = Faults(rows[is_negative], rows[~is_complete & ~is_negative], rows[sizes > 1])
-        return spells.take(is_complete & ~is_negative), faults
+        spells = spells.take(faults[rows] < 0)
+        has_terms = np.asarray(np.isfinite(spells.matrix).all(axis=1))
+        return spells, spells if has_terms.all() else spells.take(has_terms), faults

@@ -1,6 +1,6 @@
-"""Survival under DP: one histogram for the curves and the test, then `NoisedFit`."""
+"""Survival under DP: a histogram to place the bins, one for the curves, then `NoisedFit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.estimates import SWAMPED, Estimate
 from flower_secure.analyses.noised_fit import NoisedFit
 from flower_secure.analyses.query import Parameter, Query
-from flower_secure.analyses.survival.follow_up import Figures, FollowUp, Spells
+from flower_secure.analyses.survival.follow_up import FAULTS, Figures, FollowUp, Spells
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import Floats, Indices, Sample
 from flower_secure.models.piecewise import Hazards, episodes
@@ -21,7 +21,7 @@ from flower_secure.models.survival import (
     from_the_end,
     log_rank_p,
 )
-from flower_secure.report.findings import show_count
+from flower_secure.models.time_grid import SHORTEST, tied
 from flower_secure.sums.bounded.rows import Bins, Rows
 from flower_secure.tables.table import Table
 
@@ -35,20 +35,64 @@ _MOST_INTERVALS = 4
 # An interval has its own baseline only if its events are so many times a count's noise.
 _EVENTS_AN_INTERVAL = 15
 _MOST_HAZARD = 10.0
-_TIMES_SHARE, _REPEATED_SHARE = 0.25, 0.01
-_INCOMPLETE, _NEGATIVE = -2, -1
-# A false alarm would waste the budget: at this many deviations, 3 studies in a million have one.
-_SURELY = 4.5
+_SPAN_SHARE, _TIMES_SHARE, _UNMODELLED_SHARE = 0.05, 0.22, 0.01
+# The rough histogram's bins end at these times a power of ten. A count there is sure at this many
+# deviations, which one empty bin in 30,000 reaches.
+_ROUND, _SURE = (1, 1.5, 2, 3, 4, 5, 7), 4.0
+# Bins are of equal length, unless one of them would then lose this share of the patients.
+_CROWDED = 0.3
+# Within a bin, the order of events and losses is unknown. That can shift the curve by about half
+# the product of their shares of the patients, and the median by a part of the curve's fall.
+_MOST_MIXED, _MOST_FALL = 0.05, 0.35
+# A curve ends before a bin in which that product, of shares of those at risk, is larger than this.
+_MOST_MIXED_AT_RISK = 0.2
 _REMEDY = "give this analysis more of the budget, or run an exact study"
 
 
-def cells_of(spells: Spells, horizon: float) -> tuple[Indices, Floats]:
+def rough_ends(horizon: float) -> Floats:
+    """List round times, about half an octave apart, and the horizon."""
+    ends = tied(np.outer(SHORTEST * 10.0 ** np.arange(21), _ROUND).ravel())
+    return np.append(ends[ends < horizon], horizon)
+
+
+def place_edges(ends: Floats, counts: Floats, deviation: float) -> Floats:
+    """Choose the bins' edges from noised counts of those who leave by each of `ends`.
+
+    The last is where the patients can no longer be told from the noise, or else the horizon.
+    """
+    is_sure = counts > max(_SURE * deviation, 0.5)
+    sure, last = np.flatnonzero(is_sure), len(ends) - 1
+    if sure.any():
+        is_likely = counts[sure[-1] + 1 :] > max(2 * deviation, 0.5)
+        last = sure[-1] + np.logical_and.accumulate(is_likely).sum()
+    equal = tied(ends[last] * np.arange(BINS + 1) / BINS)
+    # Most of the horizon's bin may be patients who are followed beyond it.
+    leaving = np.where(counts > 2 * deviation, counts, 0)[: last + 1]
+    patients, leaving[len(ends) - 1 :] = leaving.sum(), 0
+    gone = np.append(0, ends[: last + 1]), np.append(0, leaving.cumsum())
+    if not sure.any() or np.diff(np.interp(equal, *gone)).max() < _CROWDED * patients:
+        return equal
+    edges = np.union1d(gone[0], equal)
+    while len(edges) > BINS + 1:
+        # Join the two neighbours that are least, in patients, in their hazard of leaving and in time.
+        shares = np.interp(edges, *gone) / patients
+        sizes = shares - np.log(1.05 - shares) / 4 + edges / edges[-1] / 4
+        edges = np.delete(edges, 1 + np.argmin(sizes[2:] - sizes[:-2]))
+    return edges
+
+
+def in_bins(spells: Spells, edges: Floats) -> tuple[Spells, Floats]:
+    """End follow-up at the last edge, and give each patient's time in bins."""
+    places = np.round(np.interp(spells.times, edges, np.arange(BINS + 1)), 9)
+    return replace(spells, outcome=spells.outcome * (spells.times <= edges[-1])), places
+
+
+def cells_of(spells: Spells, place: Floats) -> tuple[Indices, Floats]:
     """Give each patient's two cells, and amounts that add up to 1.
 
     A censored patient is divided between the edges of their bin, and so is at risk for the share
     of it that they were followed. Half would be wrong for whole months on the edges.
     """
-    place = np.round(spells.times / horizon * BINS, 9)
     bins = (np.ceil(place).astype(np.intp) - 1).clip(0, BINS - 1)
     followed = np.where(spells.events, 0, place - bins)
     first = spells.groups * CELLS + bins + BINS * ~spells.events
@@ -61,17 +105,20 @@ class Histogram:
 
     cells: Floats
     deviation: float
-    horizon: float
+    edges: Floats
 
     @property
-    def edges(self) -> Floats:
-        """The bins' edges, from 0."""
-        return self.horizon * np.arange(BINS + 1) / BINS
+    def is_too_coarse(self) -> bool:
+        """Tell whether, beyond the noise, some group has many events and many losses in one bin."""
+        cells = self.cells[self.cells.sum(axis=1) > 0]
+        events, lost = cells[:, :BINS], _losses(cells)
+        mixed = (events - CLEAR * self.deviation).clip(0) * (lost - CLEAR * self.deviation).clip(0)
+        return bool((mixed > _MOST_MIXED * cells.sum(axis=1, keepdims=True) ** 2).any())
 
     def pooled(self) -> "Histogram":
         """Make one group of all."""
         deviation = self.deviation * len(self.cells) ** 0.5
-        return Histogram(self.cells.sum(axis=0, keepdims=True), deviation, self.horizon)
+        return Histogram(self.cells.sum(axis=0, keepdims=True), deviation, self.edges)
 
     def clear_bins(self, group: int) -> tuple[Floats, Floats]:
         """Give the events and the number at risk, in the bins before the noise swamps that."""
@@ -83,7 +130,10 @@ class Histogram:
     def curve(self, group: int) -> Curve:
         """Add the noise's variance, by the delta method, to Greenwood's."""
         cells, (events, at_risk) = self.cells[group], self.clear_bins(group)
-        count, factors = len(events), 1 - events / at_risk
+        is_fine = events * _losses(cells)[: len(events)] <= _MOST_MIXED_AT_RISK * at_risk**2
+        count = 1 + int(np.logical_and.accumulate(is_fine[1:]).sum())
+        events, at_risk = events[:count], at_risk[:count]
+        factors = 1 - events / at_risk
         survival = np.cumprod(factors)
         # How each time's survival changes with each bin's hazard, and that with each cell.
         others = np.cumprod(np.where(np.eye(count, dtype=bool), 1, factors), axis=1)
@@ -99,6 +149,9 @@ class Histogram:
         # About half of those counted as censored at an inner edge left before it.
         staying = from_the_end(leaving) - np.pad(cells[BINS + 1 : -1], 1) / 2
         time = self.edges[: count + 1]
+        median = float(np.interp(-0.5, -survival, time)) if survival[-1] <= 0.5 else None
+        if median is not None and -np.diff(survival)[np.argmax(survival[1:] <= 0.5)] > _MOST_FALL:
+            median = np.nan
         return Curve(
             cells.sum(),
             cells[:BINS].sum(),
@@ -107,7 +160,7 @@ class Histogram:
             low,
             high,
             np.minimum.accumulate(staying.clip(0))[: count + 1],
-            float(np.interp(-0.5, -survival, time)) if survival[-1] <= 0.5 else None,
+            median,
         )
 
     def log_rank_p(self, groups: list[int]) -> float | None:
@@ -125,41 +178,58 @@ def _life_table(cells: Floats) -> tuple[Floats, Floats]:
     return events, from_the_end(events + cells[..., BINS + 1 :])
 
 
+def _losses(cells: Floats) -> Floats:
+    """Add up those censored at either edge of each bin, but for the last edge."""
+    losses = cells[..., BINS:-1].copy()
+    losses[..., :-1] += cells[..., BINS + 1 : -1]
+    return losses
+
+
 def _falling(values: Floats) -> Floats:
     """Make a curve start at 1, stay above 0 and never rise, with no bias up or down."""
     from_above, from_below = np.minimum.accumulate(values), np.maximum.accumulate(values[::-1])
     return np.append(1, ((from_above + from_below[::-1]) / 2).clip(0, 1))
 
 
+def _are_edges(edges: Floats) -> bool:
+    return bool(edges[0] == 0 and (np.diff(edges) >= 1e-12).all())
+
+
 class NoisedSurvival:
     """Covariates outside their ranges are not clipped, which would bias, but weighed down."""
 
-    def __init__(self, follow_up: FollowUp, has_ids: bool) -> None:
+    def __init__(self, follow_up: FollowUp) -> None:
         self.follow_up, self._terms = follow_up, follow_up.design.names
-        rest = 1 - _REPEATED_SHARE * has_ids
+        self._ends = rough_ends(follow_up.horizon)
+        rest = 1 - _SPAN_SHARE - _UNMODELLED_SHARE * bool(self._terms)
         share = _TIMES_SHARE if self._terms else rest
-        self._length = len(follow_up.groups) * CELLS + 2
-        self._first = [Query("times", {0: share}, self._cells, self._length)]
-        self._first += [Query("repeated", {0: _REPEATED_SHARE}, self._repeated, 1)] * has_ids
+        self._first = [Query("span", {0: _SPAN_SHARE}, self._rough, len(self._ends))]
+        if self._terms:
+            self._first.append(Query("unmodelled", {0: _UNMODELLED_SHARE}, self._unmodelled, 1))
+        edges = {"edges": Parameter(0, follow_up.horizon, (BINS + 1,))}
+        length = len(follow_up.groups) * CELLS + FAULTS
+        self.most_values = length + len(self._ends)
+        self._times = Query("times", {1: share}, self._cells, length, 1, edges, check=_are_edges)
         terms = len(self._terms)
         parameters = {
             "hazards": Parameter(0, _MOST_HAZARD, (BINS,)),
             "intervals": Parameter(1, _MOST_INTERVALS, is_whole=True),
             "cuts": Parameter(0, BINS, ("intervals",)),
             "size": Parameter(terms + 1, terms + _MOST_INTERVALS, is_whole=True),
+            **edges,
         }
-        self._fit = NoisedFit(Hazards(), rest - share, self._episodes, parameters, self._fits)
-        self.queries = [*self._first, *(self._fit.queries.values() if terms else ())]
+        self._fit = NoisedFit(Hazards(), rest - share, self._episodes, parameters, self._fits, 2)
+        self.queries = [*self._first, self._times, *(self._fit.queries.values() if terms else ())]
 
     def coordinate(self) -> Coordination[Figures]:
         """Ask for the sums, and work out the figures."""
-        times, *repeats = yield [query.ask() for query in self._first]
+        rough, *lacking = yield [query.ask() for query in self._first]
+        edges = place_edges(self._ends, rough.values, rough.deviation)
+        (times,) = yield [self._times.ask(edges=edges)]
         groups, deviation = self.follow_up.groups, times.deviation
-        if (negative := times.values[_NEGATIVE]) > max(_SURELY * deviation, 0.5):
-            count = show_count(negative, 0, deviation)
-            raise AnalysisError(f"{count} patients have {self.follow_up.negative_cause}")
-        cells = times.values[:_INCOMPLETE].reshape(len(groups), CELLS)
-        histogram = Histogram(cells, deviation, self.follow_up.horizon)
+        self.follow_up.require_no_faults(faults := times.values[-FAULTS:], deviation)
+        cells = times.values[:-FAULTS].reshape(len(groups), CELLS)
+        histogram = Histogram(cells, deviation, edges)
         clear = [at for at in range(len(groups)) if len(histogram.clear_bins(at)[0])]
         patients, events = cells.sum(), cells[:, :BINS].sum()
         if not clear or not len(histogram.pooled().clear_bins(0)[0]):
@@ -169,6 +239,11 @@ class NoisedSurvival:
                 f"there are no events ({self.follow_up.event}) up to the horizon, or too few to "
                 f"tell from the noise: check positive, {_REMEDY}"
             )
+        if histogram.is_too_coarse:
+            raise AnalysisError(
+                f"too many events and losses fall in one of the {BINS} time bins for a curve "
+                f"without bias: choose an earlier horizon, {_REMEDY}"
+            )
         warnings = []
         terms: list[Estimate] = []
         if lost := [repr(group) for at, group in enumerate(groups) if at not in clear]:
@@ -176,41 +251,56 @@ class NoisedSurvival:
                 f"The curves and the test leave out {', '.join(lost)}: there are no patients, or "
                 "too few to tell from the noise."
             )
+        unmodelled = sum(each.values[0] for each in lacking if each.values > CLEAR * each.deviation)
         if self._terms:
-            terms, warning = yield from self._hazard_ratios(histogram, patients, events)
+            kept = max(1 - unmodelled / patients, 0.01)
+            terms, warning = yield from self._hazard_ratios(
+                histogram, kept * patients, kept * events
+            )
             warnings += warning
+        curves = {groups[at]: histogram.curve(at) for at in clear}
         return Figures(
-            {groups[at]: histogram.curve(at) for at in clear},
+            curves,
             histogram.log_rank_p(clear) if len(clear) > 1 else None,
             terms,
             patients,
             events,
-            times.values[_INCOMPLETE],
-            negative,
-            next((r.values[0] for r in repeats if r.values[0] > 3 * r.deviation), 0.0),
+            faults[0],
+            lacking[0].values[0] if lacking else 0.0,
+            min(curve.time[-1] for curve in curves.values()),
+            edges[-1],
             deviation,
             warnings,
+            lacking[0].deviation if lacking else 0.0,
         )
 
-    def _cells(self, table: Table) -> Rows:
-        spells, faults = self.follow_up.read(table)
-        places, amounts = np.full((len(table), 2), -1), np.ones((len(table), 2))
-        places[spells.rows], amounts[spells.rows] = cells_of(spells, self.follow_up.horizon)
-        places[faults.incomplete, 0] = self._length + _INCOMPLETE
-        places[faults.negative, 0] = self._length + _NEGATIVE
-        return Bins(places, amounts)
-
-    def _repeated(self, table: Table) -> Rows:
-        places = np.full((len(table), 1), -1)
-        places[self.follow_up.read(table)[1].repeated] = 0
+    def _rough(self, table: Table) -> Rows:
+        spells, places = self.follow_up.everyone(table), np.full((len(table), 1), -1)
+        places[spells.rows, 0] = np.searchsorted(self._ends, spells.times)
         return Bins(places)
 
-    def _fits(self, cuts: Floats, size: int, **_: Any) -> bool:
-        return size == len(cuts) + len(self._terms) and bool((np.diff(cuts) >= 0).all())
+    def _unmodelled(self, table: Table) -> Rows:
+        places = np.full((len(table), 1), -1)
+        places[self.follow_up.everyone(table).rows] = 0
+        places[self.follow_up.read(table)[0].rows] = -1
+        return Bins(places)
 
-    def _episodes(self, table: Table, hazards: Floats, cuts: Floats, **_: int) -> Sample:
-        spells, _faults = self.follow_up.read(table)
-        places = np.round(spells.times / self.follow_up.horizon * BINS, 9)
+    def _cells(self, table: Table, edges: Floats) -> Rows:
+        """A patient with a fault adds only to its count, which follows the groups' cells."""
+        spells, faults = self.follow_up.everyone(table), self.follow_up.read(table)[1]
+        places, amounts = np.full((len(table), 2), -1), np.ones((len(table), 2))
+        places[:, 0] = np.where(faults < 0, -1, len(self.follow_up.groups) * CELLS + faults)
+        places[spells.rows], amounts[spells.rows] = cells_of(*in_bins(spells, edges))
+        return Bins(places, amounts)
+
+    def _fits(self, cuts: Floats, size: int, edges: Floats, **_: Any) -> bool:
+        is_ordered = _are_edges(edges) and bool((np.diff(cuts) >= 0).all())
+        return size == len(cuts) + len(self._terms) and is_ordered
+
+    def _episodes(
+        self, table: Table, hazards: Floats, cuts: Floats, edges: Floats, **_: int
+    ) -> Sample:
+        spells, places = in_bins(self.follow_up.read(table)[0], edges)
         return episodes(spells, places, hazards, cuts)
 
     def _hazard_ratios(
@@ -228,7 +318,13 @@ class NoisedSurvival:
         start = np.zeros(len(cuts) + len(self._terms))
         information = min(events / patients, 1 - np.exp(-1))
         estimate = yield from self._fit.coordinate(
-            patients, start, information, hazards=hazards, intervals=len(cuts), cuts=cuts
+            patients,
+            start,
+            information,
+            hazards=hazards,
+            intervals=len(cuts),
+            cuts=cuts,
+            edges=histogram.edges,
         )
         slopes = np.eye(len(start))[len(cuts) :] / self.follow_up.design.spreads[:, None]
         estimate = estimate.in_units(slopes)
