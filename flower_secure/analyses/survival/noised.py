@@ -74,7 +74,7 @@ def place_edges(ends: Floats, counts: Floats, deviation: float) -> Floats:
         return equal
     edges = np.union1d(gone[0], equal)
     while len(edges) > BINS + 1:
-        # Join the two neighbours that are least, in patients, in their hazard of leaving and in time.
+        # Join the two neighbours with the least patients, hazard of leaving and time.
         shares = np.interp(edges, *gone) / patients
         sizes = shares - np.log(1.05 - shares) / 4 + edges / edges[-1] / 4
         edges = np.delete(edges, 1 + np.argmin(sizes[2:] - sizes[:-2]))
