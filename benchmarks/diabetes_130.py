@@ -28,7 +28,7 @@ from flower_secure.training.site_training import train_round
 from flower_secure.training.strategy import build_strategy
 from flower_secure.training.summary import epsilon_spent
 from flower_secure.training.table_recipe import table_recipe
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
 # Ranges of ICD-9 codes, the last one included.
@@ -92,7 +92,7 @@ def _features(table: pd.DataFrame) -> np.ndarray:
 
 def federate(sites: list[Patients], settings: Settings) -> tuple[Weights, float | None]:
     """Train, and return the model with the ε that the sites report."""
-    app, model = ClientApp(mods=[secure_mod]), Logistic(sites[0].features.shape[1])
+    app, model = ClientApp(mods=[secure_mod]), LogisticModel(sites[0].features.shape[1])
     recipe = table_recipe(settings)
 
     @app.train()
@@ -127,7 +127,7 @@ def main() -> None:
     torch.set_num_threads(1)  # The tensors are too small to gain from more.
 
     patients = load_patients(options.file)
-    model = Logistic(patients.features.shape[1])
+    model = LogisticModel(patients.features.shape[1])
     print(f"{len(patients):,} patients, {patients.labels.mean():.1%} readmitted within 30 days")
     for sites in options.sites:
         for noise in options.noise:

@@ -24,7 +24,7 @@ from flower_secure.setting_checks import require_count
 from flower_secure.sums.gate import Gate
 from flower_secure.sums.messages import EVALUATE, Contribute, HandOver
 from flower_secure.sums.site import Response, Site
-from flower_secure.trust.audit.chain import Head
+from flower_secure.trust.audit.chain import ChainEnd
 from flower_secure.trust.audit.writing import watching_data
 
 _log = logging.getLogger("flwr.secure")
@@ -163,7 +163,7 @@ def _take_part(
     # Before the line is written: it holds the time, and the coordinator gets its hash.
     if isinstance(response.request, Contribute | HandOver):
         padding.wait(rules.site.reply_seconds)
-    seen = Head.from_bytes(request.head)
+    seen = ChainEnd.from_bytes(request.head)
     head = rules.audit.answered(response.request, response.answer, seen, data, task.model)
     return _send(replace(reply, head=head.to_bytes()), request, message)
 

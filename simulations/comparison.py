@@ -27,7 +27,7 @@ MOST_BINS, ROWS_IN_A_BIN = 10, 30
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Resampled:
     """A figure with its percentile interval."""
 
     value: float
@@ -39,11 +39,11 @@ class Estimate:
         return (self.low > mark) - (self.high < mark)
 
 
-def estimate(draws: NDArray[np.float64]) -> Estimate:
+def estimate(draws: NDArray[np.float64]) -> Resampled:
     """Summarise a row of `resample_aucs`, or the difference of two rows."""
     tail = (1 - CONFIDENCE) / 2
     low, high = np.nanquantile(draws, [tail, 1 - tail])
-    return Estimate(float(draws[0]), float(low), float(high))
+    return Resampled(float(draws[0]), float(low), float(high))
 
 
 def resample_aucs(
@@ -81,8 +81,8 @@ def _rankings(logits: NDArray[Any], labels: NDArray[Any]) -> list[NDArray[np.int
 class Rival:
     """A baseline's AUC, and the paired `gain` of the run's model over it."""
 
-    auc: Estimate
-    gain: Estimate
+    auc: Resampled
+    gain: Resampled
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class SiteAlone:
 
 @dataclass(frozen=True)
 class Comparison:
-    auc: Estimate
+    auc: Resampled
     pooled: Rival | None
     fedavg: Rival | None
     sites: Sequence[SiteAlone]
@@ -157,7 +157,7 @@ def _at_home(problem: Problem, place: int, weights: Weights, own: Weights) -> Ri
 
 def _race(
     problem: Problem, test: Patients, weights: Weights, others: Sequence[Weights]
-) -> tuple[Estimate, list[Rival]]:
+) -> tuple[Resampled, list[Rival]]:
     logits = [problem.model.logits(each, test.features) for each in (weights, *others)]
     ours, *theirs = resample_aucs(logits, test.labels, test.ids)
     return estimate(ours), [Rival(estimate(each), estimate(ours - each)) for each in theirs]

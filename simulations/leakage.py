@@ -19,7 +19,7 @@ from sklearn.metrics import roc_curve
 from torch import Tensor, nn
 
 from flower_secure.simulations.baselines import train_in_process
-from flower_secure.simulations.comparison import Estimate, estimate, resample_aucs
+from flower_secure.simulations.comparison import Resampled, estimate, resample_aucs
 from flower_secure.tables.patients import Patients, pool
 from flower_secure.training.choices import NO_LEDGER, SUM_NOISES
 from flower_secure.training.problem import Classifier, Problem, Weights
@@ -44,12 +44,14 @@ _STEEPNESS = 1000.0
 
 @dataclass(frozen=True)
 class Attack:
-    """`found` has the share of members found at each of `FALSE_ALARM_RATES`.
+    """How well an attacker tells members from others.
+
+    `found` has the share of members found at each of `FALSE_ALARM_RATES`.
 
     It is None where there are too few non-members to measure such a rate.
     """
 
-    auc: Estimate
+    auc: Resampled
     found: tuple[float | None, ...]
 
 
@@ -85,7 +87,7 @@ def _log_likelihood(logits: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class CanaryTrial:
     """How many guesses were right, and the ε that this proves with 95% confidence."""
 
     right: int
@@ -94,10 +96,13 @@ class Trial:
 
 @dataclass(frozen=True)
 class CanaryAudit:
-    """`private` is None for a run without noise. `ceiling` is what perfect guesses would prove."""
+    """What planted patients show of a training, with its noise and without.
 
-    private: Trial | None
-    control: Trial
+    `private` is None for a run without noise. `ceiling` is what perfect guesses would prove.
+    """
+
+    private: CanaryTrial | None
+    control: CanaryTrial
     ceiling: float
     canaries: int = CANARIES
     guesses: int = GUESSES
@@ -112,7 +117,7 @@ def audit_with_canaries(problem: Problem, settings: Settings) -> CanaryAudit:
     )
 
 
-def _trial(problem: Problem, settings: Settings, noise: str) -> Trial:
+def _trial(problem: Problem, settings: Settings, noise: str) -> CanaryTrial:
     """Give the attacker the least noise that ε allows: one site's, or a sum's with none spare."""
     sites = SITES_IN_A_SUM if noise in SUM_NOISES else 1
     separate = Settings(
@@ -138,7 +143,7 @@ def _trial(problem: Problem, settings: Settings, noise: str) -> Trial:
     ][0]
     ranked, half = planted[np.argsort(traces, kind="stable")], GUESSES // 2
     right = int((~ranked[:half]).sum() + ranked[-half:].sum())
-    return Trial(right, epsilon_lower_bound(CANARIES, GUESSES, right, settings.delta))
+    return CanaryTrial(right, epsilon_lower_bound(CANARIES, GUESSES, right, settings.delta))
 
 
 def _plant(problem: Problem, planted: NDArray[np.bool_], rng: np.random.Generator) -> Patients:

@@ -126,7 +126,7 @@ def query(message: Message, context: Context) -> Message:
 
 
 class DirectGrid:
-    """As much of Flower's grid as a strategy uses, with the sites called in this process.
+    """A stand-in for Flower's grid, which calls the sites in this process.
 
     A site's node config has its `partition-id` and nothing else, so it names no ledger.
     """

@@ -11,7 +11,7 @@ from flwr.app import Message
 from flwr.common import EvaluateRes, FitRes
 
 from flower_secure.errors import MismatchError, RoundError
-from flower_secure.strategies.trial import MOST_REPLIES, Findings, Trial
+from flower_secure.strategies.trial import MOST_REPLIES, Trial, TrialResult
 from flower_secure.strategies.wrapped import is_flowers, layers
 
 _log = logging.getLogger("flwr.secure")
@@ -68,9 +68,9 @@ def _judge(trial: Trial) -> frozenset[str]:
             f"file, so its model may be wrong: {found.failure}. It gets one reply, the weighted "
             "mean. If that is all it needs, pass check_strategy=False"
         )
-    if replace(found, failure="") == Findings():
+    if replace(found, failure="") == TrialResult():
         return frozenset()
-    is_plain_mean = not trial.mean.is_unweighted and trial.run(equal_weights=True) == Findings()
+    is_plain_mean = not trial.mean.is_unweighted and trial.run(equal_weights=True) == TrialResult()
     why = f"{_WHY}.{_EQUAL_WEIGHTS * is_plain_mean}"
     anyone = [f"{type(trial.strategy).__name__}.{trial.hook}"]
     if found.model or found.state:

@@ -34,7 +34,7 @@ from flower_secure.strategies.membership import Auditing
 from flower_secure.sums.coordinator import Call, Coordinator
 from flower_secure.sums.messages import TRAIN
 from flower_secure.sums.round import RoundReport
-from flower_secure.trust.audit.chain import Head
+from flower_secure.trust.audit.chain import ChainEnd
 
 _log = logging.getLogger("flwr.secure")
 
@@ -100,7 +100,7 @@ class Driver(Generic[Outcome]):
         self.head = b""
         """That of the coordinator's log, which goes along with the latest requests."""
         self._audit = (auditing or Auditing()).log(grid.run.run_id, coordinator.consortium)
-        self._site_heads: dict[int, Head] = {}
+        self._site_heads: dict[int, ChainEnd] = {}
         self._outcome_is_due = False
         self._result: Outcome | None = None
         call = Call(
@@ -232,7 +232,7 @@ class Driver(Generic[Outcome]):
                 continue
             self._courier.has_mod.add(site)
             self.site_keys = answer.keys or self.site_keys
-            if (head := Head.from_bytes(answer.head)) is not None:
+            if (head := ChainEnd.from_bytes(answer.head)) is not None:
                 self._site_heads[site] = head
             if answer.shared:
                 self.report.shared[site] = answer.shared

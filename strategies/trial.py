@@ -46,7 +46,7 @@ _HARMLESS_EVENTS = ("os.listdir", "os.scandir", "os.putenv")
 
 
 @dataclass(frozen=True)
-class Findings:
+class TrialResult:
     """What differed between the two calls: the model, the strategy's own numbers, or metrics.
 
     `failure` is the exception that kept the code from giving any result.
@@ -75,17 +75,17 @@ class Trial:
     totals: Collection[str]
     extremes: Collection[str]
 
-    def run(self, equal_weights: bool) -> Findings:
+    def run(self, equal_weights: bool) -> TrialResult:
         """Compare. Code may add a total up, or pass on its mean, which was asked to be a total."""
         found = self._run(equal_weights)
-        if found == Findings() or not self.totals:
+        if found == TrialResult() or not self.totals:
             return found
         passed_on = replace(self, totals=(), extremes=[*self.totals, *self.extremes])
         other = passed_on._run(equal_weights)
         state, metrics = found.state & other.state, found.metrics & other.metrics
-        return Findings(found.model and other.model, state, metrics, found.failure)
+        return TrialResult(found.model and other.model, state, metrics, found.failure)
 
-    def _run(self, equal_weights: bool) -> Findings:
+    def _run(self, equal_weights: bool) -> TrialResult:
         """Try metrics that are spread about the real means, and then as flags where they can be."""
         weight = max(1, round(self.mean.weight / self.sites))
         factors = islice(cycle(_WEIGHT_FACTORS), min(self.sites, MOST_REPLIES))
@@ -94,9 +94,9 @@ class Trial:
         if found.model or found.failure or not any(map(_may_be_flag, self.mean.metrics.values())):
             return found
         more = self._compare(weights, flags=True)
-        return Findings(more.model, found.state | more.state, found.metrics | more.metrics)
+        return TrialResult(more.model, found.state | more.state, found.metrics | more.metrics)
 
-    def _compare(self, weights: Sequence[int], flags: bool) -> Findings:
+    def _compare(self, weights: Sequence[int], flags: bool) -> TrialResult:
         def figures(summed: bool) -> Figures | str:
             result: Figures | str | None = run_isolated(
                 lambda: self._figures(weights, flags, summed)
@@ -104,19 +104,19 @@ class Trial:
             return result or ""
 
         if isinstance(summed := figures(True), str):
-            return Findings(failure=summed)
+            return TrialResult(failure=summed)
         if isinstance(single := figures(False), str):
-            return Findings(failure=single)
+            return TrialResult(failure=single)
         odd = {part: _differing(summed[part], single[part], _SHARES[part]) for part in summed}
         if not any(odd.values()) or isinstance(again := figures(True), str):
-            return Findings()
+            return TrialResult()
         # Fresh noise, or a clock, differs between any two calls.
         unsteady = {
             part: {name for name in {*own, *again[part]} if own.get(name) != again[part].get(name)}
             for part, own in summed.items()
         }
         state, metrics = (odd[part] - unsteady[part] for part in ("state", "metrics"))
-        return Findings(bool(odd["model"]) and not unsteady["model"], state, metrics)
+        return TrialResult(bool(odd["model"]) and not unsteady["model"], state, metrics)
 
     def _figures(self, weights: Sequence[int], flags: bool, summed: bool) -> Figures | str:
         """Call the hook. This changes the strategy and its class, so it runs only in isolation."""

@@ -20,7 +20,7 @@ from flower_secure.sums import messages as replies
 from flower_secure.sums.bounded.layout import MOST_ASKS
 from flower_secure.tables import limits, schema
 from flower_secure.training import settings
-from flower_secure.training.images import archive, backbone, collection
+from flower_secure.training.images import backbone, collection, reading
 from flower_secure.trust.documents import read
 from flower_secure.trust.roster import Roster
 
@@ -53,7 +53,7 @@ LIMITS = {
     "An image's": [backbone.MOST_ELONGATION],
     "`image-side`": [settings.MOST_IMAGE_SIDE],
     "Classes": [collection.MOST_CLASSES],
-    "An `.npz`": [archive.MOST_BYTES],
+    "An `.npz`": [reading.MOST_BYTES],
     "Rounds": [settings.MOST_ROUNDS],
     "Sites": [messages.MAX_SITES],
     "Holders": [MAX_HOLDERS],

@@ -15,12 +15,6 @@ from flower_secure.averaging.releasing import planned_rounds, release_round
 from flower_secure.clients.dp.budget import Budget, BudgetSettings, HeadAccount
 from flower_secure.clients.dp.check import check_layers, checked_clipper
 from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
-from flower_secure.clients.dp.descent import (
-    Descent,
-    MakesOptimizer,
-    MakesScheduler,
-    OptimizerDescent,
-)
 from flower_secure.clients.dp.device import choose_device, fresh_generators, withheld_errors
 from flower_secure.clients.dp.evaluation import Scorer
 from flower_secure.clients.dp.loss import Loss, RowLoss
@@ -28,6 +22,10 @@ from flower_secure.clients.dp.model import Weights, tensors_in, trainable
 from flower_secure.clients.dp.reading import Features, read_table
 from flower_secure.clients.dp.rows import Rows
 from flower_secure.clients.dp.step import (
+    Descent,
+    MakesOptimizer,
+    MakesScheduler,
+    OptimizerDescent,
     Placing,
     Pool,
     RoundLimit,

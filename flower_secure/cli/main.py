@@ -12,11 +12,10 @@ from typing import Annotated
 import typer
 
 from flower_secure import __version__
-from flower_secure.cli.advise import advise
 from flower_secure.cli.audit import audit, ledger
-from flower_secure.cli.bench import bench
 from flower_secure.cli.consortium import consortium
 from flower_secure.cli.keys import keys
+from flower_secure.cli.overhead import advise, bench
 from flower_secure.cli.schema import schema
 from flower_secure.cli.score import score
 from flower_secure.cli.simulate import ListCommand, simulate

@@ -10,7 +10,7 @@ from flower_secure.trust.documents import Document, Hex32, read
 
 
 class JobRecord(Document):
-    """`execution` is the number that the sites bind their approvals to."""
+    """One execution of a job. The sites bind their approvals to the number `execution`."""
 
     kind = "job"
 

@@ -25,8 +25,11 @@ def read_job(path: Path, roster: Roster) -> Job:
 
         return BundleJob(path)
     if "training" in (fields := read_plan_fields(path)):
-        from flower_secure.consortium.jobs.images import ImageTraining
-        from flower_secure.consortium.jobs.training import TableTraining, TrainingPlan
+        from flower_secure.consortium.jobs.training import (
+            ImageTraining,
+            TableTraining,
+            TrainingPlan,
+        )
 
         plan = parse(TrainingPlan, fields, path)
         kind = ImageTraining if "backbone" in plan.training else TableTraining

@@ -106,7 +106,7 @@ def holds_numbers(record: object) -> bool:
 
 
 def as_metrics(arrays: Model) -> Metrics:
-    """Only a round of training has room for tensors. In any other, they go as lists."""
+    """Turn tensors into lists, since only a round of training can carry tensors."""
     return {
         qualified("array", parts.record, parts.own, tensor.shape): tensor.ravel().tolist()
         for name, tensor in arrays.items()

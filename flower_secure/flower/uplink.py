@@ -28,7 +28,7 @@ _ABOUT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Uplink:
-    """`note` gives a line about the site, which goes along with its requests."""
+    """A site's connection to the coordinator. `note` gives a line to send with its requests."""
 
     address: str
     trust: ssl.SSLContext

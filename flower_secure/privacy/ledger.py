@@ -18,9 +18,16 @@ from flower_secure.files import require_writable
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.account import Account, Allowance, Events
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
-from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
+from flower_secure.privacy.ledger_file import (
+    Position,
+    among,
+    damaged,
+    folded,
+    now,
+    spellings,
+    witnessing,
+)
 from flower_secure.privacy.ledger_statement import Statement, read_statements
-from flower_secure.privacy.ledger_witness import Position, witnessing
 from flower_secure.privacy.sum_noise import MODES, UNITS
 from flower_secure.setting_checks import (
     require_choice,

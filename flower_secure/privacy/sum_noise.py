@@ -104,7 +104,7 @@ class BatchCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class SumNoise:
-    """`SiteNoise` and `PatientNoise` have these settings in common.
+    """The noise in a sum: the settings that `SiteNoise` and `PatientNoise` have in common.
 
     Parameters
     ----------

@@ -317,7 +317,7 @@ class PaillierCoordinator(PaillierOpener):
         return self._current.key
 
     def review(self, sites: int, values: int) -> None:
-        """Also check that the cohort can hold the key."""
+        """Check the settings against the cohort, which must also be able to hold the key."""
         if self._committee is None and self._threshold is not None and self._threshold > sites:
             raise SettingError("threshold", self._threshold, f"from 2 to the {sites} sites")
         super().review(sites, values)

@@ -118,9 +118,9 @@ class LatticeMasked(Scheme):
     @staticmethod
     def bit_range(sites: int) -> tuple[int, int]:
         """Leave room for the errors, within 32 bits if that is enough."""
-        room = lattice.error_bits(sites)
-        usual = 32 if room + sites.bit_length() <= 24 else 40
-        return usual - room, lattice.MAX_MODULUS_BITS - room
+        error_bits = lattice.error_bits(sites)
+        usual = 32 if error_bits + sites.bit_length() <= 24 else 40
+        return usual - error_bits, lattice.MAX_MODULUS_BITS - error_bits
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -64,7 +64,7 @@ class Consortium:
 
     @property
     def quorum(self) -> int:
-        """So many full members that any two such groups share an honest one."""
+        """The number of full members for which any two such groups share an honest one."""
         return max(self.least_sites, (self.full + self.colluders) // 2 + 1)
 
     def statement(self, purpose: str, *parts: bytes) -> bytes:

@@ -96,7 +96,7 @@ class NoiseKeys(RuleKeys):
 
 
 class DPTable(NoiseKeys):
-    """Those rules at a site with a ledger: the policy's `[dp]` table."""
+    """The policy's `[dp]` table: a site's ledger, and its rules on noise."""
 
     ledger: Line = Field(description="the path of the site's ledger")
     dataset: str = Field(pattern=r"\S", description="a name for the site's data set")
@@ -108,7 +108,9 @@ class DPTable(NoiseKeys):
 
 @dataclass(frozen=True)
 class SiteRules:
-    """With a ledger, nothing leaves the site unless it is charged or recorded there.
+    """What a site demands before it adds to a sum.
+
+    With a ledger, nothing leaves the site unless it is charged or recorded there.
 
     Attributes
     ----------

@@ -140,7 +140,7 @@ class Cells:
         return np.array([*map(key, self.listed)], dtype=object)
 
     def many_keys(self, as_text: bool) -> pa.StringArray:
-        """The same for millions of texts, such as ids, of which few need a closer look."""
+        """The `value_key` of millions of texts, such as ids, of which few need a closer look."""
         keys, is_odd = pc.ascii_lower(self.texts), ~np.asarray(pc.string_is_ascii(self.texts))
         if not as_text:
             keys = pc.replace_substring_regex(keys, r"^0+(\d+)$", r"\1")

@@ -30,15 +30,15 @@ Keys = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Count:
-    """`text` is the value's usual spelling."""
+class ValueCount:
+    """How many rows and patients have a value. `text` is its usual spelling."""
 
     text: str
     rows: int
     patients: int
 
 
-Tally = dict[str, Count]
+Tally = dict[str, ValueCount]
 
 
 def tally_of(
@@ -56,7 +56,9 @@ def tally_of(
         spellings[key, text] += count
     usual = dict(sorted(spellings, key=lambda pair: (-spellings[pair], pair), reverse=True))
     tally = {
-        key: Count(key if is_number(key) and key_of is value_key else usual[key], count, people)
+        key: ValueCount(
+            key if is_number(key) and key_of is value_key else usual[key], count, people
+        )
         for key, count, people in zip(distinct, rows.tolist(), having.tolist(), strict=True)
         if key not in MISSING_KEYS
     }

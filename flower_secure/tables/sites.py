@@ -56,15 +56,15 @@ def divide(table: Table, sites: int, seed: int, skew: float | None = None) -> li
     if skew is not None and not 0 < skew < np.inf:
         raise SettingError("skew", skew, "a number above 0")
     lots = draw_lots(table, f"site {seed}")
-    homes = (lots * sites).astype(np.intp)
+    site_of = (lots * sites).astype(np.intp)
     if skew is not None:
         classes = table.first_rows().labels()[pd.factorize(table.patients)[0]]
         generator = np.random.default_rng(seed)
         # The schema's classes, since one patient may be all that the rows have of a class.
         for label in range(len(table.schema.classes)):
             bounds = generator.dirichlet(np.full(sites, skew)).cumsum()[:-1]
-            homes[classes == label] = np.searchsorted(bounds, lots[classes == label], "right")
-    return _part(table, homes, [f"site {number + 1}" for number in range(sites)])
+            site_of[classes == label] = np.searchsorted(bounds, lots[classes == label], "right")
+    return _part(table, site_of, [f"site {number + 1}" for number in range(sites)])
 
 
 def split(site: Table, seed: int) -> tuple[Patients, Patients]:
@@ -97,10 +97,10 @@ def _by_site_column(table: Table) -> list[Table]:
     return _part(table, sites.codes, sites.categories.tolist())
 
 
-def _part(table: Table, homes: NDArray[np.intp], names: list[str]) -> list[Table]:
+def _part(table: Table, site_of: NDArray[np.intp], names: list[str]) -> list[Table]:
     """The first part carries the file's notes, so that each is shown once."""
-    bounds = np.cumsum(np.bincount(homes, minlength=len(names)))[:-1]
-    groups = np.split(np.argsort(homes, kind="stable"), bounds)
+    bounds = np.cumsum(np.bincount(site_of, minlength=len(names)))[:-1]
+    groups = np.split(np.argsort(site_of, kind="stable"), bounds)
     return [
         replace(table.take(rows), name=name, notes=() if number else table.notes)
         for number, (name, rows) in enumerate(zip(names, groups, strict=True))
@@ -109,11 +109,11 @@ def _part(table: Table, homes: NDArray[np.intp], names: list[str]) -> list[Table
 
 def _keep_at_first_site(sites: list[Table]) -> list[Table]:
     sizes = [len(site) for site in sites]
-    homes = pd.Series(np.repeat(np.arange(len(sites)), sizes))
-    first = homes.groupby(np.concatenate([site.patients for site in sites])).transform("min")
+    site_of = pd.Series(np.repeat(np.arange(len(sites)), sizes))
+    first = site_of.groupby(np.concatenate([site.patients for site in sites])).transform("min")
     kept = []
     for site, again in zip(
-        sites, np.split((first != homes).to_numpy(), np.cumsum(sizes)[:-1]), strict=True
+        sites, np.split((first != site_of).to_numpy(), np.cumsum(sizes)[:-1]), strict=True
     ):
         if again.any():
             place = (

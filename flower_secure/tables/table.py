@@ -154,7 +154,7 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
 
 
 def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
-    """`read_table`, or with `study` as that asks."""
+    """Read the columns that a study asks for, or without one those of `read_table`."""
     grid = read_grid(path, [c.name for c in schema.columns], schema.encoding)
     return table_of(grid, path, schema, study, labelled)
 

@@ -67,7 +67,10 @@ class _Sheet:
         return find_header(top, names)[0], len(top)
 
     def grid(self) -> Grid:
-        """Only cells with a value count for the limits: a coloured one may lie far off."""
+        """Read the sheet's cells.
+
+        Only cells with a value count for the limits: a coloured one may lie far off.
+        """
         rows, height, width = dict[int, dict[int, Any]](), 0, 0
         for at, row in self._rows():
             rows[at], height, width = row, max(height, at + 1), max(width, max(row) + 1)

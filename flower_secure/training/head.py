@@ -31,7 +31,7 @@ from flower_secure.training.problem import (
     Weights,
 )
 from flower_secure.training.settings import Settings
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 if TYPE_CHECKING:
     from torch import nn
@@ -72,7 +72,7 @@ class Head:
     def pooled_weights(self, patients: Patients, seed: int) -> Weights:
         centre = patients.features.mean(0, keepdims=True)
         rows = Patients(_POOLED_SCALE * _without(centre, patients.features), patients.labels)
-        fit = Logistic(self.features, self.outputs).pooled_weights(rows, seed)
+        fit = LogisticModel(self.features, self.outputs).pooled_weights(rows, seed)
         head = np.hstack([_POOLED_SCALE * fit["weight"], fit["bias"][:, None] / BIAS_INPUT])
         return {CENTRE: centre, HEAD: head}
 

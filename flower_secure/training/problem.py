@@ -161,7 +161,10 @@ class Problem:
 
 @dataclass(frozen=True)
 class Score:
-    """With more than two classes there is no risk, and `auc` is the mean of one against rest."""
+    """How well a model does on test rows.
+
+    With more than two classes there is no risk, and `auc` is the mean of one against rest.
+    """
 
     auc: float
     accuracy: float

@@ -145,7 +145,7 @@ class FedAvgInTurns(FedAvg):
 
 
 class DroppingGrid:
-    """As much of a grid as a strategy uses, which cuts off a share of each round's cohort.
+    """A stand-in for Flower's grid, which cuts off a share of each round's cohort.
 
     They fall silent when the model is sent. The others have then begun to mask for them, which
     is the case that costs a protocol most.

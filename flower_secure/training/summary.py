@@ -60,7 +60,10 @@ def summarise(
     pooled: Score | None,
     run: int,
 ) -> dict[str, Any]:
-    """`scores` has the test score after each of `reports`, or None without test rows."""
+    """Give the content of summary.json.
+
+    `scores` has the test score after each of `reports`, or None without test rows.
+    """
     epsilon, last = epsilon_spent(reports), scores[-1]
     run_config = replace(settings, rounds=settings.num_rounds).to_run_config()
     nodes = sorted({node for report in reports for node in report.cohort})

@@ -54,7 +54,7 @@ _POOLED_EPOCHS = 10
 
 
 @dataclass(frozen=True)
-class Logistic:
+class LogisticModel:
     """The `Model` whose weights are those of `torch.nn.Linear(features, outputs)`."""
 
     features: int
@@ -198,7 +198,7 @@ def table_model(name: str, schema: Schema) -> Classifier:
     features, classes = len(feature_names(schema)), len(schema.classes)
     outputs = 1 if classes == 2 else classes
     if name == "logistic":
-        return Logistic(features, outputs)
+        return LogisticModel(features, outputs)
     # Loading torch takes seconds, which logistic regression is spared.
     from flower_secure.training.networks import TorchClassifier, build_mlp, import_factory
 
@@ -210,7 +210,7 @@ def table_training(settings: Settings, schema: Schema) -> tuple[Classifier, Reci
     """Give the model that the settings name, and its recipe."""
     model = table_model(settings.model, schema)
     intercept = _find_intercept(model, len(feature_names(schema)))
-    outputs = Outputs(len(schema.classes), intercept, is_linear=isinstance(model, Logistic))
+    outputs = Outputs(len(schema.classes), intercept, is_linear=isinstance(model, LogisticModel))
     return model, table_recipe(settings, outputs=outputs)
 
 

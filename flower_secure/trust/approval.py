@@ -274,7 +274,7 @@ def write_snapshot(folder: Path, approval: Approval, content: bytes) -> DataFile
 
 
 def snapshot_mode(source: Path) -> int:
-    """For its owner alone, and read-only unless the source can be written."""
+    """Give a snapshot's mode: for its owner alone, and read-only if the source is."""
     return 0o600 if os.path.exists(source) and source.stat().st_mode & 0o200 else 0o400
 
 

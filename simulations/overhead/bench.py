@@ -29,7 +29,7 @@ from flower_secure.simulations.overhead.cost import (
     table,
 )
 from flower_secure.simulations.overhead.engine import measure_engine
-from flower_secure.simulations.overhead.kernels import Shape, crypto_cost
+from flower_secure.simulations.overhead.kernels import Workload, crypto_cost
 from flower_secure.simulations.overhead.prediction import predict
 
 FORMAT = 1
@@ -49,7 +49,7 @@ STUDY_FILE = "overhead.json"
 
 
 @dataclass(frozen=True)
-class Point:
+class Measurement:
     """A set-up, and the level at which it is measured."""
 
     setup: Setup
@@ -66,12 +66,12 @@ class Sweep:
     values: int
     methods: Sequence[str] = tuple(TITLES)
 
-    def series(self, method: str) -> list[Point]:
+    def series(self, method: str) -> list[Measurement]:
         # The engine refuses 1024 bits, and all key sizes must be measured alike.
         level = BASELINE if method in BASELINES else CRYPTO if self.axis == "key_bits" else ENGINE
         changes: list[dict[str, Any]] = [{self.axis: step} for step in self.steps]
         base = Setup(method, self.sites, self.values)
-        return [Point(replace(base, **change), level) for change in changes]
+        return [Measurement(replace(base, **change), level) for change in changes]
 
 
 SWEEPS = (
@@ -133,11 +133,11 @@ def run_sweeps(
 
 
 def _measure_what_fits(
-    predicted: Mapping[Point, Cost], budget: _Budget, say: Callable[[str], None]
-) -> dict[Point, Cost]:
+    predicted: Mapping[Measurement, Cost], budget: _Budget, say: Callable[[str], None]
+) -> dict[Measurement, Cost]:
     efforts = {job: _effort(job, cost) for job, cost in predicted.items()}
 
-    def rank(job: Point) -> float:
+    def rank(job: Measurement) -> float:
         return efforts[job] * (_LINEAR_PENALTY if job.setup.method in _LINEAR_METHODS else 1)
 
     measured = {}
@@ -156,16 +156,16 @@ def _measure_what_fits(
     return measured
 
 
-def _measure(job: Point, repeats: int) -> Cost:
+def _measure(job: Measurement, repeats: int) -> Cost:
     if job.level == ENGINE:
         return measure_engine(job.setup, repeats)
     if job.level == CRYPTO:
-        return crypto_cost(Shape(job.setup), sampled=False)
+        return crypto_cost(Workload(job.setup), sampled=False)
     costs = (BASELINES[job.setup.method](job.setup)[1] for _ in range(repeats))
     return min(costs, key=lambda cost: cost.computing_seconds)
 
 
-def _effort(job: Point, cost: Cost) -> float:
+def _effort(job: Measurement, cost: Cost) -> float:
     """Estimate the CPU time that measuring takes, with all parties in this process."""
     setup = job.setup
     if setup.method == TEXTBOOK_PAILLIER:
@@ -179,10 +179,10 @@ def _effort(job: Point, cost: Cost) -> float:
 
 
 def _cost(
-    job: Point,
-    series: Sequence[Point],
-    measured: Mapping[Point, Cost],
-    predicted: Mapping[Point, Cost],
+    job: Measurement,
+    series: Sequence[Measurement],
+    measured: Mapping[Measurement, Cost],
+    predicted: Mapping[Measurement, Cost],
 ) -> tuple[Cost, dict[str, int] | str | None]:
     """Return a point's cost, and what it is extrapolated from, if it is."""
     if job in measured:
@@ -205,7 +205,7 @@ def _sizes(setup: Setup) -> dict[str, int]:
 
 
 def _describe(
-    axis: str, job: Point, cost: Cost, source: dict[str, int] | str | None, network: Network
+    axis: str, job: Measurement, cost: Cost, source: dict[str, int] | str | None, network: Network
 ) -> dict[str, Any]:
     figures = {
         name: value if name.endswith("seconds") else round(value)

@@ -64,7 +64,7 @@ class Cost:
 
     @property
     def computing_seconds(self) -> float:
-        """With one core for each party: the sites work side by side, and the coordinator after."""
+        """A round's time with a core for each party: the sites at once, then the coordinator."""
         return self.site_seconds + self.coordinator_seconds
 
 

@@ -38,8 +38,11 @@ _REPEATS = 3
 
 
 @dataclass(frozen=True)
-class Shape:
-    """With `pinned`, the graph is complete, and all sites hold the key and get all ciphertexts."""
+class Workload:
+    """The sizes that a set-up's cryptography works with.
+
+    With `pinned`, the graph is complete, and all sites hold the key and get all ciphertexts.
+    """
 
     setup: Setup
     pinned: bool = False
@@ -144,7 +147,7 @@ class _Rates:
     part: float = 0.0
 
 
-def crypto_cost(shape: Shape, sampled: bool) -> Cost:
+def crypto_cost(shape: Workload, sampled: bool) -> Cost:
     """Time each step once for one party. If `sampled`, time a short vector and scale it."""
     setup = shape.setup
     values = _SAMPLE_VALUES if sampled else shape.width

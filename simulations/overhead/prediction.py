@@ -17,7 +17,7 @@ from flower_secure.simulations.overhead.cost import (
     Setup,
 )
 from flower_secure.simulations.overhead.engine import measure_engine
-from flower_secure.simulations.overhead.kernels import Shape, crypto_cost
+from flower_secure.simulations.overhead.kernels import Workload, crypto_cost
 
 SMALL = Setup(SECRET_SHARE, sites=3, values=100)
 CROWDED = replace(SMALL, sites=16)
@@ -45,24 +45,27 @@ class _Line:
 
 
 def predict(setup: Setup, pinned: bool = False) -> Cost:
-    """With `pinned`, the result is a lower bound: it has no signatures and no proofs."""
+    """Predict a round's cost.
+
+    With `pinned`, the result is a lower bound: it has no signatures and no proofs.
+    """
     if setup.method in BASELINES:
         return _predict_baseline(setup)
-    shape = Shape(setup, pinned)
+    shape = Workload(setup, pinned)
     crypto, neighbours = crypto_cost(shape, sampled=True), shape.graph[0]
     site_messages, coordinator_messages = _message_seconds()
     site_value, coordinator_value = _value_seconds(setup.bits)
     site = site_messages.at(neighbours) + setup.values * site_value
     coordinator = setup.sites * coordinator_messages.at(neighbours)
     # For each site the coordinator hashes a reply, whose length goes with the modulus.
-    widening = shape.wire_bits / Shape(replace(LONG, bits=setup.bits)).wire_bits
+    widening = shape.wire_bits / Workload(replace(LONG, bits=setup.bits)).wire_bits
     coordinator += setup.values * coordinator_value.at(setup.survivors * widening)
     return shape.cost(crypto.site_seconds + site, crypto.coordinator_seconds + coordinator)
 
 
 def _beyond_crypto(probe: Setup) -> tuple[float, float]:
     """Return what a real round adds to its cryptography, at a site and at the coordinator."""
-    whole, crypto = measure_engine(probe, _REPEATS), crypto_cost(Shape(probe), sampled=True)
+    whole, crypto = measure_engine(probe, _REPEATS), crypto_cost(Workload(probe), sampled=True)
     return (
         max(0.0, whole.site_seconds - crypto.site_seconds),
         max(0.0, whole.coordinator_seconds - crypto.coordinator_seconds),

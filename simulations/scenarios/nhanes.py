@@ -12,7 +12,7 @@ from flower_secure.tables.patients import Patients, hold_out
 from flower_secure.training.problem import Problem
 from flower_secure.training.settings import Settings
 from flower_secure.training.table_recipe import table_recipe
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 LABEL = "diabetes"
 
@@ -43,7 +43,7 @@ def load_diabetes(sites: int, seed: int) -> Problem:
         generated=False,
         sites=split_among_sites(training, sites),
         test=test,
-        model=Logistic(len(SCALES)),
+        model=LogisticModel(len(SCALES)),
         recipe=table_recipe(Settings()),
         names=[f"site {number + 1}" for number in range(sites)],
         site_tests=deal(test, sites),

@@ -19,7 +19,7 @@ COMMANDS = """
 import sys
 import flower_secure.cli.main, flower_secure.clients.node.supernode
 from flower_secure.consortium import approving, running, snapshots, status
-from flower_secure.consortium.jobs import images, study, training
+from flower_secure.consortium.jobs import bundle, study, training
 from flower_secure.training import coordinator, scoring
 print([name for name in sys.modules if name.startswith(("torch", "flower_secure.simulations"))])
 """

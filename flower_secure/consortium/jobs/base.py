@@ -80,7 +80,10 @@ class Checked:
 
 
 class Job(ABC):
-    """Both sides build it from the same files and roster, and so get the same hash."""
+    """A study, a training or an app that a consortium can run.
+
+    Both sides build it from the same files and roster, and so get the same hash.
+    """
 
     terms: JobTerms
     needs_ceremony = False

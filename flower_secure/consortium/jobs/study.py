@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class StudyJob(Job):
-    """It needs every member, and goes on by itself after any of them was away."""
+    """A study, which needs every member and goes on by itself after any of them was away."""
 
     def __init__(self, path: Path, roster: Roster) -> None:
         plan = read_plan(path)

@@ -26,7 +26,7 @@ _FIRST_READ_BYTES = 4096
 Fields = dict[str, Any]
 
 
-class Head(NamedTuple):
+class ChainEnd(NamedTuple):
     """A log's latest line. Whoever notes it can show later that the log had come this far."""
 
     log: str
@@ -38,7 +38,7 @@ class Head(NamedTuple):
         return _HEAD.pack(bytes.fromhex(self.log), self.line, bytes.fromhex(self.hash))
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Head | None":
+    def from_bytes(cls, data: bytes) -> "ChainEnd | None":
         """Read what another party sent, or give None if that is no head."""
         if len(data) != _HEAD.size:
             return None
@@ -69,7 +69,7 @@ class Chain:
     durable: bool
     sign: Callable[[bytes], bytes] | None = None
 
-    def append(self, fields: Mapping[str, Any]) -> Head:
+    def append(self, fields: Mapping[str, Any]) -> ChainEnd:
         """Add a line, or raise FileError and leave the log as it was."""
         with self._locked() as file:
             return self._append(file, fields)
@@ -97,9 +97,9 @@ class Chain:
             cause = error.strerror
             raise FileError(f"the audit log {self.path} cannot be written: {cause}") from None
 
-    def _append(self, file: int, fields: Mapping[str, Any]) -> Head:
+    def _append(self, file: int, fields: Mapping[str, Any]) -> ChainEnd:
         size = os.fstat(file).st_size
-        last = self._head(_last_line(file, size)) if size else Head(secrets.token_hex(8), 0, "")
+        last = self._head(_last_line(file, size)) if size else ChainEnd(secrets.token_hex(8), 0, "")
         line = {
             "format": FORMAT,
             "log": last.log,
@@ -122,14 +122,14 @@ class Chain:
         except OSError:
             os.ftruncate(file, size)
             raise
-        return Head(last.log, last.line + 1, line["hash"])
+        return ChainEnd(last.log, last.line + 1, line["hash"])
 
-    def _head(self, written: bytes) -> Head:
+    def _head(self, written: bytes) -> ChainEnd:
         try:
             last = json.loads(written)
             check_format(self.path, "log", last["format"], FORMAT)
             if written.endswith(b"\n") and last["hash"] == line_hash(last):
-                return Head(last["log"], last["line"], last["hash"])
+                return ChainEnd(last["log"], last["line"], last["hash"])
         except (ValueError, TypeError, KeyError):
             pass
         raise FileError(

@@ -13,7 +13,7 @@ from flower_secure.protocol import wire
 from flower_secure.protocol.paillier_pinned import Transcript, replay
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.sums.messages import EVALUATE, QUERY, TRAIN
-from flower_secure.trust.audit.reading import Line, Log, PublicFiles
+from flower_secure.trust.audit.reading import Log, LogLine, PublicFiles
 from flower_secure.trust.audit.transcript_1 import StoredTranscript, decode, is_frame, proven_digest
 from flower_secure.trust.audit.writing import are_close, site_names
 from flower_secure.trust.documents import read_bytes
@@ -35,7 +35,7 @@ def compare(logs: Sequence[Log]) -> list[str]:
     return [*notes, *differing_sums(logs)]
 
 
-def _lines(logs: Sequence[Log], *events: str) -> Iterator[tuple[Log, Line]]:
+def _lines(logs: Sequence[Log], *events: str) -> Iterator[tuple[Log, LogLine]]:
     for log in logs:
         yield from ((log, line) for line in log.lines if not events or line.event in events)
 
@@ -65,7 +65,7 @@ def _check_endings(logs: Sequence[Log]) -> Iterator[str]:
     """No site sees a round's last line, but each knows that the round must have one."""
     runs_at_sites = {line.run for _, line in _lines(logs, "answer", "refusal")}
     for log in logs:
-        unfinished: dict[object, Line] = {}
+        unfinished: dict[object, LogLine] = {}
         starts: dict[str, int] = {}
         for _, line in _lines([log], "request", "round", "failed-round"):
             starts.setdefault(line.run, line.line)
@@ -198,7 +198,7 @@ def _read_sums(logs: Sequence[Log]) -> list[_Sum]:
     return list(sums.values())
 
 
-def _round_of(line: Line) -> object:
+def _round_of(line: LogLine) -> object:
     return line.run, line.series, line.round, TRAIN if line.purpose == RANGES else line.purpose
 
 

@@ -52,7 +52,7 @@ class OpenedSum(BaseModel):
     sum: Hex32 | None = None
 
 
-class Line(BaseModel):
+class LogLine(BaseModel):
     """The fields that the checks read. docs/reference/audit.md lists all."""
 
     log: Hex
@@ -90,9 +90,9 @@ class Log:
     """A log that is sound by itself."""
 
     path: Path
-    lines: list[Line]
+    lines: list[LogLine]
 
-    def at(self, line: Line | int) -> str:
+    def at(self, line: LogLine | int) -> str:
         """Name a line for a reader."""
         return f"{self.path}, line {line if isinstance(line, int) else line.line}"
 
@@ -117,19 +117,19 @@ def read_log(path: Path, public: PublicFiles) -> Log:
     return log
 
 
-def _parse(log: Log, number: int, text: bytes) -> tuple[chain.Fields, Line]:
+def _parse(log: Log, number: int, text: bytes) -> tuple[chain.Fields, LogLine]:
     try:
         fields = json.loads(text)
         # Comparing the bytes too leaves no room for a repeated key, which readers resolve unalike.
         if text != chain.canonical(fields) + b"\n" or fields["hash"] != chain.line_hash(fields):
             raise AuditError(log.at(number), "was edited: it does not match its hash")
         check_format(log.path, "log", fields["format"], chain.FORMAT)
-        return fields, Line.model_validate(fields)
+        return fields, LogLine.model_validate(fields)
     except (ValueError, TypeError, KeyError, RecursionError):
         raise AuditError(log.at(number), "is damaged, or is no line of an audit log") from None
 
 
-def _check_place(log: Log, number: int, line: Line) -> None:
+def _check_place(log: Log, number: int, line: LogLine) -> None:
     if line.line != number:
         detail = f"was removed or moved: the line in its place was written as line {line.line}"
         raise AuditError(log.at(number), detail)
@@ -139,7 +139,7 @@ def _check_place(log: Log, number: int, line: Line) -> None:
         raise AuditError(log.at(number), detail)
 
 
-def _check_signature(log: Log, fields: chain.Fields, line: Line, public: PublicFiles) -> None:
+def _check_signature(log: Log, fields: chain.Fields, line: LogLine, public: PublicFiles) -> None:
     if line.roster is None:
         raise AuditError(log.at(line), "is not signed: it was written at the open level")
     if (roster := public.rosters.get(line.roster)) is None:

@@ -37,7 +37,7 @@ from flower_secure.protocol.wire import Frame, Message
 from flower_secure.sums.bounded.layout import BoundedLayout, WrittenAsk
 from flower_secure.sums.messages import Contribute, Contribution, HandedOver, HandOver
 from flower_secure.sums.round import RoundReport
-from flower_secure.trust.audit.chain import Chain, Fields, Head
+from flower_secure.trust.audit.chain import Chain, ChainEnd, Fields
 
 if TYPE_CHECKING:
     from flower_secure.trust.identity import UnlockedIdentity
@@ -95,10 +95,10 @@ class SiteLog:
         self,
         request: Message | None,
         answer: Message,
-        seen: Head | None,
+        seen: ChainEnd | None,
         data: Sequence[bytes],
         model: Model,
-    ) -> Head:
+    ) -> ChainEnd:
         """Log a request, None if it was unreadable, with the coordinator's head that came along."""
         fields = {} if request is None else _request_fields(request)
         if isinstance(request, Contribute) and isinstance(answer, Contribution):
@@ -122,7 +122,7 @@ class SiteLog:
         """Log a message that was answered in clear, or refused before any sum."""
         self._append({"step": "message", "message_type": message_type[:_LONGEST_TYPE]}, refusal)
 
-    def _append(self, fields: Fields, refusal: str | None) -> Head:
+    def _append(self, fields: Fields, refusal: str | None) -> ChainEnd:
         pin = self.pin
         name, consortium, sign = (pin.name, pin.consortium, pin.sign) if pin else (None, None, None)
         party = _party_fields("site", name, self.run, consortium)
@@ -142,7 +142,7 @@ class CoordinatorLog:
     identity: "UnlockedIdentity | None" = None
     transcripts: Path | None = None
 
-    def asking(self, report: RoundReport, exchange: Exchange) -> Head:
+    def asking(self, report: RoundReport, exchange: Exchange) -> ChainEnd:
         """Log requests that are about to leave."""
         fields = {} if exchange.example is None else _request_fields(exchange.example)
         # One example cannot speak for light sites with different relays. The outcome does.
@@ -155,7 +155,7 @@ class CoordinatorLog:
         self,
         report: RoundReport,
         opened: list[Opened],
-        heads: Mapping[int, Head],
+        heads: Mapping[int, ChainEnd],
         models: tuple[Model, Model | None],
         error: str | None,
     ) -> None:
@@ -197,7 +197,7 @@ class CoordinatorLog:
             fields["sum"] = opened.digest.hex()
         return fields
 
-    def _append(self, event: str, report: RoundReport, fields: Fields) -> Head:
+    def _append(self, event: str, report: RoundReport, fields: Fields) -> ChainEnd:
         name, sign = (self.identity.name, self.identity.sign) if self.identity else (None, None)
         party = _party_fields("coordinator", name, self.run, self.consortium)
         party |= {"event": event, "round": report.round, "purpose": report.purpose}

@@ -13,10 +13,10 @@ from torch.utils.data import TensorDataset
 
 from flower_secure.clients import trainable_part
 from flower_secure.clients.dp.check import checked_clipper
-from flower_secure.clients.dp.descent import OptimizerDescent
 from flower_secure.clients.dp.loss import RowLoss
 from flower_secure.clients.dp.model import call, main_output, map_inputs
 from flower_secure.clients.dp.reading import read_table
+from flower_secure.clients.dp.step import OptimizerDescent
 from flower_secure.errors import Refusal, SettingError
 
 ROWS, BOUND = 12, 0.05

@@ -8,7 +8,7 @@ from flower_secure.simulations.ledgers import virtual_ledgers
 from flower_secure.simulations.virtual_site import train
 from flower_secure.training.settings import Settings
 from flower_secure.training.table_recipe import table_recipe
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 VIRTUAL = {"partition-id": 4, "num-partitions": 5}
 NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]
@@ -17,7 +17,7 @@ NOT_VIRTUAL = [VIRTUAL | {"data": "patients.csv"}, {"data": "patients.csv"}, {}]
 @pytest.fixture
 def plain_request():
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
-    weights = Logistic(12).initial_weights(0)
+    weights = LogisticModel(12).initial_weights(0)
     arrays = ArrayRecord({name: Array(values) for name, values in weights.items()})
     content = RecordDict({"arrays": arrays, "config": ConfigRecord({"server-round": 1})})
     return Message(content, dst_node_id=7, message_type="train")

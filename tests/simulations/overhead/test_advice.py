@@ -7,10 +7,16 @@ from typer.testing import CliRunner
 
 from flower_secure.cli.main import app
 from flower_secure.errors import SettingError
-from flower_secure.simulations.overhead.advice import SENSITIVITIES, Situation, advise
-from flower_secure.simulations.overhead.advice_text import coordinator_code, describe, site_code
+from flower_secure.simulations.overhead.advice import (
+    SENSITIVITIES,
+    Situation,
+    advise,
+    coordinator_code,
+    describe,
+    site_code,
+)
 from flower_secure.simulations.overhead.cost import Network
-from flower_secure.simulations.overhead.kernels import Shape
+from flower_secure.simulations.overhead.kernels import Workload
 from flower_secure.simulations.overhead.prediction import predict
 from flower_secure.trust.identity import UnlockedIdentity
 from flower_secure.trust.keyring import hold_ceremony
@@ -22,7 +28,7 @@ def fixed_rates(setup, pinned):
     """Stand in for the calibration, so that no choice depends on this machine's speed."""
     if setup.method == "plain":
         return predict(setup)
-    shape = Shape(setup, pinned)
+    shape = Workload(setup, pinned)
     return shape.cost(1e-8 * setup.values, 0.015 * shape.ciphertexts)
 
 

@@ -10,7 +10,7 @@ from flower_secure.report.findings import duration, size
 from flower_secure.simulations.overhead.baselines import BASELINES
 from flower_secure.simulations.overhead.cost import Cost, Network, Setup
 from flower_secure.simulations.overhead.engine import generated_update, measure_engine, timing_key
-from flower_secure.simulations.overhead.kernels import Shape, crypto_cost
+from flower_secure.simulations.overhead.kernels import Workload, crypto_cost
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_timing_key_has_the_size_of_a_real_one_and_decrypts(key_bits):
 
 def test_1024_bits_are_measured_below_the_protocol_which_refuses_them():
     setup = Setup("packed", sites=3, values=100, key_bits=1024)
-    assert crypto_cost(Shape(setup), sampled=False).bytes_up > 2 * setup.model_bytes
+    assert crypto_cost(Workload(setup), sampled=False).bytes_up > 2 * setup.model_bytes
     with pytest.raises(SettingError, match="key_bits = 1024"):
         measure_engine(setup)
 
@@ -52,7 +52,7 @@ def test_1024_bits_are_measured_below_the_protocol_which_refuses_them():
     ids=lambda setup: f"{setup.method}-{setup.sites}",
 )
 def test_predicted_bytes_are_those_of_a_real_round(setup):
-    measured, predicted = measure_engine(setup), Shape(setup).cost(0, 0)
+    measured, predicted = measure_engine(setup), Workload(setup).cost(0, 0)
     assert measured.exchanges == predicted.exchanges == 2
     for name in ("bytes_up", "bytes_down", "coordinator_bytes"):
         assert getattr(predicted, name) == pytest.approx(getattr(measured, name), rel=0.1)
@@ -60,9 +60,9 @@ def test_predicted_bytes_are_those_of_a_real_round(setup):
 
 def test_pinning_completes_the_graph_and_sends_holders_every_contribution():
     sharing = Setup("secret-share", 200, 1000)
-    assert Shape(sharing).graph[0] < Shape(sharing, pinned=True).graph[0] == 199
-    assert Shape(sharing, pinned=True).cost(0, 0).exchanges == 3
-    packed = Shape(Setup("packed", 10, 10_000), pinned=True)
+    assert Workload(sharing).graph[0] < Workload(sharing, pinned=True).graph[0] == 199
+    assert Workload(sharing, pinned=True).cost(0, 0).exchanges == 3
+    packed = Workload(Setup("packed", 10, 10_000), pinned=True)
     assert packed.cost(0, 0).bytes_down > 10 * packed.ciphertexts * 512
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from flower_secure.simulations.comparison import Comparison, Estimate, Rival, SiteAlone
-from flower_secure.simulations.leakage import Attack, CanaryAudit, Trial
+from flower_secure.simulations.comparison import Comparison, Resampled, Rival, SiteAlone
+from flower_secure.simulations.leakage import Attack, CanaryAudit, CanaryTrial
 from flower_secure.simulations.report import benefit, cost, leakage, private_benefit
 from flower_secure.training.report import guarantee
 
@@ -9,7 +9,7 @@ SUMMARY = {"epsilon": 1.0}
 
 
 def around(value):
-    return Estimate(value, value - 0.01, value + 0.01)
+    return Resampled(value, value - 0.01, value + 0.01)
 
 
 def rival(gain):
@@ -63,7 +63,7 @@ def test_the_cost_of_privacy_is_told_as_it_is(gain, words):
     ],
 )
 def test_the_audit_s_verdict_follows_its_figures(auc, private, control, words):
-    canaries = CanaryAudit(Trial(0, private), Trial(0, control), 4.0)
+    canaries = CanaryAudit(CanaryTrial(0, private), CanaryTrial(0, control), 4.0)
     assert words in leakage(SUMMARY, Attack(around(auc), ()), None, canaries).answer
 
 

@@ -11,7 +11,7 @@ from flower_secure.simulations.leakage import (
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.tables.patients import Patients
 from flower_secure.training.settings import Settings
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_the_audit_catches_a_client_that_claims_epsilon_1_with_too_little_noise(
 
 
 def test_canaries_work_with_several_classes(problem):
-    audit = audit_with_canaries(replace(problem, model=Logistic(12, 3)), Settings(noise="off"))
+    audit = audit_with_canaries(replace(problem, model=LogisticModel(12, 3)), Settings(noise="off"))
     assert audit.private is None
     assert audit.control.bound > 1
 
@@ -67,7 +67,7 @@ def test_membership_is_inferred_from_a_model_that_memorises_and_not_from_one_tha
         Patients(rng.normal(size=(150, 300)).astype("f4"), rng.integers(2, size=150).astype("f4"))
         for _ in range(2)
     )
-    wide = replace(problem, sites=[members], test=others, site_tests=(), model=Logistic(300))
+    wide = replace(problem, sites=[members], test=others, site_tests=(), model=LogisticModel(300))
     attack = infer_membership(wide, wide.model.pooled_weights(members, 0))
     assert attack.auc.low > 0.75
     assert attack.found[0] is None  # 150 rows cannot show one false alarm in 1,000.

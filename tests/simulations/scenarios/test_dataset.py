@@ -6,7 +6,7 @@ from flower_secure.simulations.scenarios.nhanes import load_nhanes, split_among_
 from flower_secure.tables.patients import Patients, hold_out
 from flower_secure.training.choices import SCENARIOS
 from flower_secure.training.problem import score
-from flower_secure.training.tables import Logistic
+from flower_secure.training.tables import LogisticModel
 
 
 def numbered(count):
@@ -25,7 +25,7 @@ def test_the_extract_is_whole_and_scaled():
 
 def test_pooled_training_predicts_diabetes():
     training, test = hold_out(load_nhanes(), seed=0)
-    model = Logistic(12)
+    model = LogisticModel(12)
     pooled = score(model.logits(model.pooled_weights(training, 0), test.features), test.labels)
     assert pooled.auc == pytest.approx(0.81, abs=0.03)
     assert pooled.mean_risk == pytest.approx(0.164, abs=0.01)
