@@ -36,7 +36,7 @@ DEATH_OR_HOSPICE = (11, 13, 14, 19, 20, 21)
 
 @dataclass(frozen=True)
 class Case:
-    """A table, and by ε the most AUC that may be lost. A small table repeats its draws."""
+    """A table, and by ε the most AUC that may be lost. A noisy one repeats its draws."""
 
     name: str
     frame: pd.DataFrame
@@ -48,7 +48,7 @@ class Case:
 
 def cases(heart: Path | None, diabetes: Path | None) -> Iterator[Case]:
     nhanes = pd.read_csv(ROOT / "simulations/data/nhanes.csv")
-    yield Case("NHANES", nhanes, "diabetes", "1", {1.0: 0.004, 0.5: 0.008})
+    yield Case("NHANES", nhanes, "diabetes", "1", {1.0: 0.004, 0.5: 0.008}, repeats=10)
     if heart:
         frame = pd.concat(
             pd.read_csv(file, names=HEART_COLUMNS.split(), na_values="?").assign(site=file.stem)
