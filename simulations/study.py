@@ -12,6 +12,7 @@ from flower_secure.analyses.rehearsing import virtual_rules
 from flower_secure.analyses.study.plan import read_plan
 from flower_secure.analyses.study.rehearsal import load_rehearsal, rehearse_with
 from flower_secure.analyses.study.results import (
+    PRIVATE,
     check_folder,
     write_own_figures,
     write_results,
@@ -92,18 +93,20 @@ def coordinate_study(grid: Grid, run: StudyRun, nodes: int) -> None:
         raise SettingError("num-supernodes", nodes, allowed)
     folder = prepare_folder(run.settings.out)
     check_folder(folder, study, run.inputs)
-    strategy = SecureStrategy(protocol=study.plan.aggregation, audit_log=folder / AUDIT_FILE)
+    # The logs hold every coefficient that was sent, with all its digits.
+    private = prepare_folder(str(folder / PRIVATE))
+    strategy = SecureStrategy(protocol=study.plan.aggregation, audit_log=private / AUDIT_FILE)
     config = ConfigRecord({FINGERPRINT_KEY: fingerprint(run.inputs)})
     try:
         # Ray gives its nodes new ids in each run, so a run is an execution of its own.
         add_up = partial(strategy.add_up, grid, config, study, Execution(number=grid.run.run_id))
         result = rehearse_with(study, sites, add_up, announce)
     finally:
-        keep_site_logs(folder, grid.run.run_id)
+        keep_site_logs(private, grid.run.run_id)
     write_results(folder, result)
     own = result.outside.own if result.outside else {}
     for number, site in enumerate(sites):
-        write_own_figures(folder / SITE_RESULTS_FOLDER / f"site-{number}", own.get(site.name, {}))
+        write_own_figures(private / SITE_RESULTS_FOLDER / f"site-{number}", own.get(site.name, {}))
     announce(f"The report is {folder / REPORT_FILE}")
     for name, error in result.errors.items():
         raise AnalysisError(f"{name}: {error}")

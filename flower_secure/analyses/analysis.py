@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.conditions import Values
+from flower_secure.analyses.disclosure import Basis, Disclosure
 from flower_secure.analyses.query import Query, require_ask
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
@@ -92,12 +93,15 @@ class Analysis(ABC, Generic[Options]):
     draws_lots: ClassVar[bool] = False
     """Whether it divides the patients by lot. A site keeps hashes of their ids only then."""
     queries: Sequence[Query]
+    bases: Sequence[Basis]
+    """The patients that its figures rest on. An exact study prints them through `disclosure`."""
     size = Size()
     """What the study checks against its limits before any row is read."""
 
     def __init__(self, options: Options, schema: Schema, protection: Protection) -> None:
         self.options, self.schema, self.protection = options, schema, protection
         self.is_exact = protection.epsilon is None
+        self.disclosure = Disclosure(options.min_cell)
         self._used: dict[str, Column] = {}
 
     @abstractmethod

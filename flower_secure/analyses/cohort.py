@@ -25,7 +25,7 @@ class CohortOptions(StudyOptions):
 class Cohort(Analysis[CohortOptions]):
     """The one analysis that is given all the rows. A missing value meets no rule."""
 
-    options_type = CohortOptions
+    options_type, bases = CohortOptions, ()
     releases = "how many patients each rule of include leaves out"
 
     def __init__(self, options: CohortOptions, schema: Schema, protection: Protection) -> None:
@@ -43,7 +43,10 @@ class Cohort(Analysis[CohortOptions]):
     def coordinate(self) -> Coordination[Findings]:
         """Count the patients by the first rule that they fail."""
         (total,) = yield [self.queries[0].ask()]
-        counts, least = total.values, self.options.min_cell
+        counts, least = total.values.copy(), self.options.min_cell
+        if self.is_exact:
+            # Those left out are in no analysis, so no difference gives their number.
+            counts[-1] = self.disclosure.count(counts[-1])
         # No total of the files is printed, so a hidden count cannot be had by subtraction.
         shown = (counts >= least) | (np.rint(counts) == 0) | (not self.is_exact)
         texts = [show_count(count, least, total.deviation) for count in counts]

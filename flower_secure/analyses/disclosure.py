@@ -1,16 +1,40 @@
-"""What an exact study may print: no figure that rests on fewer patients than `min-cell`."""
+"""What an exact study may print: nothing that gives a count under `min-cell` or a patient's value.
 
-from typing import NamedTuple
+Within one analysis, small counts are hidden. Between analyses the danger is a difference, since
+figures of 600 patients less those of 599 are one patient's. So each analysis names the patients
+that it rests on (`Basis`), one sum counts how those sets overlap (`Overlap`), and each analysis
+then prints through its `Disclosure`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
+from flower_secure.analyses.estimates import Estimate
+from flower_secure.analyses.query import Query
 from flower_secure.errors import AnalysisError
-from flower_secure.sums.bounded.rows import Floats
+from flower_secure.sums.bounded.rows import Floats, Total
+from flower_secure.tables.schema import Column
+from flower_secure.tables.table import Table
 
 Marks = NDArray[np.bool_]
 
+ESTIMATES = "estimates"
+"""The `figures` of a model's basis."""
 PATIENTS_A_TERM = 3
+# A smaller difference is the sum's own rounding.
+_NONE = 1e-4
+# The sum has a value for each pair of sets.
+_MOST_SETS = 600
+# The sum and the sum of squares of so few patients are their values.
+_SOLVABLE = 2
+# A coarse figure's step is at least what so many usual patients move it.
+_PATIENTS_A_STEP = 3
 
 
 def is_small(count: float, least: int) -> bool:
@@ -89,3 +113,303 @@ def _is_small(counts: Floats, least: int) -> Marks:
 
 def _smallest(sizes: Floats, among: Marks) -> int:
     return int(np.where(among, sizes, np.inf).argmin())
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The patients on whom some figures of an analysis rest, and the parts that those tell apart.
+
+    Attributes
+    ----------
+    rows
+        Picks their rows from a site's table, by marks or by places.
+    figures
+        What they are, such as "estimates". Of two such bases that differ by few patients, the
+        later gives way. Plain summaries have "", and give way to everything.
+    by
+        Each level of these categories is a part, and so are the rows that have one of the numbers.
+    crossed
+        Cuts all those again: by a category, or by whether this gives a row more than 0, as for
+        an event.
+    can_coarsen
+        Whether it gives way by `Disclosure.step` or `estimates`. If not, the analysis is withheld.
+    """
+
+    rows: Callable[[Table], NDArray[Any]]
+    figures: str = ""
+    by: Sequence[Column] = ()
+    crossed: Column | Callable[[Table], NDArray[Any]] | None = None
+    can_coarsen: bool = False
+
+    def names(self) -> tuple[list[str], list[str]]:
+        """Name the whole and its parts by `by`, and the whole and its parts by `crossed`."""
+        by = [name for column in self.by for name in _part_names(column)]
+        if isinstance(self.crossed, Column):
+            return ["", *by], ["", *_part_names(self.crossed)]
+        return ["", *by], ["", *["(events)"] * bool(self.crossed)]
+
+    def members(self, table: Table) -> sparse.csr_array:
+        """Mark each row's sets: for each of the second `names`, one for each of the first."""
+        rows, (width, height) = np.arange(len(table))[self.rows(table)], map(len, self.names())
+        firsts, start = [np.zeros(len(rows), np.intp)], 1
+        for column in self.by:
+            codes = _part_codes(column, table)[rows]
+            firsts.append(np.where(codes < 0, -1, start + codes))
+            start += len(_part_names(column))
+        seconds = [firsts[0]]
+        if self.crossed is not None:
+            codes = _part_codes(self.crossed, table)[rows]
+            seconds.append(np.where(codes < 0, -1, 1 + codes))
+        places = np.array(
+            [np.where((a < 0) | (b < 0), -1, a + width * b) for a in firsts for b in seconds]
+        )
+        which, at = np.nonzero(places >= 0)
+        marks = np.ones(len(at)), (rows[at], places[which, at])
+        return sparse.csr_array(sparse.csr_array(marks, (len(table), width * height)) > 0)
+
+
+def _part_names(column: Column) -> list[str]:
+    return [f"{column.name}: {level}" for level in column.levels] or [column.name]
+
+
+def _part_codes(part: Column | Callable[[Table], NDArray[Any]], table: Table) -> NDArray[np.intp]:
+    if not isinstance(part, Column):
+        return np.where(part(table) > 0, 0, -1)
+    if part.type == "number":
+        return np.where(np.isnan(table.numbers(part.name)), -1, 0)
+    return table.codes(part.name).astype(np.intp)
+
+
+@dataclass
+class Disclosure:
+    """How one analysis may print. The study fills it in before the analysis gets its first totals.
+
+    Attributes
+    ----------
+    base
+        Counts are rounded to multiples of this.
+    pegs
+        A count within a few patients of what others tell is printed as that, or else the edge of
+        the rounding could still give the difference.
+    gives_way
+        By the `figures` of each basis that must give way: the size of each of its parts.
+    """
+
+    least: int
+    base: int = 1
+    pegs: Mapping[int, int] = field(default_factory=dict)
+    gives_way: dict[str, Mapping[str, float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    error: AnalysisError | None = None
+
+    def reset(self) -> None:
+        """Forget an earlier run."""
+        vars(self).update(vars(Disclosure(self.least)))
+
+    def count(self, count: float) -> Any:
+        """Give a count as it may be printed. One under `least` stays so, and must be hidden."""
+        if math.isnan(count):
+            return count
+        if (whole := round(count)) < self.least or self.base == 1:
+            return whole
+        steps = round(self.pegs.get(whole, whole) / self.base)
+        return self.base * max(steps, math.ceil(self.least / self.base))
+
+    def step(self, spread: float, patients: float, figures: str = "") -> float:
+        """Give the step for a mean of values with this spread, or 0 unless it must give way."""
+        return _round_step(_PATIENTS_A_STEP * spread / patients * (figures in self.gives_way))
+
+    def estimates(self, terms: Sequence[Estimate]) -> list[Estimate]:
+        """Give a model's terms. If it gives way, they are coarse, and it may give no covariance."""
+        if (sizes := self.gives_way.get(ESTIMATES)) is None:
+            return list(terms)
+        usual = min(sizes[""], sizes.get("(events)") or math.inf)
+        return [_coarse(term, min(usual, sizes.get(term.term) or usual)) for term in terms]
+
+
+def _coarse(term: Estimate, patients: float) -> Estimate:
+    """Round a term, which one patient moves by about se / √patients, and allow for the rounding."""
+    if term.is_withheld:
+        return term
+    step = _round_step(_PATIENTS_A_STEP * term.se / patients**0.5)
+    # Further digits of the interval would give Student's degrees of freedom, and so the count.
+    error = (term.high - term.estimate) / 1.96
+    unit = _round_step(error * max(_PATIENTS_A_STEP / patients, 0.02))
+    value, error = to_step(term.estimate, step), to_step(error + unit / 2, unit)
+    half = 1.96 * error + step / 2
+    p = Estimate.wald("", max(0.0, abs(value) - step / 2), error).p
+    return Estimate(term.term, value, error, value - half, value + half, p)
+
+
+def coarse_p(p: float | None) -> float | None:
+    """Round a test's p up, to one digit and to 0.001 at least."""
+    if p is None or p <= 0.001:
+        return p and 0.001
+    unit = 10.0 ** math.floor(math.log10(p))
+    return min(1.0, to_step(p + unit / 2, unit))
+
+
+def _round_step(least: float) -> float:
+    """Give the next of 1, 2, 5, 10 and so on, or 0 if there is none."""
+    if not 0 < least < math.inf:
+        return 0.0
+    unit = 10.0 ** math.floor(math.log10(least))
+    return next(size * unit for size in (1, 2, 5, 10, 20) if size * unit >= least)
+
+
+def to_step(value: float, step: float) -> float:
+    """Round to a multiple of a step that is a short decimal."""
+    return float(f"{round(value / step) * step:.15g}") if step and math.isfinite(value) else value
+
+
+class Overlap:
+    """The one sum that compares a plan's analyses, and what follows from it for each.
+
+    A set of patients is a vector with a value for each, so the sets' products tell how far any
+    sum or difference of some is from another. It is taken twice if patients have several rows:
+    by who is in a set at all, and by the share of their rows that is.
+
+    With `is_detailed` false it compares only the wholes, as it does if the parts are too many.
+    """
+
+    def __init__(
+        self, bases: Mapping[str, Sequence[Basis]], least: int, has_ids: bool, is_detailed: bool
+    ) -> None:
+        self._least, self._views = least, 1 + has_ids
+        listed = [(name, basis) for name, own in bases.items() for basis in own]
+        self._is_cut = is_detailed and sum(_size(b) for _, b in listed) > _MOST_SETS
+        if self._is_cut or not is_detailed:
+            listed = [(n, replace(basis, by=(), crossed=None)) for n, basis in listed]
+        # Figures that keep their digits come first, since the others' counts are pegged to theirs.
+        everyone = "", Basis(lambda table: np.ones(len(table), bool))
+        self._bases = sorted([everyone, *listed], key=lambda pair: not pair[1].figures)
+        self._starts = np.cumsum([0, *(_size(basis) for _, basis in self._bases)]).tolist()
+        sets = self._starts[-1]
+        self.length = self._views * sets * (sets + 1) // 2 + sets
+        self.query = Query("", [0], self._products, self.length)
+
+    def _products(self, table: Table) -> Total:
+        blocks = []
+        for _, basis in self._bases:
+            blocks.append(members := basis.members(table))
+            # Those left out are a printed count too.
+            blocks += [sparse.csr_array(~members[:, [0]].toarray())] * bool(basis.figures)
+        members = sparse.hstack(blocks, "csr", np.float64)
+        _, owners, sizes = np.unique(table.patients, return_inverse=True, return_counts=True)
+        places = owners, np.arange(len(table))
+        shares = sparse.csr_array((1 / sizes[owners], places), (len(sizes), len(table))) @ members
+        upper, views = np.triu_indices(members.shape[1]), [shares.sign(), shares][: self._views]
+        products = [(view.T @ view).toarray()[upper] for view in views]
+        return Total(np.concatenate([members.sum(axis=0), *products]))
+
+    def settle(self, total: Floats, disclosures: Mapping[str, Disclosure]) -> None:
+        """Fill in each analysis's `Disclosure`."""
+        sets, least = self._starts[-1], self._least
+        grams = np.zeros((self._views, sets, sets))
+        first, second = np.triu_indices(sets)
+        grams[:, first, second] = grams[:, second, first] = total[sets:].reshape(self._views, -1)
+        grams[0] = np.rint(grams[0])
+        pegs: dict[int, int] = {}
+        is_near = self._is_cut
+        for gram, sizes in zip(grams, [np.diag(grams[0]), np.rint(total[:sets])], strict=False):
+            span, apart = _Span(gram), set()
+            for at in range(sets):
+                distance, parts = span.nearest(at)
+                if _NONE < distance < least - _NONE:
+                    pegs.setdefault(round(sizes[at]), round(parts @ sizes))
+                else:
+                    span.add(at)
+                    apart.add(round(sizes[at]))
+            is_near |= bool(pegs)
+            # Pegs go by a count's value, and must not move another that only happens to have it.
+            pegs = {size: peg for size, peg in pegs.items() if size not in apart}
+        patients = np.diag(grams[0]).tolist()
+        for name, basis, start, rival in self._rivals(grams):
+            own, (by, crossed) = disclosures[name], basis.names()
+            own.gives_way[basis.figures] = {
+                **dict(zip(by, patients[start:], strict=False)),
+                **dict(zip(crossed, patients[start :: len(by)], strict=False)),
+            }
+            cause = f"differ from those of {rival!r} by fewer than {least}, in all or in one part"
+            fix = "To avoid this, give both the same patients, as with include"
+            if basis.can_coarsen:
+                own.warnings.append(
+                    f"Its patients {cause}. So that the difference gives nobody away, its "
+                    f"{basis.figures} have fewer digits, which their intervals allow for. {fix}."
+                )
+            else:
+                why = f"its patients {cause}, so its {basis.figures} would give those away"
+                own.error = AnalysisError(f"{why}. {fix}")
+        if is_near or any(own.gives_way for own in disclosures.values()):
+            for own in disclosures.values():
+                own.base, own.pegs, own.gives_way[""] = 5 * math.ceil(least / 10), pegs, {}
+                own.warnings.append(
+                    f"Counts are rounded to the nearest {own.base}, and need not add up, so that "
+                    f"no difference between analyses gives a count under {least}. Counts of nearly "
+                    f"the same patients are given as one, which moves them by under {least} more."
+                )
+
+    def _rivals(self, grams: Floats) -> Iterator[tuple[str, Basis, int, str]]:
+        """List each basis that must give way, where its sets start, and to which analysis."""
+        spans: dict[str, list[_Span]] = {}
+        owners: dict[int, str] = {}
+        for (name, basis), start in zip(self._bases, self._starts, strict=False):
+            if not basis.figures:
+                continue
+            width, height = map(len, basis.names())
+            own = [*range(start, start + width), *range(start, start + width * height, width)[1:]]
+            earlier = spans.setdefault(basis.figures, list(map(_Span, grams)))
+            near = (
+                parts
+                for span in earlier
+                for at in own
+                for distance, parts in [span.nearest(at)]
+                if _NONE
+                < distance
+                < min(self._least, math.inf if at == start else _SOLVABLE + 1) - _NONE
+                and parts.any()
+            )
+            if (parts := next(near, None)) is not None:
+                yield name, basis, start, owners[int(np.flatnonzero(parts)[-1])]
+                continue
+            for at in own:
+                owners[at] = name
+                for span in earlier:
+                    span.add(at)
+
+
+def _size(basis: Basis) -> int:
+    return math.prod(map(len, basis.names())) + bool(basis.figures)
+
+
+class _Span:
+    """The sums and differences of some sets, whose products with all the sets are known."""
+
+    def __init__(self, gram: Floats) -> None:
+        self._gram, self._inverse = gram, np.zeros((0, 0))
+        self._sets: list[int] = []
+        self._independent: list[int] = []
+
+    def nearest(self, at: int) -> tuple[float, Floats]:
+        """Give the fewest patients found by which a set differs from one of them, and which one.
+
+        It tries each set alone, and the least-squares combination rounded to whole numbers.
+        """
+        gram, parts = self._gram, np.zeros(len(self._gram))
+        parts[self._independent] = np.rint(self._inverse @ gram[self._independent, at])
+        distance = gram[at, at] - 2 * parts @ gram[at] + parts @ gram @ parts
+        alone = gram[at, at] - 2 * gram[at, self._sets] + np.diag(gram)[self._sets]
+        if alone.min(initial=math.inf) < distance:
+            distance, parts[:] = alone.min(), 0
+            parts[self._sets[alone.argmin()]] = 1
+        return float(distance), parts
+
+    def add(self, at: int) -> None:
+        """Take in a set, and update the inverse of the independent sets' products."""
+        self._sets.append(at)
+        products = self._gram[self._independent, at]
+        weights = self._inverse @ products
+        if (rest := self._gram[at, at] - weights @ products) > 10 * _NONE:
+            edge = np.append(weights, -1)
+            self._inverse = np.pad(self._inverse, (0, 1)) + np.outer(edge, edge) / rest
+            self._independent.append(at)

@@ -54,9 +54,6 @@ def study(
         one_row_per_patient=one_row_per_patient,
         show=echo,
     )
-    for name, found in result.findings.items():
-        for warning in found.warnings:
-            echo(f"{name}: {warning}")
     echo(f"The report is {(out / REPORT_FILE).absolute()}")
     for name, error in result.errors.items():
         echo(f"flower-secure: {name}: {error}", err=True)

@@ -43,7 +43,7 @@ name = "visits"
 type = "number"
 range = [0, 12]
 """
-NUMBERS = {"age": 82, "crp": 50, "visits": 12}
+NUMBERS = ("age", "crp", "visits")
 BY_ARM = {"kind": "describe", "by": "arm"}
 
 
@@ -56,7 +56,9 @@ def patients(size, seed=0, arms=(0.5, 0.5, 0, 0), stages=(0.4, 0.3, 0.2, 0.1, 0)
             "arm": arm,
             "stage": rng.choice(["I", "II", "III", "IV", "V"], size, p=stages),
             "age": np.rint(rng.normal(55 + 5 * (arm == "B"), 10)).clip(18, 100),
-            "crp": rng.lognormal(1.5, 0.7, size).clip(0, 50),
+            "crp": rng.lognormal(1.5, 0.7, size).clip(
+                0,
+            ),
             "visits": rng.poisson(1.2, size).astype(float),
         }
     )
@@ -74,11 +76,13 @@ def describe(*arguments, **keys):
     return pooled(*prepare(*arguments, **keys))["a0"]
 
 
-def assert_matches(figures, values, width):
-    assert figures["mean"] == pytest.approx(values.mean(), rel=1e-9)
-    assert figures["sd"] == pytest.approx(values.std(), rel=1e-7)
-    quartiles = [figures[name] for name in ("q1", "median", "q3")]
-    assert quartiles == pytest.approx(values.quantile([0.25, 0.5, 0.75]), abs=width / 1000)
+def assert_matches(figures, values):
+    """Each figure is right to its last digit, which is a tenth of the spread at most."""
+    found = [figures[name] for name in ("mean", "sd", "q1", "median", "q3")]
+    quartiles = values.quantile([0.25, 0.5, 0.75])
+    spread = quartiles[0.75] - quartiles[0.25]
+    assert found[:2] == pytest.approx([values.mean(), values.std()], abs=values.std() / 10)
+    assert found[2:] == pytest.approx(quartiles, abs=spread / 100)
 
 
 def test_the_real_protocol_prints_the_pooled_table(tmp_path):
@@ -89,10 +93,10 @@ def test_the_real_protocol_prints_the_pooled_table(tmp_path):
     assert result.sums == 6
     assert list(data["groups"]) == ["A", "B"]
     for rows, group in [(frame, data), (a, data["groups"]["A"]), (b, data["groups"]["B"])]:
-        for name, width in NUMBERS.items():
-            assert_matches(group["columns"][name], rows[name], width)
+        for name in NUMBERS:
+            assert_matches(group["columns"][name], rows[name])
     smd = (b.age.mean() - a.age.mean()) / ((a.age.var() + b.age.var()) / 2) ** 0.5
-    assert data["groups"]["B"]["columns"]["age"]["smd"] == pytest.approx(smd)
+    assert data["groups"]["B"]["columns"]["age"]["smd"] == round(smd, 2)
     assert listing.header[1:] == [
         "Overall (n = 600)",
         f"arm: A (n = {len(a)})",
@@ -127,11 +131,11 @@ def test_any_table_is_exact_and_prints_nothing_small(tmp_path, seed):
             assert cell["n"] is None or (cell["n"] == members.sum() and not 0 < cell["n"] < 10)
             assert (cell["n"] is None) == (cell["percent"] is None)
         assert stage.get("hidden", {"n": 10})["n"] >= 10
-        for name, width in NUMBERS.items():
+        for name in NUMBERS:
             figures, enough = group["columns"][name], rows[name].count() >= 10
             if figures["mean"] is not None or (enough and (rows is frame or name != "crp")):
                 assert enough
-                assert_matches(figures, rows[name], width)
+                assert_matches(figures, rows[name])
             else:
                 assert figures["sd"] is figures["median"] is None
         assert group["columns"]["age"]["q3"] == rows.age.quantile(0.75)
@@ -211,20 +215,45 @@ def test_a_difference_of_categories_tells_nothing_of_hidden_counts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("schema_range", "change", "width"),
+    ("schema_range", "change"),
     [
-        ("[0, 50]", lambda crp: crp.where(crp.index % 5 > 1, crp * 1e4), 1e5),
-        ("[0, 50]", lambda crp: crp.where(crp.index != 5, -1e9), 50),
-        ("[0, 2e9]", lambda crp: 3 + crp * 1e4, 2e9),
-        ("[1e9, 1.0001e9]", lambda crp: 1e9 + crp, 1e5),
-        ("[0, 1e-6]", lambda crp: crp * 1e-8, 1e-6),
+        (
+            "[0, 50]",
+            lambda crp: crp.where(crp.index % 5 > 1, crp * 1e4),
+        ),
+        (
+            "[0, 50]",
+            lambda crp: crp.where(crp.index != 5, -1e9),
+        ),
+        (
+            "[0, 2e9]",
+            lambda crp: 3 + crp * 1e4,
+        ),
+        (
+            "[1e9, 1.0001e9]",
+            lambda crp: 1e9 + crp,
+        ),
+        ("[0, 1e15]", lambda crp: crp),
+        (
+            "[0, 1e-6]",
+            lambda crp: crp * 1e-8,
+        ),
     ],
 )
-def test_values_far_from_the_schema_stay_exact(tmp_path, schema_range, change, width):
+def test_values_far_from_the_schema_stay_exact(tmp_path, schema_range, change):
     frame, schema = patients(200, missing=0), SCHEMA.replace("[0, 50]", schema_range)
     frame["crp"] = change(frame.crp)
     result = prepare(tmp_path, frame, {"kind": "describe", "columns": ["crp"]}, schema, rehearse)
-    assert_matches(result.analyses["a0"]["columns"]["crp"], frame.crp, width)
+    assert_matches(result.analyses["a0"]["columns"]["crp"], frame.crp)
+
+
+def test_the_schemas_range_changes_no_exact_figure(tmp_path):
+    frame, ranges = patients(300), ("[0, 50]", "[1, 15]", "[-1e12, 1e14]")
+    first, *others = (
+        describe(tmp_path, frame, schema=SCHEMA.replace("[0, 50]", r)) for r in ranges
+    )
+    assert others == [first, first]
+    assert first.data["columns"]["crp"]["mean"] == round(frame.crp.mean(), 1)
 
 
 def test_a_value_too_large_to_square_costs_only_its_mean(tmp_path):

@@ -93,7 +93,10 @@ def results(folder, case):
         study = of_question(question, schema)
         return {"statistics": figures_of(study, run_pooled(study, sites, np.random.default_rng(0)))}
     analyses = ANALYSES + EXACT_ONLY * is_exact
-    found = pooled(*load(folder, frame, *analyses, include={"age": ">=35"}, **keys))
+    study, sites = load(folder, frame, *analyses, include={"age": ">=35"}, **keys)
+    # Each analysis is recorded with all its digits, whatever the others are.
+    study.overlap = None
+    found = pooled(study, sites)
     assert not any(each.error for each in found.values())
     return {
         name: [each.data, each.methods, each.warnings, each.excluded]

@@ -70,8 +70,8 @@ def test_an_approved_exact_study_gives_the_rehearsals_result_and_runs_no_sent_co
     plan, sent = parties.plan(ODDS, epsilon="exact"), MarkingApp(parties.folder / "app")
     parties.approve(plan, "--exact")
     coordinator = Coordinator(parties, plan, bundle=fab.build(sent.folder))
-    expected = rehearse_study(plan, [parties.data(name) for name in NAMES]).analyses["odds"]
-    assert coordinator.study.findings(coordinator.add_up)["odds"].data == expected
+    expected = rehearse_study(plan, [parties.data(name) for name in NAMES]).findings["odds"]
+    assert coordinator.study.run(coordinator.add_up)["odds"].data == expected.data
     assert not sent.ran
     assert "was answered on" in parties.approve(parties.plan(epsilon="exact"), "--exact")
 
@@ -116,7 +116,9 @@ def test_more_sums_than_the_plan_allows_are_refused_and_logged(parties):
     liar, asked = Coordinator(parties, plan), []
     liar.study.run(lambda asks: asked.append(asks) or liar.add_up(asks))
     spent = parties.statement("north").epsilon
-    again = [replace(ask, parameters=ask.parameters * 0.5) for ask in asked[-1]]
+    again = [
+        replace(ask, parameters=ask.parameters + 1e-9 * (ask.parameters % 1)) for ask in asked[-1]
+    ]
     assert liar.refused("budget-spent", again) == 3
     assert parties.refusals("north") == ["budget-spent"]
     assert 0.99 < spent == parties.statement("north").epsilon <= 1

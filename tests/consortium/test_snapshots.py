@@ -88,7 +88,7 @@ def test_a_study_gives_the_rehearsals_result_after_the_exports_changed_or_vanish
     parties.data("north").unlink()
     parties.data("south").write_text("mrn,age\n1,old\n")
     coordinator = Coordinator(parties, plan)
-    found = coordinator.study.findings(coordinator.add_up)
+    found = coordinator.study.run(coordinator.add_up)
     assert {name: each.data for name, each in found.items()} == {
         name: each.data for name, each in expected.items()
     }

@@ -60,8 +60,8 @@ def test_a_studys_results_keep_their_keys(tmp_path):
     folder = shutil.copytree(SAMPLES, tmp_path / "study")
     files = [write_patients(tmp_path / f"{seed}.csv", seed) for seed in range(3)]
     rehearse_study(folder / "plan.toml", files, out=tmp_path / "out")
-    for name in ("results.json", "outside-epsilon.json"):
-        then, now = (json.loads((each / name).read_bytes()) for each in (SAMPLES, tmp_path / "out"))
+    for name, folder in {"results.json": "out", "outside-epsilon.json": "out/private"}.items():
+        then, now = (json.loads((f / name).read_bytes()) for f in (SAMPLES, tmp_path / folder))
         assert then["format"] == now["format"]
         assert then.keys() <= now.keys()
 

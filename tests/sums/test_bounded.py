@@ -250,6 +250,19 @@ def test_a_step_of_an_exact_inquiry_is_answered_once_or_alike(tmp_path, has_ledg
             add(federation, Fixed(EXACT), **changes)
 
 
+@pytest.mark.parametrize(
+    ("before", "steps", "sites"),
+    [([], [1], 5), ([], [0, 1], 5), ([0, 2], [1], 5), ([0], [0], 5), ([0], [1], 4)],
+)
+def test_an_exact_inquiry_goes_in_order_and_with_the_same_sites(before, steps, sites):
+    federation, inquiry = Federation("secret-share"), Fixed(EXACT, (Shape(3, 1.0),) * 3)
+    # The second pass is that of a resumed study.
+    for step in before * 2:
+        add(federation, inquiry, asks=[Ask(step)])
+    with pytest.raises(RoundError, match="× not-approved"):
+        add(federation, inquiry, asks=[Ask(step, "other") for step in steps], sites=sites)
+
+
 def test_a_step_of_an_exact_inquiry_is_not_answered_again_on_another_grid(monkeypatch):
     federation = Federation("secret-share")
     add(federation, Fixed(EXACT))

@@ -17,11 +17,13 @@ from flower_secure.analyses.analysis import (
 )
 from flower_secure.analyses.describe.methods import BINS, ExactMethod, NoisedMethod
 from flower_secure.analyses.describe.table import QUARTILES, Cells, TableOne, list_table
+from flower_secure.analyses.disclosure import Basis
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table
 
 MOST_MEANS, MOST_CELLS = 1000, 1 << 16
 Data = Mapping[str, Any]
@@ -82,19 +84,21 @@ class Describe(Analysis[DescribeOptions]):
                 raise SettingError("reference", options.reference, allowed)
             reference = keys.index(by.key(options.reference))
         self._method = (
-            ExactMethod(cells, reference, options.min_cell)
+            ExactMethod(cells, reference, self.disclosure)
             if self.is_exact
             else NoisedMethod(cells, reference)
         )
         self.queries = self._method.queries
+        self.bases = [Basis(Table.is_first_row, "", columns, by, can_coarsen=True)]
 
     def coordinate(self) -> Coordination[Findings]:
         table = yield from self._method.coordinate()
         columns, by = self.cells.columns, self.cells.by
         if self.cells.bins:
             return Findings(table.as_data(self.cells))
-        if self.is_exact and len(table.groups) == 1:
-            table = replace(table, groups=[])
+        if self.is_exact:
+            table = replace(table, groups=table.groups if len(table.groups) > 1 else [])
+            table.cut_digits(self.disclosure)
         listing = list_table(table, columns, by, self.options.min_cell if self.is_exact else None)
         data, methods = table.as_data(self.cells), self._methods(table)
         return Findings(data, [listing], methods=methods, warnings=table.warnings)
@@ -118,8 +122,8 @@ class Describe(Analysis[DescribeOptions]):
             )
         if self.is_exact:
             sentences.append(
-                "Quartiles came from pooled histograms, to within a thousandth of each column's "
-                f"range. Counts under {self.options.min_cell} were suppressed, with enough others "
+                "Quartiles came from pooled histograms. "
+                f"Counts under {self.options.min_cell} were suppressed, with enough others "
                 "that they cannot be had by subtraction."
             )
         else:

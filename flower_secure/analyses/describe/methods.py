@@ -1,7 +1,7 @@
 """The sums behind Table 1 and how they are read: without noise, and under DP."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from flower_secure.analyses.describe.table import (
     difference_of_means,
     difference_of_shares,
 )
-from flower_secure.analyses.disclosure import Marks, hide_small, pool_small
+from flower_secure.analyses.disclosure import Disclosure, Marks, hide_small, pool_small
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import number_scale
@@ -49,8 +49,9 @@ _WIDEST_PERCENT, _WIDEST_DIFFERENCE = 25, 0.5
 class ExactMethod:
     """The counts first, and then only sums that rest on enough patients."""
 
-    def __init__(self, cells: Cells, reference: int, least: int) -> None:
-        self._cells, self._reference, self._least = cells, reference, least
+    def __init__(self, cells: Cells, reference: int, disclosure: Disclosure) -> None:
+        self._cells, self._reference = cells, reference
+        self._least, self._count = disclosure.least, disclosure.count
         self._numbers = {c.name: _NumberSums(cells, at) for at, c in enumerate(cells.numbers)}
         self.queries = [Query("counts", [0], self._counts, cells.length)]
         for sums in self._numbers.values():
@@ -93,7 +94,7 @@ class ExactMethod:
         names = [[self._cells.groups[at] for at in np.flatnonzero(each)] for each in membership.T]
         sizes = blocks[0].sum(axis=0) @ membership
         *groups, overall = (
-            Group(" or ".join(label), Estimate(int(size)), column)
+            Group(" or ".join(label), Estimate(self._count(size)), column)
             for label, size, *column in zip(
                 [*names, []], [*sizes, sizes.sum()], *summaries, strict=True
             )
@@ -123,7 +124,7 @@ class ExactMethod:
         lines = [*counts.T, counts.sum(axis=1)]
         if self._cells.bins:
             marks = [hide_small(line[:, None], self._least).values for line in lines]
-        return [_summary(*pair) for pair in zip(lines, marks, strict=True)], marks
+        return [_summary(*pair, self._count) for pair in zip(lines, marks, strict=True)], marks
 
     def _category(self, counts: Floats, reference: int) -> list[Summary]:
         summaries, marks = self._counted(counts)
@@ -131,7 +132,9 @@ class ExactMethod:
             # A difference of the hidden counts would help to solve for them.
             pair, hidden = counts.T[[group, reference]], marks[group] | marks[reference]
             printed = [pair[:, :-1][:, ~hidden[:-1]], pair[:, hidden].sum(axis=1)]
-            difference = difference_of_shares(np.column_stack(printed))
+            difference = difference_of_shares(
+                np.vectorize(self._count, otypes=[float])(np.column_stack(printed))
+            )
             is_told = not hidden.any() or pair[:, :-1][:, ~hidden[:-1]].any()
             summaries[group].figures["smd"] = difference if is_told else Estimate()
         return summaries
@@ -142,6 +145,8 @@ class ExactMethod:
         summaries = self._counted(counts)[0]
         if not self._cells.bins:
             summaries = [Summary(each.missing) for each in summaries]
+        for summary, line in zip(summaries, [*counts.T, counts.sum(axis=1)], strict=True):
+            summary.size = float(line[:-1].sum())
         if survey is not None:
             figures = survey.figures()
             summaries[-1].figures |= figures[-1]
@@ -158,9 +163,11 @@ def _others(summaries: Sequence[Summary], reference: int) -> list[int]:
     return [group for group in range(len(summaries) - 1) if group != reference]
 
 
-def _summary(counts: Floats, hidden: Marks) -> Summary:
+def _summary(counts: Floats, hidden: Marks, printed: Callable[[float], int]) -> Summary:
     def count(n: float) -> Count:
-        return Count(Estimate(int(n)), Estimate(float(100 * n / counts.sum())))
+        return Count(
+            Estimate(printed(n)), Estimate(min(100.0, 100 * printed(n) / printed(counts.sum())))
+        )
 
     *levels, missing = (
         Count() if hide else count(n) for n, hide in zip(counts, hidden, strict=True)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from flower_secure.models.design import number_scale
+from flower_secure.analyses.disclosure import Disclosure, to_step
 from flower_secure.report.findings import Listing
 from flower_secure.sums.bounded.rows import Floats
 from flower_secure.tables.schema import Column
@@ -93,12 +93,17 @@ class Count(NamedTuple):
 
 @dataclass
 class Summary:
-    """One column in one group. `hidden` counts together the values that are hidden one by one."""
+    """One column in one group. `hidden` counts together the values that are hidden one by one.
+
+    An exact number's `size` counts its values, and `digits` are the decimals that it was cut to.
+    """
 
     missing: Count
     levels: Sequence[Count] = ()
     hidden: Count | None = None
     figures: dict[str, Estimate] = field(default_factory=dict)
+    size: float = 0.0
+    digits: tuple[int, int] | None = None
 
     def __getitem__(self, name: str) -> Estimate:
         return self.figures.get(name, Estimate())
@@ -121,6 +126,29 @@ class TableOne:
     reference: int
     warnings: Sequence[str]
 
+    def cut_digits(self, disclosure: Disclosure) -> None:
+        """Keep of each exact figure only what is printed. More could be solved for hidden ones."""
+        for at in range(len(self.overall.summaries)):
+            digits, finer = _digits(self.overall.summaries[at])
+            fewest = min(g.summaries[at].size or math.inf for g in (self.overall, *self.groups))
+            for group in (self.overall, *self.groups):
+                summary = group.summaries[at]
+                spread = max(0.0, summary["sd"].value, self.overall.summaries[at]["sd"].value)
+                coarse = disclosure.step(spread, summary.size or 1)
+                steps = dict.fromkeys(QUARTILES, max(10.0**-finer, coarse))
+                steps |= dict.fromkeys(("mean", "sd"), max(10.0**-digits, coarse))
+                steps["smd"] = max(0.01, disclosure.step(1, fewest))
+                for name, figure in summary.figures.items():
+                    summary.figures[name] = Estimate(to_step(figure.value, steps[name]))
+                summary.missing, summary.levels = (
+                    _cut(summary.missing),
+                    [*map(_cut, summary.levels)],
+                )
+                summary.hidden, summary.digits = (
+                    summary.hidden and _cut(summary.hidden),
+                    (digits, finer),
+                )
+
     def as_data(self, cells: Cells) -> dict[str, Any]:
         """Return the entry in results.json."""
         groups = {group.label: _group_data(group, cells) for group in self.groups}
@@ -131,6 +159,10 @@ class TableOne:
             "reference": reference,
             "groups": groups,
         }
+
+
+def _cut(count: Count) -> Count:
+    return count._replace(percent=Estimate(to_step(count.percent.value, 0.1)))
 
 
 def _group_data(group: Group, cells: Cells) -> dict[str, Any]:
@@ -243,9 +275,7 @@ def list_table(
 def _number_rows(
     column: Column, groups: Sequence[Group], summaries: Sequence[Summary], mark: str
 ) -> Iterator[list[str]]:
-    overall, spread = summaries[0], number_scale(column)[1]
-    digits = _digits(overall["sd"].value, spread)
-    finer = 1 + _digits(overall["q3"].value - overall["q1"].value, spread)
+    digits, finer = summaries[0].digits or _digits(summaries[0])
     means, medians = [], []
     for group, summary in zip(groups, summaries, strict=True):
         absent = _NONE if mark == _HIDDEN and summary.missing.n == group.n else mark
@@ -291,15 +321,25 @@ def _count_row(label: str, counts: Sequence[Count], mark: str) -> Iterator[list[
 def _show_count(count: Count, mark: str) -> str:
     if not count.n.is_known:
         return mark if count.at_most is None else f"≤ {count.at_most:,}"
-    if 0 < count.percent.value < 0.05 and not count.percent.margin:
+    if count.n.value and count.percent.value < 0.05 and not count.percent.margin:
         return f"{_show(count.n, 0)} (<0.1)"
     return f"{_show(count.n, 0)} ({_show(count.percent, 1)})"
 
 
-def _digits(size: float, otherwise: float) -> int:
-    """Return enough decimals for two digits of this spread, and one at least while it is small."""
-    size = size if size > 1e-6 * otherwise else otherwise
-    return max(int(size < 100), 1 - math.floor(math.log10(size)))
+def _digits(overall: Summary) -> tuple[int, int]:
+    """Give the decimals of a number's means and quartiles: for two or three digits of its spread.
+
+    Under DP there may be no spread, and then a margin stands in.
+    """
+    sd, iqr = overall["sd"].value, overall["q3"].value - overall["q1"].value
+    others = [figure.margin or abs(figure.value) for figure in overall.figures.values()]
+
+    def decimals(*sizes: float) -> int:
+        size = next(each for each in (*sizes, *others, 1) if 1e-100 < each < math.inf)
+        power = math.floor(math.log10(size))
+        return 1 - power + (power >= 1)
+
+    return decimals(sd, iqr), decimals(iqr, sd) + 1
 
 
 def _show(figure: Estimate, digits: int, absent: str = "", trim: bool = False) -> str:
@@ -307,5 +347,10 @@ def _show(figure: Estimate, digits: int, absent: str = "", trim: bool = False) -
         return absent
     # Rounded up, so that no margin reads as none.
     margin = math.ceil(figure.margin * 10**digits - 1e-9) / 10**digits
-    texts = [f"{each:z,.{digits}f}" for each in (figure.value, margin)[: 1 + bool(figure.margin)]]
-    return " ± ".join(text.rstrip("0").rstrip(".") if trim else text for text in texts)
+    texts = [
+        f"{round(each, digits):z,.{max(0, digits)}f}"
+        for each in (figure.value, margin)[: 1 + bool(figure.margin)]
+    ]
+    return " ± ".join(
+        text.rstrip("0").rstrip(".") if trim and digits > 0 else text for text in texts
+    )

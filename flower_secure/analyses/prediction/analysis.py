@@ -16,7 +16,7 @@ from flower_secure.analyses.analysis import (
     Size,
 )
 from flower_secure.analyses.conditions import Event
-from flower_secure.analyses.disclosure import is_small
+from flower_secure.analyses.disclosure import Basis, is_small
 from flower_secure.analyses.prediction import report
 from flower_secure.analyses.prediction.fitting import (
     COUNTS_SHARE,
@@ -70,6 +70,14 @@ class Prediction(Analysis[PredictionOptions]):
         outcome = Event(self.use("outcome", options.outcome), options.positive)
         training = ExactTraining if self.is_exact else NoisedTraining
         self.training = training(options, schema, outcome, self._covariates(outcome.column))
+        self.bases = [
+            Basis(
+                lambda table: ~np.isnan(outcome.of(table)),
+                f"risks of {outcome.column.name}",
+                [outcome.column],
+                self._is_held_out if options.held_out else None,
+            )
+        ]
         width = len(self.training.design)
         self.size = Size(symmetric_length(width + 1), terms=width)
         fitting = list(self.training.queries[-1].steps)
@@ -104,7 +112,7 @@ class Prediction(Analysis[PredictionOptions]):
             raise giveaway("the AUC is nearly 1, so some column may give")
         outcome, columns = training.outcome, training.scaled(fit.scales)
         model = RiskModel.of(self.schema, outcome.column, columns, options.curves, fit.weights)
-        return report.present(model, outcome, fit, validated, options.held_out, options.min_cell)
+        return report.present(model, outcome, fit, validated, options.held_out, self.disclosure)
 
     def _validate(self, fit: Fit) -> Coordination[report.Validated]:
         """Sum the held-out patients by outcome and risk. An exact study first joins small bins."""

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from flower_secure.analyses.conditions import Condition
-from flower_secure.analyses.disclosure import is_small
+from flower_secure.analyses.disclosure import Disclosure, is_small
 from flower_secure.analyses.prediction.fitting import UNKNOWN, Fit, fewest_patients
 from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.models.design import Floats, Indices
@@ -42,10 +42,10 @@ def present(
     fit: Fit,
     validated: Validated,
     held_out: float,
-    min_cell: int,
+    disclosure: Disclosure,
 ) -> Findings:
     """Put together all that is reported."""
-    histogram, design = validated.histogram, model.design
+    histogram, design, min_cell = validated.histogram, model.design, disclosure.least
     performance = histogram and _performance(histogram, min_cell)
     histogram = histogram if performance else None
     columns = design.names, design.centres.tolist(), design.spreads.tolist(), model.weights.tolist()
@@ -58,9 +58,12 @@ def present(
         **(performance or _NOT_VALIDATED),
         "weights": terms,
     }
+    held = data["validation"] or {}
+    for counts in (data, held, *held.get("calibration", ())):
+        counts |= {key: disclosure.count(counts[key]) for key in ("n", "events") if key in counts}
     unknown = round(fit.counts[UNKNOWN] + validated.unknown, 4)
     noise = float(np.hypot(fit.deviation, validated.deviation))
-    missing = show_count(unknown, min_cell, noise)
+    missing = show_count(disclosure.count(unknown), min_cell, noise)
     return Findings(
         data,
         _listings(data, fit, histogram, min_cell),

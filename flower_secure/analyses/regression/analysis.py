@@ -27,8 +27,10 @@ class Regression(Analysis[RegressionOptions]):
         if options.site_effects and not self.is_exact:
             raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
         self.model = Model(options, self.use)
-        self._method = ExactMethod(self.model) if self.is_exact else NoisedMethod(self.model)
-        self.queries = self._method.queries
+        self._method = (
+            ExactMethod(self.model, self.disclosure) if self.is_exact else NoisedMethod(self.model)
+        )
+        self.queries, self.bases = self._method.queries, [self.model.basis()]
         terms = len(self.model.design)
         self.size = Size(terms**2 * max(query.copies for query in self.queries), terms=terms)
 

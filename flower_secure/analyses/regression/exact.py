@@ -7,7 +7,12 @@ from itertools import count
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
-from flower_secure.analyses.disclosure import is_small, require_patients, require_room_for_terms
+from flower_secure.analyses.disclosure import (
+    Disclosure,
+    is_small,
+    require_patients,
+    require_room_for_terms,
+)
 from flower_secure.analyses.estimates import Estimate
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.model import Fit, Model
@@ -50,7 +55,8 @@ class _Counts:
 class ExactMethod:
     """Each sum is asked for only if those before it show that enough patients are in it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, disclosure: Disclosure) -> None:
+        self.disclosure = disclosure
         self.model, solver = model, model.family.solver
         # With site effects each site has an intercept of its own, which it keeps.
         self._fitted = slice(int(model.options.site_effects), None)
@@ -214,10 +220,11 @@ class ExactMethod:
         values = change @ at.coefficients + constant[kept]
         errors = np.sqrt(np.diag(change @ covariance @ change.T))
         student = freedom if family.has_dispersion and not is_robust else None
-        cohort, least = f"{counts.patients:,} patients", model.options.min_cell
-        if counts.rows > counts.patients:
-            cohort = f"{counts.rows:,} rows of {cohort}"
-        left_out: int | None = counts.left_out_rows
+        rows, patients = map(self.disclosure.count, (counts.rows, counts.patients))
+        cohort, least = f"{patients:,} patients", model.options.min_cell
+        if rows > patients:
+            cohort = f"{rows:,} rows of {cohort}"
+        left_out: int | None = self.disclosure.count(counts.left_out_rows)
         shown = f"{left_out:,}"
         if is_small(counts.left_out, least):
             left_out, shown = None, f"those of {show_count(counts.left_out, least)} patients"
@@ -228,8 +235,10 @@ class ExactMethod:
                 f"With under {_FEW_CLUSTERS} patients, robust intervals are too narrow."
             )
         return Fit(
-            [Estimate.wald(*t, student) for t in zip(self.names, values, errors, strict=True)],
-            {"n": counts.rows, "patients": counts.patients, "left_out": left_out},
+            self.disclosure.estimates(
+                [Estimate.wald(*t, student) for t in zip(self.names, values, errors, strict=True)]
+            ),
+            {"n": rows, "patients": patients, "left_out": left_out},
             cohort,
             "It was fitted by maximum likelihood from exact sums over the sites, which gives the "
             f"fit of the pooled rows. {method}",

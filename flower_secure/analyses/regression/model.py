@@ -11,6 +11,7 @@ from pydantic import Field, StrictBool, field_validator
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
 from flower_secure.analyses.covariates import Covariates
+from flower_secure.analyses.disclosure import ESTIMATES, Basis
 from flower_secure.analyses.estimates import Estimate
 from flower_secure.errors import SettingError
 from flower_secure.models.design import Floats, Sample, number_scale
@@ -105,6 +106,12 @@ class Model:
     def sample(self, table: Table) -> Sample:
         """Give a table's rows that are complete and possible."""
         return self._read(table)[0]
+
+    def basis(self) -> Basis:
+        """Name the patients of an exact fit, by level and by event."""
+        by = [column for column in self.covariates.columns if column.type == "category"]
+        events = self._outcome if self.event or self.family.is_ratio else None
+        return Basis(lambda table: self.sample(table).rows, ESTIMATES, by, events, can_coarsen=True)
 
     def count_impossible(self, table: Table) -> int:
         """Count the rows whose outcome the family cannot have, or whose exposure is not above 0."""

@@ -23,8 +23,11 @@ from flower_secure.tables.schema import schema_text
 _log = logging.getLogger("flwr.secure")
 
 FORMAT = 1
-RESULTS_FILE, SCHEMA_FILE = "results.json", "schema.toml"
-OUTSIDE_PAGE, OUTSIDE_FILE = "outside-epsilon.html", "outside-epsilon.json"
+RESULTS_FILE = "results.json"
+PRIVATE = "private"
+"""The folder for what neither ε nor the check of an exact study covers."""
+SCHEMA_FILE = f"{PRIVATE}/schema.toml"
+OUTSIDE_PAGE, OUTSIDE_FILE = (f"{PRIVATE}/outside-epsilon.{end}" for end in ("html", "json"))
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,26 @@ class StudyResult:
 
     @property
     def analyses(self) -> dict[str, Mapping[str, Any]]:
-        """Each analysis's figures, or its `error`."""
-        return {name: found.data for name, found in self.findings.items() if name != COHORT}
+        """Each analysis's figures and `warnings`, or its `error`."""
+        return {
+            name: found.data if found.error else {**found.data, "warnings": list(found.warnings)}
+            for name, found in self.findings.items()
+            if name != COHORT
+        }
+
+    @property
+    def cautions(self) -> list[str]:
+        """The warnings about the study as a whole."""
+        return wording.cautions(self.study, has_declarations=self.outside is None)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Every warning of the report, as the console and results.json give them."""
+        names: dict[str, list[str]] = {}
+        for name, found in self.findings.items():
+            for warning in found.warnings:
+                names.setdefault(warning, []).append(name)
+        return [*self.cautions, *(f"{', '.join(own)}: {text}" for text, own in names.items())]
 
     @property
     def errors(self) -> dict[str, str]:
@@ -88,6 +109,7 @@ class StudyResult:
             "sites": self.sites,
             "sums": self.sums,
             "columns": self.study.columns,
+            "warnings": self.warnings,
             "cohort": dict(self.findings[COHORT].data) if COHORT in self.findings else None,
             "analyses": self.analyses,
         }
@@ -108,7 +130,7 @@ def check_folder(folder: Path, study: Study, inputs: Iterable[Path | None]) -> N
 def write_results(folder: Path, result: StudyResult) -> None:
     """Save the figures first, so that a fault in drawing them loses nothing that was paid for."""
     for name, content in _files(result):
-        write_output(folder / name, content)
+        write_output(folder / name, content, 0o600 if name.startswith(f"{PRIVATE}/") else 0o644)
 
 
 def write_own_figures(folder: Path, own: OwnFigures) -> None:
@@ -145,7 +167,7 @@ def _report(result: StudyResult) -> bytes:
         "study.html",
         result=result,
         guarantee=wording.guarantee(study),
-        cautions=wording.cautions(study, has_declarations=result.outside is None),
+        cautions=result.cautions,
         methods=wording.methods(study, result.sites, result.sums),
         cohort=result.findings.get(COHORT),
         analyses={name: found for name, found in result.findings.items() if name != COHORT},

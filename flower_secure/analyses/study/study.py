@@ -9,11 +9,12 @@ from typing import Any, cast
 
 from pydantic_core import to_json
 
-from flower_secure.analyses.analysis import HELD_OUT, Analysis, Role
+from flower_secure.analyses.analysis import HELD_OUT, Analysis, Coordination, Role
 from flower_secure.analyses.cohort import Cohort
+from flower_secure.analyses.disclosure import Overlap
 from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT, KINDS
-from flower_secure.analyses.study.plan import StudyPlan, hashed_keys
+from flower_secure.analyses.study.plan import EXACT, StudyPlan, hashed_keys
 from flower_secure.errors import AnalysisError, RoundError, SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
@@ -32,6 +33,7 @@ RULES = 2
 
 An approval is for one version, and so is an execution. Release 0.1.0 had version 1.
 """
+OVERLAP = "(overlap)"
 _COHORT_SHARE = 0.02
 # An exact value takes about 300 bytes on its way through a sum.
 MOST_VALUES = 5_000_000
@@ -90,6 +92,11 @@ class Study:
                 is_named = self.name == STUDY and name != COHORT
                 raise SettingError(f"{name}: {key}" if is_named else key, *detail) from None
             self.analyses[name] = built
+        self.overlap: Overlap | None = None
+        if plan.epsilon == EXACT and len(self.analyses) > 1:
+            bases = {name: each.bases for name, each in self.analyses.items()}
+            has_ids = self.schema.patient_column is not None
+            self.overlap = Overlap(bases, plan.min_cell, has_ids, len(plan.analysis) > 1)
         # The analyses share each sum.
         sizes, remedy = (
             [each.size for each in self.analyses.values()],
@@ -128,6 +135,8 @@ class Study:
 
     def shape(self, ask: Ask) -> Shape:
         """Describe an ask's sum, with its share of the whole budget, or raise Refusal."""
+        if self.overlap and (ask.analysis, ask.part) == (OVERLAP, ""):
+            return self.overlap.query.shape(ask)
         require_ask(ask.analysis in self.analyses)
         require_ask(ask.step < self.analyses[ask.analysis].most_steps)
         shape = self.analyses[ask.analysis].shape(ask)
@@ -155,9 +164,11 @@ class Study:
         lots = cache(lambda is_whole: draw_lots(tables(is_whole), HELD_OUT))
 
         def part(ask: Ask) -> Part:
+            table = tables(is_whole := ask.analysis == COHORT)
+            if self.overlap and ask.analysis == OVERLAP:
+                return Part(self.overlap.query.rows(table), table.patients, partial(lots, False))
             if keep is not None:
                 keep(ask)
-            table = tables(is_whole := ask.analysis == COHORT)
             rows = self.analyses[ask.analysis].contribute(ask, table)
             return Part(rows, table.patients, partial(lots, is_whole))
 
@@ -166,7 +177,7 @@ class Study:
 
     def own_figures(self, table: Table, asks: Sequence[Ask]) -> OwnFigures:
         """Work out the figures that stay at a site. No reply may wait for this, as ε omits it."""
-        rows = self.included(table)
+        rows, asks = self.included(table), [ask for ask in asks if ask.analysis != OVERLAP]
         found = ((a.analysis, self.analyses[a.analysis].keep_at_site(a, rows)) for a in asks)
         return {name: figures for name, figures in found if figures}
 
@@ -175,7 +186,10 @@ class Study:
 
         The result of one that raised `AnalysisError` is that error.
         """
-        running = {name: analysis.coordinate() for name, analysis in self.analyses.items()}
+        running = {name: _printed(analysis) for name, analysis in self.analyses.items()}
+        if self.overlap:
+            # It comes first, so that it is settled before any analysis has a total.
+            running = {OVERLAP: self._compare(self.overlap), **running}
         totals: dict[str, Any] = dict.fromkeys(running)
         results: dict[str, Findings | AnalysisError] = {}
         while totals:
@@ -190,6 +204,21 @@ class Study:
             opened = iter(add_up([ask for asks in asked.values() for ask in asks]) if asked else ())
             totals = {name: [next(opened) for _ in asks] for name, asks in asked.items()}
         return {name: results[name] for name in self.analyses}
+
+    def _compare(self, overlap: Overlap) -> Coordination[Findings]:
+        (total,) = yield [overlap.query.ask()]
+        overlap.settle(total.values, {n: each.disclosure for n, each in self.analyses.items()})
+        return Findings()
+
+
+def _printed(analysis: Analysis[Any]) -> Coordination[Findings]:
+    """Run an analysis, and add what the comparison with the others has done to it."""
+    disclosure = analysis.disclosure
+    disclosure.reset()
+    findings = yield from analysis.coordinate()
+    if disclosure.error:
+        raise disclosure.error
+    return replace(findings, warnings=[*findings.warnings, *disclosure.warnings])
 
 
 def conduct(
@@ -211,7 +240,7 @@ def conduct(
         nonlocal sums
         totals = add_up(asks)
         sums += 1
-        names = ", ".join(dict.fromkeys(ask.analysis for ask in asks))
+        names = ", ".join(dict.fromkeys(ask.analysis for ask in asks if ask.analysis != OVERLAP))
         show(f"Sum {sums} of at most {study.most_sums}: {names}")
         return totals
 

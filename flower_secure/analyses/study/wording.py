@@ -8,17 +8,21 @@ from flower_secure.analyses.study.study import Study
 _AGGREGATIONS = {"secret-share": "secret sharing", "paillier": "threshold Paillier encryption"}
 # Above these, the formal guarantee says little.
 _LARGE_EPSILON, _LARGE_DELTA = 4, 1e-4
+_TRUSTED = (
+    "This study is exact: no noise is added, and it has no formal privacy guarantee. In an exact "
+    "study the coordinator is trusted with the rows, since it can work out single patients from "
+    "exact sums."
+)
 
 
 def guarantee(study: Study) -> list[str]:
-    """Say what ε means here and against whom it holds, or what an exact study lacks."""
+    """Say what ε means here and against whom it holds, or what protects an exact study."""
     protection = study.protection
     if protection.epsilon is None:
         return [
-            "This study is exact: no noise was added, and it has no formal privacy guarantee.",
-            "The coordinator sees sums over all hospitals, never one hospital's. But a coordinator "
-            "that lies can choose coefficients that single out a patient, and two studies that "
-            "differ a little reveal the difference.",
+            f"Readers are not trusted: no count under {study.plan.min_cell} is printed, and "
+            "figures are rounded or withheld where two analyses would give a patient away. Two "
+            "studies that differ a little still reveal the difference."
         ]
     sure = min(0.999, 1 / (1 + math.exp(-protection.epsilon)))
     belief = "all but sure" if sure == 0.999 else f"at most about {sure:.0%} sure"
@@ -41,11 +45,11 @@ def cautions(study: Study, has_declarations: bool) -> list[str]:
     protection, lines = study.protection, []
     if study.schema.drafted:
         lines.append(
-            "The schema was drafted from the patients' rows. Its ranges and categories are outside "
-            "any ε, and they show in these results."
+            "The schema was drafted from the patients' rows. Its ranges and common categories are "
+            "outside any ε, and they show in these results."
         )
     if protection.epsilon is None:
-        return lines
+        return [_TRUSTED, *lines]
     if study.schema.patient_column is None:
         rest = "the hospitals declare that" if has_declarations else "ε protects a patient only if"
         lines.append(f"No patient column is named, so {rest} each patient has one row.")

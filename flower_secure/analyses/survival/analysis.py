@@ -52,11 +52,12 @@ class Survival(Analysis[SurvivalOptions]):
         )
         products = 0 if self.is_exact else 2 * symmetric_length(terms + 1)
         self.size = Size(max(products, self._method.most_values), terms=terms)
-        self.queries = self._method.queries
+        self.queries, self.bases = self._method.queries, self.follow_up.bases()
 
     def coordinate(self) -> Coordination[Findings]:
         """Estimate, and write up."""
         figures = yield from self._method.coordinate()
+        figures = self.follow_up.printed(figures, self.disclosure)
         return WriteUp(figures, self.follow_up, self.options.strata == "site").findings()
 
     def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:

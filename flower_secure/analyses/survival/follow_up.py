@@ -1,7 +1,7 @@
 """A survival analysis's keys, the follow-up that they read from a site's rows, and its figures."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Condition, Event, Values
 from flower_secure.analyses.covariates import Covariates, included_codes
+from flower_secure.analyses.disclosure import ESTIMATES, Basis, Disclosure, coarse_p, to_step
 from flower_secure.analyses.estimates import Estimate
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.models.design import Floats, Indices, Marks, Sample
@@ -184,6 +185,43 @@ class FollowUp:
                 shown = show_count(count, self.min_cell, deviation)
                 raise AnalysisError(f"{shown} patients have {fault}")
 
+    def bases(self) -> list[Basis]:
+        """Name the patients of the curves and of the model, by level and by event."""
+
+        def events(table: Table) -> Marks:
+            return np.asarray((self.event.of(table) == 1) & (self.durations(table) <= self.horizon))
+
+        groups = [self.by] if self.by else []
+        levels = [column for column in self.covariates.columns if column.type == "category"]
+        return [
+            Basis(lambda table: self.everyone(table).rows, self._curves, groups, events, True),
+            Basis(lambda table: self.read(table)[0].rows, ESTIMATES, levels, events, True),
+        ][: 1 + bool(len(self.design))]
+
+    def printed(self, figures: Figures, disclosure: Disclosure) -> Figures:
+        """Round what could be set against another analysis's figures."""
+        if disclosure.base == 1:
+            return figures
+        count, curves = np.vectorize(disclosure.count, otypes=[float]), {}
+        for group, curve in figures.curves.items():
+            sizes = {
+                key: count(getattr(curve, key))[()] for key in ("patients", "events", "at_risk")
+            }
+            curves[group] = replace(curve, **sizes)
+        if self._curves in disclosure.gives_way:
+            curves = {
+                group: _coarse(curve, disclosure, self._curves) for group, curve in curves.items()
+            }
+            figures = replace(figures, log_rank_p=coarse_p(figures.log_rank_p))
+        keys = "patients", "events", "incomplete", "unmodelled"
+        sizes = {key: count(getattr(figures, key))[()] for key in keys}
+        estimates = disclosure.estimates(figures.estimates)
+        return replace(figures, curves=curves, estimates=estimates, **sizes)
+
+    @property
+    def _curves(self) -> str:
+        return f"curves over {self.time[-1].name}"
+
     def durations(self, table: Table) -> Floats:
         """Give each row's duration, which no range clips."""
         if not self.has_dates:
@@ -263,3 +301,19 @@ class FollowUp:
         spells = spells.take(faults[rows] < 0)
         has_terms = np.asarray(np.isfinite(spells.matrix).all(axis=1))
         return spells, spells if has_terms.all() else spells.take(has_terms), faults
+
+
+def _coarse(curve: Curve, disclosure: Disclosure, figures: str) -> Curve:
+    """Round each share, and widen its band. The median is one patient's time, so it is withheld."""
+    shares, errors = curve.survival, (curve.high - curve.low) / 4
+    # As many patients as would give this band without censoring.
+    sizes = np.fmin(curve.patients, (shares * (1 - shares) + 1e-12) / (errors**2 + 1e-24))
+    steps = np.array([disclosure.step(1, size, figures) for size in sizes])
+    rounded = np.vectorize(to_step)
+    return replace(
+        curve,
+        survival=rounded(shares, steps).clip(0, 1),
+        low=rounded(curve.low - (errors > 0) * steps / 2, steps).clip(0, 1),
+        high=rounded(curve.high + steps / 2, steps).clip(0, 1),
+        median=None if curve.median is None else np.nan,
+    )

@@ -71,6 +71,8 @@ class StudyJob(Job):
         )
         for name, analysis in study.analyses.items():
             yield f"  {quoted(name)}: {analysis.releases}."
+        if study.overlap:
+            yield "  To compare the analyses: how many patients their groups have in common."
         yield from guarantee(study)
         yield from cautions(study, has_declarations=True)
 
@@ -105,9 +107,8 @@ class StudyJob(Job):
 
         result = StudyResult(study, *conduct(study, add_up, session.show), self._sites)
         write_results(out, result)
-        for name, found in result.findings.items():
-            for warning in found.warnings:
-                session.show(f"{name}: {warning}")
+        for warning in result.warnings:
+            session.show(warning)
         session.show(f"The report is {(out / REPORT_FILE).absolute()}")
         return [f"{name}: {error}" for name, error in result.errors.items()]
 

@@ -82,20 +82,28 @@ class ExecutionAccount:
             reserve=self._events(1 - after),
         )
 
-    def note_exact(self, setting: bytes) -> None:
-        """Refuse to answer a step of an exact inquiry twice, unless it is the very same sum.
+    def note_exact(self, sites: bytes, bits: int) -> None:
+        """Take an exact inquiry's steps in order and with the same sites, each once or alike.
 
-        `setting` names the sites and the grid. Each other grid would show more of their roundings.
+        Each other grid would show more of the sites' roundings, and other sites their difference.
         """
         with self.gate.account() as run:
             self.admit(run.account)
             answered = json.loads(run.account.recall(self.name) or b"{}")
+            reached = json.loads(run.account.recall(f"{self.name}/reached") or b"{}")
+            new = {(ask.analysis, ask.step) for ask in self.asks if _step(ask) not in answered}
             for ask in self.asks:
-                asked = hashlib.sha256(setting + ask.parameters.tobytes()).hexdigest()
-                if answered.setdefault(_step(ask), asked) != asked:
-                    detail = "this step was answered before, with other parameters, sites or bits"
+                asked = hashlib.sha256(bytes([bits]) + ask.parameters.tobytes()).hexdigest()
+                cohort = hashlib.sha256(sites).hexdigest()
+                known = answered.setdefault(_step(ask), asked), answered.setdefault("sites", cohort)
+                if known != (asked, cohort):
+                    detail = "it has answered with other parameters, sites or bits before"
                     raise Refusal("not-approved", detail)
+            is_due = (step > reached[name] if name in reached else step == 0 for name, step in new)
+            if not all(is_due) or len(dict(new)) < len(new):
+                raise Refusal("not-approved", "an analysis's steps must come in order, one a sum")
             run.account.keep(self.name, json.dumps(answered).encode())
+            run.account.keep(f"{self.name}/reached", json.dumps(reached | dict(new)).encode())
 
     def _events(self, share: float, least: float = _ROUNDING**1.5) -> list[GaussianEvent]:
         multiplier = self.inquiry.protection.multiplier
@@ -212,7 +220,7 @@ class BoundedWork(Work[BoundedLayout]):
 
         if protection.epsilon is None:
             # Before the rows are used: whether a total fits is an answer too.
-            account.note_exact(_cohort_of(plan) + bytes([layout.bits]))
+            account.note_exact(_cohort_of(plan), layout.bits)
             if asks:
                 gate.let_out("analysis", [inquiry.name, *respondent.about])
             return written(respondent.total)

@@ -128,7 +128,7 @@ def test_exact_results_are_the_same_under_paillier_and_through_flower(tmp_path, 
     assert through_flower(run_config(plan, files, tmp_path / "out")) == first
     assert len(figures(first["analyses"])) > 100
     under_paillier = rehearse(tmp_path, patients, ODDS, aggregation="paillier")
-    assert under_paillier.analyses["a0"] == first["analyses"]["a1"]
+    assert under_paillier.analyses["a0"]["terms"] == first["analyses"]["a1"]["terms"]
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_every_kind_gives_the_same_exact_results_under_paillier_and_on_ray(tmp_p
     write_app(app)
     run_flower_app(app, run_config(plan, files, tmp_path / "out"), 3, lambda line: None)
     assert json.loads((tmp_path / "out/results.json").read_text()) == expected
-    assert len(list(tmp_path.glob("out/site-results/*/a3.json"))) == 3
+    assert len(list(tmp_path.glob("out/private/site-results/*/a3.json"))) == 3
 
 
 def test_only_a_virtual_site_answers_the_plan_of_a_run_config(tmp_path, patients):
@@ -229,7 +229,7 @@ def test_the_files_hold_users_names_as_text_and_keep_the_pooled_figures_apart(tm
         (out / "report.html").read_text(),
         json.loads((out / "results.json").read_text()),
     )
-    assert "<script" not in page + (out / "outside-epsilon.html").read_text()
+    assert "<script" not in page + (out / "private/outside-epsilon.html").read_text()
     assert pd.read_csv(out / "a0.csv").iloc[0, 0] == f"'{name}"
     assert (results["format"], results["epsilon"], results["drafted_schema"]) == (1, 3.0, True)
     for fact in (
@@ -240,7 +240,7 @@ def test_the_files_hold_users_names_as_text_and_keep_the_pooled_figures_apart(tm
         "<svg",
     ):
         assert fact in page
-    pooled = json.loads((out / "outside-epsilon.json").read_text())["analyses"]["a0"][0]
+    pooled = json.loads((out / "private/outside-epsilon.json").read_text())["analyses"]["a0"][0]
     assert pooled["n"] == patients.age.count()
     assert pooled["terms"] != results["analyses"]["a0"]["terms"]
     assert "hospital-0" not in page + json.dumps(results)
@@ -263,7 +263,7 @@ def test_no_input_or_edited_file_is_overwritten_and_nothing_is_spent_first(tmp_p
     assert not (tmp_path / "ledgers").exists()
     for _ in range(2):
         rehearse_study(plan, files, out=tmp_path / "out")
-    (tmp_path / "out/schema.toml").write_text("# reviewed")
+    (tmp_path / "out/private/schema.toml").write_text("# reviewed")
     with pytest.raises(FileError, match=r"schema.toml was changed"):
         rehearse_study(plan, files, out=tmp_path / "out")
 
