@@ -4,8 +4,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from flower_secure.training import client_app
-
-PARTITION_KEYS = {"partition-id", "num-partitions"}
+from flower_secure.training.choices import PARTITION_KEYS
 
 
 class _ByNodeConfig(ClientApp):

@@ -15,11 +15,11 @@ from flower_secure.clients import secure_mod
 from flower_secure.errors import FileError, FlowerSecureError, Refusal
 from flower_secure.flower import envelope
 from flower_secure.flower.runtime import ErrorCode, send_as
-from flower_secure.simulations.client_app import PARTITION_KEYS
 from flower_secure.simulations.ledgers import ledger_keys
 from flower_secure.simulations.plain import TRAIN_SECONDS
 from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
 from flower_secure.tables.patients import Patients
+from flower_secure.training.choices import PARTITION_KEYS
 from flower_secure.training.problem import Problem
 from flower_secure.training.settings import Settings, names_study
 

@@ -27,6 +27,8 @@ NO_LEDGER = "none"
 STUDY_KEY = "study"
 # Tells deployed sites how many they are, which a run config may leave open.
 SITES_KEY = "sites"
+# All that Flower puts in the node config of a virtual site.
+PARTITION_KEYS = {"partition-id", "num-partitions"}
 
 
 @dataclass(frozen=True, kw_only=True)
