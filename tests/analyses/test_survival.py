@@ -137,7 +137,7 @@ def test_a_trial_with_weekly_ties_has_coxs_ratios(tmp_path):
 def test_joined_bins_stay_close_to_cox_or_are_refused(tmp_path, monkeypatch):
     frame = cohort(patients=1000, step=1e-6)
     peer = lifelines_cox(frame)
-    monkeypatch.setattr(exact, "_MOST_TIMES", 100)
+    monkeypatch.setattr(exact, "_MOST_TIMES", 300)
     ours = estimates(found(tmp_path, frame, min_cell=3).data)
     assert (np.abs(ours - peer) < 0.1 * peer[1]).all()
     crammed = frame.assign(months=50 + frame.months / 1e6)

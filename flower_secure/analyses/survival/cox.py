@@ -33,8 +33,10 @@ _LARGEST_COEFFICIENT, _LARGEST_VALUE = 1e6, 1e18
 _ROUNDING = 1e-8
 # A wide number has 17 decimals, and a risk set's total needs seven digits.
 _LEAST_RISK = 1e-10
-# In standard errors: the step that may be left where each costs up to two sums, and the grid's.
-_POOLED_PRECISION, _MOST_ERROR = 1e-4, 0.1
+# In standard errors: the step that may be left where each costs up to two sums.
+_POOLED_PRECISION = 1e-4
+# The aim is 0.1. On twelve real tables in coarse bins, errors were up to three times the estimate.
+_MOST_ERROR = 0.03
 # Over a move this short, a risk set's total follows from its last total and mean.
 _SHORT_MOVE = 0.1
 
