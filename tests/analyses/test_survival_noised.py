@@ -96,7 +96,11 @@ def test_a_negative_duration_adds_only_to_its_count(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("frame", "cause"), [(draw().assign(died=0), "no events"), (draw(20), "swamps the number")]
+    ("frame", "cause"),
+    [
+        (draw().assign(died=0), "no events"),
+        (draw().assign(days=lambda rows: rows.days.where(rows.index < 20)), "swamps the number"),
+    ],
 )
 def test_no_result_gives_its_cause(tmp_path, frame, cause):
     assert cause in found(tmp_path, frame).error
@@ -110,7 +114,8 @@ def test_what_the_noise_swamps_gets_no_number(tmp_path):
     assert {*age.values(), *twin.values()} == {"age", "twin", None}
     assert sex["se"] > 0
     assert list(result.data["curves"]) == ["A", "B"]
-    assert ["leave out 'C'" in result.warnings[0], "'twin'" in result.warnings[1]] == [True] * 2
+    assert "leave out '(other)'" in result.warnings[0]
+    assert "'twin'" in result.warnings[1]
     json.dumps(result.data, allow_nan=False)
 
 
