@@ -25,7 +25,7 @@ from tests.consortium_files import PASSPHRASE
 
 ROWS = 100_000
 ANALYSES = [
-    {"name": "table", "kind": "describe", "by": "died"},
+    {"name": "table", "kind": "describe", "by": "died", "rows": "first"},
     {"name": "odds", "kind": "regression", "outcome": "died", "covariates": ["x0", "x1", "x2"]},
     {"name": "risk", "kind": "prediction", "outcome": "died"},
 ]

@@ -26,7 +26,6 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
-from benchmarks.table_one import HEART_COLUMNS
 from flower_secure.simulations import client_app
 from flower_secure.simulations.scenarios.loading import load_problem
 from flower_secure.simulations.server_app import coordinate
@@ -59,6 +58,9 @@ class SitesGrid(DirectGrid):
         for context in self._contexts.values():
             context.node_config["num-partitions"] = settings.num_sites
             context.run_config.update(settings.to_run_config())
+
+
+HEART_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
 
 
 def tables(folder: Path | None, scratch: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -95,6 +95,8 @@ class Analysis(ABC, Generic[Options]):
     queries: Sequence[Query]
     bases: Sequence[Basis]
     """The patients that its figures rest on. An exact study prints them through `disclosure`."""
+    is_published = True
+    """False in a forecast's exact twin, whose figures stay private and so keep their digits."""
     size = Size()
     """What the study checks against its limits before any row is read."""
 

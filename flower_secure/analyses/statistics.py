@@ -72,6 +72,7 @@ def of_question(question: Question, schema: Schema) -> Study:
     named = [_feature(schema, "column", name) for name in question.columns]
     columns = [*([schema.label_column] if schema.label else []), *(named or schema.feature_columns)]
     table = {"name": STATISTICS, "kind": "describe", "by": by, "columns": [c.name for c in columns]}
+    table["rows"] = "first"
     keys = {"format": FORMAT, "title": STATISTICS, "epsilon": EXACT, "analysis": [table]}
     plan = StudyPlan.model_validate(keys | {"min-cell": min(int(question.min_cell), MOST_PATIENTS)})
     protection = Protection(epsilon=question.epsilon, delta=question.delta)

@@ -46,6 +46,7 @@ def describe(sites: Sequence[Table], question: Question) -> list[str]:
     """Say what protects the figures."""
     schema = sites[0].schema
     lines = [f"{len(sites)} sites. Cells of under {question.min_cell} patients are suppressed."]
+    lines += ["Of a patient's rows, the first counts."] * bool(schema.patient_column)
     if question.epsilon is None:
         return [*lines, "No noise: the figures are exact, and have no ε."]
     study = of_question(question, schema)

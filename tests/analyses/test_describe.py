@@ -12,8 +12,9 @@ from flower_secure.analyses.describe.analysis import compare_figures
 from flower_secure.analyses.describe.table import difference_of_shares
 from flower_secure.analyses.disclosure import hide_small, pool_small
 from flower_secure.analyses.study.rehearsal import forecast
+from flower_secure.analyses.study.study import Study
 from flower_secure.errors import Refusal, SettingError
-from flower_secure.sums.bounded.inquiry import Ask, Sum
+from flower_secure.sums.bounded.inquiry import Ask, Protection, Sum
 from tests.studies import load, pooled, rehearse
 
 SCHEMA = """
@@ -45,6 +46,7 @@ range = [0, 12]
 """
 NUMBERS = ("age", "crp", "visits")
 BY_ARM = {"kind": "describe", "by": "arm"}
+FIRST = BY_ARM | {"rows": "first"}
 
 
 def patients(size, seed=0, arms=(0.5, 0.5, 0, 0), stages=(0.4, 0.3, 0.2, 0.1, 0), missing=0.1):
@@ -117,7 +119,7 @@ def test_any_table_is_exact_and_prints_nothing_small(tmp_path, seed):
     frame = patients(rng.integers(25, 400), seed, *shares, missing=[0.02, 0.3, 0.9, 1][seed % 4])
     frame.loc[rng.random(len(frame)) < 0.01, "arm"] = None
     repeats = patients(len(frame), seed + 100).sample(frac=0.5, replace=True, random_state=seed)
-    found = describe(tmp_path, pd.concat([frame, repeats]), hospitals=[2, 12][seed % 3 == 0])
+    found = describe(tmp_path, pd.concat([frame, repeats]), FIRST, hospitals=[2, 12][seed % 3 == 0])
     json.dumps(found.data, allow_nan=False)
     arms = frame.arm.fillna("(missing)")
     groups = [(frame[arms.isin(k.split(" or "))], g) for k, g in found.data["groups"].items()]
@@ -318,8 +320,8 @@ def test_a_site_keeps_the_quartiles_to_their_grid_and_depth(tmp_path):
 
 def test_margins_hold_the_exact_figures_and_are_not_idle(tmp_path):
     frame = patients(4000)
-    exact = describe(tmp_path, frame).data
-    study, sites = prepare(tmp_path, frame, epsilon=2.0)
+    study, sites = prepare(tmp_path, frame, epsilon=3.0)
+    exact = pooled(Study(study.plan, study.given_schema, Protection()), sites)["a0"].data
     trials = [pooled(study, sites, seed)["a0"].data for seed in range(20)]
     figures = pd.DataFrame([each for trial in trials for each in compare_figures(exact, trial)])
     assert figures.noised.notna().groupby(figures.name).mean().min() > 0.6
@@ -346,16 +348,40 @@ def test_noise_is_shown_and_what_it_swamps_is_not(tmp_path):
     assert all(cell == "‡" or "±" in cell or "≤" in cell for cell in cells)
 
 
-def test_under_dp_a_patient_counts_once_and_within_the_range(tmp_path):
-    frame = patients(500)
-    frame.loc[:20, "age"] = 1e6
-    again = pd.concat([frame, frame.assign(age=18.0, arm="C")])
-    data = describe(tmp_path, again, epsilon=1000.0).data
-    age = data["columns"]["age"]
-    assert (data["n"], list(data["groups"])) == (pytest.approx(500, abs=1), ["A", "B"])
-    assert age["mean"] == pytest.approx(
-        frame.age.clip(upper=100).mean(), abs=2 * age["mean_margin"]
-    )
+@pytest.mark.parametrize("epsilon", ["exact", 100.0])
+@pytest.mark.parametrize("change", [{"age": 18.0}, {"arm": "C"}])
+def test_rows_that_differ_stop_the_table_until_the_plan_takes_the_first(tmp_path, epsilon, change):
+    frame = patients(300)
+    again = pd.concat([frame, frame.assign(**change)])
+    assert f"rows differ in {min(change)!r}:" in describe(tmp_path, again, epsilon=epsilon).error
+    alike = pd.concat([frame, frame.assign(crp=None, stage=None)])
+    for rows, analysis in [(again, FIRST), (alike, BY_ARM)]:
+        data = describe(tmp_path, rows, analysis, epsilon=epsilon).data
+        assert (data["n"], list(data["groups"])) == (pytest.approx(300, abs=3), ["A", "B"])
+        assert data["columns"]["age"]["mean"] == pytest.approx(frame.age.mean(), abs=1)
+
+
+@pytest.mark.parametrize(("sign", "epsilon"), [(1, 3.0), (1, 8.0), (-1, 8.0)])
+def test_a_tail_beyond_the_range_is_in_the_mean_or_its_margin(tmp_path, sign, epsilon):
+    frame = patients(6000, missing=0)
+    frame["crp"] = sign * np.random.default_rng(1).lognormal(2, 1.3, len(frame))
+    schema = SCHEMA.replace("[0, 50]", f"{sorted([0, 50 * sign])}\ncentre = {15 * sign}")
+    analysis = {"kind": "describe", "columns": ["crp"]}
+    study, sites = prepare(tmp_path, frame, analysis, schema, epsilon=epsilon)
+    found = pd.DataFrame(pooled(study, sites, s)["a0"].data["columns"]["crp"] for s in range(20))
+    means = found.dropna(subset="mean")
+    assert len(means) >= 15
+    assert (abs(means["mean"] - frame.crp.mean()) <= means.mean_margin).mean() >= 0.9
+    assert not (abs(found.sd.astype(float) - frame.crp.std()) > found.get("sd_margin", 0)).any()
+
+
+def test_groups_that_share_no_level_have_no_difference_under_noise(tmp_path):
+    frame = patients(6000, missing=0)
+    frame["stage"] = frame.stage.replace("I", "II").where(frame.arm == "B", "I")
+    study, sites = prepare(tmp_path, frame, BY_ARM | {"columns": ["stage"]}, epsilon=1.0)
+    for seed in range(10):
+        stage = pooled(study, sites, seed)["a0"].data["groups"]["B"]["columns"]["stage"]
+        assert (stage["smd"], stage.get("smd_at_most")) == (None, None)
 
 
 def test_the_forecast_gives_the_errors_and_the_remedy(tmp_path):

@@ -22,7 +22,7 @@ SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", "rows"
 SAMPLES = {
     COHORT: [{"include": {"age": ">=45", "arm": ["A", "B"]}}],
     STATISTICS: [{"by": "arm"}],
-    "describe": [{"by": "arm"}],
+    "describe": [{"by": "arm", "rows": "first"}],
     "regression": [
         {"family": "logistic", "outcome": "died", **DIED},
         {"family": "linear", "outcome": "crp", "covariates": ["age", "arm"]},
@@ -97,7 +97,10 @@ class Run:
         keys = {"schema": "schema.toml", "epsilon": epsilon}
         keys |= {"patient_column": "id"} if has_ids else {}
         if kind in (COHORT, STATISTICS):
-            analysis, keys = {"kind": "describe"}, keys | (options if kind == COHORT else {})
+            analysis, keys = (
+                {"kind": "describe", "rows": "first"},
+                keys | (options if kind == COHORT else {}),
+            )
         else:
             analysis = {"kind": kind, **options}
         study, _ = load(folder, self.frame.drop_duplicates("id"), analysis, hospitals=2, **keys)

@@ -41,7 +41,7 @@ CURVES = {"kind": "survival", "time": "years", "event": "died", "horizon": 4, "b
 CURVES |= {"rows": "first"}
 RISK = {"kind": "prediction", "outcome": "died", "covariates": ["age", "crp", "arm", "ward"]}
 ANALYSES = [
-    {"kind": "describe", "by": "arm", "columns": ["age", "crp", "ward"]},
+    {"kind": "describe", "by": "arm", "columns": ["age", "crp", "ward"], "rows": "first"},
     ODDS | {"reference": {"arm": "B"}},
     ODDS | {"family": "linear", "outcome": "visits"},
     RATES,

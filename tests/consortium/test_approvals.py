@@ -68,7 +68,8 @@ def nothing_left(parties, name="north"):
 
 def test_an_approved_exact_study_gives_the_rehearsals_result_and_runs_no_sent_code(parties):
     plan, sent = parties.plan(ODDS, epsilon="exact"), MarkingApp(parties.folder / "app")
-    parties.approve(plan, "--exact")
+    consent = " ".join(parties.approve(plan, "--exact").split())
+    assert "the coordinator is trusted with the rows" in consent
     coordinator = Coordinator(parties, plan, bundle=fab.build(sent.folder))
     expected = rehearse_study(plan, [parties.data(name) for name in NAMES]).findings["odds"]
     assert coordinator.study.run(coordinator.add_up)["odds"].data == expected.data

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class DescribeOptions(StudyOptions):
     columns: tuple[str, ...] = ()
     by: str | None = None
     reference: str | None = None
+    rows: Literal["one", "first"] = "one"
 
     def roles(self) -> Mapping[str, Role]:
         roles: dict[str, Role] = dict.fromkeys(self.columns, "any")
@@ -67,13 +68,14 @@ class Describe(Analysis[DescribeOptions]):
         columns = [c for c in dict.fromkeys(self.use("columns", name) for name in names) if c != by]
         if not columns:
             raise SettingError("columns", list(names), "one readable column or more, besides by")
-        self.cells = cells = Cells(columns, by, bins)
+        must_agree = options.rows == "one" and schema.patient_column is not None
+        self.cells = cells = Cells(columns, by, bins, must_agree)
         means, remedy = len(cells.numbers) * len(cells.groups), "describe fewer columns or groups"
         require_within("groups", len(cells.groups) - 1, MOST_GROUPS, "merge the levels of by")
         require_within("counts", cells.length, MOST_CELLS, remedy)
         require_within("means", means, MOST_MEANS, remedy)
         # Each number is asked for its moments, and for a histogram around each quartile.
-        self.size = Size(cells.length + means * len(QUARTILES) * BINS, 2 * len(cells.numbers) + 1)
+        self.size = Size(cells.length + means * len(QUARTILES) * BINS, 2 * len(cells.numbers) + 3)
         reference = 0
         if options.reference is not None:
             if by is None:
@@ -98,6 +100,7 @@ class Describe(Analysis[DescribeOptions]):
             return Findings(table.as_data(self.cells))
         if self.is_exact:
             table = replace(table, groups=table.groups if len(table.groups) > 1 else [])
+        if self.is_exact and self.is_published:
             table.cut_digits(self.disclosure)
         listing = list_table(table, columns, by, self.options.min_cell if self.is_exact else None)
         data, methods = table.as_data(self.cells), self._methods(table)
@@ -128,9 +131,9 @@ class Describe(Analysis[DescribeOptions]):
             )
         else:
             sentences.append(
-                "Numbers were clipped to ranges set in the schema, and quartiles came from pooled "
-                "histograms. Each figure is given with a 95% margin for the privacy noise, and "
-                "those that the noise swamped were withheld."
+                "Numbers were clipped beyond the last of their tails that showed through the "
+                "noise, and quartiles came from pooled histograms. Each figure is given with a 95% "
+                "margin for the privacy noise and the clipping, or was withheld."
             )
         return " ".join(sentences)
 
@@ -139,6 +142,7 @@ class Compared(NamedTuple):
     """A figure of the exact table, and the noised one with its margin, or None if swamped."""
 
     name: str
+    column: str
     exact: float
     noised: float | None
     margin: float | None
@@ -160,7 +164,7 @@ def compare_figures(exact: Data, noised: Data) -> Iterator[Compared]:
                     is_same = key != "smd" or exact["reference"] == noised["reference"]
                     if true.get(key) is not None and is_same:
                         margin = given.get(f"{key}_margin")
-                        yield Compared(key, true[key], given.get(key), margin, true.get("sd"))
+                        yield Compared(key, name, true[key], given.get(key), margin, true.get("sd"))
 
 
 def forecast_lines(exact: Data, trials: Sequence[Data]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,14 @@ _NOT_EMPTY = 4
 # Dividing by a count that is less sure than this gives errors that are far from normal.
 _SURE = 5
 _WIDEST_PERCENT, _WIDEST_DIFFERENCE = 25, 0.5
+_OCTAVES = 2.0 ** np.arange(-7, 7)
+# These were chosen on the first half of the tables of benchmarks/table_one.py. An octave is seen
+# with so many deviations, and the next may hide so many more than its count.
+_SEEN, _UNSEEN = 3.5, 1.0
+# A tail keeps at most this share of its patients an octave, and ends where so few are expected.
+_HEAVIEST, _FEWEST_FURTHER = 0.5, 0.1
+# An SD is withheld if the unseen tail may hold more than this share of the variance that is seen.
+_MOST_LOST = 0.7
 
 
 class ExactMethod:
@@ -53,7 +61,11 @@ class ExactMethod:
         self._cells, self._reference = cells, reference
         self._least, self._count = disclosure.least, disclosure.count
         self._numbers = {c.name: _NumberSums(cells, at) for at, c in enumerate(cells.numbers)}
-        self.queries = [Query("counts", [0], self._counts, cells.length)]
+        self._first = [Query("counts", [0], self._counts, cells.length)]
+        self._first += [
+            Query("conflicts", [0], cells.conflicts, len(cells.columns) + 1)
+        ] * cells.must_agree
+        self.queries = [*self._first]
         for sums in self._numbers.values():
             self.queries += [sums.histograms, sums.moments]
 
@@ -64,7 +76,9 @@ class ExactMethod:
         return Total(counts[1:])
 
     def coordinate(self) -> Coordination[TableOne]:
-        (total,) = yield [self.queries[0].ask()]
+        total, *conflicts = yield [query.ask() for query in self._first]
+        for each in conflicts:
+            self._cells.require_agreement(each.values > 0.5)
         blocks = self._cells.blocks(np.rint(total.values))
         joined = self._pool(blocks[0].sum(axis=0))
         if joined.max() < 0:
@@ -319,33 +333,53 @@ def _shortest(low: float, high: float) -> float:
 
 
 class NoisedMethod:
-    """A column's counts get one part of the budget, and a number's other two sums two each."""
+    """Counts and the numbers' tails, and then moments and histograms that suit those.
+
+    Of the budget, a column's counts get one part, a number's tails one, and its other two sums two
+    each. `stats` clips to the ranges, and needs neither tails nor quartiles.
+    """
 
     def __init__(self, cells: Cells, reference: int) -> None:
         self._cells, self._reference = cells, reference
         columns, numbers, groups = len(cells.columns), len(cells.numbers), len(cells.groups)
-        parts = columns + (2 if cells.bins else 4) * numbers
+        parts = columns + (2 if cells.bins else 5) * numbers + cells.must_agree
+        self._tails = [Tails(column) for column in cells.numbers]
 
         def counts(table: Table) -> Rows:
             return Bins(np.column_stack(list(cells.places(table))))
 
-        share = 2 * numbers / parts
-        self.queries = [
-            Query("counts", {0: columns / parts}, counts, cells.length, columns**0.5),
-            Query("moments", {0: share}, self._moments, 2 * numbers * groups, (2 * numbers) ** 0.5),
-            Query(
-                "histograms",
-                {1: share},
-                self._histograms,
-                lambda wanted: groups * sum(bins.length for bins in self._bins(wanted)),
-                numbers**0.5,
-                {"wanted": Parameter(_FEWEST_BINS, _MOST_BINS, is_whole=True)},
-            ),
-        ][: 1 if not numbers else 2 if cells.bins else 3]
+        self._counts = Query("counts", {0: columns / parts}, counts, cells.length, columns**0.5)
+        self._conflicts = Query("conflicts", {0: 1 / parts}, cells.conflicts, columns + 1)
+        self._far = Query(
+            "tails", {0: numbers / parts}, self._tail_rows, numbers * Tails.LENGTH, numbers**0.5
+        )
+        self._moments = Query(
+            "moments",
+            {0 if cells.bins else 1: 2 * numbers / parts},
+            self._moment_rows,
+            2 * numbers * groups,
+            (2 * numbers) ** 0.5,
+            {"limits": Parameter(1, _OCTAVES[-1], (numbers, 2))},
+        )
+        self._histograms = Query(
+            "histograms",
+            {1: 2 * numbers / parts},
+            self._histogram_rows,
+            lambda wanted: groups * sum(bins.length for bins in self._bins(wanted)),
+            numbers**0.5,
+            {"wanted": Parameter(_FEWEST_BINS, _MOST_BINS, is_whole=True)},
+        )
+        of_numbers = [self._moments] if cells.bins else [self._far, self._moments, self._histograms]
+        self.queries = [self._counts, *of_numbers * bool(numbers)]
+        self.queries += [self._conflicts] * cells.must_agree
 
     def coordinate(self) -> Coordination[TableOne]:
-        cells = self._cells
-        counts, *moments = yield [query.ask() for query in self.queries if 0 in query.steps]
+        cells, clips = self._cells, [Clip() for _ in self._tails]
+        first = [query for query in self.queries if 0 in query.steps]
+        counts, *more = yield [query.ask(limits=[clip.limits for clip in clips]) for query in first]
+        if cells.must_agree:
+            conflicts = more.pop()
+            cells.require_agreement(conflicts.values > max(0.5, _NOT_EMPTY * conflicts.deviation))
         # Every column counts every patient, so together they tell the sizes better than any one.
         blocks, weights = cells.blocks(counts.values), 1 / np.array(cells.heights)
         sizes = weights @ np.array([block.sum(axis=0) for block in blocks]) / weights.sum()
@@ -366,16 +400,24 @@ class NoisedMethod:
             n = Estimate(round(size), MARGIN * size_deviation * wider)
             summaries = [Summary(missing, levels) for *levels, missing in lines]
             groups.append(Group(cells.groups[each[0]], n, summaries))
-        for each, group in zip(members, groups, strict=True) if moments else ():
-            self._add_moments(group, each, blocks, moments[0])
         if cells.numbers and not cells.bins:
+            tails = more[0].values.reshape(len(clips), -1)
+            clips = [
+                each.clip(own, more[0].deviation)
+                for each, own in zip(self._tails, tails, strict=True)
+            ]
             # Wide bins blur a quartile, and many bins add up more noise. This balances the two.
             usual = np.median([group.n.value for group in groups])
             wanted = round((2 * usual / counts.deviation) ** (2 / 3))
             wanted = min(max(wanted, _FEWEST_BINS), _MOST_BINS)
-            (histograms,) = yield [self.queries[-1].ask(wanted=wanted)]
+            limits = [clip.limits for clip in clips]
+            more = [
+                *(yield [self._moments.ask(limits=limits), self._histograms.ask(wanted=wanted)])
+            ]
             for each, group in zip(members, groups, strict=True):
-                self._add_quartiles(group, each, blocks, wanted, histograms)
+                self._add_quartiles(group, each, blocks, clips, wanted, more[1])
+        for each, group in zip(members, groups, strict=True) if cells.numbers else ():
+            self._add_moments(group, each, blocks, clips, more[0])
         overall = groups.pop()
         reference = told.index(self._reference) if self._reference in told else 0
         for place, group in enumerate(groups):
@@ -384,13 +426,18 @@ class NoisedMethod:
                 self._compare(group, groups[reference], pairs, counts.deviation)
         return TableOne(overall, groups, reference, self._warnings(told))
 
-    def _moments(self, table: Table) -> Rows:
-        pairs = (scaled_moments(c, table.numbers(c.name)) for c in self._cells.numbers)
+    def _tail_rows(self, table: Table) -> Rows:
+        bins = [each.bins(table) + at * Tails.LENGTH for at, each in enumerate(self._tails)]
+        places = np.where(self._cells.group_of(table) < 0, np.nan, bins).T
+        return Bins(np.nan_to_num(places, nan=-1).astype(np.intp))
+
+    def _moment_rows(self, table: Table, limits: Floats) -> Rows:
+        pairs = (each.moments(table, own) for each, own in zip(self._tails, limits, strict=True))
         amounts = np.column_stack([moment for pair in pairs for moment in pair])
         lines = np.where(np.isnan(amounts), np.nan, np.arange(amounts.shape[1]))
         return self._by_group(table, lines, amounts)
 
-    def _histograms(self, table: Table, wanted: int) -> Rows:
+    def _histogram_rows(self, table: Table, wanted: int) -> Rows:
         bins = self._bins(wanted)
         lines = np.column_stack([each.of(table.numbers(each.column.name)) for each in bins])
         return self._by_group(table, lines + np.cumsum([0, *(each.length for each in bins[:-1])]))
@@ -405,29 +452,41 @@ class NoisedMethod:
         return [RoundBins(column, wanted) for column in self._cells.numbers]
 
     def _add_moments(
-        self, group: Group, members: list[int], blocks: list[Floats], total: Sum
+        self,
+        group: Group,
+        members: list[int],
+        blocks: list[Floats],
+        clips: list["Clip"],
+        total: Sum,
     ) -> None:
         cells = self._cells
         sums = total.values.reshape(-1, 2, len(cells.groups))[..., members].sum(axis=2)
         # The counts have the moments' deviation, and moving them only lessened it.
         deviation = total.deviation * math.sqrt(len(members))
-        for column, pair in zip(cells.numbers, sums, strict=True):
-            at = cells.columns.index(column)
+        for tails, clip, pair in zip(self._tails, clips, sums, strict=True):
+            at = cells.columns.index(tails.column)
             # A sum of bins that were moved to add up is as sure as the one count of the missing.
             count = Estimate(float(blocks[at][:-1, members].sum()), MARGIN * deviation)
-            group.summaries[at].figures |= mean_and_sd(column, count, pair, deviation)
+            share = count.value / max(blocks[at][:-1].sum(), count.value, 1)
+            group.summaries[at].figures |= tails.mean_and_sd(clip, share, count, pair, deviation)
 
     def _add_quartiles(
-        self, group: Group, members: list[int], blocks: list[Floats], wanted: int, total: Sum
+        self,
+        group: Group,
+        members: list[int],
+        blocks: list[Floats],
+        clips: list["Clip"],
+        wanted: int,
+        total: Sum,
     ) -> None:
         cells, bins, wider = self._cells, self._bins(wanted), math.sqrt(len(members))
         counts = total.values.reshape(-1, len(cells.groups))[:, members].sum(axis=1)
         lines = np.split(counts, np.cumsum([each.length for each in bins[:-1]], dtype=int))
-        for each, line in zip(bins, lines, strict=True):
+        for each, clip, line in zip(bins, clips, lines, strict=True):
             at = cells.columns.index(each.column)
             # A count has √2 times the deviation of a histogram's.
             if blocks[at][0, members].sum() > _NOT_EMPTY * total.deviation * wider * 2**0.5:
-                group.summaries[at].figures |= each.quartiles(line, total.deviation * wider)
+                group.summaries[at].figures |= each.quartiles(line, total.deviation * wider, clip)
 
     def _compare(self, group: Group, reference: Group, pairs: list[Floats], noise: float) -> None:
         for column, own, other, pair in zip(
@@ -465,31 +524,87 @@ def counts_of(line: Floats, deviation: float, size: float, size_deviation: float
     return counts
 
 
-def scaled_moments(column: Column, values: Floats) -> tuple[Floats, Floats]:
-    """Map the range to z in [-1, 1], and give z and 2z² - 1, which fills that interval too."""
-    low, high = column.bounds
-    scaled = 2 * (values.clip(low, high) - low) / (high - low) - 1
-    return scaled, 2 * scaled**2 - 1
+class Clip(NamedTuple):
+    """Where a number is clipped on each side, and how much that may take from its sums.
+
+    All are in the units of `Tails`. `lost` is for the distances, and `lost_squares` their squares.
+    """
+
+    limits: tuple[float, ...] = (1.0, 1.0)
+    lost: tuple[float, ...] = (0.0, 0.0)
+    lost_squares: tuple[float, ...] = (0.0, 0.0)
 
 
-def mean_and_sd(
-    column: Column, count: Estimate, sums: Floats, deviation: float
-) -> dict[str, Estimate]:
-    """Read the sums of `scaled_moments`, and carry their noise through to first order."""
-    if count.value < max(2, _SURE * count.margin / MARGIN):
-        return {}
-    (low, high), spread = column.bounds, number_scale(column)[1]
-    half, (first, second) = (high - low) / 2, (sums / count.value).tolist()
-    noise, count_noise = MARGIN * deviation / count.value, count.margin / count.value
-    figures = {}
-    if (margin := half * math.hypot(noise, first * count_noise)) <= spread / 2:
-        figures["mean"] = Estimate(low + half * (1 + min(1, max(-1, first))), margin)
-    scale = half**2 * count.value / (count.value - 1)
-    variance = scale * min(1, (second + 1) / 2 - first**2)
-    slopes = noise / 2, 2 * first * noise, (2 * first**2 - second / 2) * count_noise
-    if (margin := scale * math.hypot(*slopes)) < min(variance, spread**2):
-        figures["sd"] = Estimate(variance**0.5, variance**0.5 - (variance - margin) ** 0.5)
-    return figures
+class Tails:
+    """A number's distances below and above its centre. On each side the range's end is 1."""
+
+    LENGTH = 2 * (len(_OCTAVES) + 1)
+
+    def __init__(self, column: Column) -> None:
+        self.column, (low, high) = column, column.bounds
+        self._centre, self._spread = number_scale(column)
+        self._units = np.array([self._centre - low, high - self._centre]).clip((high - low) / 256)
+
+    def bins(self, table: Table) -> Floats:
+        """Give each row's side and octave, or NaN."""
+        offsets = table.numbers(self.column.name) - self._centre
+        sides = (offsets > 0).astype(np.intp)
+        octaves = np.searchsorted(_OCTAVES, np.abs(offsets) / self._units[sides])
+        return np.where(np.isnan(offsets), np.nan, sides * (self.LENGTH // 2) + octaves)
+
+    def clip(self, counts: Floats, deviation: float) -> Clip:
+        """Clip beyond the last octave that is seen, and take the rest to thin out as it does."""
+        sides = []
+        for side, end in zip(counts.reshape(2, -1), self.column.bounds, strict=True):
+            seen = np.flatnonzero(side > max(_SEEN * deviation, 0.5))
+            if not len(seen) or (last := seen[-1]) == len(_OCTAVES):
+                sides.append((1.0, *[math.inf if len(seen) else 0.0] * 2))
+                continue
+            limit, unseen = max(1.0, _OCTAVES[last]), max(side[last + 1], 0) + _UNSEEN * deviation
+            inner = (side[last] + unseen) / max(side[max(0, last - 1)] + side[last], side[last])
+            ratio = min(unseen / side[last], inner, _HEAVIEST)
+            further = side[last] * ratio ** np.arange(1, 13)
+            # Chance may put a few more there, and the farthest one can outweigh all the rest.
+            further = np.where(further < _FEWEST_FURTHER, 0, further + np.sqrt(further))
+            distances = np.maximum(_OCTAVES[last] * 2 ** (np.arange(1, 13) - 0.5), limit)
+            # A range that ends at 0 is a quantity's own end, unless patients are seen beyond it.
+            further *= end != 0 or limit > 1
+            sides.append((limit, *(further @ (distances**k - limit**k) for k in (1, 2))))
+        return Clip(*zip(*sides, strict=True))
+
+    def moments(self, table: Table, limits: Floats) -> tuple[Floats, Floats]:
+        """Map the limits to z in [-1, 1], and give z and 2z² - 1, which fills that interval too."""
+        low, high = self._ends(limits)
+        scaled = 2 * (table.numbers(self.column.name).clip(low, high) - low) / (high - low) - 1
+        return scaled, 2 * scaled**2 - 1
+
+    def mean_and_sd(
+        self, clip: Clip, share: float, count: Estimate, sums: Floats, deviation: float
+    ) -> dict[str, Estimate]:
+        """Read a group's `moments`. A margin has their noise, to first order, and the clipping.
+
+        A group may have more than its `share` of the tails, so it is allowed the share's root.
+        """
+        if count.value < max(2, _SURE * count.margin / MARGIN):
+            return {}
+        low, high = self._ends(np.array(clip.limits))
+        half, (first, second) = (high - low) / 2, (sums / count.value).tolist()
+        noise, count_noise = MARGIN * deviation / count.value, count.margin / count.value
+        each, figures = share**0.5 / count.value, {}
+        lost = each * float((self._units * clip.lost).max())
+        if (margin := half * math.hypot(noise, first * count_noise) + lost) <= self._spread / 2:
+            figures["mean"] = Estimate(low + half * (1 + min(1, max(-1, first))), margin)
+        scale = half**2 * count.value / (count.value - 1)
+        variance = scale * min(1, (second + 1) / 2 - first**2)
+        slopes = noise / 2, 2 * first * noise, (2 * first**2 - second / 2) * count_noise
+        margin, lost = scale * math.hypot(*slopes), each * float(self._units**2 @ clip.lost_squares)
+        if margin < min(variance, self._spread**2) and lost < _MOST_LOST * variance:
+            sd, lowest, highest = np.sqrt(variance + np.array([0, -margin, margin + lost])).tolist()
+            figures["sd"] = Estimate(sd, max(sd - lowest, highest - sd))
+        return figures
+
+    def _ends(self, limits: Floats) -> list[float]:
+        return list((self._centre + np.array([-1, 1]) * self._units * limits).tolist())
 
 
 class RoundBins:
@@ -509,7 +624,7 @@ class RoundBins:
             0, self.length - 1
         )
 
-    def quartiles(self, counts: Floats, deviation: float) -> dict[str, Estimate]:
+    def quartiles(self, counts: Floats, deviation: float, clip: Clip) -> dict[str, Estimate]:
         """Give each quartile as its bin's centre. The margin covers every bin that it may be in."""
         figures, inside = {}, np.arange(1, self.length)
         for name, share in QUARTILES.items():
@@ -518,6 +633,9 @@ class RoundBins:
             band = MARGIN * deviation * np.sqrt(weights)
             at = int((excess < 0).sum())
             possible = np.append(excess >= -band, True) & np.append(True, excess <= band)
+            # An end bin also has those who were seen to lie beyond the range.
+            if (possible[[0, -1]] & (np.array(clip.limits) > 1)).any():
+                continue
             reach = np.abs(np.flatnonzero(possible) - at).max(initial=0) + 0.5
             if (margin := float(reach * self._width)) <= number_scale(self.column)[1]:
                 centre = round((self._first + at) * self._width, self._digits)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.analyses.disclosure import Disclosure, to_step
+from flower_secure.errors import AnalysisError
 from flower_secure.report.findings import Listing
-from flower_secure.sums.bounded.rows import Floats
+from flower_secure.sums.bounded.rows import Bins, Floats
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
@@ -30,8 +31,10 @@ class Cells:
     equal parts of its range. The last group is of those whose `by` is missing.
     """
 
-    def __init__(self, columns: Sequence[Column], by: Column | None, bins: int = 0) -> None:
-        self.columns, self.by, self.bins = columns, by, bins
+    def __init__(
+        self, columns: Sequence[Column], by: Column | None, bins: int, must_agree: bool
+    ) -> None:
+        self.columns, self.by, self.bins, self.must_agree = columns, by, bins, must_agree
         self.numbers = [column for column in columns if column.type == "number"]
         self.groups = ("",) if by is None else (*by.levels, MISSING)
         self.heights = [
@@ -66,6 +69,29 @@ class Cells:
                 values = table.codes(column.name).astype(np.intp) % height
             yield np.where(groups < 0, -1, (start + values) * len(self.groups) + groups)
             start += height
+
+    def conflicts(self, table: Table) -> Bins:
+        """Count a patient at the first column, or else `by`, in which their rows differ."""
+        _, firsts, owners = np.unique(table.patients, return_index=True, return_inverse=True)
+        places = np.full(len(table), -1)
+        for at, column in [*enumerate(self.columns), (len(self.columns), self.by)][::-1]:
+            if column is None:
+                continue
+            values = np.array(
+                (table.numbers if column.type == "number" else table.codes)(column.name), float
+            )
+            is_known = values >= 0 if column.type == "category" else ~np.isnan(values)
+            places[firsts[owners[is_known & (values != values[firsts[owners]])]]] = at
+        return Bins(places[:, None])
+
+    def require_agreement(self, conflicts: NDArray[np.bool_]) -> None:
+        """Stop if patients' rows differ in the marked columns, the last of which is `by`."""
+        pairs = zip([*self.columns, self.by], conflicts, strict=True)
+        if names := [repr(column.name) for column, differs in pairs if column and differs]:
+            raise AnalysisError(
+                f"some patients' rows differ in {', '.join(names)}: keep one row each with "
+                'include, or sort the files and set rows = "first"'
+            )
 
     def blocks(self, counts: Floats) -> list[Floats]:
         """Cut the counts into their blocks."""
@@ -229,7 +255,12 @@ def difference_of_shares(counts: Floats, deviation: float = 0.0) -> Estimate:
     slopes = np.hstack(list((np.eye(len(covariance)) - floored[..., None]) / sizes[..., None]))
     noise = deviation * whitening @ slopes[:-1]
     # The noise moves a distance by no more than its own length, which is rarely more than this.
-    return Estimate(value, float(np.linalg.norm(noise) + np.linalg.norm(noise, 2)))
+    margin = float(np.linalg.norm(noise) + np.linalg.norm(noise, 2))
+    # Its square goes as one over the patients who are alike, and with none it has no limit.
+    alike = counts.min(axis=0)
+    if not (alike := alike[alike > 3 * deviation]).size:
+        return Estimate()
+    return Estimate(value, margin + value * deviation * alike.size**0.5 / float(alike.sum()))
 
 
 def list_table(
@@ -259,9 +290,9 @@ def list_table(
         )
     if least is None:
         notes.append(
-            "± is the privacy noise, not sampling error: 19 times in 20 the figure without noise "
-            "is within it, and counts need not add up. ≤ is a limit for a figure that cannot be "
-            f"told from 0. Numbers are clipped to their ranges. {_SWAMPED} Swamped by the noise."
+            "± is for the privacy noise and for clipping, not for sampling: about 19 times in 20 "
+            "the exact figure is within it. Counts need not add up. ≤ is a limit for a figure "
+            f"that cannot be told from 0. {_SWAMPED} Swamped by the noise, or by a long tail."
         )
     elif any(_HIDDEN in cell for row in rows for cell in row[1:]):
         notes.append(

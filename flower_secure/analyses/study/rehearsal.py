@@ -16,15 +16,17 @@ from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
 from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Protection, Sum
+from flower_secure.tables.cells import is_number
 from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients
-from flower_secure.tables.schema import Column, Schema, load_schema
+from flower_secure.tables.schema import OTHER, Column, Schema, load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
 
 FilePath = str | os.PathLike[str]
 # In deviations of a count that has the whole budget.
 _SEEN = 4
+_MOST_GRADES = 5
 # The noise matters least where a trial costs most.
 _MOST_TRIALS, _ROWS_IN_ALL_TRIALS, _SITES_IN_ALL_TRIALS = 10, 50_000, 200
 
@@ -147,6 +149,9 @@ def _without_rare_levels(study: Study, tables: Sequence[Table]) -> Schema:
     for at, column in enumerate(columns):
         if column.type != "category" or column.name not in study.columns:
             continue
+        # Small numbers name nothing, and a comparison such as ">2" could not place them if pooled.
+        if len(column.levels) <= _MOST_GRADES and all(map(is_number, column.categories)):
+            continue
         pairs = (
             np.unique(np.c_[t.patients.view(np.int64), t.codes(column.name)], axis=0)
             for t in tables
@@ -165,7 +170,9 @@ def _without_rare_levels(study: Study, tables: Sequence[Table]) -> Schema:
             shares = [column.shares[code] for code in kept if column.shares]
             shares += [max(0.0, round(1 - sum(shares), 2))] * bool(shares)
             change = {"categories": tuple(column.categories[code] for code in kept), "other": True}
-            columns[at] = column.model_copy(update=change | {"shares": tuple(shares)})
+            columns[at] = column.model_copy(
+                update=change | {"shares": tuple(shares), "valid": (*column.valid, OTHER)}
+            )
     return study.given_schema.model_copy(update={"columns": tuple(columns)})
 
 

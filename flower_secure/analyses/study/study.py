@@ -91,6 +91,7 @@ class Study:
                 key, *detail = error.args
                 is_named = self.name == STUDY and name != COHORT
                 raise SettingError(f"{name}: {key}" if is_named else key, *detail) from None
+            built.is_published = protection is None
             self.analyses[name] = built
         self.overlap: Overlap | None = None
         if plan.epsilon == EXACT and len(self.analyses) > 1:

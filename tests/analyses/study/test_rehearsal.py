@@ -1,6 +1,8 @@
 """A whole study, on generated patients."""
 
+import html
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from opacus.accountants import PRVAccountant
 from typer.testing import CliRunner
 
 from flower_secure.analyses import rehearse_study
+from flower_secure.analyses.study.rehearsal import load_rehearsal
 from flower_secure.cli.main import app as cli
 from flower_secure.errors import FileError, RoundError, SettingError
 from flower_secure.privacy.ledger_statement import read_statements
@@ -244,6 +247,31 @@ def test_the_files_hold_users_names_as_text_and_keep_the_pooled_figures_apart(tm
     assert pooled["n"] == patients.age.count()
     assert pooled["terms"] != results["analyses"]["a0"]["terms"]
     assert "hospital-0" not in page + json.dumps(results)
+
+
+@pytest.mark.parametrize("epsilon", ["exact", 5.0])
+def test_the_console_and_results_json_have_every_warning_of_the_report(tmp_path, patients, epsilon):
+    frame, risk = patients.query("age > 17")[:400], RISK | {"covariates": ["age"], "held-out": 0}
+    plan, files = write_study(tmp_path, frame, TABLE, risk, epsilon=epsilon)
+    said, out = run_command(plan, files, tmp_path / "out").output, tmp_path / "out"
+    boxes = re.findall(r'<aside class="warning">(.*?)</aside>', (out / "report.html").read_text())
+    warnings = [html.unescape(line) for line in re.findall("<p>(.*?)</p>", "".join(boxes))]
+    results = json.loads((out / "results.json").read_text())
+    assert len(warnings) >= 3
+    assert all(line in said and line in "\n".join(results["warnings"]) for line in warnings)
+    assert "not validated" in results["analyses"]["a1"]["warnings"][0]
+    assert ("the coordinator is trusted with the rows" in said) == (epsilon == "exact")
+    shared = {path.name for path in out.glob("[!.]*") if not path.name.startswith(("a0.", "a1."))}
+    assert shared == {"report.html", "results.json", "private"}
+
+
+@pytest.mark.parametrize("named", [[], ["rare"]])
+def test_under_noise_a_draft_names_no_rare_level_that_the_plan_does_not(tmp_path, patients, named):
+    frame = patients.assign(arm=["rare"] * 12 + ["unique"] + ["A", "B"] * 1493 + ["A"])
+    risk = RISK | {"outcome": "arm", "positive": ["A", *named], "covariates": ["age"]}
+    plan, files = write_study(tmp_path, frame, {"kind": "describe"}, risk, epsilon=0.5)
+    study, _ = load_rehearsal(plan, files)
+    assert study.schema.column("arm").levels == ("A", "B", *named, "(other)")
 
 
 def test_an_analysis_without_a_result_says_why_and_the_others_finish(tmp_path, patients):
