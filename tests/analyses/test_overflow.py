@@ -12,7 +12,10 @@ from tests.studies import asks_of, load
 
 def opened(study, sites, ask):
     respondents = [study.respondent(site) for site in sites]
-    (total,) = Federation("secret-share").add_up(respondents, study, Execution(number=1), [ask])
+    federation, first = Federation("secret-share"), asks_of(study, sites[:3])[0]
+    # A site answers a later step only after the first.
+    for each in [first] * (ask.step > 0) + [ask]:
+        (total,) = federation.add_up(respondents, study, Execution(number=1), [each])
     return total.values
 
 
@@ -25,7 +28,8 @@ def test_a_centre_that_only_large_sites_overflow_does_not_open_the_small_ones_su
     study, sites = load(tmp_path, cohort(), describe, site_column="site")
     ask = last_ask(study, sites, "moments")
     assert np.isfinite(opened(study, sites, ask)).all()
-    ask.parameters[-1] = (2.0**62 / 4) ** 0.5
+    unit = study.analyses["a0"].queries[-1].read(ask)["unit"]
+    ask.parameters[-1] = unit * (2.0**62 / 4) ** 0.5
     assert np.isnan(opened(study, sites, ask)).all()
 
 
