@@ -21,7 +21,8 @@ class Covariates:
     Attributes
     ----------
     design
-        The terms, without an intercept. A level that `include` rules out has none.
+        The terms, without an intercept. A level that `include` rules out has none. An exact fit
+        takes numbers that are not standardised, so that the schema changes no digit of it.
     references
         Each category's reference level, by column name. By default it is the first.
     levels
@@ -33,6 +34,7 @@ class Covariates:
         columns: Sequence[Column],
         reference: Mapping[str, str],
         include: Mapping[str, Sequence[str]],
+        is_standardised: bool = True,
     ) -> None:
         self.columns = list(dict.fromkeys(columns))
         chosen = {name_key(name): level for name, level in reference.items()}
@@ -44,7 +46,7 @@ class Covariates:
         terms: list[Term] = []
         for column in self.columns:
             if column.type == "number":
-                terms.append(Number(column))
+                terms.append(Number(column, is_standardised))
                 continue
             if len(codes := included_codes(column, include)) < 2:
                 allowed = "a column with two values or more in the study"

@@ -11,11 +11,6 @@ from scipy.special import ndtr, ndtri, stdtr, stdtrit
 from flower_secure.models.design import INTERCEPT
 from flower_secure.report.findings import Forest, Listing
 
-WEIGHED_DOWN = (
-    "Under differential privacy, patients with unusual covariates count for less. So if a number "
-    "is skewed and its effect is not a straight line, its figure can differ from an exact fit's "
-    "by more than its interval."
-)
 SWAMPED = (
     "the noise swamps the information. Use fewer covariates or analyses, or a larger ε. A rare or "
     "empty level, collinear covariates or separation can also be the cause."
@@ -101,12 +96,6 @@ def forecast_terms(
         )
     if lost := dict.fromkeys(repr(term["term"]) for term in tried if not term["se"]):
         lines.append(f"the noise may leave no estimate for {', '.join(lost)}")
-    if shifted := [repr(name) for name, term in pooled.items() if _is_shifted(term, tried)]:
-        lines.append(
-            f"warning: {subject} for {', '.join(shifted)} will differ from the pooled rows' by "
-            "more than the noise explains, since unusual patients count for less. If a column is "
-            "skewed, group it or take its logarithm"
-        )
     if clear := {name for name, term in pooled.items() if term["p"] < 0.05}:
         kept = [bool(t["se"]) and t["p"] < 0.05 for t in tried if t["term"] in clear]
         lines.append(
@@ -116,16 +105,6 @@ def forecast_terms(
         if np.mean(kept) <= 0.2:
             lines.append(f"warning: {subject} will be little or no better than chance")
     return lines
-
-
-def _is_shifted(pooled: Mapping[str, Any], tried: Sequence[Mapping[str, Any]]) -> bool:
-    """Tell whether the trials' mean is outside the pooled interval, beyond its own noise."""
-    own = [(t["estimate"], t["se"]) for t in tried if t["term"] == pooled["term"] and t["se"]]
-    if not own:
-        return False
-    estimates, errors = np.array(own).T
-    noise = math.sqrt(max(0, np.mean(errors**2) - pooled["se"] ** 2) / len(own))
-    return bool(abs(estimates.mean() - pooled["estimate"]) > 2 * (pooled["se"] + noise))
 
 
 def _show(value: float, is_ratio: bool) -> str:

@@ -4,27 +4,40 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
+from flower_secure.analyses.estimates import SWAMPED, Estimate
 from flower_secure.analyses.query import Parameter, Query
-from flower_secure.models.design import Floats, Sample
+from flower_secure.models.design import INTERCEPT, Contrasts, Design, Floats, Sample
 from flower_secure.models.families import Family
 from flower_secure.models.noised import (
+    BINS,
     INFORMATION,
     LARGEST,
-    SCALE,
+    LENGTHS,
+    LEVERAGES,
+    PRODUCTS,
     SCORE,
+    SHARES,
     NoisedEstimate,
-    NoisedNewton,
+    Parts,
     Point,
+    maximise,
 )
 from flower_secure.sums.bounded.inquiry import Sum
-from flower_secure.sums.bounded.rows import Dense, Outer, Placed, Rows, symmetric_length
+from flower_secure.sums.bounded.rows import Bins, Dense, Outer, Placed, Rows, symmetric_length
 from flower_secure.tables.table import Table
 
 _POINT = [each.name for each in fields(Point)]
+# How far apart a number's usual values lie, in spreads.
+_SPAN = 2.0
+METHOD = (
+    "The errors are robust (sandwich) errors with each patient as a cluster. They include the "
+    "noise, and an allowance for the few patients whose influence was capped."
+)
 
 
 class NoisedFit:
@@ -42,57 +55,87 @@ class NoisedFit:
         check: Callable[..., Any] | None = None,
         first_step: int = 1,
     ) -> None:
-        self._first_step = first_step
-        self._solver, self._sample = NoisedNewton(family, share), sample
+        self._family, self._sample, self._first = family, sample, first_step
+        self._last: WeakKeyDictionary[Table, tuple[bytes, Parts]] = WeakKeyDictionary()
         parameters = {
             **further,
             "coefficients": Parameter(-LARGEST, LARGEST, ("size",)),
             "whitening": Parameter(-LARGEST, LARGEST, ("size", "size")),
             **dict.fromkeys(_POINT[2:], Parameter(1 / LARGEST, LARGEST)),
         }
-        shares = dict(enumerate(self._solver.shares, first_step))
         self.queries = {
             part: Query(
                 part,
-                {step: parts[part] for step, parts in shares.items() if part in parts},
+                {
+                    step: share * parts[part]
+                    for step, parts in enumerate(SHARES, first_step)
+                    if part in parts
+                },
                 partial(self._rows, part),
                 partial(_length, part),
-                partial(self._bound, part),
+                partial(_bound, part),
                 parameters,
                 check=check,
             )
-            for part in self._solver.shares[-1]
+            for part in (SCORE, INFORMATION, LENGTHS, LEVERAGES, PRODUCTS)
         }
 
     def coordinate(
-        self, patients: float, start: Floats, information: float, **further: Any
+        self,
+        design: Design,
+        start: Floats,
+        patients: float,
+        information: float,
+        residual: float,
+        **further: Any,
     ) -> Coordination[NoisedEstimate]:
         """Fit, given rough figures from the first sum."""
 
         def ask(step: int, point: Point) -> Coordination[dict[str, Sum]]:
-            parts, given = self._solver.shares[step], {"size": len(start), **further, **vars(point)}
-            sums = yield [
-                self.queries[part].ask(step + self._first_step, **given) for part in parts
-            ]
+            parts, given = SHARES[step], {"size": len(start), **further, **vars(point)}
+            sums = yield [self.queries[part].ask(step + self._first, **given) for part in parts]
             return dict(zip(parts, sums, strict=True))
 
-        return (yield from self._solver.maximise(ask, patients, start, information))
-
-    def _bound(self, part: str, **given: Any) -> float:
-        return self._solver.bounds(Point(*map(given.pop, _POINT)))[part]
+        return (
+            yield from maximise(ask, self._family, design, start, patients, information, residual)
+        )
 
     def _rows(self, part: str, table: Table, **given: Any) -> Rows:
-        point = Point(*map(given.pop, _POINT))
-        sample = self._sample(table, **given)
-        if part == SCALE:
-            return Placed(Dense(self._solver.scale_parts(sample, point)), sample.rows, len(table))
-        terms, weights, clipped = self._solver.cases(sample, point)
+        # A step's sums are all about one point.
+        key = np.concatenate([np.ravel(each) for each in given.values()]).tobytes()
+        if table not in self._last or self._last[table][0] != key:
+            point = Point(*map(given.pop, _POINT))
+            self._last[table] = key, Parts.of(self._family, self._sample(table, **given), point)
+        parts = self._last[table][1]
         if part == INFORMATION:
-            return Placed(Outer(terms, weights * clipped.information), sample.rows, len(table))
-        scores, rows = sample.add_by_patient(terms * (weights * clipped.residuals)[:, None])
-        parts = Dense(scores) if part == SCORE else Outer(scores, np.ones(len(scores)))
-        return Placed(parts, rows, len(table))
+            return Placed(Outer(parts.terms, parts.information), parts.case_rows, len(table))
+        rows = {
+            SCORE: Dense(parts.scores),
+            LENGTHS: Bins(parts.length_bins[:, None]),
+            LEVERAGES: Bins(parts.leverage_bins[:, None]),
+            PRODUCTS: Outer(parts.scores, np.ones(len(parts.scores))),
+        }
+        return Placed(rows[part], parts.rows, len(table))
 
 
 def _length(part: str, size: int, **_: Any) -> int:
-    return {SCORE: size, SCALE: 2}.get(part, symmetric_length(size))
+    return {SCORE: size, LENGTHS: BINS, LEVERAGES: BINS}.get(part, symmetric_length(size))
+
+
+def _bound(part: str, **given: Any) -> float:
+    return 1.0 if part in (LENGTHS, LEVERAGES) else float(given[part])
+
+
+def offered(
+    estimate: NoisedEstimate, design: Design, family: Family
+) -> tuple[list[Estimate], list[str]]:
+    """Give a design's terms, in their own units, and a warning that names those withheld."""
+    is_level = [isinstance(term, Contrasts) for term in design.sources]
+    spans = np.where(is_level, 1, _SPAN * design.spreads) * family.is_ratio
+    figures = design.names, estimate.coefficients, estimate.errors, estimate.is_lost(spans)
+    estimates = [
+        Estimate.withheld(name) if is_lost else Estimate.wald(name, value, error)
+        for name, value, error, is_lost in zip(*figures, strict=True)
+    ]
+    lost = [repr(each.term) for each in estimates if each.is_withheld and each.term != INTERCEPT]
+    return estimates, [f"There is no estimate for {', '.join(lost)}: {SWAMPED}"] * bool(lost)

@@ -89,8 +89,8 @@ class Intercept(Term):
 class Number(Term):
     """A number as it is, or NaN where it is missing."""
 
-    def __init__(self, column: Column) -> None:
-        centre, spread = number_scale(column)
+    def __init__(self, column: Column, is_standardised: bool = True) -> None:
+        centre, spread = number_scale(column) if is_standardised else (0.0, 1.0)
         self.column, self.names = column, [column.name]
         self.centres, self.spreads = [centre], [spread]
         self.variances = [1 - (column.missing_share or 0)]

@@ -5,40 +5,14 @@ Throughout, y is the outcome, μ its mean and η the linear predictor, with any 
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from flower_secure.models.design import Floats, Marks, Sample
 from flower_secure.models.newton import Derivatives, LeastSquares, MaximumLikelihood, upper
 
-MOST_DEVIATIONS = 3.0
-"""Under DP, a family with a scale clips its residuals at about so many deviations."""
 _FEW_EVENTS_A_TERM, _OVERDISPERSED = 10, 1.5
-
-
-class Clipped(NamedTuple):
-    """Each case's residual and information, bounded for a fit under DP.
-
-    A case's weight follows from `bound` and `most_information`. Neither may depend on its outcome,
-    or the estimates are biased. Privacy does not rest on them: the engine clips every patient.
-
-    Attributes
-    ----------
-    residuals, bound
-        y − μ after clipping, with a mean of 0 if the model is right, and its largest size.
-    information, most_information
-        How fast the residual falls as η rises, and the most that this can be.
-    pearson
-        For a family with a scale, the unclipped residual over its deviation at that scale.
-    """
-
-    residuals: Floats
-    bound: Floats | float
-    information: Floats
-    most_information: Floats | float
-    pearson: Floats | float = 0.0
 
 
 class Family(ABC):
@@ -57,10 +31,6 @@ class Family(ABC):
         Whether exact errors are scaled by Pearson's statistic, and tested by Student's t.
     invalid
         What a value is that `is_valid` refuses, as in "'visits' is negative".
-    least_scale
-        Under DP, the least that the residuals' scale may be, or None if there is none to learn.
-    longest_step
-        Under DP, the most that a step may change η, as a root mean square.
     """
 
     title: str
@@ -68,8 +38,6 @@ class Family(ABC):
     is_ratio, is_binary, is_count, has_dispersion = True, False, False, False
     invalid = ""
     solver: type[MaximumLikelihood] = MaximumLikelihood
-    least_scale: float | None = 1e-6
-    longest_step = 1.0
 
     @abstractmethod
     def link(self, mean: float) -> float:
@@ -109,18 +77,6 @@ class Family(ABC):
             intercept = target if low < target < high else (low + high) / 2
         return float(intercept)
 
-    def residual_bound(self, information: Floats, scale: float) -> Floats:
-        """Under DP, give the largest residual of cases with this information."""
-        return MOST_DEVIATIONS * scale * np.sqrt(information)
-
-    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
-        """Under DP, give each case's residual within its bound."""
-        _, residuals, most = self.derivatives(sample.outcome, predicted)
-        bound, pearson = self.residual_bound(most, scale), residuals / (scale * np.sqrt(most))
-        # A clipped case keeps some information, or a poor start would leave none to move by.
-        information = most * bound / np.maximum(np.abs(residuals), bound)
-        return Clipped(residuals.clip(-bound, bound), bound, information, most, pearson)
-
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
         """Under DP, bring y to about ±1 for a first mean. Logarithms suit a wide range."""
         return np.log1p(outcome) / math.log1p(max(highest, 1))
@@ -133,7 +89,7 @@ class Family(ABC):
 class Logistic(Family):
     """η = log(μ / (1 − μ)) and ℓ = yη − log(1 + exp η), where y is 0 or 1."""
 
-    title, measure, is_binary, least_scale = "logistic", "Odds ratio", True, None
+    title, measure, is_binary = "logistic", "Odds ratio", True
 
     def link(self, mean: float) -> float:
         return float(logit(mean))
@@ -156,22 +112,12 @@ class Logistic(Family):
             "the odds ratios may be too far from 1."
         ] * (rarer < _FEW_EVENTS_A_TERM * terms)
 
-    def residual_bound(self, information: Floats, scale: float) -> Floats:
-        """It is the greater of μ and 1 − μ."""
-        return 0.5 + np.sqrt(np.maximum(0.25 - information, 0))
-
-    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
-        risks = expit(predicted)
-        information = risks * (1 - risks)
-        bound = np.maximum(risks, 1 - risks)
-        return Clipped(sample.outcome - risks, bound, information, information)
-
 
 class Linear(Family):
     """η = μ and ℓ = −(y − η)² / 2."""
 
     title, measure, is_ratio, has_dispersion = "linear", "Difference", False, True
-    solver, longest_step = LeastSquares, math.inf
+    solver = LeastSquares
     # How far the first mean under DP follows y.
     _SPREADS = 4.0
 
@@ -188,9 +134,6 @@ class Linear(Family):
     def own_intercept(self, sample: Sample, predicted: Floats) -> float:
         return float(np.average(sample.outcome - predicted, weights=sample.weights))
 
-    def residual_bound(self, information: Floats, scale: float) -> Floats:
-        return super().residual_bound(np.ones_like(information), scale)
-
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
         return outcome / self._SPREADS
 
@@ -199,10 +142,9 @@ class Linear(Family):
 
 
 class Poisson(Family):
-    """η = log μ and ℓ = yη − exp η. Its scale is the root of the variance over the mean."""
+    """η = log μ and ℓ = yη − exp η."""
 
     title, measure, is_count, invalid = "Poisson", "Rate ratio", True, "negative"
-    least_scale: float | None = 1.0
 
     def link(self, mean: float) -> float:
         return math.log(mean) if mean else -math.inf
@@ -220,7 +162,7 @@ class Poisson(Family):
     def warnings(self, rarer: int, terms: int, dispersion: float) -> list[str]:
         return [
             f"The counts vary {dispersion:.1f} times as much as Poisson counts do, so the "
-            "intervals are too narrow: set robust = true."
+            "intervals are too narrow: leave out robust = false."
         ] * (dispersion > _OVERDISPERSED)
 
     def own_intercept(self, sample: Sample, predicted: Floats) -> float:
@@ -228,17 +170,6 @@ class Poisson(Family):
         return (
             self.link(float(weights @ sample.outcome / (weights @ np.exp(predicted - top)))) - top
         )
-
-    def residual_bound(self, information: Floats, scale: float) -> Floats:
-        """Small counts are skewed, and need a whole event more."""
-        return super().residual_bound(information, scale) + scale
-
-    def clipped(self, sample: Sample, predicted: Floats, scale: float) -> Clipped:
-        means = np.exp(predicted.clip(-50, 50))
-        residuals, bound = sample.outcome - means, self.residual_bound(means, scale)
-        information = means * bound / np.maximum(-residuals, bound)
-        pearson = residuals / (scale * np.sqrt(means))
-        return Clipped(residuals.clip(-bound, bound), bound, information, means, pearson)
 
 
 FAMILIES: dict[str, Family] = {"logistic": Logistic(), "linear": Linear(), "poisson": Poisson()}

@@ -1,9 +1,11 @@
-"""The solver under DP: Newton's method on noised sums, with errors that include the noise.
+"""The solver under DP: Newton's method on noised sums, towards the fit of the pooled rows.
 
-Each step sums the score and the information, in coordinates that the steps before it whitened. A
-case that would exceed a sum's bound is weighed down whatever its outcome, which costs precision
-and, if the model is right, adds no bias. The first steps find the neighbourhood, and the last ones
-are averaged.
+Each step sums the patients' scores and information, in coordinates that the first steps whiten,
+and histograms of their sizes. Those set the next bounds so wide that hardly anyone is
+clipped. The first steps find the neighbourhood, and the last ones are averaged. An interval
+allows for sampling, for the noise, and for what clipping may still have taken.
+
+The constants were chosen on the first half of the tables in benchmarks/real_studies.py.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -11,26 +13,51 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
+from scipy.special import lambertw, softmax
 
-from flower_secure.models.design import Floats, Marks, Sample
-from flower_secure.models.families import MOST_DEVIATIONS, Clipped, Family
-
-SCORE, INFORMATION, PRODUCTS, SCALE = "score", "information", "products", "scale"
-_SHARES = (
-    {SCORE: 0.02, INFORMATION: 0.04, SCALE: 0.01},
-    {SCORE: 0.03, INFORMATION: 0.03, SCALE: 0.01},
-    {SCORE: 0.06, INFORMATION: 0.04, SCALE: 0.01},
-    {SCORE: 0.14, INFORMATION: 0.05},
-    {SCORE: 0.18, INFORMATION: 0.05},
-    {SCORE: 0.20, INFORMATION: 0.05, PRODUCTS: 0.07, SCALE: 0.01},
+from flower_secure.models.design import (
+    Contrasts,
+    Design,
+    Floats,
+    Indices,
+    Marks,
+    Number,
+    Sample,
+    Term,
 )
-_AVERAGED_FROM = 3
+from flower_secure.models.families import Family
+from flower_secure.models.survival import from_the_end
+
+SCORE, INFORMATION, PRODUCTS = "score", "information", "products"
+LENGTHS, LEVERAGES = "lengths", "leverages"
+SHARES = (
+    {SCORE: 0.01, INFORMATION: 0.025, LENGTHS: 0.005, LEVERAGES: 0.01},
+    {SCORE: 0.015, INFORMATION: 0.025, LENGTHS: 0.005, LEVERAGES: 0.01},
+    {SCORE: 0.02, INFORMATION: 0.025, LENGTHS: 0.005, LEVERAGES: 0.01},
+    {SCORE: 0.03, INFORMATION: 0.025, LENGTHS: 0.03},
+    {SCORE: 0.05, INFORMATION: 0.025, LENGTHS: 0.04, LEVERAGES: 0.015},
+    {SCORE: 0.08, INFORMATION: 0.025, LENGTHS: 0.04},
+    {SCORE: 0.10, INFORMATION: 0.025, LENGTHS: 0.03},
+    {SCORE: 0.11, INFORMATION: 0.025, LENGTHS: 0.02},
+    {SCORE: 0.11, INFORMATION: 0.025, PRODUCTS: 0.03},
+)
+"""For each step, each of its sums' share of the fit's budget."""
+_AVERAGED_FROM = 4
+_AVERAGED_SHARE = sum(parts[SCORE] for parts in SHARES[_AVERAGED_FROM:])
 LARGEST = 1e9
-"""No figure of a `Point` is larger, and none of its three sizes is under the inverse."""
-# Information that falls so many times over the last steps is vanishing, as under separation.
-_VANISHING = 2.5
-# A step this short, in the linear predictor, leaves an error of about its square.
-_SHORT_STEP = 0.05
+"""No figure of a `Point` is larger, and none of its sizes is under the inverse."""
+BINS, _BINS_BELOW = 28, 10
+"""The histogram's half octaves, and how many of them lie under a point's `scale`."""
+# A bound is at least so wide that its noise is this share of the sampling error, or of the
+# information. A wider one costs that little, and reaches patients too few to show in a histogram.
+_CHEAP_NOISE, _CHEAP_INFORMATION_NOISE = 0.8, 0.05
+# A term is withheld if the noise in its information passes this share of it, or if its error in
+# the linear predictor passes the second figure.
+_SWAMPED, _LONGEST_ERROR = 0.3, 0.8
+# How many patients a long tail is taken to end in, and at most how many spreads out.
+_FAR_PATIENTS, _FARTHEST = 3, 10
+# So many patients, times a sum's noise, show in a histogram.
+_VISIBLE = 20
 
 
 class Total(Protocol):
@@ -51,173 +78,213 @@ class Point:
     ----------
     whitening
         The matrix that each case's terms are multiplied by, so that their information is even.
-    information, scale
-        A usual patient's information, and the residuals' scale.
-    widening
-        A factor on the bound of a patient's score.
+    scale
+        The length of a usual patient's score, by which the histogram's bins go.
+    score, information, products
+        The bounds of those sums.
     """
 
     coefficients: Floats
     whitening: Floats
-    information: float
     scale: float
-    widening: float = 1.0
+    score: float
+    information: float
+    products: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parts:
+    """A site's parts at one point.
+
+    The first three have an entry for each case, and the others for each patient. A patient's
+    leverage is the size of their part in the information.
+    """
+
+    terms: Floats
+    information: Floats
+    case_rows: Indices
+    scores: Floats
+    length_bins: Indices
+    leverage_bins: Indices
+    rows: Indices
+
+    @classmethod
+    def of(cls, family: Family, sample: Sample, point: Point) -> Self:
+        """Weigh a patient down only where their score passes the bound, or one event would.
+
+        Going by what an event would do treats those with and without one alike, so that a rare
+        level's few events are not clipped while all its other patients pull the other way.
+        """
+        factors = np.column_stack([point.coefficients, point.whitening.T])
+        products = row_products(sample.matrix, factors)
+        predicted, terms = products[:, 0] + sample.offsets, products[:, 1:]
+        predicted = predicted.clip(-50, 50) if family.is_ratio else predicted
+        _, residuals, information = family.derivatives(sample.outcome, predicted)
+        scores, rows = sample.add_by_patient(terms * (sample.weights * residuals)[:, None])
+        lengths = _lengths(scores)
+        longest = lengths.copy()
+        if family.is_ratio:
+            np.maximum.at(longest, sample.owners, sample.weights * _lengths(terms))
+        weights = point.score / np.maximum(longest, point.score)
+        information = sample.weights * information * weights[sample.owners]
+        leverages, _ = sample.add_by_patient((information * _lengths(terms) ** 2)[:, None])
+        bins = _bins(lengths / point.scale), _bins(leverages[:, 0] / point.information)
+        return cls(terms, information, sample.rows, scores * weights[:, None], *bins, rows)
 
 
 @dataclass(frozen=True, eq=False)
 class NoisedEstimate:
-    """Coefficients of the standardised terms.
+    """Coefficients, and what tells which of them can be trusted.
 
     Attributes
     ----------
     covariance
-        From sampling, with each patient as one cluster, and from the noise.
+        From sampling, with each patient as one cluster, from the noise, and from clipping.
     weak_covariance
         The part of it from directions whose information the noise swamps.
-    has_settled
-        Whether the last step was short, or no longer than chance explains, and the information
-        was not vanishing.
-    clipped
-        The least share of patients whose residual was clipped, in a family with a scale.
+    drift, drift_covariance
+        How far the last two steps lie from the average of all, and what the noise explains of that.
     """
 
     coefficients: Floats
     covariance: Floats
     weak_covariance: Floats
-    has_settled: bool
-    clipped: float
+    drift: Floats
+    drift_covariance: Floats
 
     def in_units(self, change: Floats) -> Self:
         """Give the estimate of `change @ coefficients`."""
-        return replace(
-            self,
-            coefficients=change @ self.coefficients,
-            covariance=change @ self.covariance @ change.T,
-            weak_covariance=change @ self.weak_covariance @ change.T,
-        )
+        fields = vars(self).values()
+        return type(self)(*(change @ f if f.ndim == 1 else change @ f @ change.T for f in fields))
 
     @property
-    def is_swamped(self) -> Marks:
-        """Mark the terms whose variance cannot be told, and which may have no interval."""
-        return np.asarray(np.diag(self.weak_covariance) > 0.5 * np.diag(self.covariance))
+    def errors(self) -> Floats:
+        """The standard errors."""
+        return np.sqrt(np.diag(self.covariance))
+
+    def is_lost(self, spans: Floats) -> Marks:
+        """Mark the terms that may have no interval.
+
+        `spans` is how far apart a term's values lie, or 0 where the model is linear. Newton's
+        method says nothing of an effect across that span whose error is near 1.
+        """
+        # Noise alone tilts a weak direction towards the other terms, but not this far.
+        is_swamped = np.diag(self.weak_covariance) > 0.85 * self.errors**2
+        is_drifting = self.drift**2 > 16 * np.diag(self.drift_covariance) + 4 * self.errors**2
+        return np.asarray(is_swamped | is_drifting | (self.errors * spans > _LONGEST_ERROR))
 
 
-class NoisedNewton:
-    """A fit for this `share` of a budget. The first term is an intercept.
+Ask = Callable[[int, Point], Generator[Any, Any, Mapping[str, Total]]]
+"""Takes a step's sums."""
 
-    `shares` has, for each step, the share of each of its sums.
+
+def maximise(
+    ask: Ask,
+    family: Family,
+    design: Design,
+    start: Floats,
+    patients: float,
+    information: float,
+    residual: float,
+) -> Generator[Any, Any, NoisedEstimate]:
+    """Fit a model whose first term is an intercept.
+
+    `start` has that alone, and `information` and `residual` are a usual patient's there, roughly.
+    `design` has the last of the terms.
+    """
+    size = len(start)
+    before = size - len(design), 0
+    spans = np.pad([isinstance(t, Contrasts) for t in design.sources] / design.spreads, before)
+    reaches = np.pad(list(map(_reach, design.sources)), before)
+    scale = residual * size**0.5
+    point = _bounded(Point(start, np.eye(size), scale, 3 * scale, 2 * size * information, 1))
+    steps: list[tuple[Point, Mapping[str, Total]]] = []
+    for step in range(len(SHARES)):
+        sums = yield from ask(step, point)
+        steps = [*steps * (step > _AVERAGED_FROM), (point, sums)]
+        noise = sums[SCORE].deviation / point.score * SHARES[step][SCORE] ** 0.5
+        average = _Average(steps, is_rough=step < _AVERAGED_FROM)
+        point = average.next_point(family, spans, patients, noise, step + 1 < _AVERAGED_FROM)
+        if average.is_rough:
+            # The clipped information of a few far patients stays small however far their axis is
+            # stretched. So no level or tail is stretched further than a visible one would be.
+            floors = np.maximum(spans, reaches / 2) ** 2 * _VISIBLE * noise / patients
+            point = _bounded(replace(point, whitening=average.whitening(floors)))
+    estimate = average.estimate()
+    if not family.is_count:
+        return estimate
+    pulls = _far_pulls(estimate.coefficients, reaches, average, patients)
+    return replace(estimate, covariance=estimate.covariance + np.diag(pulls**2))
+
+
+def _reach(term: Term) -> float:
+    """Give how many spreads a skewed number's long tail reaches, by its schema, or else 0."""
+    if not isinstance(term, Number):
+        return 0.0
+    low, high = (np.array(term.column.bounds) - term.centres[0]) / term.spreads[0]
+    return float(min(high, _FARTHEST) if low > -1.5 and high > 4 else 0)
+
+
+def _far_pulls(slopes: Floats, reaches: Floats, average: "_Average", patients: float) -> Floats:
+    """Give how far a few clipped patients at the end of a long tail could move each slope.
+
+    With a logarithmic link their predicted counts μ can be huge, and no histogram shows so few. If
+    their real counts are usual, m of them at z move the slope by the δ at which m μ z exp(−δ z)
+    equals δ times the information.
+    """
+    counts = average.total / patients * np.expm1((slopes * reaches).clip(0, 50))
+    moved = lambertw(_FAR_PATIENTS * counts * reaches**2 / average.total).real / reaches.clip(1)
+    return np.asarray((moved - _FAR_PATIENTS * average.point.score / average.total).clip(0))
+
+
+class _Tail:
+    """How large the patients' parts in a sum are, from a noised histogram.
+
+    Beyond the last bin that stands clear of the noise, counts are taken to fall by nearly one ratio
+    from bin to bin, until less than one patient is left. Each ratio is weighed by how well it fits,
+    with a lean towards heavy tails.
     """
 
-    def __init__(self, family: Family, share: float) -> None:
-        self.family = family
-        shares = [
-            {p: s for p, s in parts.items() if p != SCALE or family.least_scale is not None}
-            for parts in _SHARES
-        ]
-        whole = sum(sum(parts.values()) for parts in shares)
-        self.shares = [{p: share * s / whole for p, s in parts.items()} for parts in shares]
+    _RATIOS, _STEEPENING, _LEAN = np.linspace(0.05, 0.75, 16), 0.98, 5
 
-    def maximise(
-        self,
-        ask: Callable[[int, Point], Generator[Any, Any, Mapping[str, Total]]],
-        patients: float,
-        start: Floats,
-        information: float,
-    ) -> Generator[Any, Any, NoisedEstimate]:
-        """Fit, given rough figures from an earlier sum. `ask` takes a step's sums.
+    def __init__(self, counts: Floats, noise: float, scale: float) -> None:
+        self.lengths = scale * 2 ** ((np.arange(BINS + 8) + 0.5 - _BINS_BELOW) / 2)
+        clear = np.flatnonzero(counts > 4 * noise + 10)
+        first = last = int(clear[-1]) if len(clear) else int(np.argmax(counts))
+        # A small last bin is too rough to go by alone.
+        if last and counts[last] < min(counts[last - 1], 100 + 10 * noise):
+            first -= 1
+        ratios = self._RATIOS[:, None] * self._STEEPENING ** np.arange(BINS + 7 - first)
+        model = np.pad(ratios, ((0, 0), (1, 0)), constant_values=1).cumprod(axis=1)
+        known = last + 1 - first
+        model *= max(counts[first : last + 1].sum(), noise) / model[:, :known].sum(axis=1)[:, None]
+        expected = model[:, : BINS - first]
+        variances = noise**2 + 0.25 + expected + (expected / 4) ** 2
+        misfit = ((counts[first:] - expected) ** 2 / variances + np.log(variances)).sum(axis=1)
+        self._chances = softmax(self._LEAN * self._RATIOS - misfit / 2)
+        within = np.tile(counts[: last + 1].clip(0), (len(self._RATIOS), 1))
+        self._counts = np.hstack([within, (model * (from_the_end(model) > 1))[:, known:]])
 
-        `start` usually has an intercept alone, and `information` is a usual patient's there.
-        """
-        point = Point(start, np.eye(len(start)), _within(information), 1.0)
-        for step in range(_AVERAGED_FROM):
-            sums = yield from ask(step, point)
-            multiplier = sums[SCORE].deviation / self.bounds(point)[SCORE]
-            multiplier *= self.shares[step][SCORE] ** 0.5
-            point = self._approach(point, sums, patients)
-        point, steps = self._widened(point, multiplier, patients), []
-        for step in range(_AVERAGED_FROM, len(self.shares)):
-            steps.append((point.coefficients, (yield from ask(step, point))))
-            average = _Average.of_agreeing(steps, point.whitening)
-            point = self._moved(point, average)
-        return average.estimate(patients, steps[0][1][INFORMATION])
+    def excess(self, bounds: Floats) -> Floats:
+        """Give the total that each bound takes away, as a root mean square."""
+        excess = self._counts @ (self.lengths[:, None] - bounds).clip(0)
+        return np.asarray(np.sqrt(self._chances @ excess**2))
 
-    def bounds(self, point: Point) -> dict[str, float]:
-        """Give the most that a patient adds to each sum. Whitened terms' squares average 1."""
-        size = len(point.coefficients)
-        residual = float(self.family.residual_bound(np.array(point.information), point.scale))
-        score = point.widening * residual * size**0.5
-        information = point.widening**2 * ((1.5 * size + 2) * point.information)
-        return {SCORE: score, INFORMATION: information, PRODUCTS: score**2, SCALE: 2**0.5}
+    def squares(self, bound: float) -> float:
+        """Sum the squared lengths, each within a bound."""
+        return float(self._chances @ self._counts @ np.minimum(self.lengths, bound) ** 2)
 
-    def cases(self, sample: Sample, point: Point) -> tuple[Floats, Floats, Clipped]:
-        """At a site: give each case's whitened terms, its weight in the sums, and its residual."""
-        factors = np.column_stack([point.coefficients, point.whitening.T])
-        products, bounds = row_products(sample.matrix, factors), self.bounds(point)
-        clipped = self.family.clipped(sample, products[:, 0] + sample.offsets, point.scale)
-        terms = products[:, 1:]
-        squares = np.einsum("ij,ij->i", terms, terms)
-        excess = np.maximum(
-            np.sqrt(squares) * clipped.bound / bounds[SCORE],
-            squares * clipped.most_information / bounds[INFORMATION],
-        )
-        return terms, sample.weights / np.maximum(excess, 1), clipped
-
-    def scale_parts(self, sample: Sample, point: Point) -> Floats:
-        """At a site: give each case's squared Pearson residual, as a share of the most that counts.
-
-        Beside it is whether the residual was clipped.
-        """
-        *_, clipped = self.cases(sample, point)
-        squares = np.minimum((clipped.pearson / MOST_DEVIATIONS) ** 2, 1)
-        is_clipped = np.abs(clipped.residuals) >= clipped.bound
-        return np.column_stack([squares, is_clipped]) * sample.weights[:, None]
-
-    def _approach(self, point: Point, sums: Mapping[str, Total], patients: float) -> Point:
-        """Take a Newton step, and whiten by the information that it found."""
-        found = _Average([(point.coefficients, sums)], point.whitening, is_rough=True)
-        scale = point.scale
-        if self.family.least_scale is not None:
-            squares = max(sums[SCALE].values[0], 0) + sums[SCALE].deviation / 2
-            scale *= MOST_DEVIATIONS * min(squares / patients, 1) ** 0.5
-            scale = max(scale, self.family.least_scale)
-        whitening = (found.axes * np.sqrt(found.total / found.values)).T
-        return replace(
-            self._moved(point, found),
-            whitening=whitening / max(1, np.abs(whitening).max() / LARGEST * 2),
-            information=_within(found.total / patients),
-            scale=_within(scale),
-        )
-
-    def _widened(self, point: Point, multiplier: float, patients: float) -> Point:
-        """Where the noise is small beside sampling error, clip less, and so near the plain fit.
-
-        `multiplier` is the noise, in bounds, of a sum with the whole budget.
-        """
-        sampling = point.scale * (patients * point.information) ** 0.5
-        averaged = sum(parts[SCORE] for parts in self.shares[_AVERAGED_FROM:])
-        # The products' noise grows with the square of the bound, and must stay small too.
-        noise = max(multiplier**2 / averaged, 5 * multiplier / self.shares[-1][PRODUCTS] ** 0.5)
-        spare = sampling / (noise**0.5 * self.bounds(point)[SCORE])
-        if self.family.least_scale is None:
-            return replace(point, widening=_within(max(1, spare / 2) ** 0.6))
-        scale, widening = point.scale * max(1, 1.5 * spare) ** 0.5, max(1, spare / 2) ** 0.25
-        return replace(point, scale=_within(scale), widening=_within(widening))
-
-    def _moved(self, point: Point, found: "_Average") -> Point:
-        move = found.target - point.coefficients
-        move /= max(1, found.length(move) / self.family.longest_step)
-        return replace(point, coefficients=(point.coefficients + move).clip(-LARGEST, LARGEST))
-
-
-Step = tuple[Floats, Mapping[str, Total]]
-"""The coefficients that a step asked about, and its sums by part."""
+    def best_bound(self, noise: float) -> float:
+        """Weigh noise, which is so many bounds, against the excess."""
+        bounds = np.geomspace(self.lengths[0], self.lengths[-1], 4 * BINS)
+        return float(bounds[np.argmin(np.hypot(noise * bounds, self.excess(bounds)))])
 
 
 class _Average:
     """Newton's target from steps with one whitening, each weighed by its precision.
 
     With `is_rough`, the information's sizes are drawn together by the part of their spread that
-    noise explains, so that a whitening made from them does not follow the noise.
+    noise explains, so that neither a step nor a whitening follows the noise.
 
     Attributes
     ----------
@@ -228,75 +295,134 @@ class _Average:
         The information of the intercept.
     """
 
-    def __init__(self, steps: Sequence[Step], whitening: Floats, is_rough: bool = False) -> None:
-        self.steps = steps
-        weights, noise = _precisions([sums[INFORMATION] for _, sums in steps])
+    def __init__(self, steps: Sequence[tuple[Point, Mapping[str, Total]]], is_rough: bool) -> None:
+        (self.point, self.sums), self.is_rough = steps[-1], is_rough
+        histograms = [sums[LENGTHS] for _, sums in steps if LENGTHS in sums]
+        weights, noise = _precisions([each.deviation**2 for each in histograms])
+        self.tail = _Tail(weights @ [each.values for each in histograms], noise, self.point.scale)
+        weights, self.noise = _precisions([sums[INFORMATION].deviation ** 2 for _, sums in steps])
         matrix = np.tensordot(weights, [sums[INFORMATION].matrix() for _, sums in steps], 1)
-        values, self._vectors = np.linalg.eigh(matrix)
-        self.floor = noise * max(2 * len(values), 9) ** 0.5
-        self._is_weak = values < max(2.5 * noise, self.floor / 2)
+        values, self.vectors = np.linalg.eigh(matrix)
+        self.floor = self.noise * max(2 * len(values), 9) ** 0.5
+        self.is_weak = values < max(self.noise / _SWAMPED, self.floor / 2)
         if is_rough:
-            chance = noise**2 * (len(values) + 1) / 2
+            chance = self.noise**2 * (len(values) + 1) / 2
             values = values - (values - values.mean()) * chance / max(values.var(), chance)
-            self.floor /= 2
-        self.values, self.axes = np.maximum(values, self.floor), whitening.T @ self._vectors
-        self._along = np.linalg.inv(self.axes)
-        self.total = float(self._along[:, 0] ** 2 @ self.values)
-        self._scores = [sums[SCORE] for _, sums in steps]
-        weights, self._noise = _precisions(self._scores)
-        moves = np.array([score.values for score in self._scores]) @ self._vectors / self.values
-        self._targets = np.array([point for point, _ in steps]) + moves @ self.axes.T
-        self.target: Floats = weights @ self._targets
+        self.values = np.maximum(values, self.floor / (1 + is_rough))
+        self.axes = self.point.whitening.T @ self.vectors
+        self.along = np.linalg.inv(self.axes)
+        self.total = float(self.along[:, 0] ** 2 @ self.values)
+        scores = np.array([sums[SCORE].values for _, sums in steps]) @ self.vectors
+        self.targets = np.array([p.coefficients for p, _ in steps]) @ self.along.T
+        self.targets += scores / self.values
+        self.noises = np.array([sums[SCORE].deviation ** 2 for _, sums in steps])
+        # How much of what is clipped may pull one term. With few terms it has nowhere else to go.
+        self.aligned = 0.22 + 10 / len(values) ** 3
+        self.biases = self.aligned * self.tail.excess(np.array([p.score for p, _ in steps]))
+        self.weights, _ = _precisions(self.noises + len(steps) * self.biases**2)
 
-    @classmethod
-    def of_agreeing(cls, steps: Sequence[Step], whitening: Floats) -> Self:
-        """Leave out the first steps if their targets differ by more than noise."""
-        average = cls(steps, whitening)
-        gaps = (average._targets - average.target) @ average._along.T * average.values
-        surprise = np.sum(gaps.T**2 / [score.deviation**2 for score in average._scores])
-        freedom = gaps.size - len(average.target)
-        if freedom and surprise > freedom + 4 * (2 * freedom) ** 0.5:
-            return cls.of_agreeing(steps[1:], whitening)
-        return average
+    def next_point(
+        self, family: Family, spans: Floats, patients: float, noise: float, is_narrow: bool
+    ) -> Point:
+        """Take Newton's step and choose the bounds.
 
-    def length(self, move: Floats) -> float:
-        """Measure a move by the root mean square change in the linear predictor."""
-        return float(np.sqrt((self._along @ move) ** 2 @ self.values / self.total))
-
-    def estimate(self, patients: float, first: Total) -> NoisedEstimate:
-        """Give the sandwich, with the noise of the averaged score in its middle.
-
-        `first` is the earliest information that was summed with this whitening.
+        `noise` is that of a sum with the fit's whole budget, in bounds. While the fit is far off,
+        a narrow bound's bias matters less than a wide one's noise.
         """
-        point, sums = self.steps[-1]
-        products = self._vectors.T @ sums[PRODUCTS].matrix() @ self._vectors
-        sizes, directions = np.linalg.eigh(products)
-        middle = (directions * (sizes.clip(0) + self._noise**2)) @ directions.T
+        point, size = self.point, len(self.values)
+        move = self.weights @ self.targets - self.along @ point.coefficients
+        if family.is_ratio:
+            # Along no axis may the linear predictor change by over 1, as a root mean square.
+            longest = np.sqrt(self.total / self.values)
+            # Nor does the step follow noise, least of all in a rare level, where it would run away.
+            prior = 9 * np.eye(size) + 2 * (self.axes.T * spans**2) @ self.axes
+            variances = self.weights**2 @ self.noises / self.values**2
+            move = np.linalg.solve(np.eye(size) + variances[:, None] * prior, move)
+            move = move / max(1, float(np.linalg.norm(move / longest)))
+        if is_narrow:
+            score = 2.5 * (self.tail.squares(point.score * 2) / patients) ** 0.5
+        else:
+            score = self.tail.best_bound(noise / _AVERAGED_SHARE**0.5 / self.aligned)
+            sampling = (self.tail.squares(score) / size) ** 0.5
+            cheap = _CHEAP_NOISE * sampling * _AVERAGED_SHARE**0.5 / noise
+            score = min(max(score, cheap), 8 * score)
+        # The bound holds a usual event's score, even where events are too few to show.
+        score = max(score, 1.3 * size**0.5 * family.is_ratio)
+        squares = self.tail.squares(score)
+        scale, usual = point.scale, self.values.sum()
+        if self.is_rough:
+            scale, usual = (squares / patients) ** 0.5, size * self.total
+        blur = noise / (SHARES[0][INFORMATION] * (1 if is_narrow else 5)) ** 0.5
+        information = usual * max(2 / patients, _CHEAP_INFORMATION_NOISE / blur / size)
+        if leverages := self.sums.get(LEVERAGES):
+            # Were a level's information clipped by half, Newton's steps in it would diverge.
+            tail = _Tail(leverages.values, leverages.deviation, point.information)
+            information = max(information, tail.best_bound(blur * (2 * size) ** 0.5 / 0.3))
+        elif not is_narrow:
+            information = max(information, point.information)
+        products = squares * max(3 / patients, 0.02 / noise / size)
+        moved = point.coefficients + self.axes @ move
+        return _bounded(
+            Point(moved, point.whitening, scale, score, information, min(products, score**2))
+        )
+
+    def whitening(self, floors: Floats) -> Floats:
+        """Give what makes the information even, once each term has this share of `total` more."""
+        information = np.diag(self.values / self.total) + (self.axes.T * floors) @ self.axes
+        return np.asarray(np.linalg.solve(np.linalg.cholesky(information), self.axes.T))
+
+    def estimate(self) -> NoisedEstimate:
+        """Give the sandwich, with the averaged score's noise and clipping in its middle."""
+        size, products = len(self.values), self.sums[PRODUCTS]
+        noise = self.weights**2 @ self.noises
+        noise += (self.weights @ self.biases) ** 2
+        # The products differ from a multiple of the information only as far as they surely do.
+        found = self.vectors.T @ products.matrix() @ self.vectors
+        within = self.tail.squares(self.point.products**0.5)
+        shape = np.diag(self.values / self.values.sum())
+        gap = found - np.trace(found) * shape
+        chance = products.deviation**2 * (size * (size + 1) / 2 - 1)
+        gap *= 1 - chance / max(np.sum(gap**2), chance, 1e-300)
+        whole = self.tail.squares(self.point.score)
+        sizes, directions = np.linalg.eigh(whole * (shape + gap / within))
+        middle = (directions * (sizes.clip(0) + noise)) @ directions.T
         # Near the floor, noise may have made up much of the information, so less is trusted.
         inverse = self.axes / (self.values - self.floor**2 / (2 * self.values))
-        last = sums[INFORMATION]
-        before, now = (np.diag(self._vectors.T @ s.matrix() @ self._vectors) for s in (first, last))
-        has_fallen = before - now > 3.5 * np.hypot(first.deviation, last.deviation)
-        is_vanishing = (has_fallen & (before > _VANISHING * now)).any()
-        weak = inverse * self._is_weak
-        score = self._along @ (self.target - point) * self.values
-        is_chance = score @ np.linalg.solve(middle, score) < 2 * len(score) + 20
-        is_short = self.length(self.target - point) < _SHORT_STEP
-        has_settled = bool((is_chance or is_short) and not is_vanishing)
-        clipped = sums[SCALE].values[1] - 2 * sums[SCALE].deviation if SCALE in sums else 0
-        covariance, weak_covariance = (each @ middle @ each.T for each in (inverse, weak))
-        share = float(max(clipped, 0) / patients)
-        return NoisedEstimate(self.target, covariance, weak_covariance, has_settled, share)
+        weak = inverse * self.is_weak
+        target = self.weights @ self.targets
+        late = self.weights[-2:] / self.weights[-2:].sum()
+        contrast = np.append(np.zeros(len(self.weights) - 2), late) - self.weights
+        return NoisedEstimate(
+            self.axes @ target,
+            inverse @ middle @ inverse.T,
+            weak @ middle @ weak.T,
+            self.axes @ (contrast @ self.targets),
+            contrast**2 @ self.noises * inverse @ inverse.T,
+        )
 
 
-def _precisions(sums: Sequence[Total]) -> tuple[Floats, float]:
-    """Return the weights of the best average of sums, and its noise."""
-    precisions = np.array([each.deviation for each in sums]) ** -2.0
+def _precisions(variances: Sequence[float] | Floats) -> tuple[Floats, float]:
+    """Return the weights of the best average of figures, and its deviation."""
+    precisions = 1 / np.array(variances)
     return precisions / precisions.sum(), float(precisions.sum() ** -0.5)
 
 
-def _within(size: float) -> float:
-    return float(min(max(size, 1 / LARGEST), LARGEST))
+def _bounded(point: Point) -> Point:
+    coefficients, whitening, *sizes = vars(point).values()
+    return Point(
+        coefficients.clip(-LARGEST, LARGEST),
+        whitening / max(1, 2 * np.abs(whitening).max() / LARGEST),
+        *np.clip(sizes, 1 / LARGEST, LARGEST).tolist(),
+    )
+
+
+def _bins(ratios: Floats) -> Indices:
+    places = 2 * np.log2(np.nan_to_num(ratios, nan=np.inf)) + _BINS_BELOW
+    return np.asarray(places.clip(0, BINS - 1), np.intp)
+
+
+def _lengths(vectors: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)))
 
 
 def row_products(rows: Floats, parameters: Floats) -> Floats:

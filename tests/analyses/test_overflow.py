@@ -69,7 +69,7 @@ def test_no_weights_make_a_site_decline_its_likelihood(tmp_path, monkeypatch):
 def test_an_outlier_spoils_the_whole_of_a_regressions_first_sum(tmp_path):
     linear = {"kind": "regression", "family": "linear", "outcome": "months", "covariates": ["age"]}
     study, sites = load(tmp_path, cohort(), linear, site_column="site")
-    ask = next(ask for ask in asks_of(study, sites) if study.shape(ask).is_wide)
+    ask = next(ask for ask in asks_of(study, sites) if ask.part == "rough")
     assert np.isfinite(opened(study, sites, ask)).all()
     frame = cohort()
     frame.loc[0, "months"] = 1e30

@@ -49,12 +49,13 @@ def fit(folder, frame, analysis, **keys):
     return pooled(*load(folder, frame, analysis, site_column="site", **keys))["a0"]
 
 
-def oracle(frame, family, by_site=False, clustered=False, reference="A"):
+def oracle(frame, family, by_site=False, clustered=None, reference="A"):
     frame = frame.dropna()
     arms = pd.get_dummies(frame.arm, dtype=float).drop(columns=reference).add_prefix("arm: ")
     ones = pd.DataFrame({"(intercept)": 1.0}, frame.index)
     first = pd.get_dummies(frame.site, prefix="site", dtype=float) if by_site else ones
     terms = pd.concat([first, frame[["age", "dose"]], arms], axis=1)
+    clustered = family == "poisson" if clustered is None else clustered
     errors = {"cov_type": "cluster", "cov_kwds": {"groups": frame.mrn}} if clustered else {}
     if family == "linear":
         return sm.OLS(frame.y, terms).fit(**errors)
@@ -103,7 +104,7 @@ def test_rare_levels_ties_tiny_sites_and_repeated_rows(tmp_path, family, seed):
     if repeated:
         frame["mrn"] = frame.site * 1000 + np.random.default_rng(seed).integers(0, 80, len(frame))
     findings = fit(tmp_path, frame, model(family, site_effects=by_site), patient_column="mrn")
-    assert_matches(findings, oracle(frame, family, by_site, repeated))
+    assert_matches(findings, oracle(frame, family, by_site, repeated or None))
     assert findings.data["patients"] == frame.mrn.nunique()
 
 
@@ -121,17 +122,28 @@ def test_outliers_are_used_as_they_are(tmp_path, family, outlier):
     assert_matches(fit(tmp_path, frame, model(family)), oracle(frame, family))
 
 
-@pytest.mark.parametrize(("family", "spread"), [("logistic", 1e7), ("linear", 1e-4)])
+@pytest.mark.parametrize(
+    ("family", "spread"), [("logistic", 1e7), ("linear", 1e-4), ("linear", 1e11)]
+)
 def test_a_poor_schema_changes_nothing(tmp_path, family, spread):
     frame = cohort(family)
-    poor = {"type": "number", "range": [-1e3, 1e8 if spread > 1 else 1e3], "spread": spread}
+    poor = {"type": "number", "range": [-1e3, max(10 * spread, 1e3)], "spread": spread}
     columns = [{"name": name, **poor} for name in ("age", "dose", "years", "y")]
     columns += [{"name": "arm", "type": "category", "categories": ["A", "B", "C"]}]
     columns += [{"name": name, "type": "unused"} for name in ("site", "mrn")]
     (tmp_path / "schema.toml").write_text(tomli_w.dumps({"format": 1, "columns": columns}))
-    analysis = model(family, **({"positive": ">0"} if family == "logistic" else {}))
+    analysis = model(family, **({"positive": ">0"} if family == "logistic" else {}), robust=True)
     result = rehearse(tmp_path, frame, analysis, schema="schema.toml")
-    assert_matches(result.findings["a0"], oracle(frame, family))
+    assert_matches(result.findings["a0"], oracle(frame, family, clustered=True))
+
+
+@pytest.mark.parametrize(("shift", "unit"), [(0, 1e-9), (0, 1e12), (1e7, 1)])
+def test_nor_do_a_column_s_units(tmp_path, shift, unit):
+    frame, analysis = cohort("linear"), model("linear", robust=True)
+    frame = frame.assign(age=shift + unit * frame.age, y=shift + unit * frame.y)
+    age = rehearse(tmp_path, frame, analysis).analyses["a0"]["terms"][1]
+    peer = oracle(cohort("linear"), "linear", clustered=True)
+    assert (age["estimate"], age["se"]) == pytest.approx((peer.params.age, peer.bse.age), rel=1e-6)
 
 
 @pytest.mark.parametrize("family", ["logistic", "poisson"])
@@ -139,8 +151,8 @@ def test_sites_without_rows_or_events_stop_no_site_effects(tmp_path, family):
     frame = cohort(family)
     frame.loc[:4, ["site", "y"]] = 3, 0
     frame.loc[5:9, ["site", "dose"]] = 4, np.nan
-    findings = fit(tmp_path, frame, model(family, site_effects=True))
-    assert_matches(findings, oracle(frame[10:], family, by_site=True))
+    findings = fit(tmp_path, frame, model(family, site_effects=True, robust=False))
+    assert_matches(findings, oracle(frame[10:], family, by_site=True, clustered=False))
 
 
 def test_a_level_that_include_rules_out_has_no_term(tmp_path):
@@ -157,12 +169,23 @@ def test_a_numeric_category_is_a_linear_outcome(tmp_path):
     assert_matches(pooled(study, sites)["a0"], oracle(frame, "linear"))
 
 
-def test_overdispersed_counts_are_pointed_to_robust_errors(tmp_path):
+def test_poisson_errors_allow_for_overdispersion_unless_told_not_to(tmp_path):
     frame = cohort("poisson").eval("y = 4 * y")
-    assert "robust = true" in fit(tmp_path, frame, model("poisson")).warnings[0]
-    findings = fit(tmp_path, frame, model("poisson", robust=True))
+    findings = fit(tmp_path, frame, model("poisson"))
     assert_matches(findings, oracle(frame, "poisson", clustered=True))
     assert not findings.warnings
+    assert "too narrow" in fit(tmp_path, frame, model("poisson", robust=False)).warnings[0]
+
+
+def test_robust_intervals_of_few_patients_hold_their_level(tmp_path):
+    frame = cohort("linear", rows=15 * 3 * 200).assign(mrn=lambda rows: rows.index // 3)
+    rng = np.random.default_rng(0)
+    frame["age"] = rng.normal(60, 12, 3000).round().repeat(3)
+    frame["y"] = rng.normal(size=3000).repeat(3) + rng.normal(size=9000)
+    analysis = model("linear", covariates=["age", "dose"])
+    study, sites = load(tmp_path, frame, analysis, patient_column="mrn")
+    studies = ([s.take(np.arange(15 * at, 15 * at + 15)) for s in sites] for at in range(200))
+    assert np.mean([pooled(study, s)["a0"].data["terms"][1]["p"] < 0.05 for s in studies]) <= 0.08
 
 
 def test_a_few_missing_rows_are_not_counted_aloud(tmp_path):
@@ -235,15 +258,16 @@ def test_wrong_keys_are_named(tmp_path, keys, named):
     [
         (0, "point 0", []),
         (1, "rough", [1.0]),
-        (2, "point 99", [0.0] * 10),
-        (2, "point 0", [0.0] * 9),
-        (2, "point 0", [0.5] * 10),
-        (2, "point 0", [0.0] + [1e13] * 9),
-        (10, "point 0", [0.0] * 10),
+        (2, "point 99", [1.0] * 16),
+        (2, "point 0", [1.0] * 15),
+        (2, "point 0", [0.5] * 16),
+        (2, "point 0", [0.0] * 16),
+        (2, "point 0", [1.0] * 15 + [1e5]),
+        (10, "point 0", [1.0] * 16),
     ],
 )
 def test_a_site_refuses_what_the_plan_does_not_ask(tmp_path, step, part, parameters):
     study, _ = load(tmp_path, cohort("logistic", rows=50), model("logistic"))
-    study.shape(Ask(2, "point 0", np.zeros(10), "a0"))
+    study.shape(Ask(2, "point 0", np.ones(16), "a0"))
     with pytest.raises(Refusal):
         study.shape(Ask(step, part, np.array(parameters), "a0"))

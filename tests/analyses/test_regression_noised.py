@@ -10,7 +10,7 @@ from flower_secure.analyses.pooled import run_pooled
 from flower_secure.errors import Refusal
 from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.sums.bounded.rows import Dense, Placed
-from tests.studies import rehearse
+from tests.studies import load, pooled, rehearse
 
 FAMILIES = ("logistic", "linear", "poisson")
 
@@ -47,7 +47,7 @@ def test_a_large_budget_nears_the_exact_fit(family):
     pairs = zip(*(noised(generated, each).data["terms"] for each in (500.0, "exact")), strict=True)
     for ours, exact in pairs:
         assert abs(ours["estimate"] - exact["estimate"]) < 0.7 * exact["se"]
-        assert ours["se"] == pytest.approx(exact["se"], rel=0.2)
+        assert ours["se"] == pytest.approx(exact["se"], rel=0.25)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,7 +76,7 @@ def test_the_real_protocol_reports_with_a_forecast(tmp_path):
     analysis = {"kind": "regression", "outcome": "y", "covariates": ["x0", "x2"]}
     result = rehearse(tmp_path, rows, analysis, epsilon=4.0)
     findings = result.findings["a0"]
-    assert result.sums == 7
+    assert result.sums == 10
     assert findings.data["n"] == pytest.approx(2000, abs=100)
     assert findings.data["left_out"] == pytest.approx(1000, abs=100)
     assert findings.data["terms"][1]["estimate"] == pytest.approx(0.5, abs=0.4)
@@ -97,12 +97,54 @@ def test_collinear_terms_get_no_number_and_the_others_do():
 
 @pytest.mark.parametrize(
     ("outcome", "patients", "cause"),
-    [("x0 > 0.5", 5000, "separation"), ("x0 > 9", 3000, "no events"), ("y", 40, "swamps")],
+    [("x0 > 9", 3000, "no events"), ("y", 40, "swamps")],
 )
 def test_no_number_where_the_sums_show_that_there_is_no_fit(outcome, patients, cause):
     generated = small("logistic", patients)
     generated.rows["y"] = 1.0 * generated.rows.eval(outcome)
     assert cause in noised(generated).error
+
+
+def test_a_covariate_that_separates_the_outcome_gets_no_number():
+    generated = small("logistic", 5000)
+    generated.rows["y"] = 1.0 * (generated.rows.x0 > 0.5)
+    assert noised(generated).data["terms"][1]["estimate"] is None
+
+
+def holds_the_exact_estimate(generated, epsilon, runs=8):
+    """List, for each run that offers the last term, whether its interval holds the exact one."""
+    exact = noised(generated, "exact").data["terms"][-1]["estimate"]
+    found = [fit(generated, epsilon, np.random.default_rng(seed)) for seed in range(runs)]
+    terms = [each.data["terms"][-1] for each in found if not each.error]
+    return [t["low"] < exact < t["high"] for t in terms if t["se"]]
+
+
+def test_a_mean_cost_counts_its_rare_large_bills():
+    rng = np.random.default_rng(0)
+    generated = draw("linear", rng, (arm := rng.random((8000, 1)) < 0.5), [0.0], 0.0)
+    bills = 50_000 * (rng.random(8000) < 0.01 + 0.02 * arm[:, 0])
+    generated.rows["y"] = rng.lognormal(7, 0.5, 8000) + bills
+    assert holds_the_exact_estimate(generated, 3.0) == [True] * 8
+
+
+def test_a_bent_effect_of_a_skewed_covariate_gives_the_pooled_slope():
+    rng = np.random.default_rng(0)
+    logs = rng.normal(1.5, 1.0, (10_000, 1))
+    generated = draw("logistic", rng, logs, [0.7], -2.5)
+    generated.rows["x0"] = np.exp(logs)
+    assert holds_the_exact_estimate(generated, 3.0) == [True] * 8
+
+
+def test_a_rare_level_with_few_events_is_withheld_alone(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = small("logistic", 9000).rows.assign(state=np.where(rng.random(9000) < 0.015, "U", "D"))
+    rows["y"] = rows.y.mask(rows.state == "U", 1.0 * (rng.random(9000) < 0.97))
+    analysis = {"kind": "regression", "outcome": "y", "covariates": ["x0", "state"]}
+    study, sites = load(tmp_path, rows, analysis, epsilon=0.5)
+    for seed in range(6):
+        _, dose, state = pooled(study, sites, seed)["a0"].data["terms"]
+        assert state["estimate"] is None
+        assert dose["estimate"] == pytest.approx(0.5, abs=0.3)
 
 
 def test_a_site_refuses_what_the_plan_does_not_ask():
@@ -112,8 +154,8 @@ def test_a_site_refuses_what_the_plan_does_not_ask():
         (0, "means", []),
         (0, "counts", [1.0]),
         (1, "products", good),
-        (1, "scale", good),
-        (7, "score", good),
+        (9, "lengths", good),
+        (10, "score", good),
         (1, "score", good[1:]),
         (1, "score", [*good[:-1], 0.0]),
         (1, "score", [good[0], 1e10, *good[2:]]),

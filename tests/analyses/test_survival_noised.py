@@ -164,15 +164,18 @@ def test_a_rehearsal_forecasts_and_counts_patients_not_rows(tmp_path):
     assert "times as wide" in " ".join(result.outside.forecast)
 
 
-@pytest.mark.parametrize("levels_off", [False, True])
-def test_a_rehearsal_warns_of_a_ratio_that_weighing_down_shifts(tmp_path, levels_off):
+def test_a_skewed_covariate_with_a_bent_effect_gets_coxs_ratio(tmp_path):
     random = np.random.default_rng(0)
     nodes = np.minimum(50, random.lognormal(1, 1, 3000)).round()
-    effect = np.log1p(nodes) if levels_off else 0.03 * nodes
+    effect = np.log1p(nodes)
     days = random.exponential(3 * HORIZON / np.exp(effect)).round() + 1
     frame = draw().assign(nodes=nodes, days=days, died=1)
-    result = rehearse(tmp_path, frame, CURVES | {"covariates": ["nodes"]}, epsilon=50.0)
-    assert ("'nodes' will differ" in " ".join(result.outside.forecast)) == levels_off
+    analysis = CURVES | {"covariates": ["nodes"]}
+    (exact,) = found(tmp_path / "exact", frame, analysis, "exact").data["terms"]
+    study, sites = load(tmp_path, frame, analysis, epsilon=3.0)
+    for seed in range(5):
+        (term,) = pooled(study, sites, seed)["a0"].data["terms"]
+        assert term["low"] < exact["estimate"] < term["high"] < 2.5 * exact["estimate"]
 
 
 def test_a_site_refuses_a_clock_that_is_out_of_bounds(tmp_path):

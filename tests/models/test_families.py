@@ -42,7 +42,7 @@ def test_a_new_family_works_exactly_and_under_dp(tmp_path, monkeypatch):
     peer = sm.GLM(frame.stay, terms, sm.families.NegativeBinomial(alpha=1))
     peer = peer.fit(method="newton", tol=1e-12)
     plan = {"kind": "regression", "family": "geometric", "outcome": "stay"}
-    plan["covariates"] = ["dose", "age"]
+    plan |= {"covariates": ["dose", "age"], "robust": False}
 
     exact = pd.DataFrame(rehearse(tmp_path / "exact", frame, plan).analyses["a0"]["terms"])
     np.testing.assert_allclose(exact[["estimate", "se"]].T, [peer.params, peer.bse], atol=1e-7)

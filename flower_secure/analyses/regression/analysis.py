@@ -26,7 +26,7 @@ class Regression(Analysis[RegressionOptions]):
         super().__init__(options, schema, protection)
         if options.site_effects and not self.is_exact:
             raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
-        self.model = Model(options, self.use)
+        self.model = Model(options, self.use, self.is_exact)
         self._method = (
             ExactMethod(self.model, self.disclosure) if self.is_exact else NoisedMethod(self.model)
         )

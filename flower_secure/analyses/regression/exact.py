@@ -17,7 +17,7 @@ from flower_secure.analyses.estimates import Estimate
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.errors import AnalysisError
-from flower_secure.models.design import Floats, Number
+from flower_secure.models.design import Floats, Sample
 from flower_secure.models.families import log_likelihood
 from flower_secure.models.newton import (
     Derivatives,
@@ -31,7 +31,10 @@ from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.rows import Total, symmetric_length
 from flower_secure.tables.table import Table
 
-_LARGEST, _FEW_CLUSTERS, _TOTALS = 1e12, 40, 8
+_TOTALS, _FEW_CLUSTERS = 8, 40
+_LARGEST, _LARGEST_COEFFICIENT = 1e30, 1e4
+# The rough sum follows a number to about so many times its usual size.
+_SQUEEZE = 8.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,11 @@ class ExactMethod:
         self.names = model.design.names[self._fitted]
         size, terms = len(self.names), len(model.design)
         self._counts = Query("counts", [0], self._count, _TOTALS + len(model.covariates.levels))
-        self._rough = Query("rough", [1], self._roughly, Derivatives.length(terms), is_wide=True)
+        self._sizes = Query("sizes", [0], self._log_sizes, 2 * terms, is_wide=True)
+        # Here the outcome has the intercept's place.
+        scales = {"scales": Parameter(1 / _LARGEST, _LARGEST, (terms,))}
+        length = Derivatives.length(terms) + 1
+        self._rough = Query("rough", [1], self._roughly, length, parameters=scales, is_wide=True)
         self._point = Query(
             "point",
             range(2, 2 + solver.most_sums),
@@ -71,44 +78,51 @@ class ExactMethod:
             lambda robust, **_: Derivatives.length(size) + 1 + robust * symmetric_length(size),
             parameters={
                 "robust": Parameter(0, 1, is_whole=True),
-                "centres": Parameter(-_LARGEST, _LARGEST, (terms - 1,)),
-                "coefficients": Parameter(-_LARGEST, _LARGEST, (size,)),
+                "centres": Parameter(-_LARGEST, _LARGEST, (terms,)),
+                **scales,
+                "coefficients": Parameter(-_LARGEST_COEFFICIENT, _LARGEST_COEFFICIENT, (size,)),
             },
             is_wide=True,
             copies=solver.most_points,
         )
-        self.queries = [self._counts, self._rough, self._point]
+        self.queries = [self._counts, self._sizes, self._rough, self._point]
 
     def coordinate(self) -> Coordination[Fit]:
         """Count, and fit if the counts allow it."""
-        (total,) = yield [self._counts.ask()]
+        total, sizes = yield [self._counts.ask(), self._sizes.ask()]
         numbers = np.rint(total.values).astype(int).tolist()
         counts = _Counts(*numbers[:_TOTALS], levels=numbers[_TOTALS:])  # type: ignore[misc]
         self._check(counts)
-        is_robust = self.model.options.robust or counts.rows > counts.patients
-        (total,) = yield [self._rough.ask()]
+        is_robust = self.model.options.robust
+        is_robust = self.model.family.is_count if is_robust is None else is_robust
+        is_robust |= counts.rows > counts.patients
+        logs, nonzero = sizes.values.reshape(2, -1)
+        scales = 2 ** np.rint(logs / nonzero.clip(1)).clip(-99, 99)
+        (total,) = yield [self._rough.ask(scales=scales)]
         rough = require_summed(Derivatives.unpack(total.values, len(self.model.design)))
-        centres, start, guess, usual = self._begin(rough)
+        centres, scales, start, guess, usual = self._begin(rough, scales)
         steps, kept = count(2), self._fitted
 
         def evaluate(points: Sequence[Floats]) -> Coordination[Found]:
             step = next(steps)
             sums = yield [
-                self._point.ask(step, copy, coefficients=point, robust=is_robust, centres=centres)
+                self._point.ask(
+                    step, copy, coefficients=point, robust=is_robust, centres=centres, scales=scales
+                )
                 for copy, point in enumerate(points)
             ]
             return [Derivatives.unpack(each.values, len(self.names)) for each in sums]
 
         solver = self.model.family.solver(self.names, usual[0, 0], usual[kept, kept])
         solution = yield from solver.maximise(evaluate, start[kept], guess[kept])
-        return self._conclude(counts, solution, centres, is_robust)
+        return self._conclude(counts, solution, centres, scales, is_robust)
 
     def _count(self, table: Table) -> Total:
         model, sample = self.model, self.model.sample(table)
         left_out = np.delete(table.patients, sample.rows)
         outcomes = [0, 0]
         if model.event or model.family.is_ratio:
-            is_event = sample.outcome * model.spread + model.centre > 0
+            is_event = sample.outcome > 0
             others = ~is_event if model.event else np.ones_like(is_event)
             outcomes = [sample.count_patients(marked) for marked in (is_event, others)]
         counts = [len(sample), sample.count_patients(), len(left_out), len(np.unique(left_out))]
@@ -118,37 +132,47 @@ class ExactMethod:
             counts.append(sample.count_patients(table.codes(column.name)[sample.rows] == level))
         return Total(np.array(counts, float))
 
-    def _roughly(self, table: Table) -> Total:
+    def _log_sizes(self, table: Table) -> Total:
+        """Sum what gives the outcome's and each term's usual size, whatever their outliers."""
+        sample = self.model.sample(table)
+        values = np.abs(np.column_stack([sample.outcome, sample.matrix[:, 1:]]))
+        logs = np.log2(values, where=values > 0, out=np.zeros_like(values))
+        return wide_total(np.append(logs.sum(axis=0), np.count_nonzero(values, axis=0)))
+
+    def _roughly(self, table: Table, scales: Floats) -> Total:
         """Sum the terms' products with the outcome, and with each other weighed by any exposure.
 
         Numbers are squeezed smoothly, so that an outlier does not spoil the first step. Clipping
         would do that too, but the difference from the next sum would be the outliers' own rows.
         """
-        sample = self.model.sample(table)
-        terms = sample.matrix / np.hypot(1, sample.matrix / self._widths)
-        products = (terms.T * np.exp(sample.offsets)) @ terms
-        return wide_total(Derivatives(0.0, sample.outcome @ terms, products).pack())
+        sample = self._standardised(table, np.zeros(len(scales)), scales)
+        terms = sample.matrix.copy()
+        terms[:, 1:] /= np.hypot(1, terms[:, 1:] / _SQUEEZE)
+        products, squares = (terms.T * np.exp(sample.offsets)) @ terms, sample.outcome**2
+        return wide_total(
+            Derivatives(0.0, sample.outcome @ terms, products, squares.sum(keepdims=True)).pack()
+        )
 
     def _derivatives(
-        self, table: Table, robust: int, centres: Floats, coefficients: Floats
+        self, table: Table, robust: int, centres: Floats, scales: Floats, coefficients: Floats
     ) -> Total:
-        sample = self.model.sample(table)
+        sample = self._standardised(table, centres, scales)
         found = log_likelihood(
             self.model.family,
-            replace(sample, matrix=(sample.matrix - np.append(0, centres))[:, self._fitted]),
+            replace(sample, matrix=sample.matrix[:, self._fitted]),
             coefficients,
             has_own_intercept=self.model.options.site_effects,
             is_robust=bool(robust),
         )
         return wide_total(found.pack())
 
-    @property
-    def _widths(self) -> Floats:
-        design = self.model.design
-        ranges = [
-            np.ptp(t.column.bounds) if isinstance(t, Number) else np.inf for t in design.sources
-        ]
-        return np.asarray(ranges / design.spreads)
+    def _standardised(self, table: Table, centres: Floats, scales: Floats) -> Sample:
+        sample = self.model.sample(table)
+        sample = replace(sample, matrix=(sample.matrix - centres) / scales)
+        sample.matrix[:, 0] = 1
+        if self.model.family.is_ratio:
+            return sample
+        return replace(sample, outcome=(sample.outcome - centres[0]) / scales[0])
 
     def _count_terms(self, counts: _Counts) -> int:
         return len(self.model.covariates.design) + max(counts.sites, 1)
@@ -182,19 +206,27 @@ class ExactMethod:
             require_patients(patients, least, what, advice)
         require_room_for_terms(counts.patients, self._count_terms(counts))
 
-    def _begin(self, rough: Derivatives) -> tuple[Floats, Floats, Floats, Floats]:
-        """Return the centres, the fit with no effects, a step from there, and its information."""
-        family, exposure, outcome = self.model.family, rough.information[0, 0], rough.score[0]
-        means = rough.information[0] / exposure
+    def _begin(self, rough: Derivatives, scales: Floats) -> tuple[Floats, ...]:
+        """Return centres and scales, and by those the null fit, a step on, and its information."""
+        family, exposure = self.model.family, rough.information[0, 0]
+        means, level = rough.information[0] / exposure, rough.score[0] / exposure
         usual = rough.information - exposure * np.outer(means, means)
-        usual[0, 0] = exposure
-        usual *= family.information(outcome / exposure)
-        start = family.link(outcome / exposure) * np.eye(len(means))[0]
-        guess = start + invert(usual) @ (rough.score - outcome * means)
-        unsqueezed = means / np.sqrt(np.maximum(1 - (means / self._widths) ** 2, 1e-6))
-        return unsqueezed[1:], start, guess, usual
+        score = rough.score - rough.score[0] * means
+        # What does not vary keeps its scale, and is refused in the next sum.
+        variances = np.append(rough.extra[0] / exposure - level**2, np.diag(usual)[1:] / exposure)
+        spreads = np.sqrt(np.where(variances > 1e-14, variances, 1))
+        centres = means / np.sqrt(np.maximum(1 - (means / _SQUEEZE) ** 2, 1e-6))
+        centres[0], usual[0, 0], divisors = level, exposure, np.append(1, spreads[1:])
+        if not family.is_ratio:
+            level, score = 0.0, score / spreads[0]
+        usual *= family.information(level) / np.outer(divisors, divisors)
+        start = family.link(level) * np.eye(len(means))[0]
+        guess = start + invert(usual) @ (score / divisors)
+        return centres * scales, spreads * scales, start, guess, usual
 
-    def _conclude(self, counts: _Counts, at: Iterate, centres: Floats, is_robust: bool) -> Fit:
+    def _conclude(
+        self, counts: _Counts, at: Iterate, centres: Floats, scales: Floats, is_robust: bool
+    ) -> Fit:
         model, family, kept = self.model, self.model.family, self._fitted
         freedom = counts.rows - self._count_terms(counts)
         dispersion, covariance = float(at.found.extra[0]) / freedom, at.covariance
@@ -205,21 +237,27 @@ class ExactMethod:
                 "choose another outcome, or leave out the covariate that gives it away"
             )
         method = "The errors are the model's own."
+        student = freedom if family.has_dispersion and not is_robust else None
         if is_robust:
-            correction = counts.patients / (counts.patients - 1) * (counts.rows - 1) / freedom
             products = symmetric(at.found.extra[1:], len(self.names))
+            correction = counts.patients / (counts.patients - 1) * (counts.rows - 1) / freedom
+            how = "the small-sample correction G/(G − 1) × (N − 1)/(N − K)"
+            if counts.patients < _FEW_CLUSTERS:
+                student = counts.patients - self._count_terms(counts)
+                correction = (counts.patients / student) ** 2
+                how = "the correction G²/(G − K)² and Student's t for few clusters"
             covariance = correction * covariance @ products @ covariance
-            method = (
-                "The errors are robust (sandwich) errors with each patient as a cluster, and the "
-                "small-sample correction G/(G − 1) × (N − 1)/(N − K)."
-            )
+            method = "The errors are robust (sandwich) errors with each patient as a cluster, "
+            method += f"and {how}."
         elif family.has_dispersion:
             covariance = dispersion * covariance
-        change, constant = model.units(centres)
-        change = change[kept, kept]
+        change, constant = np.diag(1 / scales), np.zeros(len(scales))
+        change[0] = np.append(1, -centres[1:] / scales[1:])
+        if not family.is_ratio:
+            change, constant[0] = scales[0] * change, centres[0]
+        change = (model.design.to_own_units() @ change)[kept, kept]
         values = change @ at.coefficients + constant[kept]
         errors = np.sqrt(np.diag(change @ covariance @ change.T))
-        student = freedom if family.has_dispersion and not is_robust else None
         rows, patients = map(self.disclosure.count, (counts.rows, counts.patients))
         cohort, least = f"{patients:,} patients", model.options.min_cell
         if rows > patients:
@@ -230,10 +268,6 @@ class ExactMethod:
             left_out, shown = None, f"those of {show_count(counts.left_out, least)} patients"
         rarer, terms = min(counts.events, counts.others), len(model.covariates.design)
         warnings = family.warnings(rarer, terms, 1.0 if is_robust else dispersion)
-        if is_robust and counts.patients < _FEW_CLUSTERS:
-            warnings.append(
-                f"With under {_FEW_CLUSTERS} patients, robust intervals are too narrow."
-            )
         return Fit(
             self.disclosure.estimates(
                 [Estimate.wald(*t, student) for t in zip(self.names, values, errors, strict=True)]

@@ -32,7 +32,7 @@ class RegressionOptions(StudyOptions):
     reference: dict[str, str] = Field(default_factory=dict)
     exposure: str | None = None
     site_effects: StrictBool = False
-    robust: StrictBool = False
+    robust: StrictBool | None = None
 
     def roles(self) -> Mapping[str, Role]:
         roles: dict[str, Role] = dict.fromkeys((self.outcome, *self.covariates), "any")
@@ -68,16 +68,18 @@ class Model:
     Attributes
     ----------
     centre, spread, highest
-        What the outcome is standardised by, and the most that the schema lets it be.
+        What the outcome is standardised by under DP, and the most that the schema lets it be.
     """
 
-    def __init__(self, options: RegressionOptions, use: Callable[[str, str, Role], Column]) -> None:
+    def __init__(
+        self, options: RegressionOptions, use: Callable[[str, str, Role], Column], is_exact: bool
+    ) -> None:
         self.options, self.family = options, FAMILIES[options.family]
         self.outcome = use("outcome", options.outcome, "any")
         columns = [use("covariates", name, "any") for name in options.covariates]
         if self.outcome in columns:
             raise SettingError("covariates", self.outcome.name, "another column than the outcome")
-        self.covariates = Covariates(columns, options.reference, options.include)
+        self.covariates = Covariates(columns, options.reference, options.include, not is_exact)
         self.design = self.covariates.design.with_intercept()
         self.exposure = None
         if options.exposure is not None:
@@ -100,7 +102,7 @@ class Model:
             scale, self.highest = number_scale(self.outcome), self.outcome.bounds[1]
         self.centre: float
         self.spread: float
-        self.centre, self.spread = (0.0, 1.0) if self.family.is_ratio else scale
+        self.centre, self.spread = (0.0, 1.0) if self.family.is_ratio or is_exact else scale
         self._samples: WeakKeyDictionary[Table, tuple[Sample, int]] = WeakKeyDictionary()
 
     def sample(self, table: Table) -> Sample:
@@ -116,15 +118,6 @@ class Model:
     def count_impossible(self, table: Table) -> int:
         """Count the rows whose outcome the family cannot have, or whose exposure is not above 0."""
         return self._read(table)[1]
-
-    def units(self, shifts: Floats | float = 0.0) -> tuple[Floats, Floats]:
-        """Give the matrix and the constant that turn coefficients into the columns' own units.
-
-        `shifts` is what was further taken off the standardised terms.
-        """
-        change = self.design.to_own_units()
-        change[0, 1:] -= shifts
-        return self.spread * change, self.centre * np.eye(len(change))[0]
 
     def _read(self, table: Table) -> tuple[Sample, int]:
         if table not in self._samples:

@@ -1,16 +1,16 @@
 """A regression under DP: one sum of counts and means to start from, and then `NoisedFit`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
-from flower_secure.analyses.estimates import SWAMPED, WEIGHED_DOWN, Estimate
-from flower_secure.analyses.noised_fit import NoisedFit
+from flower_secure.analyses.noised_fit import METHOD, NoisedFit, offered
 from flower_secure.analyses.query import Parameter, Query
 from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.errors import AnalysisError
-from flower_secure.models.design import Contrasts, Sample
+from flower_secure.models.design import Sample
 from flower_secure.models.noised import NoisedEstimate
 from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.inquiry import Sum
@@ -21,12 +21,11 @@ _COUNTS_SHARE, _MEANS_SHARE = 0.02, 0.01
 _OTHER, _EVENT, _LEFT_OUT = range(3)
 # How far the first sum follows an exposure's logarithm.
 _LOG_RANGE = 12.0
-_MANY_CLIPPED, _EXTREME = 0.005, math.log(20)
 _REMEDY = "give this analysis more of the budget, use fewer terms, or run an exact study"
 
 
 class NoisedMethod:
-    """Values outside their ranges are not clipped, which would bias the fit, but weighed down."""
+    """Values outside their ranges are used as they are, as in an exact study."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.family, size = model, model.family, len(model.design)
@@ -36,7 +35,7 @@ class NoisedMethod:
             self._first.append(Query("means", {0: _MEANS_SHARE}, self._means, length, length**0.5))
         rest = 1 - _COUNTS_SHARE - _MEANS_SHARE * (len(self._first) - 1)
         sizes = {"size": Parameter(size, size, is_whole=True)}
-        self._fit = NoisedFit(self.family, rest, self._sample, sizes)
+        self._fit = NoisedFit(self.family, rest, lambda table, **_: model.sample(table), sizes)
         self.queries = [*self._first, *self._fit.queries.values()]
 
     def coordinate(self) -> Coordination[Fit]:
@@ -55,10 +54,13 @@ class NoisedMethod:
             )
         mean, offset = self._level(means[0], patients) if means else (events / patients, 0.0)
         start = (self.family.link(mean) - offset) * np.eye(len(self.model.design))[0]
-        estimate = yield from self._fit.coordinate(patients, start, self.family.information(mean))
+        information = self.family.information(mean)
+        estimate = yield from self._fit.coordinate(
+            self.model.design, start, patients, information, information**0.5
+        )
         return self._conclude(estimate, counts)
 
-    def _sample(self, table: Table, **_: int) -> Sample:
+    def _sample(self, table: Table) -> Sample:
         return self.model.sample(table).weighed_by_patient()
 
     def _counts(self, table: Table) -> Rows:
@@ -91,50 +93,23 @@ class NoisedMethod:
         return math.log(max(self.model.exposure.bounds[1], 1e-9)) if self.model.exposure else 0.0
 
     def _conclude(self, estimate: NoisedEstimate, counts: Sum) -> Fit:
-        change, constant = self.model.units()
-        estimate = estimate.in_units(change)
-        if estimate.is_swamped[1:].all():
+        estimate = estimate.in_units(self.model.spread * self.model.design.to_own_units())
+        constant = self.model.centre * np.eye(len(self.model.design))[0]
+        estimate = replace(estimate, coefficients=estimate.coefficients + constant)
+        terms, warnings = offered(estimate, self.model.design, self.family)
+        if all(term.is_withheld for term in terms[1:]):
             raise AnalysisError(
                 "the noise swamps the information on every term, as with few patients, collinear "
-                f"covariates or separation: {_REMEDY}"
-            )
-        if not estimate.has_settled:
-            raise AnalysisError(
-                "the fit did not converge, as with too few patients for this ε, separation, or a "
-                "schema whose centres and spreads are far off: use fewer covariates, or correct it"
-            )
-        values, errors = estimate.coefficients + constant, np.sqrt(np.diag(estimate.covariance))
-        figures = zip(self.model.design.names, values, errors, estimate.is_swamped, strict=True)
-        terms = [
-            Estimate.withheld(n) if lost else Estimate.wald(n, v, se) for n, v, se, lost in figures
-        ]
-        warnings = []
-        if lost := [repr(term.term) for term in terms[1:] if term.is_withheld]:
-            warnings.append(f"There is no estimate for {', '.join(lost)}: {SWAMPED}")
-        is_level = np.array([isinstance(term, Contrasts) for term in self.model.design.sources])
-        is_extreme = is_level & ~estimate.is_swamped & (np.abs(values) > _EXTREME)
-        if self.model.family.is_ratio and is_extreme.any():
-            warnings.append(
-                f"The ratio for {self.model.design.names[is_extreme.argmax()]!r} is so far from "
-                "1 that the noise could hide separation. The true one may lie beyond its interval."
-            )
-        if estimate.clipped > _MANY_CLIPPED:
-            warnings.append(
-                "Many outcomes lie far from the model and were capped, so the estimates describe "
-                "the usual patient, and may differ from those of the pooled rows."
+                f"covariates, separation or a schema whose centres are far off: {_REMEDY}"
             )
         patients, left_out = counts.values[:_LEFT_OUT].sum(), counts.values[_LEFT_OUT]
         numbers: dict[str, int | None] = dict.fromkeys(("n", "patients"), round(patients))
-        capped = "" if self.family.is_binary else " Residuals were capped."
         unusable = "missing or impossible" if self.family.invalid else "missing"
         return Fit(
             terms,
             numbers | {"left_out": max(0, round(left_out))},
             f"{show_count(patients, 0, counts.deviation * 2**0.5)} patients",
-            "It was fitted by Newton's method on sums with Gaussian noise. Each patient counted "
-            f"once. {WEIGHED_DOWN}"
-            f"{capped} The errors are robust (sandwich) errors with each patient as a cluster, "
-            "and include the noise.",
+            f"It was fitted by Newton's method on sums with Gaussian noise. {METHOD}",
             [
                 (
                     f"Patients with a {unusable} value in every row",

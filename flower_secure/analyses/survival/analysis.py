@@ -8,7 +8,8 @@ import numpy as np
 
 from flower_secure.analyses.analysis import MOST_GROUPS, Analysis, Coordination, Size
 from flower_secure.analyses.disclosure import is_small
-from flower_secure.analyses.estimates import WEIGHED_DOWN, forecast_terms, show_p, show_terms
+from flower_secure.analyses.estimates import forecast_terms, show_p, show_terms
+from flower_secure.analyses.noised_fit import METHOD
 from flower_secure.analyses.survival.exact import ExactSurvival
 from flower_secure.analyses.survival.follow_up import Figures, FollowUp, SurvivalOptions
 from flower_secure.analyses.survival.noised import BINS, CELLS, NoisedSurvival
@@ -115,9 +116,7 @@ class WriteUp:
         charts: list[Forest | Curves] = [Curves(title, *axes, lines, dots=True)]
         listings = [self._summary(title), self._life_table()]
         if figures.estimates:
-            note = self.follow_up.covariates.units("ratio") + f" {WEIGHED_DOWN}" * bool(
-                figures.deviation
-            )
+            note = self.follow_up.covariates.units("ratio")
             listing, forest = show_terms(figures.estimates, "Hazard ratio", True, note=note)
             listings.insert(1, listing)
             charts.append(forest)
@@ -265,9 +264,7 @@ class WriteUp:
         if self.figures.deviation:
             return (
                 "piecewise-exponential proportional-hazards model on noised sums, with time "
-                "measured by the pooled cumulative hazard. Follow-up ended where a patient's "
-                "predicted cumulative hazard reached 1, and patients with unusual covariates were "
-                "weighed down. The errors are robust (sandwich) errors, and include the noise"
+                f"measured by the pooled cumulative hazard. {METHOD.rstrip('.')}"
             )
         if self.by_site:
             return "Cox model, stratified by site, with Efron's rule for ties"

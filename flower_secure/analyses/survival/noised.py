@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
-from flower_secure.analyses.estimates import SWAMPED, Estimate
-from flower_secure.analyses.noised_fit import NoisedFit
+from flower_secure.analyses.estimates import Estimate
+from flower_secure.analyses.noised_fit import NoisedFit, offered
 from flower_secure.analyses.query import Parameter, Query
 from flower_secure.analyses.survival.follow_up import FAULTS, Figures, FollowUp, Spells
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import Floats, Indices, Sample
-from flower_secure.models.piecewise import Hazards, episodes
+from flower_secure.models.families import Poisson
+from flower_secure.models.piecewise import episodes
 from flower_secure.models.survival import (
     Z_95,
     Curve,
@@ -196,7 +197,7 @@ def _are_edges(edges: Floats) -> bool:
 
 
 class NoisedSurvival:
-    """Covariates outside their ranges are not clipped, which would bias, but weighed down."""
+    """Covariates outside their ranges are used as they are, as in an exact study."""
 
     def __init__(self, follow_up: FollowUp) -> None:
         self.follow_up, self._terms = follow_up, follow_up.design.names
@@ -218,7 +219,7 @@ class NoisedSurvival:
             "size": Parameter(terms + 1, terms + _MOST_INTERVALS, is_whole=True),
             **edges,
         }
-        self._fit = NoisedFit(Hazards(), rest - share, self._episodes, parameters, self._fits, 2)
+        self._fit = NoisedFit(Poisson(), rest - share, self._episodes, parameters, self._fits, 2)
         self.queries = [*self._first, self._times, *(self._fit.queries.values() if terms else ())]
 
     def coordinate(self) -> Coordination[Figures]:
@@ -316,27 +317,17 @@ class NoisedSurvival:
         cuts = np.interp(shares * so_far[-1], so_far, np.arange(len(so_far)))
         hazards = np.pad(-np.log1p(-ended / at_risk), (0, BINS - len(ended)))
         start = np.zeros(len(cuts) + len(self._terms))
-        information = min(events / patients, 1 - np.exp(-1))
+        information = events / patients
         estimate = yield from self._fit.coordinate(
-            patients,
+            self.follow_up.design,
             start,
+            patients,
             information,
+            information**0.5,
             hazards=hazards,
             intervals=len(cuts),
             cuts=cuts,
             edges=histogram.edges,
         )
         slopes = np.eye(len(start))[len(cuts) :] / self.follow_up.design.spreads[:, None]
-        estimate = estimate.in_units(slopes)
-        if not estimate.has_settled:
-            return list(map(Estimate.withheld, self._terms)), [
-                "There are no hazard ratios: the fit did not converge, as with too few patients "
-                "for this ε, separation, or a schema whose centres and spreads are far off."
-            ]
-        errors = np.sqrt(np.diag(estimate.covariance))
-        figures = zip(self._terms, estimate.coefficients, errors, estimate.is_swamped, strict=True)
-        terms = [
-            Estimate.withheld(n) if lost else Estimate.wald(n, v, se) for n, v, se, lost in figures
-        ]
-        names = ", ".join(repr(term.term) for term in terms if term.is_withheld)
-        return terms, [f"There is no hazard ratio for {names}: {SWAMPED}"] * bool(names)
+        return offered(estimate.in_units(slopes), self.follow_up.design, Poisson())
