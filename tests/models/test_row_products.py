@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flower_secure.analyses.row_products import row_products
+from flower_secure.models.noised import row_products
 
 
 @pytest.mark.parametrize("width", [1, 2, 13, 64, 255])
