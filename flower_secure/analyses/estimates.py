@@ -9,12 +9,14 @@ import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from flower_secure.models.design import INTERCEPT
-from flower_secure.report.findings import Forest, Listing
+from flower_secure.report.findings import INTERVAL, Forest, Listing
 
 SWAMPED = (
     "the noise swamps the information. Use fewer covariates or analyses, or a larger ε. A rare or "
     "empty level, collinear covariates or separation can also be the cause."
 )
+# The logarithm of a ratio under which two decimals show next to nothing.
+_FAINTEST = 0.02
 
 
 @dataclass(frozen=True)
@@ -58,25 +60,59 @@ def show_p(p: float) -> str:
 
 
 def show_terms(
-    terms: Sequence[Estimate], measure: str, is_ratio: bool, name: str = "", note: str = ""
+    terms: Sequence[Estimate],
+    measure: str,
+    is_ratio: bool,
+    name: str = "",
+    note: str = "",
+    *,
+    per: Mapping[str, float] | None = None,
+    beside: Mapping[str, Mapping[str, str]] | None = None,
+    crude: Sequence[Estimate] = (),
 ) -> tuple[Listing, Forest]:
-    """Lay out the terms but the intercept. `measure` is a name such as "Odds ratio"."""
-    shown = [term for term in terms if term.term != INTERCEPT]
-    figures = np.array([(term.estimate, term.low, term.high) for term in shown]).reshape(-1, 3)
-    figures = np.exp(figures.clip(-700, 700)) if is_ratio else figures
-    rows: list[Any] = [
-        (term.term, *values) for term, values in zip(shown, figures.tolist(), strict=True)
-    ]
-    texts = [
-        (label, *(_show(value, is_ratio) for value in values), show_p(term.p))
-        if not term.is_withheld
-        else (label, "no estimate", "", "", "")
-        for term, (label, *values) in zip(shown, rows, strict=True)
-    ]
-    rows = [row for row, term in zip(rows, shown, strict=True) if not term.is_withheld]
-    header = ("Term", measure, "95% interval from", "to", "p")
+    """Lay out the terms but the intercept. `measure` is a name such as "Odds ratio".
+
+    Parameters
+    ----------
+    per
+        By column, how many of its units a printed estimate is for.
+    beside
+        Further columns of text, by header and term. A term with no estimate is a reference level.
+    crude
+        Each term's estimate without the other covariates.
+    """
+    beside = beside or {}
+    adjusted = {term.term: term for term in terms if term.term != INTERCEPT}
+    units = {key: _units(term, per or {}, is_ratio) for key, term in adjusted.items()}
+    labels = {key: key if n == 1 else f"{key} (per {n:,.10g})" for key, n in units.items()}
+
+    def figures(fit: Sequence[Estimate]) -> dict[str, list[float]]:
+        shown = [term for term in fit if term.term in units and not term.is_withheld]
+        ends = {t.term: np.multiply((t.estimate, t.low, t.high), units[t.term]) for t in shown}
+        return {k: (np.exp(v.clip(-700, 700)) if is_ratio else v).tolist() for k, v in ends.items()}
+
+    keys = list(adjusted)
+    for key in dict.fromkeys(key for texts in beside.values() for key in texts):
+        if key not in (*keys, INTERCEPT):
+            column = f"{key.partition(': ')[0]}: "
+            keys.insert(next((i for i, k in enumerate(keys) if k.startswith(column)), 0), key)
+    columns = [("Term", [labels.get(key, key) for key in keys])]
+    columns += [(header, [texts.get(key, "") for key in keys]) for header, texts in beside.items()]
+    lower = measure[:1].lower() + measure[1:]
+    fits = {f"Crude {lower}": crude, f"Adjusted {lower}": terms} if crude else {measure: terms}
+    for header, fit in fits.items():
+        cells = dict.fromkeys(keys, ("Reference", "", "")) | dict.fromkeys(adjusted, ("", "", ""))
+        cells |= {term.term: ("no estimate", "", "") for term in fit}
+        cells |= _written(figures(fit), is_ratio)
+        for place, title in enumerate((header, *INTERVAL)):
+            columns.append((title, [cells[key][place] for key in keys]))
+    tests = {key: show_p(term.p) for key, term in adjusted.items() if not term.is_withheld}
+    columns.append(("p", [tests.get(key, "") for key in keys]))
+    headers, texts = zip(*columns, strict=True)
+    rows: list[Any] = [(labels[key], *values) for key, values in figures(terms).items()]
     title = f"{measure}s"
-    return Listing(name, title, header, texts, note), Forest(title, measure, rows, is_ratio)
+    listing = Listing(name, title, headers, list(zip(*texts, strict=True)), note)
+    return listing, Forest(title, measure, rows, is_ratio)
 
 
 def forecast_terms(
@@ -107,8 +143,25 @@ def forecast_terms(
     return lines
 
 
-def _show(value: float, is_ratio: bool) -> str:
-    """A ratio per unit of a wide column differs from 1 only in its later digits."""
-    if is_ratio and 0 < abs(value - 1) < 0.1:
-        return f"{value:.{min(8, 1 - int(np.floor(np.log10(abs(value - 1)))))}f}"
-    return f"{value:#.3g}".rstrip(".") if abs(value) < 1000 else f"{value:.3g}"
+def _units(term: Estimate, per: Mapping[str, float], is_ratio: bool) -> float:
+    """Give the units that a term is printed for. A ratio too near 1 to read gets a power of ten."""
+    if given := [per[factor] for factor in term.term.split(" × ") if factor in per]:
+        return math.prod(given)
+    reach = max(abs(term.low), abs(term.high))
+    is_faint = is_ratio and ": " not in term.term and 0 < reach < _FAINTEST
+    return 10.0 ** math.ceil(math.log10(_FAINTEST / reach)) if is_faint else 1
+
+
+def _written(figures: Mapping[str, Sequence[float]], is_ratio: bool) -> dict[str, Any]:
+    """Write estimates and intervals, all with the decimals that the narrowest interval needs."""
+    widths = [high - low for _, low, high in figures.values() if 0 < high - low < math.inf]
+    digits = max(
+        2 * is_ratio, math.ceil(-math.log10(min(widths, default=1) / (20 - 18 * is_ratio)))
+    )
+    digits = min(digits, 4 if is_ratio else 8)
+
+    def write(value: float) -> str:
+        is_extreme = abs(value) >= 1e9 or (is_ratio and not 10**-digits <= value < 1e4)
+        return f"{value:.2g}" if is_extreme else f"{value:.{digits}f}"
+
+    return {key: tuple(map(write, values)) for key, values in figures.items()}

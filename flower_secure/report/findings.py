@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+INTERVAL = ("95% interval from", "to")
+"""The headers of an interval's ends, which the page joins to the estimate before them."""
 _TIMES = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3))
 _SIZES = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1))
 
@@ -34,13 +36,17 @@ class Forest:
 
 @dataclass(frozen=True)
 class Line:
-    """One curve, with its band if it has one."""
+    """One curve, with its band if it has one.
+
+    `at_risk` has values of x, each with a count as it may be printed, to stand under the axis.
+    """
 
     label: str
     x: Sequence[float]
     y: Sequence[float]
     low: Sequence[float] = ()
     high: Sequence[float] = ()
+    at_risk: Sequence[tuple[float, str]] = ()
 
 
 @dataclass(frozen=True)
