@@ -43,7 +43,7 @@ class StudyOptions(BaseModel):
     outcomes
         Set by the study: columns that tell what happened later, and are no default predictors.
     include
-        The plan's, by which a model knows the levels that nobody in the study has.
+        Its own, to which the study adds the plan's. A model knows by it the levels that nobody has.
     """
 
     model_config = ConfigDict(

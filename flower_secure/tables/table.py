@@ -127,6 +127,12 @@ class Table:
             _codes={name: codes[rows] for name, codes in self._codes.items()},
         )
 
+    def with_values(self, schema: Schema, values: Mapping[str, NDArray[Any]]) -> "Table":
+        """Add or replace columns of numbers or of codes, under a schema that has them."""
+        numbers = {name: cells for name, cells in values.items() if cells.dtype.kind == "f"}
+        codes = {**self._codes, **{n: cells for n, cells in values.items() if n not in numbers}}
+        return replace(self, schema=schema, _numbers={**self._numbers, **numbers}, _codes=codes)
+
     def within_ranges(self) -> "Table":
         """Clip each number to its range."""
         ranges = {c.name: c.bounds for c in self.schema.columns if c.is_read and c.type == "number"}

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 from scipy.special import expit, log_softmax
 
+from flower_secure.analyses.prediction.model import DERIVED, RiskModel
 from flower_secure.analyses.prediction.model import FORMAT as STUDY_FORMAT
-from flower_secure.analyses.prediction.model import RiskModel
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format, read_tensors
 from flower_secure.tables.database import running_queries_once
@@ -22,7 +22,7 @@ from flower_secure.tables.features import encode_features
 from flower_secure.tables.formats import read_grid
 from flower_secure.tables.schema import Schema, parse_schema
 from flower_secure.tables.sheet import Sheet, read_sheet
-from flower_secure.tables.table import Table, sheet_for, table_of
+from flower_secure.tables.table import Reading, Table, sheet_for, table_of
 from flower_secure.training.choices import MODELS
 from flower_secure.training.head import Head
 from flower_secure.training.images.backbone import Backbone, BackboneOf01, fetch_backbone
@@ -97,7 +97,9 @@ def score_file(
     features = [column.name for column in schema.feature_columns]
     sheet = sheet_for(grid, data, schema, features, labelled=False)
     schema = schema.model_copy(update={"decimal": _decimal_mark(sheet, schema, decimal)})
-    table = table_of(grid, data, schema, labelled=False)
+    # The study derived its columns from numbers as they were, and clipped only the results.
+    reading = Reading(features) if DERIVED in weights else None
+    table = table_of(grid, data, schema, reading, labelled=False)
     columns = [("row", table.rows.tolist()), *_copy(sheet, copied, table.rows)]
     notes += table.notes
     columns += _scores(saved, logits_of(table), schema.classes, withheld)

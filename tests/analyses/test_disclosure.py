@@ -58,6 +58,13 @@ PLANS = {
     "table and curve": Plan([TABLE, CURVE], "days"),
     "two curves": Plan([CURVE, CURVE | {"by": "sex"}], "sex"),
     "model and hazards": Plan([CRUDE, CURVE | {"covariates": ["sex"]}], "days"),
+    "own include": Plan([CRUDE, CRUDE | {"include": {"bmi": ">0"}}], "bmi"),
+    "own include of a table": Plan([TABLE, TABLE | {"include": {"bmi": ">0"}}], "bmi"),
+    "derived column": Plan(
+        [TABLE | {"columns": ["sex", "band"]}, CRUDE | {"covariates": ["band"]}],
+        "bmi",
+        keys=(("derive", {"band": {"cut": "bmi", "at": [27]}}),),
+    ),
     "table and risks": Plan([TABLE, RISK], "died"),
 }
 

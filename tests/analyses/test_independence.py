@@ -12,6 +12,7 @@ import pytest
 
 from flower_secure.analyses.registry import COHORT, KINDS
 from flower_secure.analyses.statistics import STATISTICS, Question, of_question
+from flower_secure.analyses.study.study import LEFT_OUT
 from flower_secure.errors import AnalysisError, Refusal
 from flower_secure.sums.bounded.inquiry import Ask, Sum
 from flower_secure.tables.table import read_columns
@@ -19,10 +20,18 @@ from tests.studies import load
 
 DIED = {"positive": ["yes"], "covariates": ["age", "crp", "arm"]}
 SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", "rows": "first", **DIED}
+DERIVE = {
+    "ln": {"log": "crp"},
+    "rate": {"ratio": ["visits", "days"]},
+    "band": {"cut": "age", "at": [55, 65]},
+    "treated": {"merge": "arm", "levels": {"B or C": ["B", "C"]}},
+    "poor": {"any": {"died": "yes", "visits": ">4"}},
+}
+DERIVED = {"derive": DERIVE, "include": {"age": ">=40"}}
 SAMPLES = {
     COHORT: [{"include": {"age": ">=45", "arm": ["A", "B"]}}],
     STATISTICS: [{"by": "arm"}],
-    "describe": [{"by": "arm", "rows": "first"}],
+    "describe": [{"by": "band", "rows": "first", **DERIVED}, {"by": "arm", "rows": "first"}],
     "regression": [
         {"family": "logistic", "outcome": "died", **DIED},
         {"family": "linear", "outcome": "crp", "covariates": ["age", "arm"]},
@@ -35,6 +44,7 @@ SAMPLES = {
     ],
     "survival": [SURVIVAL],
     "prediction": [
+        {"outcome": "poor", "covariates": ["ln", "band", "treated"], **DERIVED},
         {"outcome": "died", "held-out": 0.25, **DIED},
         {"outcome": "died", "held-out": 0, "curves": True, **DIED},
     ],
@@ -94,7 +104,8 @@ class Run:
         # An exact study rightly stops at a negative duration.
         self.frame = visits(wild=epsilon != "exact")
         (folder / "schema.toml").write_text(SCHEMA)
-        keys = {"schema": "schema.toml", "epsilon": epsilon}
+        options = dict(options)
+        keys = {"schema": "schema.toml", "epsilon": epsilon, "derive": options.pop("derive", {})}
         keys |= {"patient_column": "id"} if has_ids else {}
         if kind in (COHORT, STATISTICS):
             analysis, keys = (
@@ -113,6 +124,7 @@ class Run:
         name = kind if kind in (COHORT, STATISTICS) else "a0"
         result = self.study.run(lambda asks: [self._add_up(ask) for ask in asks])[name]
         assert not isinstance(result, AnalysisError), result
+        self.counts = [ask for ask in self.asks if ask.analysis == LEFT_OUT]
         self.asks = [ask for ask in self.asks if ask.analysis == name]
         assert self.asks
 
@@ -164,7 +176,7 @@ def test_removing_a_patient_changes_no_other_part(run_of, kind, at, has_ids):
         gone: run.study.respondent(run.read(run.frame[run.table.patients != gone]))
         for gone in run.table.patients[rows]
     }
-    for ask in run.asks:
+    for ask in run.asks + run.counts:
         where, shape = f"step {ask.step} {ask.part}", run.study.shape(ask)
         before, total = part_and_total(run.site, ask, shape)
         for gone, site in without.items():
@@ -186,6 +198,8 @@ def test_no_patient_is_asked_for_more_than_the_budget(run_of, kind, at):
         shares = [shape.share for shape in shapes if shape.among[0] <= lot < shape.among[1]]
         assert min(shares) > 0
         assert sum(shares) <= 1 + 1e-9
+        whole = map(run.study.shape, run.asks + run.counts)
+        assert sum(s.share for s in whole if s.among[0] <= lot < s.among[1]) <= 1 + 1e-9
 
 
 @pytest.mark.parametrize("epsilon", [EPSILON, "exact"])

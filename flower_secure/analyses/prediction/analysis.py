@@ -16,6 +16,7 @@ from flower_secure.analyses.analysis import (
     Size,
 )
 from flower_secure.analyses.conditions import Event
+from flower_secure.analyses.derive import Derived, lineage
 from flower_secure.analyses.disclosure import Basis, is_small
 from flower_secure.analyses.prediction import report
 from flower_secure.analyses.prediction.fitting import (
@@ -222,9 +223,10 @@ class Prediction(Analysis[PredictionOptions]):
         """List the covariates in the schema's order, as a saved model has them."""
         options = self.options
         later = {name_key(name) for name in (outcome.name, *options.outcomes)}
-        every = [c.name for c in self.schema.feature_columns if name_key(c.name) not in later]
+        given = [c for c in self.schema.feature_columns if not isinstance(c, Derived)]
+        every = [c.name for c in given if name_key(c.name) not in later]
         chosen = [self.use("covariates", name) for name in options.covariates or every]
-        if outcome in chosen:
+        if outcome in lineage(chosen):
             raise SettingError("covariates", outcome.name, "other columns than the outcome")
         if not chosen:
             raise SettingError("covariates", None, "given: the schema has no other usable column")

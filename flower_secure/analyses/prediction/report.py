@@ -54,7 +54,7 @@ def present(
     data: dict[str, Any] = {
         "n": round(fit.counts[:2].sum()),
         "events": round(fit.counts[1]),
-        "covariates": [column.name for column in model.schema.feature_columns],
+        "covariates": [column.name for column in model.covariates],
         **(performance or _NOT_VALIDATED),
         "weights": terms,
     }
@@ -218,7 +218,7 @@ def _charts(held: dict[str, Any]) -> list[Curves]:
 
 
 def _methods(model: RiskModel, outcome: Condition, fit: Fit, held_out: float) -> str:
-    names = ", ".join(column.name for column in model.schema.feature_columns)
+    names = ", ".join(column.name for column in model.covariates)
     sentences = [
         f"The risk that {outcome} was modelled by logistic regression on {names}.",
         "Each number had a piecewise linear curve." * model.curves,

@@ -19,6 +19,7 @@ from pydantic_core import to_json
 from flower_secure.analyses.analysis import StudyOptions
 from flower_secure.analyses.cohort import CohortOptions
 from flower_secure.analyses.conditions import Values
+from flower_secure.analyses.derive import Rules
 from flower_secure.analyses.registry import COHORT, study_kinds
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
@@ -104,6 +105,7 @@ class StudyPlan(BaseModel):
     encoding: str | None = None
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
+    derive: Rules = Field(default_factory=dict)
     analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=MOST_ANALYSES)]
 
     @property
@@ -129,6 +131,7 @@ class StudyPlan(BaseModel):
             options[COHORT] = CohortOptions(include=self.include)
         kinds = study_kinds()
         above = {*_NO_KEYS, *(field.alias for field in StudyPlan.model_fields.values())}
+        above.remove("include")
         for planned in self.analysis:
             place, keys = f"analysis {planned.name!r}", planned.model_extra or {}
             if planned.kind not in kinds:
@@ -166,9 +169,9 @@ class StudyPlan(BaseModel):
             raise ValueError(
                 "the shares must add up to 1 at most, and leave some for each analysis"
             )
-        if sum(map(len, self.include.values())) > MOST_INCLUDED_VALUES:
+        listed = [values for each in self.options().values() for values in each.include.values()]
+        if sum(map(len, listed)) > MOST_INCLUDED_VALUES:
             raise ValueError(f"include may list at most {MOST_INCLUDED_VALUES:,} values in all")
-        self.options()
         return self
 
 

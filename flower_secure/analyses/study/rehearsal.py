@@ -144,7 +144,7 @@ def _without_rare_levels(study: Study, tables: Sequence[Table]) -> Schema:
     A level that the plan itself names is public already.
     """
     least = max(study.plan.min_cell, _SEEN * study.protection.multiplier)
-    named = {*_texts(study.plan.model_dump(mode="json", include={"include", "analysis"}))}
+    named = {*_texts(study.plan.model_dump(mode="json", include={"include", "derive", "analysis"}))}
     columns = list(study.given_schema.columns)
     for at, column in enumerate(columns):
         if column.type != "category" or column.name not in study.columns:
@@ -198,7 +198,8 @@ def forecast(study: Study, sites: Sequence[Table]) -> tuple[list[str], dict[str,
         if exact[name].error:
             lines.append(f"{name}: even without noise there is no result: {exact[name].error}")
         elif noised:
-            best, *judged = (analysis.judge(found, included) for found in (exact[name], *noised))
+            own = [*map(study.selections[name].of, included)]
+            best, *judged = (analysis.judge(found, own) for found in (exact[name], *noised))
             lines += [f"{name}: {line}" for line in analysis.forecast(best, judged)]
         else:
             lines.append(f"{name}: warning: expect no result, or one no better than chance.")
@@ -216,7 +217,8 @@ def _comparisons(
     """Set beside each result the pooled one, if that is another, and the analysis's own."""
     included, compared = [study.included(site) for site in sites], {}
     for name, analysis in study.analyses.items():
-        own = None if findings[name].error else analysis.compare(findings[name], included)
+        tables = [*map(study.selections[name].of, included)]
+        own = None if findings[name].error else analysis.compare(findings[name], tables)
         if found := [each for each in (pooled.get(name), own) if each is not None]:
             compared[name] = found
     return compared

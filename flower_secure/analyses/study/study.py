@@ -10,7 +10,8 @@ from typing import Any, cast
 from pydantic_core import to_json
 
 from flower_secure.analyses.analysis import HELD_OUT, Analysis, Coordination, Role
-from flower_secure.analyses.cohort import Cohort
+from flower_secure.analyses.cohort import Cohort, LeftOut, Selection
+from flower_secure.analyses.derive import Derived, derive, lineage, with_derived
 from flower_secure.analyses.disclosure import Overlap
 from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT, KINDS
@@ -24,7 +25,7 @@ from flower_secure.tables import limits
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.lots import draw_lots
-from flower_secure.tables.schema import Schema, build_schema
+from flower_secure.tables.schema import Column, Schema, build_schema
 from flower_secure.tables.table import Reading, Table
 
 STUDY = "study"
@@ -33,7 +34,7 @@ RULES = 2
 
 An approval is for one version, and so is an execution. Release 0.1.0 had version 1.
 """
-OVERLAP = "(overlap)"
+OVERLAP, LEFT_OUT = "(overlap)", "(left out)"
 _COHORT_SHARE = 0.02
 # An exact value takes about 300 bytes on its way through a sum.
 MOST_VALUES = 5_000_000
@@ -67,12 +68,34 @@ class Study:
         self.plan, self.given_schema, self.schema = plan, schema, _with_roles(schema, plan)
         self.name, self.protection = name, protection or plan.protection
         options, shares = plan.options(), plan.shares()
+        # Files are read by `schema`, and analyses see this one.
+        self._derived_schema = full = with_derived(self.schema, plan.derive)
         later = [name for each in options.values() for name in each.follow_up()]
         later += [schema.label] if schema.label else []
+        keys_of_later = {*map(name_key, later)}
+        made = [c for c in full.columns[len(schema.columns) :] if name_key(c.name) in keys_of_later]
+        later += [column.name for column in lineage(made)]
         shared: dict[str, Any] = {"min-cell": plan.min_cell, "outcomes": later}
         shared["include"] = {name: list(values) for name, values in plan.include.items()}
         kinds = {COHORT: COHORT} | {each.name: each.kind for each in plan.analysis}
-        rest = 1 - _COHORT_SHARE * (COHORT in options)
+        self.analyses: dict[str, Analysis[Any]] = {}
+        self.selections: dict[str, Selection] = {}
+        for name, each in options.items():
+            try:
+                own = self.selections[name] = Selection(
+                    full, {} if name == COHORT else each.include
+                )
+                joined = shared | {"include": own.joined(plan.include, full)}
+                keys = each.model_validate(each.model_dump(mode="json", by_alias=True) | joined)
+                built = KINDS[kinds[name]](keys, full, self.protection, **settings)
+            except SettingError as error:
+                key, *detail = error.args
+                is_named = self.name == STUDY and name != COHORT
+                raise SettingError(f"{name}: {key}" if is_named else key, *detail) from None
+            built.is_published = protection is None
+            self.analyses[name] = built
+        self.left_out = LeftOut(self.selections, self._used)
+        rest = 1 - _COHORT_SHARE * ((COHORT in options) + bool(self.left_out))
         self._shares = {COHORT: _COHORT_SHARE} | {n: min(1.0, rest * shares[n]) for n in shares}
         self._hashed = {
             name: {
@@ -82,22 +105,16 @@ class Study:
             }
             for name, each in options.items()
         }
-        self.analyses: dict[str, Analysis[Any]] = {}
-        for name, each in options.items():
-            keys = each.model_validate(each.model_dump(mode="json", by_alias=True) | shared)
-            try:
-                built = KINDS[kinds[name]](keys, self.schema, self.protection, **settings)
-            except SettingError as error:
-                key, *detail = error.args
-                is_named = self.name == STUDY and name != COHORT
-                raise SettingError(f"{name}: {key}" if is_named else key, *detail) from None
-            built.is_published = protection is None
-            self.analyses[name] = built
         self.overlap: Overlap | None = None
-        if plan.epsilon == EXACT and len(self.analyses) > 1:
-            bases = {name: each.bases for name, each in self.analyses.items()}
-            has_ids = self.schema.patient_column is not None
-            self.overlap = Overlap(bases, plan.min_cell, has_ids, len(plan.analysis) > 1)
+        # Even within one analysis, a derived column less its source can give a small count.
+        is_detailed = bool(len(plan.analysis) > 1 or self.derived or self.left_out)
+        if plan.epsilon == EXACT and (is_detailed or len(self.analyses) > 1):
+            bases = {
+                name: [*map(self.selections[name].widened, each.bases)]
+                for name, each in self.analyses.items()
+            }
+            bases[LEFT_OUT], has_ids = self.left_out.bases, self.schema.patient_column is not None
+            self.overlap = Overlap(bases, plan.min_cell, has_ids, is_detailed)
         # The analyses share each sum.
         sizes, remedy = (
             [each.size for each in self.analyses.values()],
@@ -115,12 +132,23 @@ class Study:
     @property
     def digest(self) -> bytes:
         """A hash of the job and of `RULES`, on which the parties to a sum must agree."""
-        return hashlib.sha256(self.job + RULES.to_bytes(4)).digest()
+        derived = b"".join(column.model_dump_json().encode() for column in self.derived)
+        return hashlib.sha256(self.job + RULES.to_bytes(4) + derived).digest()
+
+    @cached_property
+    def _used(self) -> list[Column]:
+        named = [column for each in self.analyses.values() for column in each.columns]
+        return lineage(named + [r.column for own in self.selections.values() for r in own.rules])
+
+    @property
+    def derived(self) -> list[Derived]:
+        """The derived columns that are used, each after its sources."""
+        return [column for column in self._used if isinstance(column, Derived)]
 
     @property
     def columns(self) -> list[str]:
-        """The columns that any analysis reads, in the schema's order."""
-        used = {column.name for each in self.analyses.values() for column in each.columns}
+        """The columns of a site's file that any analysis reads, in the schema's order."""
+        used = {column.name for column in self._used}
         return [column.name for column in self.schema.columns if column.name in used]
 
     @property
@@ -138,6 +166,8 @@ class Study:
         """Describe an ask's sum, with its share of the whole budget, or raise Refusal."""
         if self.overlap and (ask.analysis, ask.part) == (OVERLAP, ""):
             return self.overlap.query.shape(ask)
+        if self.left_out and (ask.analysis, ask.part) == (LEFT_OUT, ""):
+            return replace(self.left_out.query.shape(ask), share=_COHORT_SHARE)
         require_ask(ask.analysis in self.analyses)
         require_ask(ask.step < self.analyses[ask.analysis].most_steps)
         shape = self.analyses[ask.analysis].shape(ask)
@@ -145,13 +175,19 @@ class Study:
 
     def require_room(self, table: Table) -> None:
         """Refuse a table whose rows' terms, which each analysis keeps, would not fit in memory."""
-        values = len(table) * sum(analysis.size.terms for analysis in self.analyses.values())
+        # An analysis with its own include keeps a copy of its rows.
+        copies = sum(bool(own.rules) for own in self.selections.values()) * len(self._used)
+        terms = sum(analysis.size.terms for analysis in self.analyses.values())
+        values = len(table) * (terms + len(self.derived) + copies)
         limits.check(table.path, values, limits.FEATURE_VALUES, "values in the plan's models")
 
     def included(self, table: Table) -> Table:
-        """Keep the rows that the plan includes."""
-        cohort = self.analyses.get(COHORT)
+        """Keep the rows that the plan includes, with their derived columns."""
+        cohort, table = self.analyses.get(COHORT), self._whole(table)
         return table if cohort is None else cast(Cohort, cohort).included(table)
+
+    def _whole(self, table: Table) -> Table:
+        return derive(table, self._derived_schema, self.derived)
 
     def respondent(self, table: Table) -> Respondent:
         """Make a site's table ready to answer."""
@@ -161,25 +197,33 @@ class Study:
         self, load: Callable[[], Table], keep: Callable[[Ask], object] | None = None
     ) -> Respondent:
         """Call `load` only once a part is asked for. `keep` gets each ask, for `own_figures`."""
-        tables = cache(lambda is_whole: load() if is_whole else self.included(load()))
-        lots = cache(lambda is_whole: draw_lots(tables(is_whole), HELD_OUT))
+        tables = cache(lambda is_whole: (self._whole if is_whole else self.included)(load()))
+        lots = cache(lambda table: draw_lots(table, HELD_OUT))
 
         def part(ask: Ask) -> Part:
-            table = tables(is_whole := ask.analysis == COHORT)
+            table = tables(ask.analysis == COHORT)
             if self.overlap and ask.analysis == OVERLAP:
-                return Part(self.overlap.query.rows(table), table.patients, partial(lots, False))
-            if keep is not None:
-                keep(ask)
-            rows = self.analyses[ask.analysis].contribute(ask, table)
-            return Part(rows, table.patients, partial(lots, is_whole))
+                rows = self.overlap.query.rows(table)
+            elif ask.analysis == LEFT_OUT:
+                rows = self.left_out.query.rows(table)
+            else:
+                if keep is not None:
+                    keep(ask)
+                table = self.selections[ask.analysis].of(table)
+                rows = self.analyses[ask.analysis].contribute(ask, table)
+            return Part(rows, table.patients, partial(lots, table))
 
         has_ids = self.schema.patient_column is not None
         return Respondent(self, part, has_ids, about=(self.plan.title, *self.columns))
 
     def own_figures(self, table: Table, asks: Sequence[Ask]) -> OwnFigures:
         """Work out the figures that stay at a site. No reply may wait for this, as ε omits it."""
-        rows, asks = self.included(table), [ask for ask in asks if ask.analysis != OVERLAP]
-        found = ((a.analysis, self.analyses[a.analysis].keep_at_site(a, rows)) for a in asks)
+        rows = self.included(table)
+        found = (
+            (name, self.analyses[name].keep_at_site(ask, self.selections[name].of(rows)))
+            for ask in asks
+            if (name := ask.analysis) in self.analyses
+        )
         return {name: figures for name, figures in found if figures}
 
     def run(self, add_up: AddUp) -> dict[str, Any]:
@@ -187,7 +231,10 @@ class Study:
 
         The result of one that raised `AnalysisError` is that error.
         """
-        running = {name: _printed(analysis) for name, analysis in self.analyses.items()}
+        counts: list[Sum] = []
+        running = {name: self._printed(name, counts) for name in self.analyses}
+        if self.left_out:
+            running = {LEFT_OUT: self._count(counts), **running}
         if self.overlap:
             # It comes first, so that it is settled before any analysis has a total.
             running = {OVERLAP: self._compare(self.overlap), **running}
@@ -211,15 +258,23 @@ class Study:
         overlap.settle(total.values, {n: each.disclosure for n, each in self.analyses.items()})
         return Findings()
 
+    def _count(self, counts: list[Sum]) -> Coordination[Findings]:
+        counts += yield [self.left_out.query.ask()]
+        return Findings()
 
-def _printed(analysis: Analysis[Any]) -> Coordination[Findings]:
-    """Run an analysis, and add what the comparison with the others has done to it."""
-    disclosure = analysis.disclosure
-    disclosure.reset()
-    findings = yield from analysis.coordinate()
-    if disclosure.error:
-        raise disclosure.error
-    return replace(findings, warnings=[*findings.warnings, *disclosure.warnings])
+    def _printed(self, name: str, counts: Sequence[Sum]) -> Coordination[Findings]:
+        """Run an analysis, and add what the study has made, counted and compared for it."""
+        analysis = self.analyses[name]
+        (disclosure := analysis.disclosure).reset()
+        found = yield from analysis.coordinate()
+        if disclosure.error:
+            raise disclosure.error
+        if counts and name != COHORT:
+            found = self.left_out.noted(name, analysis, found, counts[0])
+        used = lineage([*analysis.columns, *(rule.column for rule in self.selections[name].rules)])
+        methods = [found.methods, *(c.definition for c in used if isinstance(c, Derived))]
+        warnings = [*found.warnings, *disclosure.warnings]
+        return replace(found, methods=" ".join(methods), warnings=warnings)
 
 
 def conduct(
@@ -241,7 +296,9 @@ def conduct(
         nonlocal sums
         totals = add_up(asks)
         sums += 1
-        names = ", ".join(dict.fromkeys(ask.analysis for ask in asks if ask.analysis != OVERLAP))
+        names = ", ".join(
+            dict.fromkeys(ask.analysis for ask in asks if ask.analysis in study.analyses)
+        )
         show(f"Sum {sums} of at most {study.most_sums}: {names}")
         return totals
 
@@ -271,9 +328,11 @@ def draft_for(plan: StudyPlan, files: Sequence[Path]) -> Schema:
 
 def _roles(plan: StudyPlan) -> dict[str, Role]:
     roles: dict[str, Role] = {}
-    for options in plan.options().values():
-        for name, role in options.roles().items():
-            if roles.get(name, "any") == "any":
+    options, derived = plan.options().values(), {*map(name_key, plan.derive)}
+    named: list[Mapping[str, Role]] = [each.roles() for each in (*options, *plan.derive.values())]
+    for wanted in named + [dict.fromkeys(each.include, "any") for each in options]:
+        for name, role in wanted.items():
+            if roles.get(name, "any") == "any" and name_key(name) not in derived:
                 roles[name] = role
     return roles
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flower_secure.analyses.derive import lineage
 from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import (
@@ -63,6 +64,8 @@ class StudyJob(Job):
         yield f"It reads these columns: {', '.join(map(quoted, study.columns))}."
         if (patient := study.schema.patient_column) is not None:
             yield f"{quoted(patient)} only tells patients apart, and never leaves."
+        for made in study.derived:
+            yield f"From each row it works out a column: {quoted(made.definition)}"
         for column, values in study.plan.include.items():
             yield f"It takes the rows whose {quoted(column)} is {', '.join(map(quoted, values))}."
         yield (
@@ -71,6 +74,10 @@ class StudyJob(Job):
         )
         for name, analysis in study.analyses.items():
             yield f"  {quoted(name)}: {analysis.releases}."
+            if (own := study.selections[name]).rules:
+                yield f"    It takes only the rows where {quoted(str(own))}, and counts the others."
+        for made in (made for made in study.derived if made.outside):
+            yield f"  How many patients lack {quoted(made.name)} as {quoted(str(made.outside))}."
         if study.overlap:
             yield "  To compare the analyses: how many patients their groups have in common."
         yield from guarantee(study)
@@ -121,7 +128,7 @@ def check_study(study: Study, path: Path) -> Checked:
 
     def pack() -> bytes:
         # Of a row that is left out, the study reads only why.
-        rules = {column.name for column in analyses[COHORT].columns} if COHORT in analyses else ()
+        rules = {c.name for c in lineage(analyses[COHORT].columns if COHORT in analyses else ())}
         is_left_out = ~np.isin(table.rows, included)
         unread = {name: is_left_out for name in study.columns if name not in rules}
         with_lots = any(each.draws_lots for each in analyses.values())
