@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from flower_secure.analyses.conditions import Values
 from flower_secure.analyses.disclosure import Basis, Disclosure
 from flower_secure.analyses.query import Query, require_ask
-from flower_secure.errors import SettingError
+from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Protection, Shape, Sum
 from flower_secure.sums.bounded.rows import Rows
@@ -177,6 +177,32 @@ def find_column(schema: Schema, key: str, name: str, role: Role = "any") -> Colu
     if role in ("number", "category") and column.type != role:
         raise SettingError(key, name, f"a {role}, and the schema has it as a {column.type}")
     return column
+
+
+def together(*courses: Coordination[Result]) -> Coordination[list[Result | AnalysisError]]:
+    """Run parts of an analysis in the same sums. If the first fails, so does the analysis.
+
+    The asks of a sum are all of one step, so a part that is ahead waits for the others.
+    """
+    results: dict[int, Result | AnalysisError] = {}
+    totals: dict[int, Any] = dict.fromkeys(range(len(courses)))
+    waiting: dict[int, Sequence[Ask]] = {}
+    while True:
+        for at, sums in totals.items():
+            try:
+                waiting[at] = courses[at].send(sums)
+            except StopIteration as done:
+                results[at] = done.value
+            except AnalysisError as error:
+                if at == 0:
+                    raise
+                results[at] = error
+        if not waiting:
+            return [results[at] for at in range(len(courses))]
+        step = min(asks[0].step for asks in waiting.values())
+        due = {at: waiting.pop(at) for at in sorted(waiting) if waiting[at][0].step == step}
+        opened = iter((yield [ask for asks in due.values() for ask in asks]))
+        totals = {at: [next(opened) for _ in asks] for at, asks in due.items()}
 
 
 def row_weights(table: Table) -> np.typing.NDArray[np.float64]:

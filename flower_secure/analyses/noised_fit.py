@@ -1,17 +1,19 @@
 """The sums of a model's fit under DP, which regressions and hazard ratios share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
+from itertools import compress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
-from flower_secure.analyses.estimates import SWAMPED, Estimate
+from flower_secure.analyses.covariates import Coefficients
+from flower_secure.analyses.estimates import SWAMPED
 from flower_secure.analyses.query import Parameter, Query
-from flower_secure.models.design import INTERCEPT, Contrasts, Design, Floats, Sample
+from flower_secure.models.design import Design, Floats, Number, Product, Sample
 from flower_secure.models.families import Family
 from flower_secure.models.noised import (
     BINS,
@@ -54,6 +56,7 @@ class NoisedFit:
         further: Mapping[str, Parameter],
         check: Callable[..., Any] | None = None,
         first_step: int = 1,
+        name: str = "",
     ) -> None:
         self._family, self._sample, self._first = family, sample, first_step
         self._last: WeakKeyDictionary[Table, tuple[bytes, Parts]] = WeakKeyDictionary()
@@ -65,7 +68,7 @@ class NoisedFit:
         }
         self.queries = {
             part: Query(
-                part,
+                name + part,
                 {
                     step: share * parts[part]
                     for step, parts in enumerate(SHARES, first_step)
@@ -127,15 +130,18 @@ def _bound(part: str, **given: Any) -> float:
 
 
 def offered(
-    estimate: NoisedEstimate, design: Design, family: Family
-) -> tuple[list[Estimate], list[str]]:
-    """Give a design's terms, in their own units, and a warning that names those withheld."""
-    is_level = [isinstance(term, Contrasts) for term in design.sources]
-    spans = np.where(is_level, 1, _SPAN * design.spreads) * family.is_ratio
-    figures = design.names, estimate.coefficients, estimate.errors, estimate.is_lost(spans)
-    estimates = [
-        Estimate.withheld(name) if is_lost else Estimate.wald(name, value, error)
-        for name, value, error, is_lost in zip(*figures, strict=True)
-    ]
-    lost = [repr(each.term) for each in estimates if each.is_withheld and each.term != INTERCEPT]
-    return estimates, [f"There is no estimate for {', '.join(lost)}: {SWAMPED}"] * bool(lost)
+    estimate: NoisedEstimate, design: Design, family: Family, names: Sequence[str] = ()
+) -> tuple[Coefficients, list[str]]:
+    """Give a fit in its own units, and a warning that names the terms withheld.
+
+    `names` are those of any coefficients before the design's.
+    """
+    is_number = [isinstance(term, Number | Product) for term in design.sources]
+    spans = np.where(is_number, _SPAN * design.spreads, 1) * family.is_ratio
+    is_lost = estimate.is_lost(np.pad(spans, (len(names), 0)))
+    values = np.where(is_lost, np.nan, estimate.coefficients)
+    lost = ", ".join(map(repr, compress(design.names, is_lost[len(names) :])))
+    return (
+        Coefficients([*names, *design.names], values, estimate.covariance),
+        [f"There is no estimate for {lost}: {SWAMPED}"] * bool(lost),
+    )

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -162,6 +163,49 @@ class Contrasts(Term):
         return np.asarray((indicators - self.centres) / self.spreads)
 
 
+class Spline(Term):
+    """A natural cubic spline: cubic between its knots, and straight beyond the outer ones.
+
+    Each coefficient is the curve's height at a knot, over that at the first.
+    """
+
+    def __init__(self, column: Column, knots: Sequence[float]) -> None:
+        from scipy.interpolate import CubicSpline  # It is slow to load.
+
+        self.column, self.knots = column, np.array(knots, float)
+        self._cubic = CubicSpline(self.knots, np.eye(len(knots))[:, 1:], bc_type="natural")
+        self.names = [f"{column.name}: at {knot:g}" for knot in knots[1:]]
+        self.centres = [1 / len(knots)] * len(self.names)
+        self.spreads, self.variances = (
+            [len(knots) ** -0.5] * len(self.names),
+            [1.0] * len(self.names),
+        )
+
+    def basis(self, values: Floats) -> Floats:
+        """Give the columns before they are standardised."""
+        within = values.clip(self.knots[0], self.knots[-1])
+        return np.asarray(self._cubic(within) + self._cubic(within, 1) * (values - within)[:, None])
+
+    def block(self, table: Table, dtype: DTypeLike) -> Floats:
+        return (self.basis(table.numbers(self.column.name)) - self.centres) / self.spreads
+
+
+class Product(Term):
+    """Each column of one term times each of another. Both terms must be in the design too."""
+
+    def __init__(self, first: Term, second: Term) -> None:
+        self.first, self.second = first, second
+        self.names = [f"{a} × {b}" for a in first.names for b in second.names]
+        # It multiplies the standardised columns, which keeps it apart from both of them.
+        self.centres = (-np.outer(first.centres, second.centres)).ravel().tolist()
+        self.spreads = np.outer(first.spreads, second.spreads).ravel().tolist()
+        self.variances = [1.0] * len(self.names)
+
+    def block(self, table: Table, dtype: DTypeLike) -> Floats:
+        first, second = self.first.block(table, dtype), self.second.block(table, dtype)
+        return np.asarray(first[:, :, None] * second[:, None]).reshape(len(table), len(self.names))
+
+
 class OneHot(Term):
     """An indicator for every level of a category, less its share, or 0 where it is missing."""
 
@@ -231,11 +275,20 @@ class Design:
     def variances(self) -> Floats:
         return np.array([each for term in self.terms for each in term.variances])
 
+    def places(self, term: Term) -> list[int]:
+        """List a term's columns."""
+        return [place for place, source in enumerate(self.sources) if source is term]
+
     def to_own_units(self) -> Floats:
         """Give the matrix that turns coefficients of the columns into those of the plain values."""
         change = np.diag(1 / self.spreads)
         if isinstance(self.terms[0], Intercept):
             change[0] -= self.centres / self.spreads
+        for term in self.terms:
+            if isinstance(term, Product):
+                pairs = product(self.places(term.first), self.places(term.second))
+                for place, pair in zip(self.places(term), pairs, strict=True):
+                    change[pair, place] = -self.centres[[*pair[::-1]]] / self.spreads[place]
         return change
 
     def scale_for(self, length: float) -> float:

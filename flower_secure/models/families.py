@@ -5,12 +5,20 @@ Throughout, y is the outcome, μ its mean and η the linear predictor, with any 
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import digamma, expit, gammaln, log_expit, logit, polygamma
 
 from flower_secure.models.design import Floats, Marks, Sample
-from flower_secure.models.newton import Derivatives, LeastSquares, MaximumLikelihood, upper
+from flower_secure.models.newton import (
+    Derivatives,
+    LeastSquares,
+    MaximumLikelihood,
+    Unhurried,
+    upper,
+)
 
 _FEW_EVENTS_A_TERM, _OVERDISPERSED = 10, 1.5
 
@@ -29,14 +37,21 @@ class Family(ABC):
         Whether y is always an event or its absence, and whether it may have an exposure.
     has_dispersion
         Whether exact errors are scaled by Pearson's statistic, and tested by Student's t.
+    is_robust
+        Whether exact errors are robust ones by default.
     invalid
         What a value is that `is_valid` refuses, as in "'visits' is negative".
+    further
+        The names of its own parameters, which stand between the intercept and the terms.
+    is_ordered, is_exact_only
+        Whether y is the place of a category's level, and whether there is no fit under DP.
     """
 
     title: str
     measure: str
     is_ratio, is_binary, is_count, has_dispersion = True, False, False, False
-    invalid = ""
+    is_ordered, is_exact_only, is_robust, invalid = False, False, False, ""
+    further: Sequence[str] = ()
     solver: type[MaximumLikelihood] = MaximumLikelihood
 
     @abstractmethod
@@ -50,6 +65,32 @@ class Family(ABC):
     @abstractmethod
     def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
         """Give each case's log-likelihood ℓ, its residual ∂ℓ/∂η, and its information −∂²ℓ/∂η²."""
+
+    def for_levels(self, levels: Sequence[str]) -> "Family":
+        """Give the family for an outcome with these levels."""
+        return self
+
+    def summary(self, outcome: Floats) -> Floats:
+        """Give for each case what `start` needs the means of. By default it is y²."""
+        return outcome[:, None] ** 2
+
+    def start(self, mean: float, summary: Floats) -> Floats:
+        """Give the intercept and the `further` parameters of a model with no effects."""
+        return np.array([self.link(mean)])
+
+    def cases(self, sample: Sample) -> Sample:
+        """Give the cases that `derivatives` is about, with columns for the `further` parameters."""
+        return sample
+
+    def likelihood(self, sample: Sample, coefficients: Floats, **how: bool) -> Derivatives:
+        """As `log_likelihood`."""
+        return log_likelihood(self, self.cases(sample), coefficients, **how)
+
+    def scores(self, sample: Sample, coefficients: Floats) -> tuple[Floats, Sample]:
+        """Give each case's weighted score, and the cases."""
+        cases = self.cases(sample)
+        residuals = self.derivatives(cases.outcome, cases.matrix @ coefficients + cases.offsets)[1]
+        return cases.matrix * (cases.weights * residuals)[:, None], cases
 
     def is_valid(self, outcome: Floats) -> Marks | bool:
         """Mark the values that y may have."""
@@ -79,7 +120,7 @@ class Family(ABC):
 
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
         """Under DP, bring y to about ±1 for a first mean. Logarithms suit a wide range."""
-        return np.log1p(outcome) / math.log1p(max(highest, 1))
+        return np.log1p(outcome[:, None]) / math.log1p(max(highest, 1))
 
     def from_unit(self, mean: float, noise: float, highest: float) -> float:
         """Give a μ to start from, for a noised mean of `to_unit`."""
@@ -135,16 +176,18 @@ class Linear(Family):
         return float(np.average(sample.outcome - predicted, weights=sample.weights))
 
     def to_unit(self, outcome: Floats, highest: float) -> Floats:
-        return outcome / self._SPREADS
+        return outcome[:, None] / self._SPREADS
 
     def from_unit(self, mean: float, noise: float, highest: float) -> float:
         return mean * self._SPREADS
 
 
 class Poisson(Family):
-    """η = log μ and ℓ = yη − exp η."""
+    """η = log μ and ℓ = yη − exp η − log y!."""
 
     title, measure, is_count, invalid = "Poisson", "Rate ratio", True, "negative"
+    # Real counts vary more than the model says.
+    is_robust = True
 
     def link(self, mean: float) -> float:
         return math.log(mean) if mean else -math.inf
@@ -154,7 +197,7 @@ class Poisson(Family):
 
     def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
         means = np.exp(predicted)
-        return outcome * predicted - means, outcome - means, means
+        return outcome * predicted - means - gammaln(outcome + 1), outcome - means, means
 
     def is_valid(self, outcome: Floats) -> Marks | bool:
         return outcome >= 0
@@ -172,7 +215,112 @@ class Poisson(Family):
         )
 
 
-FAMILIES: dict[str, Family] = {"logistic": Logistic(), "linear": Linear(), "poisson": Poisson()}
+class Ordinal(Family):
+    """Proportional odds: the log odds of level k or above are η less the gaps below k.
+
+    With F the logistic function, F(a) − F(b) = F(a) × (1 − F(b)) × (1 − exp(b − a)). So a row is up
+    to three cases, whose y says which factor each is: 1, 0, or 2 with the gap a − b for its η.
+    """
+
+    title, measure, is_ordered = "proportional-odds", "Odds ratio", True
+
+    def __init__(self, levels: Sequence[str] = ()) -> None:
+        self.further = [f"(gap at {level})" for level in levels[1:-1]]
+
+    def for_levels(self, levels: Sequence[str]) -> Family:
+        return Ordinal(levels)
+
+    def link(self, mean: float) -> float:
+        return float(logit(mean))
+
+    def information(self, mean: float) -> float:
+        return 0.3
+
+    def summary(self, outcome: Floats) -> Floats:
+        return np.asarray(outcome[:, None] == np.arange(len(self.further) + 2), float)
+
+    def to_unit(self, outcome: Floats, highest: float) -> Floats:
+        return self.summary(outcome)
+
+    def start(self, mean: float, summary: Floats) -> Floats:
+        shares = summary.clip(1e-3)
+        odds = logit(1 - shares.cumsum()[:-1] / shares.sum())
+        return np.append(odds[0], -np.diff(odds))
+
+    def cases(self, sample: Sample) -> Sample:
+        top, gaps = len(self.further) + 1, np.arange(1, len(self.further) + 1)
+        marks = sample.outcome < top, sample.outcome > 0
+        kinds, rows = np.nonzero([*marks, marks[0] & marks[1]])
+        cases = sample.take(rows)
+        level, is_gap = cases.outcome[:, None], kinds[:, None] == 2
+        below = np.where(is_gap, gaps == level, -1.0 * (gaps < level + (kinds[:, None] == 0)))
+        terms = cases.matrix * ~is_gap
+        matrix = np.hstack([terms[:, :1], below, terms[:, 1:]])
+        return replace(cases, matrix=matrix, outcome=kinds.astype(float))
+
+    def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
+        # A step that closes a gap gets a poor likelihood and a steep score, which undo it.
+        gaps, risks = predicted.clip(1e-6, 50), expit(predicted)
+        pull, is_gap = 1 / np.expm1(gaps), outcome == 2
+        return (
+            np.where(is_gap, np.log(-np.expm1(-gaps)), log_expit((2 * outcome - 1) * predicted)),
+            np.where(is_gap, pull, outcome - risks),
+            np.where(is_gap, pull * (1 + pull), risks * (1 - risks)),
+        )
+
+
+class NegativeBinomial(Poisson):
+    """Counts whose variance is μ + αμ². The dispersion α is fitted too, as log α = −log θ."""
+
+    title, further = "negative binomial", ("(log dispersion)",)
+    is_exact_only, is_robust, solver = True, False, Unhurried
+
+    def start(self, mean: float, summary: Floats) -> Floats:
+        return np.log([mean, np.clip((summary[0] - mean) / mean**2 - 1, 0.2, 10)])
+
+    def warnings(self, rarer: int, terms: int, dispersion: float) -> list[str]:
+        return []
+
+    def scores(self, sample: Sample, coefficients: Floats) -> tuple[Floats, Sample]:
+        counts, means, size = self._at(sample, coefficients)
+        residuals = size * (counts - means) / (size + means)
+        of_size = digamma(counts + size) - digamma(size) - np.log1p(means / size)
+        scores = np.insert(
+            sample.matrix * residuals[:, None], 1, residuals - size * of_size, axis=1
+        )
+        return scores * sample.weights[:, None], sample
+
+    def likelihood(self, sample: Sample, coefficients: Floats, **how: bool) -> Derivatives:
+        counts, means, size = self._at(sample, coefficients)
+        terms, weights, both = sample.matrix, sample.weights, size + means
+        logs = gammaln(counts + size) - gammaln(size) - size * np.log1p(means / size)
+        logs += counts * np.log(means / both) - gammaln(counts + 1)
+        scores, _ = self.scores(sample, coefficients)
+        information = (terms.T * (weights * size * means * (size + counts) / both**2)) @ terms
+        mixed = (weights * size * means * (counts - means) / both**2) @ terms
+        bend = polygamma(1, counts + size) - polygamma(1, size) + 1 / size
+        bend += (counts - means) / both**2 - 1 / both
+        own = scores[:, 1].sum() - size**2 * (weights @ bend)
+        information = np.insert(information, 1, mixed, axis=0)
+        information = np.insert(information, 1, np.insert(mixed, 1, own), axis=1)
+        scores, _ = sample.add_by_patient(scores)
+        products = upper(scores.T @ scores) if how.get("is_robust") else np.zeros(0)
+        return Derivatives(
+            float(weights @ logs), scores.sum(axis=0), information, np.append(0, products)
+        )
+
+    def _at(self, sample: Sample, coefficients: Floats) -> tuple[Floats, Floats, float]:
+        means = np.exp(sample.matrix @ np.delete(coefficients, 1) + sample.offsets)
+        return sample.outcome, means, float(np.exp(-coefficients[1].clip(-20, 20)))
+
+
+FAMILIES: dict[str, Family] = {
+    "logistic": Logistic(),
+    "linear": Linear(),
+    "poisson": Poisson(),
+    "ordinal": Ordinal(),
+    "negative-binomial": NegativeBinomial(),
+}
 
 
 def log_likelihood(

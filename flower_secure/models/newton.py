@@ -220,6 +220,12 @@ class MaximumLikelihood(Newton):
             )
 
 
+class Unhurried(MaximumLikelihood):
+    """For a likelihood that is concave only near its maximum."""
+
+    most_sums = 14
+
+
 class LeastSquares(MaximumLikelihood):
     """For a parabola, one move is enough. A second sum has the residuals, and mends rounding."""
 

@@ -115,6 +115,7 @@ class Parts:
         Going by what an event would do treats those with and without one alike, so that a rare
         level's few events are not clipped while all its other patients pull the other way.
         """
+        sample = family.cases(sample)
         factors = np.column_stack([point.coefficients, point.whitening.T])
         products = row_products(sample.matrix, factors)
         predicted, terms = products[:, 0] + sample.offsets, products[:, 1:]
@@ -144,6 +145,8 @@ class NoisedEstimate:
         The part of it from directions whose information the noise swamps.
     drift, drift_covariance
         How far the last two steps lie from the average of all, and what the noise explains of that.
+    noise_ratio
+        The variance from noise and clipping over that from sampling, roughly.
     """
 
     coefficients: Floats
@@ -151,11 +154,13 @@ class NoisedEstimate:
     weak_covariance: Floats
     drift: Floats
     drift_covariance: Floats
+    noise_ratio: float
 
     def in_units(self, change: Floats) -> Self:
         """Give the estimate of `change @ coefficients`."""
-        fields = vars(self).values()
-        return type(self)(*(change @ f if f.ndim == 1 else change @ f @ change.T for f in fields))
+        *arrays, ratio = vars(self).values()
+        changed = [change @ a if a.ndim == 1 else change @ a @ change.T for a in arrays]
+        return type(self)(*changed, noise_ratio=ratio)  # type: ignore[misc]
 
     @property
     def errors(self) -> Floats:
@@ -398,6 +403,7 @@ class _Average:
             weak @ middle @ weak.T,
             self.axes @ (contrast @ self.targets),
             contrast**2 @ self.noises * inverse @ inverse.T,
+            float(noise * size / whole),
         )
 
 

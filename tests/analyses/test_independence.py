@@ -41,6 +41,18 @@ SAMPLES = {
             "exposure": "days",
             "covariates": ["age", "arm"],
         },
+        {
+            "family": "ordinal",
+            "outcome": "arm",
+            "covariates": ["died", {"spline": "age", "knots": [45, 60, 75]}],
+        },
+        {
+            "family": "linear",
+            "outcome": "crp",
+            "covariates": ["died"],
+            "weights": {"treatment": "died", "covariates": ["age"], "estimand": "overlap"},
+            "subgroups": {"of": "died", "by": ["arm"]},
+        },
     ],
     "survival": [SURVIVAL],
     "prediction": [

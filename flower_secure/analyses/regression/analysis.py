@@ -1,20 +1,38 @@
-"""A regression in a study: it chooses the method, and writes up what that finds."""
+"""A regression in a study: its model and those beside it, and what they find, written up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from flower_secure.analyses.analysis import Analysis, Coordination, Size
-from flower_secure.analyses.estimates import forecast_terms, show_terms
+import numpy as np
+
+from flower_secure.analyses.analysis import Analysis, Coordination, Size, together
+from flower_secure.analyses.covariates import Coefficients, ProductOf, SplineOf
+from flower_secure.analyses.disclosure import ESTIMATES, coarse_p, is_small
+from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
+from flower_secure.analyses.query import Parameter
+from flower_secure.analyses.regression import weighting
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
-from flower_secure.errors import SettingError
-from flower_secure.report.findings import Findings
+from flower_secure.analyses.regression.weighting import Propensity, Weighting
+from flower_secure.errors import AnalysisError, SettingError
+from flower_secure.models.design import Contrasts, Floats, Indices, Product
+from flower_secure.report.findings import Curves, Findings, Forest, Listing, show_count
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
+from flower_secure.tables.table import Table
+
+# Each crude estimate is a fit of its own.
+_MOST_CRUDE, _LARGEST = 20, 1e60
 
 
 class Regression(Analysis[RegressionOptions]):
-    """Odds ratios, differences or rate ratios, each adjusted for the other covariates."""
+    """Odds ratios, differences or rate ratios, each adjusted for the other covariates.
+
+    The model, one for each column of `subgroups` and the crude ones all share their sums.
+    """
 
     options_type = RegressionOptions
     releases = (
@@ -24,33 +42,264 @@ class Regression(Analysis[RegressionOptions]):
 
     def __init__(self, options: RegressionOptions, schema: Schema, protection: Protection) -> None:
         super().__init__(options, schema, protection)
-        if options.site_effects and not self.is_exact:
-            raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
-        self.model = Model(options, self.use, self.is_exact)
-        self._method = (
-            ExactMethod(self.model, self.disclosure) if self.is_exact else NoisedMethod(self.model)
+        self.model = model = Model(options, self.use, self.is_exact)
+        self._check()
+        self._weighting, share, self.queries = None, 1.0, []
+        if options.weights:
+            keys = options, options.reference, self.use, self.is_exact, model.rows
+            model.stage = self._weighting = Weighting(options.weights, *keys)
+            share, self.queries = 1 - weighting.SHARE, [*self._weighting.queries]
+            self.releases += f"; {weighting.RELEASES}"
+        self._subgroups, self._crude = self._subgroup_models(), self._crude_models()
+        self.releases += "; the same within each subgroup" * bool(self._subgroups)
+        models = [model, *self._subgroups.values(), *self._crude.values()]
+        self._methods = [
+            ExactMethod(each) if self.is_exact else NoisedMethod(each, share / len(models))
+            for each in models
+        ]
+        self.queries += [query for method in self._methods for query in method.queries]
+        if self._weighting and self.is_exact:
+            self._declare_sandwiches(self._weighting)
+        self.bases = [each.basis() for each in (model, *self._subgroups.values())]
+        if self._weighting:
+            rows = self._weighting.model.rows
+            self.bases = [replace(b, rows=partial(_both, b.rows, rows)) for b in self.bases]
+        sizes, copies = [len(m.names) for m in models], max(q.copies for q in self.queries)
+        self.size = Size(
+            int(np.square(sizes).sum()) * copies, len(models) * max(copies, 4), sum(sizes)
         )
-        self.queries, self.bases = self._method.queries, [self.model.basis()]
-        terms = len(self.model.design)
-        self.size = Size(terms**2 * max(query.copies for query in self.queries), terms=terms)
 
     def coordinate(self) -> Coordination[Findings]:
-        """Fit the model."""
-        fit = yield from self._method.coordinate()
-        family = self.model.family
-        note = f"{self._subject}, in {fit.cohort}. {self.model.covariates.units('estimate')}"
-        listing, forest = show_terms(fit.estimates, family.measure, family.is_ratio, note=note)
-        data = {
-            "family": self.options.family,
-            **fit.counts,
-            "reference": self.model.covariates.references,
-            "terms": [term.as_data() for term in fit.estimates],
-        }
-        return Findings(data, [listing], [forest], self._methods(fit), fit.excluded, fit.warnings)
+        """Fit the models."""
+        propensity = (yield from self._weighting.coordinate()) if self._weighting else None
+        fit, *others = yield from together(*(self._fit(m, propensity) for m in self._methods))
+        assert isinstance(fit, Fit)
+        model, family, disclosure = self.model, self.model.family, self.disclosure
+        coefficients, warnings = self._without_small_cells(model, fit), [*fit.warnings]
+        if np.isnan(coefficients.values).any() and self.is_exact:
+            warnings.append(f"Some estimates are withheld, since {self._too_few}.")
+        data = {"family": self.options.family, **self._counts(fit)}
+        data |= model.covariates.data(coefficients, disclosure)
+        estimates = disclosure.estimates(coefficients.of(model.covariates.design.names).estimates())
+        crude = self._crude_estimates(others[len(self._subgroups) :])
+        data |= {"crude": [each.as_data() for each in crude]} if crude else {}
+        units, cohort = model.covariates.units("estimate"), self._cohort(fit)
+        tests = [f"{name} {show_p(p)}" for name, p in data["joint_p"].items() if p is not None]
+        note = f"{self._subject}, in {cohort}. {units}"
+        note += f" Joint p-values: {', '.join(tests)}." * bool(tests)
+        listing, forest = show_terms(
+            estimates,
+            family.measure,
+            family.is_ratio,
+            note=note,
+            per=self.options.per,
+            beside=self._beside(fit),
+            crude=crude,
+        )
+        listings: list[Listing] = [listing]
+        charts: list[Forest | Curves] = [forest]
+        charts += model.covariates.curves(coefficients, disclosure, family.measure, family.is_ratio)
+        if self._subgroups:
+            data["subgroups"], listing, forest = self._subgroup_findings(others, warnings)
+            listings, charts = [*listings, listing], [*charts, forest]
+        method = fit.method
+        if propensity:
+            data["weights"], method = propensity.data, f"{method} {propensity.method}"
+            listings, charts = [*listings, *propensity.listings], [*charts, *propensity.charts]
+        sites = ", with an intercept for each site," if self.options.site_effects else ""
+        methods = (
+            f"{self._subject} on {model.covariates}{sites} used {cohort}. Rows with a missing "
+            f"value were left out. {method} Intervals are 95% Wald intervals, and p-values are "
+            f"two-sided. {units}"
+        )
+        return Findings(data, listings, charts, methods, [self._left_out(fit)], warnings)
 
     def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
         """Compare the intervals with those of the pooled rows."""
         return forecast_terms(exact.data["terms"], [each.data["terms"] for each in noised])
+
+    def _check(self) -> None:
+        options, family = self.options, self.model.family
+        self.model.covariates.check(options.reference, options.per)
+        if family.is_exact_only and not self.is_exact:
+            raise SettingError("family", options.family, 'used with epsilon = "exact"')
+        if options.site_effects and not self.is_exact:
+            raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
+        if options.site_effects and (family.further or options.weights):
+            raise SettingError("site-effects", True, "false with this family, and with weights")
+
+    def _subgroup_models(self) -> dict[str, Model]:
+        if (subgroups := self.options.subgroups) is None:
+            return {}
+        term = self.model.covariates.terms.get(of := self.use("of", subgroups.of).name)
+        if term is None or len(term.names) > 1 or self._is_crossed(of):
+            allowed = "a covariate of one term, such as two arms, that is in no product"
+            raise SettingError("of", subgroups.of, allowed)
+        return {
+            by: self.model.variant(by, [*self.options.covariates, by, ProductOf(product=(of, by))])
+            for by in (self.use("by", name, "category").name for name in subgroups.by)
+        }
+
+    def _crude_models(self) -> dict[str, Model]:
+        """A crude estimate compares with an adjusted one only for a plain covariate."""
+        columns = self.model.covariates.columns
+        if not self.is_exact or self._weighting or not 1 < len(columns) <= _MOST_CRUDE:
+            return {}
+        splines = [c.spline for c in self.options.covariates if isinstance(c, SplineOf)]
+        curved = {self.use("spline", name).name for name in splines}
+        names = [c.name for c in columns if c.name not in curved and not self._is_crossed(c.name)]
+        return {name: self.model.variant(f"crude {name}", [name]) for name in names}
+
+    def _is_crossed(self, name: str) -> bool:
+        terms = self.model.covariates.terms
+        return any(
+            terms[name] in (t.first, t.second) for t in terms.values() if isinstance(t, Product)
+        )
+
+    def _declare_sandwiches(self, weighting: Weighting) -> None:
+        self._sandwiches = {}
+        for method in self._methods:
+            model, size = method.model, len(method.model.names)
+            own = {
+                "values": Parameter(-_LARGEST, _LARGEST, (size,)),
+                "inverse": Parameter(-_LARGEST, _LARGEST, (size, size)),
+            }
+            self._sandwiches[model] = weighting.sandwich(
+                model.name + "sandwich", method.last_step + 1, size, partial(_moves, model), own
+            )
+        self.queries = [*self.queries, *self._sandwiches.values()]
+
+    def _fit(
+        self, method: ExactMethod | NoisedMethod, propensity: Propensity | None
+    ) -> Coordination[Fit]:
+        if propensity is None or self._weighting is None:
+            return (yield from method.coordinate())
+        fit, model = (yield from method.coordinate(**propensity.given)), method.model
+        found = fit.coefficients
+        if self.is_exact:
+            # A site's scores are about its own matrix, in which indicators are standardised.
+            back = np.linalg.inv(model.widened(model.design.to_own_units()))
+            errors = np.sqrt(np.diag(found.covariance))
+            covariance = yield from self._weighting.covariance(
+                self._sandwiches[model],
+                propensity,
+                len(errors),
+                values=back @ found.values,
+                inverse=back @ fit.inverse / errors,
+            )
+            covariance *= np.outer(errors, errors)
+            fit = replace(fit, method=fit.method.partition(" The errors")[0], warnings=[])
+        else:
+            covariance = found.covariance * self._weighting.widening(propensity, fit.noise_ratio)
+        found = replace(found, covariance=covariance, freedom=None)
+        return replace(fit, coefficients=found, likelihood=None)
+
+    def _without_small_cells(self, model: Model, fit: Fit) -> Coefficients:
+        """Withhold estimates from which a small count of events, or of others, would follow.
+
+        They would where the groups of a category alone decide the fit: as its only covariate.
+        """
+        is_plain = all(isinstance(t, Contrasts | Product) for t in model.covariates.design.terms)
+        is_saturated = is_plain and len(model.covariates.columns) <= 1 + bool(
+            model.covariates.cells
+        )
+        if is_saturated and any(is_small(n, self.options.min_cell) for n in fit.levels.ravel()):
+            return replace(fit.coefficients, values=fit.coefficients.values * np.nan)
+        return fit.coefficients
+
+    @property
+    def _too_few(self) -> str:
+        return f"fewer than {self.options.min_cell} patients of a level have or lack the event"
+
+    def _crude_estimates(self, fits: Sequence[Fit | AnalysisError]) -> list[Estimate]:
+        estimates = []
+        for model, fit in zip(self._crude.values(), fits, strict=True):
+            if isinstance(fit, Fit):
+                found = self._without_small_cells(model, fit)
+                estimates += found.of(model.covariates.design.names).estimates()
+        return self.disclosure.estimates(estimates)
+
+    def _beside(self, fit: Fit) -> dict[str, dict[str, str]]:
+        """Give each level's patients and events, unless one of its column has few of either."""
+        levels, least = self.model.covariates.levels, self.options.min_cell
+        counts = [*zip(levels, fit.levels, strict=False)]
+        hidden = {c for (c, _), row in counts if any(is_small(each, least) for each in row)}
+        texts = {}
+        for (column, code), row in counts:
+            patients, events, _ = (f"{self.disclosure.count(each):,}" for each in row)
+            shown = f"{'–' if column in hidden else events} / " * (fit.events is not None)
+            texts[f"{column.name}: {column.levels[code]}"] = shown + patients
+        return {"Patients" if fit.events is None else "Events / patients": texts} if texts else {}
+
+    def _subgroup_findings(
+        self, fits: Sequence[Fit | AnalysisError], warnings: list[str]
+    ) -> tuple[dict[str, Any], Listing, Forest]:
+        assert self.options.subgroups
+        data, estimates, tests = {}, [], {}
+        of = self.use("of", self.options.subgroups.of).name
+        for (by, model), fit in zip(self._subgroups.items(), fits, strict=False):
+            if isinstance(fit, AnalysisError):
+                warnings.append(f"There are no subgroups by {by!r}: {fit}.")
+                continue
+            terms, found = model.covariates.terms, self._without_small_cells(model, fit)
+            levels, crossed = terms[by], terms[f"{of} × {by}"].names
+            assert isinstance(levels, Contrasts)
+            names = [f"{by}: {levels.column.levels[code]}" for code in levels.levels]
+            picks = np.array([[1, *(name == each for each in levels.names)] for name in names])
+            effects = found.of([*terms[of].names, *crossed]).combined(names, picks).estimates()
+            effects, p = self.disclosure.estimates(effects), found.of(crossed).joint_p()
+            p = coarse_p(p) if ESTIMATES in self.disclosure.gives_way else p
+            if p is None:
+                why = self._too_few if self.is_exact else "the noise swamps them"
+                warnings.append(f"Some subgroups by {by!r} have no estimate, since {why}.")
+            data[by] = {"terms": [each.as_data() for each in effects], "interaction_p": p}
+            estimates += effects
+            tests[names[0]] = "" if p is None else show_p(p)
+        family, effect = self.model.family, self.model.covariates.terms[of].names[0]
+        note = (
+            f"Each is the estimate for {effect}, from the model with its product with that column."
+        )
+        listing, forest = show_terms(
+            estimates,
+            family.measure,
+            family.is_ratio,
+            "subgroups",
+            note,
+            beside={"Interaction p": tests},
+        )
+        title = f"{family.measure}s in subgroups"
+        return data, replace(listing, title=title), replace(forest, title=title)
+
+    def _counts(self, fit: Fit) -> dict[str, Any]:
+        least, is_coarse = self.options.min_cell, ESTIMATES in self.disclosure.gives_way
+
+        def shown(count: float) -> int:
+            return max(0, round(self.disclosure.count(count)))
+
+        is_hidden = self.is_exact and is_small(fit.left_out, least)
+        return {
+            "n": shown(fit.rows),
+            "patients": shown(fit.patients),
+            "left_out": None if is_hidden else shown(fit.left_out_rows),
+            "events": None if fit.events is None else shown(fit.events),
+            "log_likelihood": None if is_coarse else fit.likelihood,
+        }
+
+    def _cohort(self, fit: Fit) -> str:
+        if not self.is_exact:
+            return f"{show_count(fit.patients, 0, fit.deviation * 2**0.5)} patients"
+        rows, patients = map(self.disclosure.count, (fit.rows, fit.patients))
+        return f"{rows:,} rows of " * bool(rows > patients) + f"{patients:,} patients"
+
+    def _left_out(self, fit: Fit) -> tuple[str, str]:
+        if not self.is_exact:
+            unusable = "missing or impossible" if self.model.family.invalid else "missing"
+            reason = f"Patients with a {unusable} value in every row"
+            return reason, show_count(fit.left_out, 0, fit.deviation)
+        shown = f"{self.disclosure.count(fit.left_out_rows):,}"
+        if is_small(fit.left_out, self.options.min_cell):
+            shown = f"those of {show_count(fit.left_out, self.options.min_cell)} patients"
+        return "Rows with a missing value", shown
 
     @property
     def _subject(self) -> str:
@@ -59,11 +308,13 @@ class Regression(Analysis[RegressionOptions]):
         outcome = f"“{model.event}”" if model.event else model.outcome.name
         return f"A {model.family.title} regression of {outcome}{exposure}"
 
-    def _methods(self, fit: Fit) -> str:
-        covariates = self.model.covariates
-        sites = ", with an intercept for each site," if self.options.site_effects else ""
-        return (
-            f"{self._subject} on {covariates}{sites} used {fit.cohort}. Rows with a missing value "
-            f"were left out. {fit.method} Intervals are 95% Wald intervals, and p-values are "
-            f"two-sided. {covariates.units('estimate')}"
-        )
+
+def _both(first: Any, second: Any, table: Table) -> Indices:
+    return np.intersect1d(first(table), second(table))
+
+
+def _moves(
+    model: Model, table: Table, values: Floats, inverse: Floats, **given: Any
+) -> tuple[Floats, Indices]:
+    scores, cases = model.family.scores(model.sample(table, **given), values)
+    return scores @ inverse, cases.rows

@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
+from flower_secure.analyses.covariates import Coefficients
 from flower_secure.analyses.disclosure import (
-    Disclosure,
-    is_small,
     require_patients,
     require_room_for_terms,
 )
-from flower_secure.analyses.estimates import Estimate
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import Floats, Sample
-from flower_secure.models.families import log_likelihood
 from flower_secure.models.newton import (
     Derivatives,
     Found,
@@ -27,7 +26,6 @@ from flower_secure.models.newton import (
     require_summed,
     symmetric,
 )
-from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.rows import Total, symmetric_length
 from flower_secure.tables.table import Table
 
@@ -41,39 +39,42 @@ _SQUEEZE = 8.0
 class _Counts:
     """The first sum. All count patients, but for `rows`, `left_out_rows` and `sites`.
 
-    `events` and `others` have a row with and without the event. `levels` follows the covariates'.
+    `events` and `others` have a row with and without the event. `levels` has the last three for
+    each of the model's groups.
     """
 
     rows: int
-    patients: int
     left_out_rows: int
     left_out: int
     impossible: int
+    sites: int
+    patients: int
     events: int
     others: int
-    sites: int
-    levels: Sequence[int]
+    levels: Floats
 
 
 class ExactMethod:
     """Each sum is asked for only if those before it show that enough patients are in it."""
 
-    def __init__(self, model: Model, disclosure: Disclosure) -> None:
-        self.disclosure = disclosure
-        self.model, solver = model, model.family.solver
+    def __init__(self, model: Model) -> None:
+        self.model, solver, first = model, model.family.solver, model.first_step
         # With site effects each site has an intercept of its own, which it keeps.
-        self._fitted = slice(int(model.options.site_effects), None)
-        self.names = model.design.names[self._fitted]
-        size, terms = len(self.names), len(model.design)
-        self._counts = Query("counts", [0], self._count, _TOTALS + len(model.covariates.levels))
-        self._sizes = Query("sizes", [0], self._log_sizes, 2 * terms, is_wide=True)
-        # Here the outcome has the intercept's place.
-        scales = {"scales": Parameter(1 / _LARGEST, _LARGEST, (terms,))}
-        length = Derivatives.length(terms) + 1
-        self._rough = Query("rough", [1], self._roughly, length, parameters=scales, is_wide=True)
-        self._point = Query(
-            "point",
-            range(2, 2 + solver.most_sums),
+        self._has_own_intercepts = model.options.site_effects is True
+        self._fitted = slice(int(self._has_own_intercepts), None)
+        self.names = model.names[self._fitted]
+        size, terms, earlier = len(self.names), len(model.design), model.parameters
+        # In these the outcome has the intercept's place.
+        scales = {**earlier, "scales": Parameter(1 / _LARGEST, _LARGEST, (terms,))}
+        rough = Derivatives.length(terms) + model.family.summary(np.zeros(0)).shape[1]
+        counts, query = _TOTALS + 3 * len(model.groups), partial(Query, is_wide=True)
+        self._counts = Query(model.name + "counts", [first], self._count, counts, 1, earlier)
+        self._sizes = query(model.name + "sizes", [first], self._log_sizes, 2 * terms, 1, earlier)
+        self._rough = query(model.name + "rough", [first + 1], self._roughly, rough, 1, scales)
+        self.last_step = first + 1 + solver.most_sums
+        self._point = query(
+            model.name + "point",
+            range(first + 2, self.last_step + 1),
             self._derivatives,
             lambda robust, **_: Derivatives.length(size) + 1 + robust * symmetric_length(size),
             parameters={
@@ -82,92 +83,101 @@ class ExactMethod:
                 **scales,
                 "coefficients": Parameter(-_LARGEST_COEFFICIENT, _LARGEST_COEFFICIENT, (size,)),
             },
-            is_wide=True,
             copies=solver.most_points,
         )
         self.queries = [self._counts, self._sizes, self._rough, self._point]
 
-    def coordinate(self) -> Coordination[Fit]:
-        """Count, and fit if the counts allow it."""
-        total, sizes = yield [self._counts.ask(), self._sizes.ask()]
-        numbers = np.rint(total.values).astype(int).tolist()
-        counts = _Counts(*numbers[:_TOTALS], levels=numbers[_TOTALS:])  # type: ignore[misc]
+    def coordinate(self, **given: Any) -> Coordination[Fit]:
+        """Count, and fit if the counts allow it. `given` has the model's `parameters`."""
+        model, family, kept = self.model, self.model.family, self._fitted
+        total, sizes = yield [self._counts.ask(**given), self._sizes.ask(**given)]
+        numbers, levels = np.split(np.rint(total.values), [_TOTALS])
+        counts = _Counts(*numbers.astype(int).tolist(), levels=levels.reshape(-1, 3))  # type: ignore[misc]
         self._check(counts)
-        is_robust = self.model.options.robust
-        is_robust = self.model.family.is_count if is_robust is None else is_robust
+        is_robust = family.is_robust if model.options.robust is None else model.options.robust
         is_robust |= counts.rows > counts.patients
         logs, nonzero = sizes.values.reshape(2, -1)
         scales = 2 ** np.rint(logs / nonzero.clip(1)).clip(-99, 99)
-        (total,) = yield [self._rough.ask(scales=scales)]
-        rough = require_summed(Derivatives.unpack(total.values, len(self.model.design)))
+        (total,) = yield [self._rough.ask(scales=scales, **given)]
+        rough = require_summed(Derivatives.unpack(total.values, len(model.design)))
         centres, scales, start, guess, usual = self._begin(rough, scales)
-        steps, kept = count(2), self._fitted
+        steps = count(model.first_step + 2)
+        given |= {"robust": is_robust, "centres": centres, "scales": scales}
 
         def evaluate(points: Sequence[Floats]) -> Coordination[Found]:
             step = next(steps)
             sums = yield [
-                self._point.ask(
-                    step, copy, coefficients=point, robust=is_robust, centres=centres, scales=scales
-                )
+                self._point.ask(step, copy, coefficients=point, **given)
                 for copy, point in enumerate(points)
             ]
             return [Derivatives.unpack(each.values, len(self.names)) for each in sums]
 
-        solver = self.model.family.solver(self.names, usual[0, 0], usual[kept, kept])
-        solution = yield from solver.maximise(evaluate, start[kept], guess[kept])
+        if family.further:
+            solution = yield from family.solver(self.names, usual[0, 0]).maximise(evaluate, start)
+        else:
+            solver = family.solver(self.names, usual[0, 0], usual[kept, kept])
+            solution = yield from solver.maximise(evaluate, start[kept], guess[kept])
         return self._conclude(counts, solution, centres, scales, is_robust)
 
-    def _count(self, table: Table) -> Total:
-        model, sample = self.model, self.model.sample(table)
-        left_out = np.delete(table.patients, sample.rows)
-        outcomes = [0, 0]
-        if model.event or model.family.is_ratio:
-            is_event = sample.outcome > 0
-            others = ~is_event if model.event else np.ones_like(is_event)
-            outcomes = [sample.count_patients(marked) for marked in (is_event, others)]
-        counts = [len(sample), sample.count_patients(), len(left_out), len(np.unique(left_out))]
-        counts += [model.count_impossible(table), *outcomes]
-        counts.append(model.options.site_effects and len(sample) > 0)
-        for column, level in model.covariates.levels:
-            counts.append(sample.count_patients(table.codes(column.name)[sample.rows] == level))
+    def _count(self, table: Table, **given: Any) -> Total:
+        model, sample = self.model, self.model.sample(table, **given)
+        left_out, everyone = np.delete(table.patients, sample.rows), np.ones(len(sample), bool)
+        is_event = sample.outcome > 0
+        others = ~is_event if model.event and not model.family.is_count else everyone
+        outcomes = [everyone, is_event, others] if self._has_events else [everyone] * 3
+        counts = [len(sample), len(left_out), len(np.unique(left_out))]
+        counts += [model.count_impossible(table), self._has_own_intercepts and len(sample) > 0]
+        for group in [(), *model.groups]:
+            marks = [table.codes(column.name)[sample.rows] == code for column, code in group]
+            counts += [sample.count_patients(np.all([*marks, each], axis=0)) for each in outcomes]
         return Total(np.array(counts, float))
 
-    def _log_sizes(self, table: Table) -> Total:
+    @property
+    def _has_events(self) -> bool:
+        return bool(self.model.event) or self.model.family.is_count
+
+    def _log_sizes(self, table: Table, **given: Any) -> Total:
         """Sum what gives the outcome's and each term's usual size, whatever their outliers."""
-        sample = self.model.sample(table)
+        sample = self.model.sample(table, **given)
         values = np.abs(np.column_stack([sample.outcome, sample.matrix[:, 1:]]))
         logs = np.log2(values, where=values > 0, out=np.zeros_like(values))
         return wide_total(np.append(logs.sum(axis=0), np.count_nonzero(values, axis=0)))
 
-    def _roughly(self, table: Table, scales: Floats) -> Total:
+    def _roughly(self, table: Table, scales: Floats, **given: Any) -> Total:
         """Sum the terms' products with the outcome, and with each other weighed by any exposure.
 
         Numbers are squeezed smoothly, so that an outlier does not spoil the first step. Clipping
         would do that too, but the difference from the next sum would be the outliers' own rows.
         """
-        sample = self._standardised(table, np.zeros(len(scales)), scales)
+        sample = self._standardised(table, np.zeros(len(scales)), scales, given)
         terms = sample.matrix.copy()
         terms[:, 1:] /= np.hypot(1, terms[:, 1:] / _SQUEEZE)
-        products, squares = (terms.T * np.exp(sample.offsets)) @ terms, sample.outcome**2
-        return wide_total(
-            Derivatives(0.0, sample.outcome @ terms, products, squares.sum(keepdims=True)).pack()
-        )
+        products = (terms.T * np.exp(sample.offsets)) @ terms
+        summary = self.model.family.summary(sample.outcome).sum(axis=0)
+        return wide_total(Derivatives(0.0, sample.outcome @ terms, products, summary).pack())
 
     def _derivatives(
-        self, table: Table, robust: int, centres: Floats, scales: Floats, coefficients: Floats
+        self,
+        table: Table,
+        robust: int,
+        centres: Floats,
+        scales: Floats,
+        coefficients: Floats,
+        **given: Any,
     ) -> Total:
-        sample = self._standardised(table, centres, scales)
-        found = log_likelihood(
-            self.model.family,
+        sample = self._standardised(table, centres, scales, given)
+        found = self.model.family.likelihood(
             replace(sample, matrix=sample.matrix[:, self._fitted]),
             coefficients,
-            has_own_intercept=self.model.options.site_effects,
+            has_own_intercept=self._has_own_intercepts,
             is_robust=bool(robust),
         )
         return wide_total(found.pack())
 
-    def _standardised(self, table: Table, centres: Floats, scales: Floats) -> Sample:
-        sample = self.model.sample(table)
+    def _standardised(
+        self, table: Table, centres: Floats, scales: Floats, given: dict[str, Any]
+    ) -> Sample:
+        sample = self.model.sample(table, **given)
         sample = replace(sample, matrix=(sample.matrix - centres) / scales)
         sample.matrix[:, 0] = 1
         if self.model.family.is_ratio:
@@ -175,7 +185,7 @@ class ExactMethod:
         return replace(sample, outcome=(sample.outcome - centres[0]) / scales[0])
 
     def _count_terms(self, counts: _Counts) -> int:
-        return len(self.model.covariates.design) + max(counts.sites, 1)
+        return len(self.model.names) - 1 + max(counts.sites, 1)
 
     def _check(self, counts: _Counts) -> None:
         """Raise AnalysisError unless the model can be fitted, and rests on enough patients."""
@@ -192,7 +202,7 @@ class ExactMethod:
                 f"fewer than {least} patients have all of the model's values: include more, or "
                 "leave out a covariate that is often missing"
             )
-        if model.event or model.family.is_ratio:
+        if self._has_events:
             event = str(model.event or f"{outcome} above 0")
             advice = "check the outcome's values"
             require_patients(counts.events, least, f"an event ({event})", advice)
@@ -200,8 +210,8 @@ class ExactMethod:
             require_patients(
                 counts.others, least, f"another outcome than {event}", "check positive"
             )
-        for (column, level), patients in zip(model.covariates.levels, counts.levels, strict=True):
-            what = f"the level {column.levels[level]!r} of {column.name!r}"
+        for group, (patients, *_) in zip(model.groups, counts.levels, strict=True):
+            what = " and ".join(f"the level {c.levels[at]!r} of {c.name!r}" for c, at in group)
             advice = "merge it with another, or leave it out with include"
             require_patients(patients, least, what, advice)
         require_room_for_terms(counts.patients, self._count_terms(counts))
@@ -220,8 +230,8 @@ class ExactMethod:
         if not family.is_ratio:
             level, score = 0.0, score / spreads[0]
         usual *= family.information(level) / np.outer(divisors, divisors)
-        start = family.link(level) * np.eye(len(means))[0]
-        guess = start + invert(usual) @ (score / divisors)
+        start = np.pad(family.start(level, rough.extra / exposure), (0, len(means) - 1))
+        guess = start[0] * np.eye(len(means))[0] + invert(usual) @ (score / divisors)
         return centres * scales, spreads * scales, start, guess, usual
 
     def _conclude(
@@ -251,31 +261,27 @@ class ExactMethod:
             method += f"and {how}."
         elif family.has_dispersion:
             covariance = dispersion * covariance
-        change, constant = np.diag(1 / scales), np.zeros(len(scales))
+        change, constant = np.diag(1 / scales), np.zeros(len(model.names))
         change[0] = np.append(1, -centres[1:] / scales[1:])
+        likelihood = at.found.likelihood
         if not family.is_ratio:
             change, constant[0] = scales[0] * change, centres[0]
-        change = (model.design.to_own_units() @ change)[kept, kept]
+            variance = -2 * likelihood * scales[0] ** 2 / counts.rows
+            likelihood = -counts.rows * (np.log(2 * np.pi * variance) + 1) / 2
+        change = model.widened(model.design.to_own_units() @ change)[kept, kept]
         values = change @ at.coefficients + constant[kept]
-        errors = np.sqrt(np.diag(change @ covariance @ change.T))
-        rows, patients = map(self.disclosure.count, (counts.rows, counts.patients))
-        cohort, least = f"{patients:,} patients", model.options.min_cell
-        if rows > patients:
-            cohort = f"{rows:,} rows of {cohort}"
-        left_out: int | None = self.disclosure.count(counts.left_out_rows)
-        shown = f"{left_out:,}"
-        if is_small(counts.left_out, least):
-            left_out, shown = None, f"those of {show_count(counts.left_out, least)} patients"
         rarer, terms = min(counts.events, counts.others), len(model.covariates.design)
-        warnings = family.warnings(rarer, terms, 1.0 if is_robust else dispersion)
         return Fit(
-            self.disclosure.estimates(
-                [Estimate.wald(*t, student) for t in zip(self.names, values, errors, strict=True)]
-            ),
-            {"n": rows, "patients": patients, "left_out": left_out},
-            cohort,
+            Coefficients(self.names, values, change @ covariance @ change.T, student),
             "It was fitted by maximum likelihood from exact sums over the sites, which gives the "
             f"fit of the pooled rows. {method}",
-            [("Rows with a missing value", shown)],
-            warnings,
+            counts.rows,
+            counts.patients,
+            counts.left_out_rows,
+            counts.left_out,
+            counts.events if self._has_events else None,
+            warnings=family.warnings(rarer, terms, 1.0 if is_robust else dispersion),
+            likelihood=float(likelihood),
+            levels=counts.levels,
+            inverse=change @ at.covariance @ change.T / (1 if family.is_ratio else scales[0] ** 2),
         )

@@ -1,25 +1,60 @@
 """A regression's keys, and the sample that they take from a site's table."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Protocol, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pydantic import Field, StrictBool, field_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator
 
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
-from flower_secure.analyses.covariates import Covariates
+from flower_secure.analyses.covariates import (
+    Coefficients,
+    Covariate,
+    Covariates,
+    Level,
+    Per,
+    included_codes,
+    roles_of,
+)
 from flower_secure.analyses.disclosure import ESTIMATES, Basis
-from flower_secure.analyses.estimates import Estimate
+from flower_secure.analyses.query import Parameter
 from flower_secure.errors import SettingError
-from flower_secure.models.design import Floats, Sample, number_scale
+from flower_secure.models.design import INTERCEPT, Floats, Indices, Sample, number_scale
 from flower_secure.models.families import FAMILIES
 from flower_secure.tables.cells import is_number, value_key
 from flower_secure.tables.outcomes import answers_of, known_levels
 from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
+
+Use = Callable[[str, str, Role], Column]
+_MOST_LEVELS = 30
+
+
+class Weights(BaseModel):
+    """The `weights` key: a model of who is treated, and whom the effect is to be for."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    treatment: str
+    covariates: Annotated[tuple[Covariate, ...], Field(min_length=1)]
+    estimand: Literal["ATE", "ATT", "overlap"] = "ATE"
+
+    def roles(self) -> dict[str, Role]:
+        """Say what each named column must be."""
+        return roles_of(self.covariates) | {self.treatment: "category"}
+
+
+class Subgroups(BaseModel):
+    """The `subgroups` key: the effect `of` one covariate, in the levels of each column of `by`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    of: str
+    by: Annotated[tuple[str, ...], Field(min_length=1, max_length=20)]
 
 
 class RegressionOptions(StudyOptions):
@@ -28,15 +63,21 @@ class RegressionOptions(StudyOptions):
     family: str = "logistic"
     outcome: str
     positive: Values = ()
-    covariates: Annotated[tuple[str, ...], Field(min_length=1)]
+    covariates: Annotated[tuple[Covariate, ...], Field(min_length=1)]
     reference: dict[str, str] = Field(default_factory=dict)
     exposure: str | None = None
     site_effects: StrictBool = False
     robust: StrictBool | None = None
+    per: Per = Field(default_factory=dict)
+    subgroups: Subgroups | None = None
+    weights: Weights | None = None
 
     def roles(self) -> Mapping[str, Role]:
-        roles: dict[str, Role] = dict.fromkeys((self.outcome, *self.covariates), "any")
-        roles |= dict.fromkeys(self.reference, "category")
+        roles = roles_of(self.covariates) | (self.weights.roles() if self.weights else {})
+        roles[self.outcome] = "category" if FAMILIES[self.family].is_ordered else "any"
+        roles |= dict.fromkeys(
+            [*self.reference, *(self.subgroups.by if self.subgroups else ())], "category"
+        )
         return roles | ({} if self.exposure is None else {self.exposure: "number"})
 
     def follow_up(self) -> tuple[str, ...]:
@@ -52,14 +93,44 @@ class RegressionOptions(StudyOptions):
 
 @dataclass(frozen=True)
 class Fit:
-    """What the exact and the noised method both find. A count that is hidden is None."""
+    """What the exact and the noised method both find, before anything is rounded or hidden.
 
-    estimates: list[Estimate]
-    counts: dict[str, int | None]
-    cohort: str
+    Attributes
+    ----------
+    coefficients
+        The intercept's unless each site has its own, the family's own, and the terms'.
+    rows, left_out_rows, left_out, events
+        All but the rows count patients. `deviation` is the noise in each.
+    levels
+        In an exact study: the patients, and those with and without an event, in each of the model's
+        `groups`.
+    inverse
+        In an exact study: the inverse of the information, in the coefficients' units.
+    """
+
+    coefficients: Coefficients
     method: str
-    excluded: list[tuple[str, str]]
-    warnings: list[str]
+    rows: float
+    patients: float
+    left_out_rows: float
+    left_out: float
+    events: float | None
+    deviation: float = 0.0
+    warnings: Sequence[str] = ()
+    likelihood: float | None = None
+    levels: Floats = field(default_factory=lambda: np.zeros((0, 3)))
+    inverse: Floats = field(default_factory=lambda: np.zeros((0, 0)))
+    noise_ratio: float = 0.0
+
+
+class Stage(Protocol):
+    """An earlier part of an analysis, whose released result changes the sample of a later fit."""
+
+    parameters: Mapping[str, Parameter]
+    last_step: int
+
+    def apply(self, table: Table, sample: Sample, **given: Any) -> Sample:
+        """Change a table's sample, by the values of the `parameters`."""
 
 
 class Model:
@@ -69,18 +140,18 @@ class Model:
     ----------
     centre, spread, highest
         What the outcome is standardised by under DP, and the most that the schema lets it be.
+    name
+        What tells its queries from those of the analysis's other models.
+    among
+        Gives the rows of a table that it may use, if not all.
     """
 
-    def __init__(
-        self, options: RegressionOptions, use: Callable[[str, str, Role], Column], is_exact: bool
-    ) -> None:
-        self.options, self.family = options, FAMILIES[options.family]
-        self.outcome = use("outcome", options.outcome, "any")
-        columns = [use("covariates", name, "any") for name in options.covariates]
-        if self.outcome in columns:
-            raise SettingError("covariates", self.outcome.name, "another column than the outcome")
-        self.covariates = Covariates(columns, options.reference, options.include, not is_exact)
-        self.design = self.covariates.design.with_intercept()
+    def __init__(self, options: RegressionOptions, use: Use, is_exact: bool) -> None:
+        self.options, self.family, self._use = options, FAMILIES[options.family], use
+        self.name, self.is_exact = "", is_exact
+        self.stage: Stage | None = None
+        self.among: Callable[[Table], Indices] | None = None
+        self.outcome = use("outcome", options.outcome, options.roles()[options.outcome])
         self.exposure = None
         if options.exposure is not None:
             if not self.family.is_count:
@@ -88,8 +159,11 @@ class Model:
                 raise SettingError("exposure", options.exposure, allowed)
             self.exposure = use("exposure", options.exposure, "number")
         self.event = None
+        self._ordered: list[Level] = []
         are_numbers = all(map(is_number, answers_of(self.outcome))) and not self.outcome.other
-        if self.family.is_binary or options.positive or not are_numbers:
+        if self.family.is_ordered:
+            self._order_levels()
+        elif self.family.is_binary or options.positive or not are_numbers:
             self.event = Event(self.outcome, options.positive)
             self._values = np.array([0.0, 1.0])
         else:
@@ -103,21 +177,82 @@ class Model:
         self.centre: float
         self.spread: float
         self.centre, self.spread = (0.0, 1.0) if self.family.is_ratio or is_exact else scale
-        self._samples: WeakKeyDictionary[Table, tuple[Sample, int]] = WeakKeyDictionary()
+        self._set_covariates(options.covariates)
 
-    def sample(self, table: Table) -> Sample:
-        """Give a table's rows that are complete and possible."""
-        return self._read(table)[0]
+    def variant(self, name: str, covariates: Sequence[Covariate]) -> Self:
+        """Give the model with other covariates, on those of its rows that have them."""
+        other = copy(self)
+        other.name, other.among = f"{name}: ", self.rows
+        other._set_covariates(covariates)
+        return other
+
+    @property
+    def names(self) -> list[str]:
+        """Those of its coefficients."""
+        return [INTERCEPT, *self.family.further, *self.covariates.design.names]
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """What each of its asks has from an earlier stage."""
+        return self.stage.parameters if self.stage else {}
+
+    @property
+    def first_step(self) -> int:
+        """The step of its first sum."""
+        return self.stage.last_step + 1 if self.stage else 0
+
+    @property
+    def groups(self) -> list[Sequence[Level]]:
+        """The levels, and the pairs of them, that each need enough patients."""
+        alone = [*self.covariates.levels, *self._ordered]
+        return [*([level] for level in alone), *self.covariates.cells]
 
     def basis(self) -> Basis:
         """Name the patients of an exact fit, by level and by event."""
         by = [column for column in self.covariates.columns if column.type == "category"]
         events = self._outcome if self.event or self.family.is_ratio else None
-        return Basis(lambda table: self.sample(table).rows, ESTIMATES, by, events, can_coarsen=True)
+        return Basis(self.rows, ESTIMATES, by, events, can_coarsen=True)
+
+    def rows(self, table: Table) -> Indices:
+        """List a table's rows that are complete and possible."""
+        return self._read(table)[0].rows
+
+    def sample(self, table: Table, **given: Any) -> Sample:
+        """Give those rows as cases, by the values of the `parameters`."""
+        sample = self._read(table)[0]
+        return self.stage.apply(table, sample, **given) if self.stage else sample
 
     def count_impossible(self, table: Table) -> int:
         """Count the rows whose outcome the family cannot have, or whose exposure is not above 0."""
         return self._read(table)[1]
+
+    def widened(self, change: Floats) -> Floats:
+        """Add the family's own parameters, unchanged, to a change of the other coefficients."""
+        places = np.delete(range(len(self.names)), range(1, 1 + len(self.family.further)))
+        whole = np.eye(len(self.names))
+        whole[np.ix_(places, places)] = change
+        return whole
+
+    def _set_covariates(self, covariates: Sequence[Covariate]) -> None:
+        keys = self.options.reference, self.options.include, not self.is_exact
+        self.covariates = Covariates(covariates, self._use, *keys)
+        if self.outcome in self.covariates.columns:
+            raise SettingError("covariates", self.outcome.name, "another column than the outcome")
+        self.design = self.covariates.design.with_intercept()
+        self._samples: WeakKeyDictionary[Table, tuple[Sample, int]] = WeakKeyDictionary()
+
+    def _order_levels(self) -> None:
+        is_known = known_levels(self.outcome, None)
+        codes = [c for c in included_codes(self.outcome, self.options.include) if is_known[c]]
+        if self.options.positive or self.outcome.other or not 3 <= len(codes) <= _MOST_LEVELS:
+            allowed = (
+                f"a category of 3 to {_MOST_LEVELS} levels in order, without positive or other"
+            )
+            raise SettingError("outcome", self.outcome.name, allowed)
+        self._values = np.full(len(self.outcome.levels), np.nan)
+        self._values[codes] = range(len(codes))
+        self._ordered = [(self.outcome, code) for code in codes]
+        self.family = self.family.for_levels([self.outcome.levels[code] for code in codes])
 
     def _read(self, table: Table) -> tuple[Sample, int]:
         if table not in self._samples:
@@ -125,9 +260,11 @@ class Model:
             exposure = table.numbers(self.exposure.name) if self.exposure else np.ones(len(table))
             is_complete = ~(np.isnan(matrix).any(axis=1) | np.isnan(outcome) | np.isnan(exposure))
             is_possible = (exposure > 0) & self.family.is_valid(outcome)
+            impossible = int(np.count_nonzero(is_complete & ~is_possible))
+            if self.among:
+                is_complete &= np.isin(np.arange(len(table)), self.among(table))
             offsets = np.log(np.where(is_possible, exposure, 1))
             rows = Sample.of(matrix, (outcome - self.centre) / self.spread, table.patients, offsets)
-            impossible = int(np.count_nonzero(is_complete & ~is_possible))
             self._samples[table] = rows.take(is_complete & is_possible), impossible
         return self._samples[table]
 

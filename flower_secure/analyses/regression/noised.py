@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import Sample
 from flower_secure.models.noised import NoisedEstimate
-from flower_secure.report.findings import show_count
 from flower_secure.sums.bounded.inquiry import Sum
 from flower_secure.sums.bounded.rows import Bins, Dense, Placed, Rows
 from flower_secure.tables.table import Table
@@ -27,22 +27,29 @@ _REMEDY = "give this analysis more of the budget, use fewer terms, or run an exa
 class NoisedMethod:
     """Values outside their ranges are used as they are, as in an exact study."""
 
-    def __init__(self, model: Model) -> None:
-        self.model, self.family, size = model, model.family, len(model.design)
-        self._first = [Query("counts", {0: _COUNTS_SHARE}, self._counts, 3)]
+    def __init__(self, model: Model, share: float = 1.0) -> None:
+        self.model, self.family, first = model, model.family, model.first_step
+        shares = {first: share * _COUNTS_SHARE}
+        self._first = [Query(model.name + "counts", shares, self._counts, 3, 1, model.parameters)]
         if not self.family.is_binary:
-            length = 1 + (model.exposure is not None)
-            self._first.append(Query("means", {0: _MEANS_SHARE}, self._means, length, length**0.5))
-        rest = 1 - _COUNTS_SHARE - _MEANS_SHARE * (len(self._first) - 1)
-        sizes = {"size": Parameter(size, size, is_whole=True)}
-        self._fit = NoisedFit(self.family, rest, lambda table, **_: model.sample(table), sizes)
+            length = self.family.to_unit(np.zeros(0), 1).shape[1] + (model.exposure is not None)
+            bound = (1 + (model.exposure is not None)) ** 0.5
+            shares = {first: share * _MEANS_SHARE}
+            self._first.append(
+                Query(model.name + "means", shares, self._means, length, bound, model.parameters)
+            )
+        rest = share * (1 - _COUNTS_SHARE - _MEANS_SHARE * (len(self._first) - 1))
+        size = len(model.names)
+        further = {**model.parameters, "size": Parameter(size, size, is_whole=True)}
+        self._fit = NoisedFit(self.family, rest, self._cases, further, None, first + 1, model.name)
         self.queries = [*self._first, *self._fit.queries.values()]
+        self.last_step = max(step for query in self.queries for step in query.steps)
 
-    def coordinate(self) -> Coordination[Fit]:
+    def coordinate(self, **given: Any) -> Coordination[Fit]:
         """Count, and fit unless the counts are lost in the noise."""
-        counts, *means = yield [query.ask() for query in self._first]
+        counts, *means = yield [query.ask(**given) for query in self._first]
         others, events, _ = counts.values
-        patients = others + events
+        patients, design = others + events, self.model.covariates.design
         if patients < 5 * counts.deviation:
             raise AnalysisError(f"the noise swamps the number of complete patients: {_REMEDY}")
         rarer = min(events, others) if self.family.is_binary else events
@@ -53,18 +60,25 @@ class NoisedMethod:
                 f"values, {_REMEDY}"
             )
         mean, offset = self._level(means[0], patients) if means else (events / patients, 0.0)
-        start = (self.family.link(mean) - offset) * np.eye(len(self.model.design))[0]
+        summary = means[0].values / patients if means else np.zeros(0)
+        start = np.pad(self.family.start(mean, summary), (0, len(design)))
+        start[0] -= offset
         information = self.family.information(mean)
         estimate = yield from self._fit.coordinate(
-            self.model.design, start, patients, information, information**0.5
+            design, start, patients, information, information**0.5, **given
         )
         return self._conclude(estimate, counts)
 
-    def _sample(self, table: Table) -> Sample:
-        return self.model.sample(table).weighed_by_patient()
+    def _cases(self, table: Table, size: int, **given: Any) -> Sample:
+        return self.model.sample(table, **given)
 
-    def _counts(self, table: Table) -> Rows:
-        sample = self._sample(table)
+    def _patients(self, table: Table, given: dict[str, Any]) -> Sample:
+        """Weigh the cases so that each patient counts once."""
+        sample = self.model.sample(table, **given)
+        return replace(sample, weights=np.ones(len(sample))).weighed_by_patient()
+
+    def _counts(self, table: Table, **given: Any) -> Rows:
+        sample = self._patients(table, given)
         is_left_out = table.is_first_row() & ~np.isin(table.patients, sample.patients)
         places, amounts = np.where(is_left_out, _LEFT_OUT, -1), np.ones(len(table))
         is_event = (sample.outcome > 0) & self.family.is_ratio
@@ -72,8 +86,8 @@ class NoisedMethod:
         amounts[sample.rows] = sample.weights
         return Bins(places[:, None], amounts[:, None])
 
-    def _means(self, table: Table) -> Rows:
-        sample = self._sample(table)
+    def _means(self, table: Table, **given: Any) -> Rows:
+        sample = self._patients(table, given)
         parts = [self.family.to_unit(sample.outcome, self.model.highest)]
         if self.model.exposure:
             parts.append(1 + 2 * (sample.offsets - self._log_longest) / _LOG_RANGE)
@@ -86,35 +100,33 @@ class NoisedMethod:
         mean = self.family.from_unit(means[0], total.deviation / patients, self.model.highest)
         if not self.model.exposure:
             return mean, 0.0
-        return mean, self._log_longest + (means[1] - 1) * _LOG_RANGE / 2
+        return mean, self._log_longest + (means[-1] - 1) * _LOG_RANGE / 2
 
     @property
     def _log_longest(self) -> float:
         return math.log(max(self.model.exposure.bounds[1], 1e-9)) if self.model.exposure else 0.0
 
     def _conclude(self, estimate: NoisedEstimate, counts: Sum) -> Fit:
-        estimate = estimate.in_units(self.model.spread * self.model.design.to_own_units())
-        constant = self.model.centre * np.eye(len(self.model.design))[0]
+        model, design = self.model, self.model.covariates.design
+        estimate = estimate.in_units(model.widened(model.spread * model.design.to_own_units()))
+        constant = model.centre * np.eye(len(model.names))[0]
         estimate = replace(estimate, coefficients=estimate.coefficients + constant)
-        terms, warnings = offered(estimate, self.model.design, self.family)
-        if all(term.is_withheld for term in terms[1:]):
+        fit, warnings = offered(estimate, design, self.family, model.names[: -len(design)])
+        if np.isnan(fit.values[-len(design) :]).all():
             raise AnalysisError(
                 "the noise swamps the information on every term, as with few patients, collinear "
                 f"covariates, separation or a schema whose centres are far off: {_REMEDY}"
             )
-        patients, left_out = counts.values[:_LEFT_OUT].sum(), counts.values[_LEFT_OUT]
-        numbers: dict[str, int | None] = dict.fromkeys(("n", "patients"), round(patients))
-        unusable = "missing or impossible" if self.family.invalid else "missing"
+        others, events, left_out = counts.values
         return Fit(
-            terms,
-            numbers | {"left_out": max(0, round(left_out))},
-            f"{show_count(patients, 0, counts.deviation * 2**0.5)} patients",
+            fit,
             f"It was fitted by Newton's method on sums with Gaussian noise. {METHOD}",
-            [
-                (
-                    f"Patients with a {unusable} value in every row",
-                    show_count(left_out, 0, counts.deviation),
-                )
-            ],
+            others + events,
+            others + events,
+            left_out,
+            left_out,
+            events if self.family.is_binary or self.family.is_count else None,
+            counts.deviation,
             warnings,
+            noise_ratio=estimate.noise_ratio,
         )

@@ -143,15 +143,14 @@ class FollowUp:
         self.censored = Condition("censored", event, options.censored) if options.censored else None
         self.other_causes = self._other_causes(options)
         self.by = None if options.by is None else use("by", options.by, "category")
-        covariates = [use("covariates", name, "any") for name in options.covariates]
+        self.covariates = Covariates(
+            options.covariates, use, options.reference, options.include, not is_exact
+        )
+        self.covariates.check(options.reference, {})
+        covariates = self.covariates.columns
         for key, column in [("by", self.by), *(("covariates", each) for each in covariates)]:
             if column is not None and column in (event, *self.time):
                 raise SettingError(key, column.name, "another column than the time and the event")
-        if is_exact:
-            # The data give the scale, so no guess of the schema's can cost a digit.
-            plain = {"centre": 0.0, "spread": 1.0, "shares": ()}
-            covariates = [column.model_copy(update=plain) for column in covariates]
-        self.covariates = Covariates(covariates, options.reference, options.include)
         self.design = self.covariates.design
         self.groups, self._group_of_code = [EVERYONE], np.zeros(1, np.intp)
         if self.by is not None:

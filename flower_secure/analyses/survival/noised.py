@@ -330,4 +330,5 @@ class NoisedSurvival:
             edges=histogram.edges,
         )
         slopes = np.eye(len(start))[len(cuts) :] / self.follow_up.design.spreads[:, None]
-        return offered(estimate.in_units(slopes), self.follow_up.design, Poisson())
+        fit, warnings = offered(estimate.in_units(slopes), self.follow_up.design, Poisson())
+        return fit.estimates(), warnings
