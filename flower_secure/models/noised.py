@@ -321,8 +321,9 @@ class _Average:
         self.targets = np.array([p.coefficients for p, _ in steps]) @ self.along.T
         self.targets += scores / self.values
         self.noises = np.array([sums[SCORE].deviation ** 2 for _, sums in steps])
-        # How much of what is clipped may pull one term. With few terms it has nowhere else to go.
-        self.aligned = 0.22 + 10 / len(values) ** 3
+        # How much of what is clipped may pull one term. With few terms it has nowhere else to go,
+        # and with a single one the doubt about the tail's shape counts in full too.
+        self.aligned = 0.22 + 10 / len(values) ** 3 if len(values) > 2 else 2.0
         self.biases = self.aligned * self.tail.excess(np.array([p.score for p, _ in steps]))
         self.weights, _ = _precisions(self.noises + len(steps) * self.biases**2)
 

@@ -36,6 +36,8 @@ SD = 80
 TABLE = {"kind": "describe", "columns": ["lab", "sex", "died"]}
 CRUDE = {"kind": "regression", "family": "linear", "outcome": "lab", "covariates": ["sex"]}
 ADJUSTED = CRUDE | {"covariates": ["sex", "bmi"]}
+WEIGHTS = {"treatment": "sex", "covariates": ["bmi"]}
+CURVED = ["sex", {"spline": "bmi", "knots": [22, 27, 32]}, {"product": ["sex", "bmi"]}]
 CURVE = {"kind": "survival", "time": "days", "event": "died", "horizon": 800}
 RISK = {"kind": "prediction", "outcome": "died", "covariates": ["lab"], "held-out": 0.4}
 
@@ -53,6 +55,9 @@ PLANS = {
     "table and model": Plan([TABLE, CRUDE], "sex", has_totals=True),
     "two models": Plan([CRUDE, ADJUSTED], "bmi", has_totals=True),
     "two models, with ids": Plan([ADJUSTED, CRUDE], "bmi", True, (("patient_column", "id"),)),
+    "subgroups": Plan([CRUDE | {"subgroups": {"of": "sex", "by": ["died"]}}, TABLE], "sex"),
+    "weights": Plan([CRUDE, CRUDE | {"weights": WEIGHTS}], "bmi"),
+    "spline and product": Plan([CRUDE, CRUDE | {"covariates": CURVED}], "bmi"),
     "include and model": Plan([CRUDE], "sex", keys=(("include", {"bmi": ">0"}),)),
     "two tables": Plan([TABLE | {"by": "died"}, TABLE | {"by": "sex"}, CRUDE], "sex"),
     "table and curve": Plan([TABLE, CURVE], "days"),
