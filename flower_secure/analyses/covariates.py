@@ -216,7 +216,7 @@ class Covariates:
         """Say what each `figure`, such as "ratio", compares."""
         levels = ", ".join(f"{name}: {level}" for name, level in self.references.items())
         has_numbers = any(isinstance(term, Number) for term in self.design.terms)
-        sentences = [f"A number's {figure} is per unit of its column."] * has_numbers
+        sentences = [f"A number's {figure} is per unit, unless more are stated."] * has_numbers
         return " ".join(sentences + [f"The reference levels are {levels}."] * bool(levels))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from flower_secure.models.design import INTERCEPT
-from flower_secure.report.findings import INTERVAL, Forest, Listing
+from flower_secure.report.findings import INTERVAL, Forest, Listing, show_intervals
 
 SWAMPED = (
     "the noise swamps the information. Use fewer covariates or analyses, or a larger ε. A rare or "
@@ -101,9 +101,11 @@ def show_terms(
     lower = measure[:1].lower() + measure[1:]
     fits = {f"Crude {lower}": crude, f"Adjusted {lower}": terms} if crude else {measure: terms}
     for header, fit in fits.items():
-        cells = dict.fromkeys(keys, ("Reference", "", "")) | dict.fromkeys(adjusted, ("", "", ""))
+        cells: dict[str, Sequence[str]] = dict.fromkeys(keys, ("Reference", "", ""))
+        cells |= dict.fromkeys(adjusted, ("", "", ""))
         cells |= {term.term: ("no estimate", "", "") for term in fit}
-        cells |= _written(figures(fit), is_ratio)
+        known = figures(fit)
+        cells |= dict(zip(known, show_intervals([*known.values()], is_ratio), strict=True))
         for place, title in enumerate((header, *INTERVAL)):
             columns.append((title, [cells[key][place] for key in keys]))
     tests = {key: show_p(term.p) for key, term in adjusted.items() if not term.is_withheld}
@@ -150,18 +152,3 @@ def _units(term: Estimate, per: Mapping[str, float], is_ratio: bool) -> float:
     reach = max(abs(term.low), abs(term.high))
     is_faint = is_ratio and ": " not in term.term and 0 < reach < _FAINTEST
     return 10.0 ** math.ceil(math.log10(_FAINTEST / reach)) if is_faint else 1
-
-
-def _written(figures: Mapping[str, Sequence[float]], is_ratio: bool) -> dict[str, Any]:
-    """Write estimates and intervals, all with the decimals that the narrowest interval needs."""
-    widths = [high - low for _, low, high in figures.values() if 0 < high - low < math.inf]
-    digits = max(
-        2 * is_ratio, math.ceil(-math.log10(min(widths, default=1) / (20 - 18 * is_ratio)))
-    )
-    digits = min(digits, 4 if is_ratio else 8)
-
-    def write(value: float) -> str:
-        is_extreme = abs(value) >= 1e9 or (is_ratio and not 10**-digits <= value < 1e4)
-        return f"{value:.2g}" if is_extreme else f"{value:.{digits}f}"
-
-    return {key: tuple(map(write, values)) for key, values in figures.items()}

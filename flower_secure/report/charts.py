@@ -4,6 +4,7 @@ A new kind of chart is a dataclass in `findings`, and a function that is registe
 """
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +14,16 @@ from xml.etree import ElementTree
 import numpy as np
 from markupsafe import Markup
 
-from flower_secure.report.findings import Columns, Curves, Forest
+from flower_secure.report.findings import Columns, Curves, Flow, Forest, show_intervals
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("none", "7 3", "2 3")
 _INK, _ACCENT, _GREY, _GRID = "#1d2733", "#0b6e75", "#7b8591", "#e6e9ed"
-_ROW_HEIGHT, _LONGEST_LABEL, _LEGEND_CHARACTERS, _MOST_COLUMN_LABELS = 26, 38, 52, 12
+_ROW_HEIGHT, _LABEL_CHARACTERS, _LEGEND_CHARACTERS, _MOST_COLUMN_LABELS = 26, 48, 52, 12
+# The pixels that a letter takes at most, on average, and those of a line of text.
+_LETTER, _LINE = 7.4, 17
+_NOT_IN_XML = re.compile("[\\x00-\\x1f\\ud800-\\udfff\\ufffe\\uffff]")
 # An interval of a ratio that runs further is cut off, so that the others stay legible.
 _WIDEST_RATIO = 1e3
 
@@ -51,9 +55,12 @@ class Canvas:
 
     def as_chart(self, title: str, width: float, height: float) -> Markup:
         """Finish a drawing that scales as a whole."""
-        box, font = f"0 0 {width} {height}", "font: 13px system-ui, sans-serif"
+        self._root.attrib |= _spelled(
+            {"font_family": "system-ui, Arial, sans-serif", "font_size": 13}
+        )
+        box = f"0 0 {width:g} {height:g}"
         return self._finish(
-            viewBox=box, width=width, role="img", aria_label=title, fill=_INK, style=font
+            viewBox=box, width=width, height=height, role="img", aria_label=title, fill=_INK
         )
 
     def as_cell(self) -> Markup:
@@ -62,7 +69,7 @@ class Canvas:
 
     def _finish(self, **attributes: Length) -> Markup:
         self._root.attrib |= _spelled(attributes)
-        return Markup(ElementTree.tostring(self._root, "unicode"))
+        return Markup(_NOT_IN_XML.sub(" ", ElementTree.tostring(self._root, "unicode")))
 
 
 @dataclass(frozen=True)
@@ -111,26 +118,40 @@ def draw(chart: object) -> Markup:
     raise TypeError(f"nothing draws a {type(chart).__name__}")
 
 
+def svg_file(chart: object) -> bytes:
+    """Return a chart as a file, on white paper whatever shows it."""
+    start, _, rest = str(draw(chart)).partition(">")
+    return f'{start}><rect width="100%" height="100%" fill="#fff" />{rest}\n'.encode()
+
+
 @draw.register
 def _forest(chart: Forest) -> Markup:
     figures = np.array([row[1:] for row in chart.rows], float).reshape(-1, 3)
     if chart.is_ratio:
         figures = np.log(figures.clip(1 / _WIDEST_RATIO, _WIDEST_RATIO))
-    canvas, axis = Canvas(), Axis.over([0, *figures.ravel()], 270, 700, margin=0.05)
-    bottom = _ROW_HEIGHT * (len(figures) + 0.4)
+    labels = [textwrap.wrap(row[0], _LABEL_CHARACTERS, max_lines=2) for row in chart.rows]
+    left = round(_LETTER * max((len(part) for parts in labels for part in parts), default=0)) + 20
+    canvas, axis = Canvas(), Axis.over([0, *figures.ravel()], left, left + 380, margin=0.05)
+    height = _ROW_HEIGHT + 8 * any(len(parts) > 1 for parts in labels)
+    bottom, widest = height * (len(figures) + 0.4), 0
     for x, text in axis.ratio_ticks() if chart.is_ratio else axis.ticks():
         canvas.line(x, 0, x, bottom, _GRID)
-        canvas.text(x, bottom + 16, text)
+        canvas.text(x, bottom + 16, text.replace("-", "−"))
     canvas.guide(axis.at(0), 0, axis.at(0), bottom)
+    written = show_intervals([row[1:] for row in chart.rows], chart.is_ratio)
     for place, (estimate, low, high) in enumerate(figures):
-        y, label = _ROW_HEIGHT * (place + 0.7), chart.rows[place][0]
-        shown = label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
-        canvas.text(258, y + 4, shown, "end")
-        if math.isfinite(low + high):
+        y = height * (place + 0.7)
+        for at, part in enumerate(labels[place]):
+            canvas.text(4, y + 11 + 14 * at - 7 * len(labels[place]), part, "start")
+        if math.isfinite(low + high) and low < high:
             canvas.line(axis.at(low), y, axis.at(high), y, _ACCENT, stroke_width=2)
-        canvas.add("rect", x=axis.at(estimate) - 4, y=y - 4, width=8, height=8, fill=_ACCENT)
-    canvas.text(485, bottom + 36, f"{chart.axis}, with its 95% interval")
-    return canvas.as_chart(chart.title, 720, bottom + 42)
+            text = "{} ({} to {})".format(*written[place]).replace("-", "−")
+            canvas.text(axis.end + 16, y + 4, text, "start")
+            widest = max(widest, len(text))
+        if not math.isnan(estimate):
+            canvas.add("rect", x=axis.at(estimate) - 4, y=y - 4, width=8, height=8, fill=_ACCENT)
+    canvas.text(left + 190, bottom + 36, chart.axis + ", with its 95% interval" * bool(widest))
+    return canvas.as_chart(chart.title, round(axis.end + 24 + _LETTER * widest), bottom + 42)
 
 
 @draw.register
@@ -139,7 +160,11 @@ def _curves(chart: Curves) -> Markup:
     ys = [y for line in chart.lines for y in (*line.y, *line.low, *line.high)]
     if chart.diagonal:
         xs = ys = [0, *xs, *ys]
-    across, up = Axis.over(xs, 56, 420), Axis.over(ys, 290, 10, 0 if chart.diagonal else 0.03)
+    counts = [text for line in chart.lines for _, text in line.at_risk]
+    across, up = (
+        Axis.over(xs, 56, 580 if counts else 420),
+        Axis.over(ys, 290, 10, 0 if chart.diagonal else 0.03),
+    )
 
     def points(x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
         pairs = np.array([x, y], float).T
@@ -149,6 +174,8 @@ def _curves(chart: Curves) -> Markup:
         return [(across.at(x), up.at(y)) for x, y in pairs]
 
     canvas, bottom = _grid(chart, across, up), 336
+    if counts:
+        canvas.text(56, (bottom := bottom + 22) - 7, "Number at risk", "start", font_weight="bold")
     for number, line in enumerate(chart.lines):
         colour = _COLOURS[number % len(_COLOURS)]
         dashes = _DASHES[(number if chart.dashed else number // len(_COLOURS)) % len(_DASHES)]
@@ -163,8 +190,55 @@ def _curves(chart: Curves) -> Markup:
         canvas.line(56, bottom + 9, 78, bottom + 9, colour, **stroke)
         for part in textwrap.wrap(line.label, _LEGEND_CHARACTERS):
             canvas.text(84, bottom + 13, part, "start")
-            bottom += 17
-    return canvas.as_chart(chart.title, 440, bottom + 4)
+            bottom += _LINE
+        free = -math.inf
+        for x, text in line.at_risk:
+            # Each count stands under its own time, or not at all.
+            if across.low <= x <= across.high and across.at(x) >= free:
+                canvas.text(across.at(x), bottom + 13, text, fill=colour)
+                free = across.at(x) + _LETTER * max(map(len, counts)) + 12
+        bottom += (_LINE + 5) * bool(line.at_risk)
+    return canvas.as_chart(chart.title, across.end + (40 if counts else 20), bottom + 4)
+
+
+@draw.register
+def _flow(chart: Flow) -> Markup:
+    canvas = Canvas()
+
+    def box(x: float, y: float, width: float, texts: Sequence[str], ink: str) -> float:
+        """Draw a box, whose first text is its heading, and return its lower edge."""
+        lines = [
+            (part, at) for at, t in enumerate(texts) for part in textwrap.wrap(t, int(width / 8.2))
+        ]
+        height = _LINE * len(lines) + 14
+        canvas.add("rect", x=x, y=y, width=width, height=height, rx=4, fill="none", stroke=ink)
+        for place, (part, at) in enumerate(lines):
+            weight = "normal" if at else "bold"
+            canvas.text(x + 10, y + 20 + _LINE * place, part, "start", font_weight=weight)
+        return y + height
+
+    y = 1.0
+    for place, (lines, left_out) in enumerate(chart.steps):
+        if place:
+            top, y = (
+                y,
+                (box(420, y + 4, 379, ["Left out", *left_out], _GREY) if left_out else y + 20),
+            )
+            y += 4
+            canvas.line(24, top, 24, y, _INK)
+            if left_out:
+                canvas.line(24, (top + y) / 2, 420, (top + y) / 2, _GREY)
+        y = box(1, y, 379, lines, _INK)
+    top = y
+    for lines, left_out in chart.ends:
+        start = y + 14
+        canvas.line(24, top, 24, top := start + 16, _INK)
+        canvas.line(24, top, 50, top, _INK)
+        y = box(50, start, 330, lines, _INK)
+        if left_out:
+            canvas.line(380, top, 420, top, _GREY)
+            y = max(y, box(420, start, 379, ["Left out", *left_out], _GREY))
+    return canvas.as_chart(chart.title, 800, y + 2)
 
 
 @draw.register

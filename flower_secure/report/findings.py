@@ -1,5 +1,6 @@
 """What a report shows, as data: tables, charts and findings, and figures as people read them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -79,6 +80,18 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Flow:
+    """Boxes of patients: `steps` that follow one another, and then `ends` that part from the last.
+
+    Each has its own lines, and those that say who was left out on the way to it.
+    """
+
+    title: str
+    steps: Sequence[tuple[Sequence[str], Sequence[str]]]
+    ends: Sequence[tuple[Sequence[str], Sequence[str]]]
+
+
+@dataclass(frozen=True)
 class Findings:
     """One analysis's result. Every text may hold a user's names, so escape it where it is shown.
 
@@ -113,6 +126,19 @@ def show_count(count: float, least: int, deviation: float = 0.0) -> str:
     if deviation:
         return f"about {max(0, round(count)):,} (± {2 * deviation:,.0f})"
     return f"fewer than {least}" if 0 < round(count) < least else f"{round(count):,}"
+
+
+def show_intervals(figures: Sequence[Sequence[float]], is_ratio: bool) -> list[list[str]]:
+    """Write estimates and their ends, all with the decimals that the narrowest interval needs."""
+    width = min((high - low for _, low, high in figures if 0 < high - low < math.inf), default=1)
+    needed = math.ceil(math.log10((2 if is_ratio else 20) / width))
+    digits = min(max(2, needed), 4) if is_ratio else min(max(0, needed), 8)
+
+    def write(value: float) -> str:
+        is_extreme = abs(value) >= 1e9 or (is_ratio and not 10**-digits <= value < 1e4)
+        return f"{value:.2g}" if is_extreme else f"{value:z.{digits}f}"
+
+    return [[write(value) for value in row] for row in figures]
 
 
 def duration(seconds: float) -> str:

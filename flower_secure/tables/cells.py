@@ -243,6 +243,8 @@ class Grid:
         Those of a text file. A row's width is its number of fields.
     labels
         By a column's name, the words that a statistical package shows for its codes.
+    titles
+        By a column's name, the label that such a package has for it.
     doubts
         By a problem and a column's place, the rows in which a workbook's value may mislead.
     """
@@ -253,6 +255,7 @@ class Grid:
     widths: NDArray[np.int32] | None = None
     labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     doubts: Mapping[tuple[str, int], Sequence[int]] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
 
     def filled_rows(self) -> NDArray[np.intp]:
         filled = np.zeros(len(self.columns[0].codes) if self.columns else 0, bool)

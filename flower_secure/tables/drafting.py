@@ -55,7 +55,7 @@ from flower_secure.tables.missing_codes import (
     show,
 )
 from flower_secure.tables.outcomes import Giveaways
-from flower_secure.tables.schema import Column, Schema, assignment, build_schema
+from flower_secure.tables.schema import MOST_LABEL, Column, Schema, assignment, build_schema
 from flower_secure.tables.sheet import Sheet
 from flower_secure.tables.values import read_patients
 
@@ -133,6 +133,9 @@ def draft_schema(
         # REDCap exports a checkbox, `illness___1`, as 0 wherever its form was not filled in.
         if described[name].get("categories") == ["0", "1"]:
             described[name] |= {"merge": "max", "note": "Ticked if it is in any of the rows."}
+    for name, title in sheets[0].titles.items():
+        if name in described and title != name:
+            described[name] = described[name] | {"label": title[:MOST_LABEL]}
     fields = {
         "drafted": True,
         "positive": positive,

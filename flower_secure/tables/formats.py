@@ -237,7 +237,8 @@ def _read_package(path: Path, encoding: str | None) -> Grid:
             values = _as_shown(values, layout.original_variable_types[name] or "", path)
         columns.append(typed_cells(pa.array(values, from_pandas=True)))
     by_key = {name: _by_key(own) for name, own in labels.items() if own}
-    return Grid(columns, names=list(frame), labels=by_key)
+    titles = {name: tidy(title) for name, title in layout.column_names_to_labels.items() if title}
+    return Grid(columns, names=list(frame), labels=by_key, titles=titles)
 
 
 def _as_shown(values: Any, shown: str, path: Path) -> Any:

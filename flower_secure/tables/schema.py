@@ -21,9 +21,10 @@ from flower_secure.tables.formats import check_encoding
 from flower_secure.tables.limits import COLUMNS
 
 OTHER = "(other)"
-MOST_LEVELS = 100_000
+MOST_LEVELS, MOST_LABEL = 100_000, 300
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Label = Annotated[str, Field(max_length=MOST_LABEL)]
 Tier = Literal["identifier", "sensitive", "public"]
 # A key that came after the first release enters a digest only if it is set.
 _LATER = Field(exclude_if=lambda value: not value)
@@ -77,7 +78,13 @@ class Column(_Fields):
     valid: Annotated[tuple[str, ...], _LATER] = ()
     cap: Annotated[float | None, Field(gt=0), _LATER] = None
     undecided: Annotated[str, _LATER] = ""
+    label: Annotated[Label, _LATER] = ""
+    unit: Annotated[Label, _LATER] = ""
+    labels: Annotated[Mapping[str, Label], _LATER] = {}
     note: str = ""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def is_read(self) -> bool:
@@ -122,6 +129,8 @@ class Column(_Fields):
             )
         elif self.shares and len(self.shares) != len(self.levels):
             raise ValueError("shares needs one value for each category, and a last one for other")
+        if self.labels.keys() - {*self.levels}:
+            raise ValueError("labels may name only its categories, as they are listed")
         return self
 
 
@@ -271,6 +280,8 @@ def _toml(value: object) -> str:
     """tomli-w would give each item of a list a line of its own."""
     if isinstance(value, tuple):
         return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(assignment(_toml(key), each) for key, each in value.items())} }}"
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     text = json.dumps(value, ensure_ascii=False)

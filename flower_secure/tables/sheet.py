@@ -37,6 +37,7 @@ class Sheet:
     separator: str | None
     notes: list[str]
     labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    titles: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -135,7 +136,8 @@ def cut_sheet(grid: Grid, path: Path, rows: NDArray[np.intp], header: list[str] 
     used = [at for at, name in enumerate(given) if name or not header or columns[at].filled().any()]
     names, columns = [given[at] or f"column_{at + 1}" for at in used], [columns[at] for at in used]
     labels = {name_key(name): words for name, words in grid.labels.items()}
-    return Sheet(path, names, columns, body + 1, header is not None, grid.separator, [], labels)
+    layout = (header is not None, grid.separator)
+    return Sheet(path, names, columns, body + 1, *layout, [], labels, grid.titles)
 
 
 def _check_title(place: str, row: list[str], header: list[str], needed: Collection[str]) -> None:

@@ -4,7 +4,8 @@ from xml.etree import ElementTree
 import pytest
 
 from flower_secure.report.charts import draw
-from flower_secure.report.findings import Columns, Curves, Forest, Line
+from flower_secure.report.findings import INTERVAL, Columns, Curves, Forest, Line
+from flower_secure.report.page import typeset
 
 NAME = '<script>"&'
 
@@ -34,3 +35,26 @@ def test_ratios_lie_on_a_log_scale_and_one_without_an_interval_is_drawn_alone():
     assert same - half == pytest.approx(twice - same, abs=0.2)
     assert half < same
     assert len([each for each in marks(chart, "line") if each.get("stroke-width")]) == 2
+
+
+def test_numbers_at_risk_stand_under_their_times_and_never_overlap():
+    at_risk = [(0, "900"), (1, "899"), (50, "450"), (100, "12")]
+    chart = Curves("", "", "", [Line("A", [0, 100], [1, 0.5], at_risk=at_risk)])
+    places = {each.text: float(each.get("x")) for each in marks(chart, "text")}
+    assert (places["900"], places["12"]) == (places["0"], places["100"])
+    assert places["450"] == (places["40"] + places["60"]) / 2
+    assert "899" not in places
+
+
+def test_a_table_has_intervals_beside_estimates_and_margins_apart():
+    header = ["Term", "All (n = 90 ± 5)", "Effect", *INTERVAL]
+    rows = [
+        ["-a ± 1", "56 ± 2 (39 ± 3 to 67 ± 4)", "-0.5", "-1.25", "0.25"],
+        ["b", "29.9 ± 0.8 (‡)", "Reference", "", ""],
+    ]
+    heads, cells = typeset(header, rows)
+    assert heads == [("Term", ""), ("All", "(n = 90 ± 5)"), ("Effect", "(95% interval)")]
+    assert cells == [
+        (("-a ± 1", ""), ("56 (39 to 67)", "± 2 (3, 4)"), ("−0.5 (−1.25 to 0.25)", "")),
+        (("b", ""), ("29.9 (‡)", "± 0.8 (‡)"), ("Reference", "")),
+    ]

@@ -290,9 +290,10 @@ def list_table(
         )
     if least is None:
         notes.append(
-            "± is for the privacy noise and for clipping, not for sampling: about 19 times in 20 "
-            "the exact figure is within it. Counts need not add up. ≤ is a limit for a figure "
-            f"that cannot be told from 0. {_SWAMPED} Swamped by the noise, or by a long tail."
+            "± gives each figure's margin, for the privacy noise and for clipping, not for "
+            "sampling: about 19 times in 20 the exact figure is within it. Counts need not add up. "
+            "≤ is a limit for a figure that cannot be told from 0. "
+            f"{_SWAMPED} Swamped by the noise, or by a long tail."
         )
     elif any(_HIDDEN in cell for row in rows for cell in row[1:]):
         notes.append(
@@ -308,10 +309,16 @@ def _number_rows(
 ) -> Iterator[list[str]]:
     digits, finer = summaries[0].digits or _digits(summaries[0])
     means, medians = [], []
+    # Quartiles lose the zeros that all of them end in, as those of whole numbers do.
+    quartiles = [s[name].value for s in summaries for name in QUARTILES if s[name].is_known]
+    finer = next(
+        (at for at in range(finer) if all(round(q, at) == round(q, finer) for q in quartiles)),
+        finer,
+    )
     for group, summary in zip(groups, summaries, strict=True):
         absent = _NONE if mark == _HIDDEN and summary.missing.n == group.n else mark
         mean, sd = (_show(summary[name], digits, absent) for name in ("mean", "sd"))
-        q1, median, q3 = (_show(summary[n], finer, absent, True) for n in ("q1", "median", "q3"))
+        q1, median, q3 = (_show(summary[n], finer, absent) for n in ("q1", "median", "q3"))
         means.append(absent if mean == sd == absent else f"{mean} ({sd})")
         medians.append(absent if q1 == median == q3 == absent else f"{median} ({q1} to {q3})")
     yield [f"{column.name}, mean (SD)", *means]
@@ -373,7 +380,7 @@ def _digits(overall: Summary) -> tuple[int, int]:
     return decimals(sd, iqr), decimals(iqr, sd) + 1
 
 
-def _show(figure: Estimate, digits: int, absent: str = "", trim: bool = False) -> str:
+def _show(figure: Estimate, digits: int, absent: str = "") -> str:
     if not figure.is_known:
         return absent
     # Rounded up, so that no margin reads as none.
@@ -382,6 +389,4 @@ def _show(figure: Estimate, digits: int, absent: str = "", trim: bool = False) -
         f"{round(each, digits):z,.{max(0, digits)}f}"
         for each in (figure.value, margin)[: 1 + bool(figure.margin)]
     ]
-    return " ± ".join(
-        text.rstrip("0").rstrip(".") if trim and digits > 0 else text for text in texts
-    )
+    return " ± ".join(texts)

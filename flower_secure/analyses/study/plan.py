@@ -30,7 +30,7 @@ from flower_secure.sums.bounded.layout import MOST_PATIENTS
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.dates import check_layout
 from flower_secure.tables.limits import VIRTUAL_SITES
-from flower_secure.tables.schema import Schema
+from flower_secure.tables.schema import Label, Schema
 
 FORMAT = 1
 EXACT = "exact"
@@ -77,6 +77,7 @@ class PlannedAnalysis(BaseModel):
 
     name: str
     kind: str
+    title: Label = ""
     share: Annotated[float, Field(gt=0, le=1, strict=True)] | None = None
 
 
@@ -106,6 +107,8 @@ class StudyPlan(BaseModel):
     date_format: Annotated[str, AfterValidator(check_layout)] | None = None
     include: dict[str, Annotated[Values, Field(min_length=1)]] = Field(default_factory=dict)
     derive: Rules = Field(default_factory=dict)
+    labels: dict[str, Label] = Field(default_factory=dict)
+    units: dict[str, Label] = Field(default_factory=dict)
     analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=MOST_ANALYSES)]
 
     @property

@@ -15,8 +15,10 @@ from flower_secure.analyses.study import wording
 from flower_secure.analyses.study.study import OwnFigures, Study
 from flower_secure.errors import FileError
 from flower_secure.files import require_replaceable, write_atomically, write_output
+from flower_secure.report.charts import svg_file
 from flower_secure.report.findings import Findings
 from flower_secure.report.page import REPORT_FILE, render
+from flower_secure.tables.cells import name_key
 from flower_secure.tables.export import csv_bytes
 from flower_secure.tables.schema import schema_text
 
@@ -24,6 +26,7 @@ _log = logging.getLogger("flwr.secure")
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
+FLOW_FILE = "left-out.svg"
 PRIVATE = "private"
 """The folder for what neither ε nor the check of an exact study covers."""
 SCHEMA_FILE = f"{PRIVATE}/schema.toml"
@@ -118,10 +121,10 @@ class StudyResult:
 def check_folder(folder: Path, study: Study, inputs: Iterable[Path | None]) -> None:
     """Refuse, before anything is spent, a folder in which results would be lost or do harm."""
     inputs = list(inputs)
-    names = [REPORT_FILE, RESULTS_FILE, OUTSIDE_PAGE, OUTSIDE_FILE]
+    names = [REPORT_FILE, RESULTS_FILE, FLOW_FILE, OUTSIDE_PAGE, OUTSIDE_FILE]
     names += [SCHEMA_FILE] * (study.plan.schema_file is None)
     own = tuple(f"{planned.name}." for planned in study.plan.analysis)
-    endings = (".csv", ".safetensors")
+    endings = (".csv", ".svg", ".safetensors")
     names += [p.name for p in folder.glob("*") if p.name.startswith(own) and p.suffix in endings]
     for name in names:
         require_replaceable(folder / name, inputs)
@@ -148,20 +151,39 @@ def _files(result: StudyResult) -> Iterator[tuple[str, bytes]]:
     if result.study.plan.schema_file is None:
         yield SCHEMA_FILE, schema_text(result.study.given_schema).encode()
     for name, found in result.findings.items():
+        yield from ((name + ending, content) for ending, content in found.files.items())
+    study = result.study
+    shown = {name: _labelled(study, name, found) for name, found in result.findings.items()}
+    for name, found in shown.items():
         for listing in found.listings:
             frame = pd.DataFrame(listing.rows, columns=list(listing.header), dtype=object)
             yield ".".join(filter(None, (name, listing.name, "csv"))), csv_bytes(frame)
-        yield from ((name + ending, content) for ending, content in found.files.items())
-    yield REPORT_FILE, _report(result)
+    for name, found in shown.items():
+        for number, chart in enumerate(found.charts, 1):
+            yield f"{name}.figure-{number}.svg", svg_file(chart)
+    yield FLOW_FILE, svg_file(wording.flow(study, shown))
+    yield REPORT_FILE, _report(result, shown)
     if (outside := result.outside) is not None:
         compared = {name: [f.data for f in found] for name, found in outside.comparisons.items()}
         figures = {"forecast": outside.forecast, "analyses": compared, "sites": outside.own}
         yield OUTSIDE_FILE, _json({"format": FORMAT, "covered_by_epsilon": False, **figures})
-        title = result.study.plan.title
-        yield OUTSIDE_PAGE, render("outside.html", title=title, outside=outside, cohort_name=COHORT)
+        sections = [
+            (title, [_labelled(study, name, found) for found in outside.comparisons[name]])
+            for name, title in wording.titles(study).items()
+            if name in outside.comparisons
+        ]
+        title = study.plan.title
+        yield OUTSIDE_PAGE, render("outside.html", title=title, outside=outside, sections=sections)
 
 
-def _report(result: StudyResult) -> bytes:
+def _labelled(study: Study, name: str, found: Findings) -> Findings:
+    analysis = study.analyses[name]
+    by = name_key(getattr(analysis.options, "by", None) or "")
+    spelled = (column.name for column in analysis.columns if name_key(column.name) == by)
+    return study.labels.findings(found, next(spelled, ""))
+
+
+def _report(result: StudyResult, shown: Mapping[str, Findings]) -> bytes:
     study = result.study
     return render(
         "study.html",
@@ -169,8 +191,9 @@ def _report(result: StudyResult) -> bytes:
         guarantee=wording.guarantee(study),
         cautions=result.cautions,
         methods=wording.methods(study, result.sites, result.sums),
-        cohort=result.findings.get(COHORT),
-        analyses={name: found for name, found in result.findings.items() if name != COHORT},
+        cohort=shown.get(COHORT),
+        sections=[(name, title, shown[name]) for name, title in wording.titles(study).items()],
+        flow=wording.flow(study, shown),
     )
 
 

@@ -15,6 +15,7 @@ from flower_secure.analyses.derive import Derived, derive, lineage, with_derived
 from flower_secure.analyses.disclosure import Overlap
 from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT, KINDS
+from flower_secure.analyses.study.labels import Labels
 from flower_secure.analyses.study.plan import EXACT, StudyPlan, hashed_keys
 from flower_secure.errors import AnalysisError, RoundError, SettingError
 from flower_secure.report.findings import Findings
@@ -105,6 +106,7 @@ class Study:
             }
             for name, each in options.items()
         }
+        self.labels = Labels(self._derived_schema.columns, plan.labels, plan.units)
         self.overlap: Overlap | None = None
         # Even within one analysis, a derived column less its source can give a small count.
         is_detailed = bool(len(plan.analysis) > 1 or self.derived or self.left_out)

@@ -1,9 +1,14 @@
-"""What protects a study's patients, in plain sentences."""
+"""A report's own words: its titles, what protects the patients, and who was left out."""
 
 import math
+import re
+from collections import Counter
+from collections.abc import Mapping
 
 from flower_secure import __version__
+from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study.study import Study
+from flower_secure.report.findings import Findings, Flow
 
 _AGGREGATIONS = {"secret-share": "secret sharing", "paillier": "threshold Paillier encryption"}
 # Above these, the formal guarantee says little.
@@ -13,6 +18,48 @@ _TRUSTED = (
     "study the coordinator is trusted with the rows, since it can work out single patients from "
     "exact sums."
 )
+_TITLES = {
+    "describe": "Characteristics of the patients",
+    "regression": "Regression model for {outcome}",
+    "survival": "Time to event",
+    "prediction": "Risk model for {outcome}",
+    "validation": "External validation",
+}
+
+
+def titles(study: Study) -> dict[str, str]:
+    """Give each analysis's title: the plan's, or its kind's, with its name if two are alike."""
+    given = {}
+    for each in study.plan.analysis:
+        outcome = study.labels.column(str((each.model_extra or {}).get("outcome", "")))
+        given[each.name] = each.title or _TITLES.get(each.kind, each.name).format(outcome=outcome)
+    uses = Counter(given.values())
+    return {name: text + f" ({name})" * (uses[text] > 1) for name, text in given.items()}
+
+
+def flow(study: Study, findings: Mapping[str, Findings]) -> Flow:
+    """Trace the patients from the tables to each analysis, by counts that are printed anyway.
+
+    The tables' total is not among those: it would give away a hidden count.
+    """
+
+    def size(count: float | None, role: str = "") -> list[str]:
+        sign = "=" if study.protection.epsilon is None else "≈"
+        return [] if count is None else [f"n {sign} {max(0, round(count)):,}{role}"]
+
+    def reasons(found: Findings) -> list[str]:
+        pairs = [(re.sub("^Not: (.*)", r"Did not meet “\1”", why), n) for why, n in found.excluded]
+        return [f"{why}: {count}" for why, count in pairs if count != "0"]
+
+    named, ends = titles(study), []
+    for each in study.plan.analysis:
+        found, role = findings[each.name], " for training" * (each.kind == "prediction")
+        lines = ["No result"] if found.error else size(found.data.get("n"), role)
+        ends.append(([named[each.name], *lines], reasons(found)))
+    steps: list[tuple[list[str], list[str]]] = [(["Patients in the hospitals' tables"], [])]
+    if cohort := findings.get(COHORT):
+        steps.append((["Included in the study", *size(cohort.data["included"])], reasons(cohort)))
+    return Flow("Who was left out", steps, ends)
 
 
 def guarantee(study: Study) -> list[str]:

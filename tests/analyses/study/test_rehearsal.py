@@ -262,7 +262,7 @@ def test_the_console_and_results_json_have_every_warning_of_the_report(tmp_path,
     assert "not validated" in results["analyses"]["a1"]["warnings"][0]
     assert ("the coordinator is trusted with the rows" in said) == (epsilon == "exact")
     shared = {path.name for path in out.glob("[!.]*") if not path.name.startswith(("a0.", "a1."))}
-    assert shared == {"report.html", "results.json", "private"}
+    assert shared == {"report.html", "results.json", "left-out.svg", "private"}
 
 
 @pytest.mark.parametrize("named", [[], ["rare"]])
