@@ -84,7 +84,8 @@ def test_new_keys_and_new_defaults_change_no_hash(sample, later_plan):
 
 
 @pytest.mark.parametrize(
-    ("top", "own"), [({"members": ["north"]}, {}), ({}, {"heading": "Table 1"}), ({}, {"later": 10})]
+    ("top", "own"),
+    [({"members": ["north"]}, {}), ({}, {"heading": "Table 1"}), ({}, {"later": 10})],
 )
 def test_a_new_key_is_hashed_once_it_is_set(later_plan, top, own):
     keys, (analysis,), *before = PLANS[1]
