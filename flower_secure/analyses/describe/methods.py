@@ -45,11 +45,13 @@ _NOT_EMPTY = 4
 _SURE = 5
 _WIDEST_PERCENT, _WIDEST_DIFFERENCE = 25, 0.5
 _OCTAVES = 2.0 ** np.arange(-7, 7)
-# These were chosen on the first half of the tables of benchmarks/table_one.py. An octave is seen
+# These were chosen on the tables `TUNED` of benchmarks/table_one.py. An octave is seen
 # with so many deviations, and the next may hide so many more than its count.
 _SEEN, _UNSEEN = 3.5, 1.0
 # A tail keeps at most this share of its patients an octave, and ends where so few are expected.
 _HEAVIEST, _FEWEST_FURTHER = 0.5, 0.1
+# A tail that is seen to so many spreads is allowed one patient so many octaves past the next.
+_LONG_TAIL, _LONE = 8, 2
 # An SD is withheld if the unseen tail may hold more than this share of the variance that is seen.
 _MOST_LOST = 0.7
 
@@ -555,7 +557,8 @@ class Tails:
     def clip(self, counts: Floats, deviation: float) -> Clip:
         """Clip beyond the last octave that is seen, and take the rest to thin out as it does."""
         sides = []
-        for side, end in zip(counts.reshape(2, -1), self.column.bounds, strict=True):
+        ends = zip(counts.reshape(2, -1), self.column.bounds, self._units, strict=True)
+        for side, end, unit in ends:
             seen = np.flatnonzero(side > max(_SEEN * deviation, 0.5))
             if not len(seen) or (last := seen[-1]) == len(_OCTAVES):
                 sides.append((1.0, *[math.inf if len(seen) else 0.0] * 2))
@@ -567,6 +570,8 @@ class Tails:
             # Chance may put a few more there, and the farthest one can outweigh all the rest.
             further = np.where(further < _FEWEST_FURTHER, 0, further + np.sqrt(further))
             distances = np.maximum(_OCTAVES[last] * 2 ** (np.arange(1, 13) - 0.5), limit)
+            # Where patients are seen so far out, a lone one often lies some octaves further still.
+            further[_LONE] += _OCTAVES[last] * unit > _LONG_TAIL * self._spread
             # A range that ends at 0 is a quantity's own end, unless patients are seen beyond it.
             further *= end != 0 or limit > 1
             sides.append((limit, *(further @ (distances**k - limit**k) for k in (1, 2))))
