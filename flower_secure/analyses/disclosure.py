@@ -346,7 +346,8 @@ class Overlap:
                 own.warnings.append(
                     f"Counts are rounded to the nearest {own.base}, and need not add up, so that "
                     f"no difference between analyses gives a count under {least}. Counts of nearly "
-                    f"the same patients are given as one, which moves them by under {least} more."
+                    f"the same patients are given as one, which moves them by under {least} more. "
+                    "Summaries such as means are rounded more coarsely too."
                 )
 
     def _rivals(self, grams: Floats) -> Iterator[tuple[str, Basis, int, str]]:

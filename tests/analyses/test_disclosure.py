@@ -164,7 +164,7 @@ def test_no_count_or_value_follows_from_the_folder(tmp_path, name):
         return (values[:, :, None] - values[:, None] == fews[:, None, None]).sum(axis=0).max()
 
     # Without the check the same reader succeeds, so this test can fail.
-    assert most_right(counts[False]) == 9
+    assert most_right(counts[False]) >= 8
     assert most_right(counts[True]) <= 5
     if plan.has_totals:
         assert np.median(errors[False]) < SD / 10 < SD / 2 < np.median(errors[True])

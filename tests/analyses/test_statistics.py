@@ -14,7 +14,6 @@ from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.simulations.launch.joint_statistics import statistics_of
 from flower_secure.simulations.statistics import Question, answer_statistics, joint_statistics
-from flower_secure.sums.bounded.inquiry import Ask
 from flower_secure.sums.rules import SiteRules
 from flower_secure.sums.site import Result
 from flower_secure.tables.schema import Column, Schema, schema_text
@@ -22,6 +21,7 @@ from flower_secure.tables.sites import read_sites
 from tests.consortium_files import COORDINATOR, make_consortium
 from tests.grid import LocalGrid
 from tests.pinned import Pinned
+from tests.studies import asks_of
 
 SCHEMA = Schema(
     label="ill",
@@ -106,7 +106,7 @@ def test_a_small_cell_cannot_be_had_by_subtraction(sites):
 @pytest.mark.parametrize("part", ["counts", "moments"])
 def test_no_patient_is_clipped_and_the_bound_is_not_slack(sites, part):
     study = of_question(Question(by="sex", epsilon=1), SCHEMA)
-    ask = Ask(part=part, analysis="statistics")
+    ask = next(ask for ask in asks_of(study, sites) if ask.part == part)
     shape, rows = study.shape(ask), study.respondent(sites[0]).part(ask).rows
     moves = [
         np.linalg.norm(rows.take(np.flatnonzero(sites[0].patients == one)).total(shape.length))

@@ -23,10 +23,15 @@ def opened(monkeypatch):
     return seen
 
 
+class OneStep(Fixed):
+    def shape(self, ask):
+        return self.shapes[int(ask.part or 0)]
+
+
 def summed(federation, totals, shapes=(WIDE,)):
-    inquiry = Fixed(EXACT, shapes)
+    inquiry = OneStep(EXACT, shapes)
     sites = [respondent(inquiry, Total(np.array(total, float))) for total in totals]
-    asks = [Ask(step) for step in range(len(shapes))]
+    asks = [Ask(0, str(at)) for at in range(len(shapes))]
     return [total.values for total in federation.add_up(sites, inquiry, ONCE, asks)]
 
 
