@@ -202,8 +202,8 @@ class Covariates:
             heights = curve.values + np.outer([0, -1, 1], half)
             if not np.isnan(heights).any():
                 shown = np.exp(heights.clip(-50, 50)) if is_ratio else heights
-                line = Line(name, values.tolist(), *shown.tolist())
-                charts.append(Curves(name, name, f"{measure} against {middle:g}", [line]))
+                line, axis = Line("", values.tolist(), *shown.tolist()), f"{measure} against"
+                charts.append(Curves(name, name, f"{axis} {middle:g}", [line], is_ratio=is_ratio))
         return charts
 
     def __str__(self) -> str:

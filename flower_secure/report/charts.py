@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 from markupsafe import Markup
+from numpy.typing import ArrayLike, NDArray
 
 from flower_secure.report.findings import Columns, Curves, Flow, Forest, show_intervals
 
@@ -128,7 +129,7 @@ def svg_file(chart: object) -> bytes:
 def _forest(chart: Forest) -> Markup:
     figures = np.array([row[1:] for row in chart.rows], float).reshape(-1, 3)
     if chart.is_ratio:
-        figures = np.log(figures.clip(1 / _WIDEST_RATIO, _WIDEST_RATIO))
+        figures = _logs(figures)
     labels = [textwrap.wrap(row[0], _LABEL_CHARACTERS, max_lines=2) for row in chart.rows]
     left = round(_LETTER * max((len(part) for parts in labels for part in parts), default=0)) + 20
     canvas, axis = Canvas(), Axis.over([0, *figures.ravel()], left, left + 380, margin=0.05)
@@ -157,7 +158,9 @@ def _forest(chart: Forest) -> Markup:
 @draw.register
 def _curves(chart: Curves) -> Markup:
     xs = [x for line in chart.lines for x in line.x]
-    ys = [y for line in chart.lines for y in (*line.y, *line.low, *line.high)]
+    scaled = _logs if chart.is_ratio else np.asarray
+    ys = [y for line in chart.lines for y in scaled([*line.y, *line.low, *line.high])]
+    ys += [0] * chart.is_ratio
     if chart.diagonal:
         xs = ys = [0, *xs, *ys]
     counts = [text for line in chart.lines for _, text in line.at_risk]
@@ -167,7 +170,7 @@ def _curves(chart: Curves) -> Markup:
     )
 
     def points(x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
-        pairs = np.array([x, y], float).T
+        pairs = np.array([x, scaled(y)], float).T
         pairs = pairs[np.isfinite(pairs).all(axis=1)]
         if chart.steps:
             pairs = np.c_[pairs[:, 0].repeat(2)[1:], pairs[:, 1].repeat(2)[:-1]]
@@ -187,7 +190,8 @@ def _curves(chart: Curves) -> Markup:
         canvas.add("polyline", points=_joined(path), fill="none", stroke=colour, **stroke)
         for x, y in path if chart.dots else ():
             canvas.add("circle", cx=x, cy=y, r=2.5, fill=colour)
-        canvas.line(56, bottom + 9, 78, bottom + 9, colour, **stroke)
+        if line.label:
+            canvas.line(56, bottom + 9, 78, bottom + 9, colour, **stroke)
         for part in textwrap.wrap(line.label, _LEGEND_CHARACTERS):
             canvas.text(84, bottom + 13, part, "start")
             bottom += _LINE
@@ -282,14 +286,20 @@ def _grid(chart: Curves, across: Axis, up: Axis) -> Canvas:
     for x, text in across.ticks(chart.percent):
         canvas.line(x, up.start, x, up.end, _GRID)
         canvas.text(x, up.start + 17, text)
-    for y, text in up.ticks(chart.percent):
+    for y, text in up.ratio_ticks() if chart.is_ratio else up.ticks(chart.percent):
         canvas.line(across.start, y, across.end, y, _GRID)
         canvas.text(across.start - 6, y + 4, text, "end")
+    if chart.is_ratio:
+        canvas.guide(across.start, up.at(0), across.end, up.at(0))
     if chart.diagonal:
         canvas.guide(across.start, up.start, across.end, up.end)
     canvas.text((across.start + across.end) / 2, up.start + 38, chart.x_axis)
     canvas.text(-(up.start + up.end) / 2, 12, chart.y_axis, transform="rotate(-90)")
     return canvas
+
+
+def _logs(ratios: ArrayLike) -> NDArray[np.float64]:
+    return np.asarray(np.log(np.asarray(ratios, float).clip(1 / _WIDEST_RATIO, _WIDEST_RATIO)))
 
 
 def _joined(points: Sequence[tuple[float, float]]) -> str:

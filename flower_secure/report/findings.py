@@ -56,6 +56,7 @@ class Curves:
 
     `steps` holds each value until the next x, `percent` labels shares so, and `dots` marks each
     point. `dashed` gives each line a pattern of its own, for lines that lie on one another.
+    Ratios are drawn on a log scale.
     """
 
     title: str
@@ -67,6 +68,7 @@ class Curves:
     percent: bool = False
     dots: bool = False
     dashed: bool = False
+    is_ratio: bool = False
 
 
 @dataclass(frozen=True)

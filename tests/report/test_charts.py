@@ -37,6 +37,14 @@ def test_ratios_lie_on_a_log_scale_and_one_without_an_interval_is_drawn_alone():
     assert len([each for each in marks(chart, "line") if each.get("stroke-width")]) == 2
 
 
+def test_a_curve_of_ratios_lies_on_a_log_scale():
+    (line,) = marks(
+        Curves("", "", "", [Line("", [0, 1, 2], [0.5, 1, 2])], is_ratio=True), "polyline"
+    )
+    half, same, twice = (float(point.split(",")[1]) for point in line.get("points").split())
+    assert half - same == pytest.approx(same - twice, abs=0.2)
+
+
 def test_numbers_at_risk_stand_under_their_times_and_never_overlap():
     at_risk = [(0, "900"), (1, "899"), (50, "450"), (100, "12")]
     chart = Curves("", "", "", [Line("A", [0, 100], [1, 0.5], at_risk=at_risk)])

@@ -13,8 +13,9 @@ from flower_secure.errors import SettingError
 from flower_secure.report.findings import Curves, Findings, Forest, Listing
 from flower_secure.tables.schema import Column
 
-_BEFORE = r"(?P<before>^|“|(?:[,×]|\b(?:by|on|for|as|if|that|from|and|are|Not:)) )"
-_AFTER = r"(?=$|[,:”]|\.(?:$| )| (?:[(×<>=≤≥]|(?:is|was|and|are|at)\b))"
+_BEFORE = r"(?:^|“|(?:[,×]|\b(?:by|on|for|as|if|that|from|and|are|Not:|regression of|p-values:)) )"
+_AFTER = r"(?=$|[,:”]|\.(?:$| )| (?:[(×<>=≤≥]|[01]\.\d|(?:is|was|and|are|at)\b))"
+_NO_WORD = re.compile(r"[^\W\d][_.\d]")
 
 
 class Labels:
@@ -38,7 +39,11 @@ class Labels:
             raise SettingError("labels", min(odd), allowed)
         if odd := units.keys() - named.keys():
             raise SettingError("units", min(odd), "a column, as the schema spells it")
-        self._name = re.compile(f"{_BEFORE}(?P<name>{_any_of(named)}){_AFTER}")
+        names, coded = _any_of(named), _any_of(filter(_NO_WORD.search, named))
+        self._name = re.compile(
+            rf"(?:{_BEFORE}(?=(?:{names}){_AFTER})|(?<![\w.])(?={coded}))"
+            rf"(?P<name>{names})(?!\w|\.\w)"
+        )
         self._level = cache(lambda name: rf"(?:{_any_of(self._levels[name])})(?![\w+]|\.\w)")
 
     def column(self, name: str) -> str:

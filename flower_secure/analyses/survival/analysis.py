@@ -107,8 +107,9 @@ class WriteUp:
         figures = self.figures
         prefix = f"{self.follow_up.by.name}: " if self.follow_up.by else ""
         lines = [
-            Line(prefix + group, curve.time.tolist(), *map(_rounded, _bands(curve)))
+            Line(prefix + group, curve.time.tolist(), y, low, high, _under_axis(curve))
             for group, curve in figures.curves.items()
+            for y, low, high in [map(_rounded, _bands(curve))]
         ]
         title = f"Survival by {self.follow_up.by.name}" if self.follow_up.by else "Survival"
         axes = self._time_axis, "Share without the event"
@@ -308,6 +309,11 @@ def _time(time: float) -> str:
 
 def _at_risk(count: float) -> str:
     return _WITHHELD if np.isnan(count) else f"{count:,.0f}"
+
+
+def _under_axis(curve: Curve) -> list[tuple[float, str]]:
+    pairs = zip(curve.time.tolist(), curve.at_risk, strict=True)
+    return [(time, _at_risk(count)) for time, count in pairs if not np.isnan(count)]
 
 
 def _lacks_median(curve: Curve) -> bool:

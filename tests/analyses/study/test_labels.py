@@ -16,6 +16,7 @@ from tests.studies import write_study
 
 SAMPLE = Path(__file__).parents[2] / "formats/3/labels.toml"
 COLUMNS = [*load_schema(SAMPLE).columns, Column(name="time", type="unused", label="Follow-up")]
+COLUMNS += [Column(name="wt_1", type="unused", label="Weight")]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ COLUMNS = [*load_schema(SAMPLE).columns, Column(name="time", type="unused", labe
             "It was taken as Follow-up, on time bins, at a time.",
         ),
         ("stage, age_band", "stage, age_band"),
+        ("The mean of wt_1 rose, but not wt_12.", "The mean of Weight rose, but not wt_12."),
     ],
 )
 def test_a_name_is_labelled_and_a_word_like_it_is_not(text, shown):
