@@ -163,7 +163,7 @@ def _curves(chart: Curves) -> Markup:
     ys += [0] * chart.is_ratio
     if chart.diagonal:
         xs = ys = [0, *xs, *ys]
-    counts = [text for line in chart.lines for _, text in line.at_risk]
+    counts = any(line.at_risk for line in chart.lines)
     across, up = (
         Axis.over(xs, 56, 580 if counts else 420),
         Axis.over(ys, 290, 10, 0 if chart.diagonal else 0.03),
@@ -195,12 +195,8 @@ def _curves(chart: Curves) -> Markup:
         for part in textwrap.wrap(line.label, _LEGEND_CHARACTERS):
             canvas.text(84, bottom + 13, part, "start")
             bottom += _LINE
-        free = -math.inf
-        for x, text in line.at_risk:
-            # Each count stands under its own time, or not at all.
-            if across.low <= x <= across.high and across.at(x) >= free:
-                canvas.text(across.at(x), bottom + 13, text, fill=colour)
-                free = across.at(x) + _LETTER * max(map(len, counts)) + 12
+        for x, text in _spaced(line.at_risk, across):
+            canvas.text(x, bottom + 13, text, fill=colour)
         bottom += (_LINE + 5) * bool(line.at_risk)
     return canvas.as_chart(chart.title, across.end + (40 if counts else 20), bottom + 4)
 
@@ -296,6 +292,16 @@ def _grid(chart: Curves, across: Axis, up: Axis) -> Canvas:
     canvas.text((across.start + across.end) / 2, up.start + 38, chart.x_axis)
     canvas.text(-(up.start + up.end) / 2, 12, chart.y_axis, transform="rotate(-90)")
     return canvas
+
+
+def _spaced(counts: Sequence[tuple[float, str]], axis: Axis) -> list[tuple[float, str]]:
+    """Place each count under its own time or not at all, and first those at the axis's ticks."""
+    ticks, placed = dict(axis.ticks()), list[tuple[float, str]]()
+    inside = [(axis.at(x), text) for x, text in counts if axis.low <= x <= axis.high]
+    for x, text in sorted(inside, key=lambda count: count[0] not in ticks):
+        if all(abs(x - other) > _LETTER * len(text) + 26 for other, _ in placed):
+            placed.append((x, text))
+    return placed
 
 
 def _logs(ratios: ArrayLike) -> NDArray[np.float64]:

@@ -103,6 +103,7 @@ def published(folder, study, sites):
         return result.as_json(), ""
     write_results(folder, result)
     page = re.sub(r"(?s)<(svg|style).*?</\1>|<.*?>", " ", (folder / "report.html").read_text())
+    page += re.sub("<.*?>", " ", (folder / "left-out.svg").read_text())
     return json.loads((folder / "results.json").read_text()), page
 
 

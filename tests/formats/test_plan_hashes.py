@@ -66,7 +66,7 @@ def later_plan(monkeypatch):
     """Give every table of a plan a new key, and some old keys other defaults."""
     for name in {each["kind"] for each in BARE}:
         changed = {"robust": (bool, True)} if name == "regression" else {}
-        later = create_model("Later", __base__=KINDS[name].options_type, per=(int, 1), **changed)
+        later = create_model("Later", __base__=KINDS[name].options_type, later=(int, 1), **changed)
         monkeypatch.setattr(KINDS[name], "options_type", later)
     analysis = create_model("Later", __base__=PlannedAnalysis, heading=(str, ""))
     keys = {"members": (list[str], []), "title": (str, "A study")}

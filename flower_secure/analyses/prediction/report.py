@@ -193,8 +193,8 @@ def _listings(
     if groups:
         header = ("Patients", "Predicted risk", "Observed risk", "95% interval")
         listings.append(Listing("calibration", "Calibration, by group of risk", header, groups))
-    keys = ("centre", "spread", "weight")
-    terms = [(term["term"], *(f"{term[key]:.4g}" for key in keys)) for term in data["weights"]]
+    forms = {"centre": ".4g", "spread": ".4g", "weight": "z.4f"}
+    terms = [(t["term"], *(format(t[key], forms[key]) for key in forms)) for t in data["weights"]]
     note = (
         "The log odds are the sum of weight × (value − centre) / spread. A level's value is 1 or "
         "0, and a missing value adds nothing. The weights are shrunk, and are no odds ratios."

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
@@ -184,15 +184,19 @@ def _labelled(study: Study, name: str, found: Findings) -> Findings:
 
 
 def _report(result: StudyResult, shown: Mapping[str, Findings]) -> bytes:
-    study = result.study
+    study, titles = result.study, wording.titles(result.study)
+    # A warning that each of several analyses has is given once, at the top.
+    first, *others = (shown[name].warnings for name in titles)
+    common = [text for text in first if others and all(text in own for own in others)]
+    own = {name: [text for text in shown[name].warnings if text not in common] for name in titles}
     return render(
         "study.html",
         result=result,
         guarantee=wording.guarantee(study),
-        cautions=result.cautions,
+        cautions=[*result.cautions, *common],
         methods=wording.methods(study, result.sites, result.sums),
         cohort=shown.get(COHORT),
-        sections=[(name, title, shown[name]) for name, title in wording.titles(study).items()],
+        sections=[(n, title, replace(shown[n], warnings=own[n])) for n, title in titles.items()],
         flow=wording.flow(study, shown),
     )
 
