@@ -69,8 +69,7 @@ class StudyRun:
     @property
     def inputs(self) -> list[Path]:
         """All that the coordinator and the virtual sites read."""
-        schema = read_plan(self.plan).schema_file
-        return [self.plan, *([self.plan.parent / schema] if schema else []), *self.settings.files]
+        return [*read_plan(self.plan).files(self.plan), *self.settings.files]
 
     def load(self) -> tuple[Study, list[Table]]:
         """Return the study and every site's table."""

@@ -147,8 +147,8 @@ class LeftOut:
         self._marks += [partial(_has_a_row, column.is_outside) for column in self._derived]
         self.query = Query("", [0], self._places, len(self), len(self) ** 0.5)
         # An analysis counts its missing values among the rows that it is given.
-        given = [each.holds for each in self._selections.values()]
-        self.bases = [Basis(rows) for rows in (*given, *self._marks)]
+        self.bases = [Basis(each.holds) for each in self._selections.values()]
+        self.bases += map(Basis, self._marks)
 
     def __len__(self) -> int:
         return len(self._marks)

@@ -97,9 +97,6 @@ class Derived(Column):
     rule: Rule
     sources: tuple[Column, ...]
 
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     @property
     def definition(self) -> str:
         """Say how it is made, in a sentence."""
@@ -143,7 +140,7 @@ def with_derived(schema: Schema, rules: Mapping[str, Rule]) -> Schema:
             allowed = "one that gives levels with different names, or numbers within a range"
             raise SettingError(key, rule.function, allowed) from None
         fields = {field: getattr(schema, field) for field in Schema.model_fields}
-        schema = Schema(**fields | {"columns": (*schema.columns, column)})
+        schema = Schema.model_validate(fields | {"columns": (*schema.columns, column)})
     return schema
 
 
@@ -232,7 +229,9 @@ def _keys(rule: Rule, sources: Sequence[Column]) -> dict[str, Any]:
     levels, keys = ["no", "yes"], {"type": "category"}
     if isinstance(rule.levels, dict):
         levels = _merged(first, rule.levels)[0]
-        keys |= first.model_dump(include={"as_text", "similar", "missing", "valid"})
+        keys |= first.model_dump(include={"as_text", "similar", "missing", "valid", "label"})
+        unmerged = {*levels} - {*rule.levels}
+        keys["labels"] = {level: text for level, text in first.labels.items() if level in unmerged}
     elif rule.at:
         edges = [f"{edge:.15g}" for edge in rule.at]
         inner = [f"{low} to under {high}" for low, high in pairwise(edges)]
@@ -274,4 +273,4 @@ class _Typical:
     def codes(self, name: str) -> NDArray[np.intp]:
         column, ranks = self._ranks[name]
         totals = np.cumsum(column.shares or np.ones(len(column.levels)))
-        return np.searchsorted(totals, ranks * totals[-1])
+        return np.asarray(np.searchsorted(totals, ranks * totals[-1]))

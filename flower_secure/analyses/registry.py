@@ -8,8 +8,9 @@ from flower_secure.analyses.describe.analysis import Describe
 from flower_secure.analyses.prediction.analysis import Prediction
 from flower_secure.analyses.regression.analysis import Regression
 from flower_secure.analyses.survival.analysis import Survival
+from flower_secure.analyses.validation import Validation
 
-COHORT = "(cohort)"
+COHORT, VALIDATION = "(cohort)", "validation"
 
 KINDS: dict[str, type[Analysis[Any]]] = {
     COHORT: Cohort,
@@ -17,6 +18,7 @@ KINDS: dict[str, type[Analysis[Any]]] = {
     "regression": Regression,
     "describe": Describe,
     "survival": Survival,
+    VALIDATION: Validation,
 }
 
 

@@ -1,7 +1,7 @@
 """How well risks rank and match outcomes: from a histogram of patients, or from rows at hand."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,10 @@ from flower_secure.models.families import Logistic, log_likelihood
 from flower_secure.models.newton import Derivatives, Ridge
 
 Z = 1.959964
+# Beside the 1 that counts them, a patient adds up to this for where their risk lies in its bin.
+_POSITION = 0.3
+# How far a bin's mean risk may lie from the usual one, in half widths of the bin.
+_POSITION_SPREAD = 0.2
 
 
 def binned_auc(without: Floats, events: Floats) -> float | None:
@@ -42,6 +46,8 @@ class RiskHistogram:
     events: Floats
     risks: Floats
     deviation: float = 0.0
+    variances: Floats | None = None
+    """Those of `without` and then of `events`, if they are weighted counts."""
 
     @classmethod
     def of_rows(cls, logits: Floats, labels: Floats, weights: Floats) -> Self:
@@ -107,8 +113,140 @@ class RiskHistogram:
         pulls = terms @ fit.covariance[1] * (labels - expit(terms @ fit.point))
         return float(fit.coefficients[1]), float(pulls**2 @ self._variances()) ** 0.5
 
+    def brier(self) -> tuple[float, float]:
+        """Return the mean of (outcome − risk)², and its standard error."""
+        losses, size = np.append(self.risks, 1 - self.risks) ** 2, self.sizes.sum()
+        score = losses @ np.append(self.without, self.events) / size
+        return float(score), float((losses - score) ** 2 @ self._variances()) ** 0.5 / size
+
     def _variances(self) -> Floats:
+        if self.variances is not None:
+            return self.variances
         return np.asarray(np.append(self.without, self.events).clip(0) + self.deviation**2)
+
+
+@dataclass(frozen=True, eq=False)
+class TimedHistogram:
+    """A line for each bin of rising risk, with the variance of the noise in each of its counts.
+
+    A line has the events in each of T times, and then the patients who were followed through 0 to
+    T times without one. Standard errors are by the delta method.
+    """
+
+    counts: Floats
+    noises: Floats
+    risks: Floats
+
+    @property
+    def times(self) -> int:
+        """T."""
+        return int(self.counts.shape[1]) // 2
+
+    @property
+    def sizes(self) -> Floats:
+        """The patients in each bin."""
+        return np.asarray(self.counts.sum(axis=1))
+
+    def counted(self) -> RiskHistogram:
+        """Count the events that were seen, and all other patients."""
+        events = self.counts[:, : self.times].sum(axis=1)
+        return RiskHistogram(self.sizes - events, events, self.risks)
+
+    def merged(self, starts: Indices) -> Self:
+        """Join the bins from each start to the next."""
+        counts, noises = (np.add.reduceat(each, starts) for each in (self.counts, self.noises))
+        return type(self)(counts, noises, self.counted().merged(starts).risks)
+
+    def weighed(self) -> RiskHistogram:
+        """Weigh those whose outcome at the end is known by 1 / their chance of being uncensored."""
+        line = self.counts.sum(axis=0)
+        at_risk, survival = _kaplan_meier(line)
+        weights = np.zeros((2, len(line)))
+        weights[0, -1] = line.sum() * survival[-1] / line[-1]
+        weights[1, : self.times] = line.sum() * survival[:-1] / at_risk
+        without, events = weights @ self.counts.T
+        variances = (weights**2 @ self._variances.T).ravel()
+        return RiskHistogram(without, events, self.risks, variances=variances)
+
+    def risk(self, start: int, end: int | None) -> tuple[float, float]:
+        """Return the risk of an event by the end in some bins, and its standard error."""
+        risk, pulls = _risk_and_pulls(self.counts[start:end].sum(axis=0))
+        return risk, float(pulls**2 @ self._variances[start:end].sum(axis=0)) ** 0.5
+
+    def net_benefit(self, start: int, threshold: float) -> tuple[float, float]:
+        """Return that of treating from a bin on, share × (risk − t) / (1 − t), and its error."""
+        risk, own = _risk_and_pulls(line := self.counts[start:].sum(axis=0))
+        size, gain = self.sizes.sum(), (risk - threshold) / (1 - threshold)
+        benefit = gain * line.sum() / size
+        pulls = np.full(self.counts.shape, -benefit)
+        pulls[start:] += gain + line.sum() * own / (1 - threshold)
+        return float(benefit), float((pulls**2 * self._variances).sum()) ** 0.5 / size
+
+    def concordance(self) -> tuple[float, float]:
+        """Return Harrell's C and its error: how often the first of a pair to fail ranks higher."""
+        times, bins = np.arange(self.times), np.arange(len(self.risks))
+        # Of two events in one noised time, which is long, either may be the first.
+        later = (times[:, None] < times) + np.eye(self.times) * self.noises.any() / 2
+        outlast = np.hstack([later, times[:, None] < np.arange(self.times + 1)])
+        events = self.counts[:, : self.times]
+
+        def pairs(ranks: Floats) -> Floats:
+            """Give each cell's pairs. Half their sum over the patients is the pairs in all."""
+            own = ranks.T @ events @ outlast
+            own[:, : self.times] += ranks @ self.counts @ outlast.T
+            return np.asarray(own)
+
+        above = (np.sign(bins[:, None] - bins) + 1) / 2
+        right, every = pairs(above), pairs(np.ones_like(above))
+        total = max((every * self.counts).sum(), 1e-9)
+        share = (right * self.counts).sum() / total
+        pulls = 2 * (right - share * every) / total
+        return float(share), float((pulls**2 * self._variances).sum()) ** 0.5
+
+    @property
+    def _variances(self) -> Floats:
+        return np.asarray(self.counts.clip(0) + self.noises)
+
+
+def _kaplan_meier(line: Floats) -> tuple[Floats, Floats]:
+    """Give the patients at risk in each time of a line, and the survival after 0 to T times."""
+    events, followed = np.split(line, [len(line) // 2])
+    at_risk = np.maximum((events + followed[1:])[::-1].cumsum()[::-1], np.abs(events)).clip(0.5)
+    return at_risk, np.append(1, np.cumprod(1 - events / at_risk))
+
+
+def _risk_and_pulls(line: Floats) -> tuple[float, Floats]:
+    """Give 1 − survival at the end, and how one patient more in each cell would move it."""
+    (at_risk, survival), events = _kaplan_meier(line), line[: len(line) // 2]
+    # The survival through all times but one, which stays defined where that one leaves nobody.
+    others = survival[:-1] * np.append(np.cumprod((1 - events / at_risk)[::-1])[-2::-1], 1)
+    surviving = -np.append(0, np.cumsum(others * events / at_risk**2))
+    return float(1 - survival[-1]), np.append(surviving[1:] + others / at_risk, surviving)
+
+
+@dataclass(frozen=True, eq=False)
+class RiskBins:
+    """Bins between inner `edges`. A sum counts each patient, and adds where in the bin they lie."""
+
+    edges: Floats
+    bound: ClassVar[float] = (1 + _POSITION**2) ** 0.5
+
+    @property
+    def halves(self) -> Floats:
+        """Half of each bin's width."""
+        return np.diff(self.edges, prepend=0, append=1) / 2
+
+    def place(self, risks: Floats) -> tuple[Indices, Floats]:
+        """Give each risk's bin, and what it adds for its position there."""
+        bins, middles = np.searchsorted(self.edges, risks), np.append(0, self.edges) + self.halves
+        return bins, _POSITION * (risks - middles[bins]) / self.halves[bins]
+
+    def mean_risks(self, sizes: Floats, positions: Floats, noise: float, usual: Floats) -> Floats:
+        """Give each bin's mean risk, drawn towards the `usual` one as far as noise hides it."""
+        mass = _POSITION * sizes.clip(1e-9)
+        trust = 1 / (1 + (noise / mass / _POSITION_SPREAD) ** 2)
+        found = np.append(0, self.edges) + self.halves * (1 + (positions / mass).clip(-1, 1))
+        return np.asarray(trust * found + (1 - trust) * usual)
 
 
 def group_starts(least: float, sizes: Floats) -> Indices:

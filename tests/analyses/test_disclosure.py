@@ -19,7 +19,7 @@ from scipy.special import stdtrit
 from flower_secure.analyses.disclosure import ESTIMATES, Basis, Disclosure, Overlap
 from flower_secure.analyses.registry import study_kinds
 from flower_secure.analyses.study.results import StudyResult, write_results
-from tests.studies import load, pooled, rehearse
+from tests.studies import load, pooled, rehearse, write_model
 
 SCHEMA = """
 format = 1
@@ -40,6 +40,7 @@ WEIGHTS = {"treatment": "sex", "covariates": ["bmi"]}
 CURVED = ["sex", {"spline": "bmi", "knots": [22, 27, 32]}, {"product": ["sex", "bmi"]}]
 CURVE = {"kind": "survival", "time": "days", "event": "died", "horizon": 800}
 RISK = {"kind": "prediction", "outcome": "died", "covariates": ["lab"], "held-out": 0.4}
+FROZEN = {"kind": "validation", "model": "risk.safetensors"}
 
 
 class Plan(NamedTuple):
@@ -70,6 +71,8 @@ PLANS = {
         "bmi",
         keys=(("derive", {"band": {"cut": "bmi", "at": [27]}}),),
     ),
+    "table and validation": Plan([TABLE, FROZEN | {"outcome": "died"}], "died"),
+    "table and timed validation": Plan([TABLE, CURVE | FROZEN], "days"),
     "table and risks": Plan([TABLE, RISK], "died"),
 }
 
@@ -93,6 +96,7 @@ def patients(seed, lack="bmi", few=0):
 
 def prepare(folder, frame, *analyses, run=load, **keys):
     (folder / "schema.toml").write_text(SCHEMA)
+    write_model(folder / FROZEN["model"], SCHEMA, ["lab"])
     return run(folder, frame, *analyses, schema="schema.toml", hospitals=2, **keys)
 
 

@@ -16,7 +16,7 @@ from flower_secure.analyses.study.study import LEFT_OUT
 from flower_secure.errors import AnalysisError, Refusal
 from flower_secure.sums.bounded.inquiry import Ask, Sum
 from flower_secure.tables.table import read_columns
-from tests.studies import load
+from tests.studies import load, write_model
 
 DIED = {"positive": ["yes"], "covariates": ["age", "crp", "arm"]}
 SURVIVAL = {"time": "days", "event": "died", "horizon": 900, "by": "arm", "rows": "first", **DIED}
@@ -28,6 +28,7 @@ DERIVE = {
     "poor": {"any": {"died": "yes", "visits": ">4"}},
 }
 DERIVED = {"derive": DERIVE, "include": {"age": ">=40"}}
+FROZEN = {"model": "risk.safetensors", "rows": "first"}
 SAMPLES = {
     COHORT: [{"include": {"age": ">=45", "arm": ["A", "B"]}}],
     STATISTICS: [{"by": "arm"}],
@@ -55,6 +56,10 @@ SAMPLES = {
         },
     ],
     "survival": [SURVIVAL],
+    "validation": [
+        {"outcome": "died", **FROZEN},
+        {"time": "days", "event": "died", "horizon": 500, **FROZEN},
+    ],
     "prediction": [
         {"outcome": "poor", "covariates": ["ln", "band", "treated"], **DERIVED},
         {"outcome": "died", "held-out": 0.25, **DIED},
@@ -116,6 +121,7 @@ class Run:
         # An exact study rightly stops at a negative duration.
         self.frame = visits(wild=epsilon != "exact")
         (folder / "schema.toml").write_text(SCHEMA)
+        write_model(folder / FROZEN["model"], SCHEMA, ["age", "crp"], [0, 1, 0.5])
         options = dict(options)
         keys = {"schema": "schema.toml", "epsilon": epsilon, "derive": options.pop("derive", {})}
         keys |= {"patient_column": "id"} if has_ids else {}
@@ -245,7 +251,7 @@ def test_an_ask_that_the_plan_does_not_make_is_refused(run_of, kind, at, epsilon
     assert not accepted
 
 
-@pytest.mark.parametrize("kind", ["regression", "survival", "prediction"])
+@pytest.mark.parametrize("kind", ["regression", "survival", "prediction", "validation"])
 def test_a_rows_place_in_the_table_changes_no_bit_of_its_part(run_of, kind):
     """Parameters that cancel would magnify a difference in rounding to the whole bound."""
     run = run_of(kind, 0, True, EPSILON)

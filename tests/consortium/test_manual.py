@@ -23,6 +23,7 @@ from flower_secure.trust.identity import PASSPHRASE_VARIABLE, AuthorityKey
 from tests.consortium.parties import NAMES
 from tests.consortium_files import PASSPHRASE
 from tests.deployment.federation import PATIENCE_SECONDS, Process
+from tests.studies import SCORE, tumours
 from tests.tutorials import pattern_of
 
 pytestmark = pytest.mark.slow
@@ -147,6 +148,27 @@ def test_a_private_study_does_too_and_pays_once_for_each_sum(manual):
     assert [len(events) for events in added] == [results["sums"]] * 3
     age = next(term for term in results["analyses"]["odds"]["terms"] if term["term"] == "age")
     assert 0.03 < age["estimate"] < 0.09  # The pooled rows give 0.06.
+
+
+def test_a_paper_validates_a_frozen_model_that_only_the_approvals_keep(manual):
+    (paper := manual.folder / "paper").mkdir()
+    files, plan = [paper / f"{name}.csv" for name in NAMES], paper / "gbsg.toml"
+    for seed, file in enumerate(files):
+        tumours(230, seed).to_csv(file, index=False)
+    text, model = (ROOT / "examples/papers/gbsg.toml").read_text(), paper / "risk.safetensors"
+    plan.write_text(text)
+    shutil.copy(SCORE, model)
+    expected = rehearse_study(plan, files, out=paper / "out").analyses
+    plan.write_text('schema = "out/private/schema.toml"\n' + text)
+    for name in NAMES:
+        printed = manual.approve(f"{plan} --exact --data paper/{name}.csv", at=[name])
+    assert f"SHA-256 is {expected['external']['model_sha256']}" in " ".join(printed.split())
+    assert "size_band is size cut at 21, 51." in printed
+    # The nodes have no way to the coordinator's copy.
+    shutil.move(paper, manual.folder / "moved")
+    manual.run("flower-secure study moved/gbsg.toml --consortium hub --out validated")
+    shutil.move(manual.folder / "moved", paper)
+    assert manual.results("validated")["analyses"] == expected
 
 
 def interrupt(manual, script):

@@ -68,3 +68,10 @@ def test_another_programs_file_is_refused(rows, tmp_path, version, dtype, cause)
     (tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     with pytest.raises(FileError, match=cause):
         score_file(tmp_path / "model", rows)
+
+
+def test_a_model_with_derived_covariates_gives_the_risks_that_it_gave(tmp_path):
+    text = "age,size,grade,nodes,pgr,hormon\n50,20-50,2,3,40,1\n70,>50,3,0,,0\n"
+    (rows := tmp_path / "new.csv").write_text(text)
+    text, _ = score_file(SAMPLE.parents[1] / "3/derived.safetensors", rows)
+    assert text == "row,risk\n2,0.736583\n3,0.717684\n"

@@ -36,7 +36,7 @@ from flower_secure.analyses.query import Parameter, Query
 from flower_secure.errors import SettingError
 from flower_secure.models.design import Floats, Marks
 from flower_secure.models.families import Logistic
-from flower_secure.models.metrics import RiskHistogram, auc, binned_auc, group_starts
+from flower_secure.models.metrics import RiskBins, RiskHistogram, auc, binned_auc, group_starts
 from flower_secure.models.newton import Derivatives, Ridge
 from flower_secure.models.noised import row_products
 from flower_secure.report.findings import Findings
@@ -48,11 +48,6 @@ from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.table import Table
 
 _FEWEST_BINS, _MOST_NOISED_BINS, _MOST_BINS = 5, 20, 50
-# Beside the 1 that counts them, a patient adds up to this for where their risk lies in its bin.
-_POSITION = 0.3
-_BOUND = (1 + _POSITION**2) ** 0.5
-# How far a bin's mean risk may lie from what normal scores would give, in half widths of the bin.
-_POSITION_SPREAD = 0.2
 _NEARLY_PERFECT, _NEARLY_PERFECT_IF_SHRUNK = 0.99, 0.97
 _MOST_COMPARED_SITES = 10
 
@@ -84,7 +79,7 @@ class Prediction(Analysis[PredictionOptions]):
         fitting = list(self.training.queries[-1].steps)
         binned = partial(
             Query,
-            bound=_BOUND,
+            bound=RiskBins.bound,
             parameters={
                 **self.training.parameters,
                 "cuts": Parameter(0, _MOST_BINS - 1, is_whole=True),
@@ -92,7 +87,7 @@ class Prediction(Analysis[PredictionOptions]):
             },
             among=(0.0, options.held_out),
             check=lambda edges, **given: (
-                has_spreads(**given) and (np.diff(edges, prepend=0, append=1) > 0).all()
+                has_spreads(**given) and (RiskBins(edges).halves > 0).all()
             ),
         )
         self._sizes = binned(
@@ -135,10 +130,7 @@ class Prediction(Analysis[PredictionOptions]):
         without, events, positions = total.values[:-1].reshape(3, -1)
         if self.is_exact:
             without, events = without.round(4), events.round(4)
-        middles, halves = _middles_and_halves(edges)
-        mass = _POSITION * (without + events).clip(1e-9)
-        trust = 1 / (1 + (total.deviation / mass / _POSITION_SPREAD) ** 2)
-        risks = trust * (middles + halves * (positions / mass).clip(-1, 1)) + (1 - trust) * usual
+        risks = RiskBins(edges).mean_risks(without + events, positions, total.deviation, usual)
         histogram = RiskHistogram(without, events, risks, total.deviation)
         is_lost = min(without.sum(), events.sum()) <= 2 * total.deviation * len(risks) ** 0.5
         return report.Validated(None if is_lost else histogram, total.values[-1], total.deviation)
@@ -156,11 +148,10 @@ class Prediction(Analysis[PredictionOptions]):
         """Count a row by outcome and bin, and add where its risk lies in that bin."""
         rows, width = self.training.examples(table, scales), cuts + 1
         risks = expit((np.matmul if self.is_exact else row_products)(rows.matrix, weights))
-        bins, (middles, halves) = np.searchsorted(edges, risks), _middles_and_halves(edges)
+        bins, positions = RiskBins(edges).place(risks)
         cells = np.where(rows.classes == UNKNOWN, 3 * width, rows.classes * width + bins)
-        positions = _POSITION * rows.weights * (risks - middles[bins]) / halves[bins]
         places = np.column_stack([cells, 2 * width + bins])
-        return Bins(places, np.column_stack([rows.amounts, positions]))
+        return Bins(places, np.column_stack([rows.amounts, rows.weights * positions]))
 
     def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:
         """Give the model's AUC and calibration on the site's own held-out patients."""
@@ -254,11 +245,6 @@ def _normal_bins(fit: Fit, bins: int) -> tuple[Floats, Floats]:
     edges = expit(mean + spread * ndtri(np.arange(1, bins) / bins))
     within = expit(mean + spread * ndtri((np.arange(20 * bins) + 0.5) / (20 * bins)))
     return edges, within.reshape(bins, -1).mean(axis=1)
-
-
-def _middles_and_halves(edges: Floats) -> tuple[Floats, Floats]:
-    halves = np.diff(edges, prepend=0, append=1) / 2
-    return np.append(0, edges) + halves, halves
 
 
 def _auc(weights: Floats | None, sites: Sequence[Examples]) -> float | None:

@@ -84,7 +84,7 @@ def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any] | No
     """Give the validation's figures, unless they would give away a small count."""
     groups, noise = histogram, histogram.deviation
     if not noise:
-        groups = groups.merged(_printable_starts(groups, min_cell))
+        groups = groups.merged(printable_starts(groups, min_cell))
         if 0 < len(histogram.risks) - len(groups.risks) < _HIDDEN_BINS:
             if abs(groups.auc()[0] - histogram.auc()[0]) > _MOST_AUC_LOST:
                 return None
@@ -98,7 +98,7 @@ def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any] | No
     )
     if not noise:
         groups = groups.merged(group_starts(0.7 * patients / _GROUPS, groups.sizes))
-    observed = _observed(patients, groups.events.sum(), noise * len(groups.risks) ** 0.5)
+    observed = observed_rate(patients, groups.events.sum(), noise * len(groups.risks) ** 0.5)
     each = zip(groups.sizes, groups.events, groups.risks, strict=True)
     figures = {
         "auc": auc,
@@ -116,25 +116,25 @@ def _performance(histogram: RiskHistogram, min_cell: int) -> dict[str, Any] | No
             ),
             "roc": {"false_positive_rate": false, "true_positive_rate": true},
             "calibration": [
-                {"n": round(size), "predicted": float(risk), **_observed(size, events, noise)}
+                {"n": round(size), "predicted": float(risk), **observed_rate(size, events, noise)}
                 for size, events, risk in each
                 if size > 3 * noise
             ],
         },
     }
-    return figures if noise else {key: _as_printed(key, value) for key, value in figures.items()}
+    return figures if noise else {key: as_printed(key, value) for key, value in figures.items()}
 
 
-def _as_printed(key: str, value: Any) -> Any:
+def as_printed(key: str, value: Any) -> Any:
     """Round exact figures as the report does. Further digits could be solved for small counts."""
     if isinstance(value, dict):
-        return {name: _as_printed(name, each) for name, each in value.items()}
+        return {name: as_printed(key + name, each) for name, each in value.items()}
     if isinstance(value, list):
-        return [_as_printed(key, each) for each in value]
+        return [as_printed(key, each) for each in value]
     return round(value, 2 if "slope" in key else 3) if isinstance(value, float) else value
 
 
-def _printable_starts(histogram: RiskHistogram, least: int) -> Indices:
+def printable_starts(histogram: RiskHistogram, least: int) -> Indices:
     """Join neighbouring bins until no count of an outcome is small."""
     cells, starts = np.column_stack([histogram.without, histogram.events]), [0]
     for end in range(1, len(cells)):
@@ -144,7 +144,7 @@ def _printable_starts(histogram: RiskHistogram, least: int) -> Indices:
     return np.array(starts)
 
 
-def _observed(size: float, events: float, deviation: float) -> dict[str, float]:
+def observed_rate(size: float, events: float, deviation: float) -> dict[str, float]:
     """Give a group's rate of events, with Wilson's interval widened by the noise."""
     rate = min(max(events / size, 0), 1)
     middle = (rate * size + Z**2 / 2) / (size + Z**2)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import tomli_w
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -20,7 +22,8 @@ from flower_secure.analyses.analysis import StudyOptions
 from flower_secure.analyses.cohort import CohortOptions
 from flower_secure.analyses.conditions import Values
 from flower_secure.analyses.derive import Rules
-from flower_secure.analyses.registry import COHORT, study_kinds
+from flower_secure.analyses.registry import COHORT, VALIDATION, study_kinds
+from flower_secure.analyses.validation import model_content
 from flower_secure.errors import FileError
 from flower_secure.files import check_format
 from flower_secure.files.parsing import explain, parse, read_toml
@@ -109,6 +112,8 @@ class StudyPlan(BaseModel):
     derive: Rules = Field(default_factory=dict)
     labels: dict[str, Label] = Field(default_factory=dict)
     units: dict[str, Label] = Field(default_factory=dict)
+    models: Annotated[dict[str, str], Field(repr=False)] = Field(default_factory=dict)
+    """The files that validations name, in Base64. `read_plan` adds them, for the hash to cover."""
     analysis: Annotated[tuple[PlannedAnalysis, ...], Field(min_length=1, max_length=MOST_ANALYSES)]
 
     @property
@@ -127,6 +132,10 @@ class StudyPlan(BaseModel):
         keys["analysis"] = [_RELEASED_ANALYSIS | each for each in keys["analysis"]]
         return hashlib.sha256(to_json(_RELEASED_PLAN | keys)).digest()
 
+    def files(self, path: Path) -> list[Path]:
+        """List the plan's own file, which is `path`, and those that it names."""
+        return [path, *(path.parent / name for name in (self.schema_file, *self.models) if name)]
+
     def options(self) -> dict[str, StudyOptions]:
         """Check each analysis's own keys. The count of exclusions comes first, if there is one."""
         options: dict[str, StudyOptions] = {}
@@ -144,6 +153,8 @@ class StudyPlan(BaseModel):
                     f"{place}: the key {odd[0]!r} belongs above the first [[analysis]]"
                 )
             model = kinds[planned.kind].options_type
+            if planned.kind == VALIDATION:
+                keys = keys | {"content": self.models.get(str(keys.get("model")), "")}
             try:
                 options[planned.name] = model.model_validate(keys)
             except ValidationError as error:
@@ -185,8 +196,28 @@ def hashed_keys(kind: str, options: StudyOptions) -> dict[str, Any]:
 
 
 def read_plan(path: Path) -> StudyPlan:
-    """Read a plan's keys, without opening its schema."""
-    return parse(StudyPlan, read_plan_fields(path), path)
+    """Read a plan's keys and the models that it names, without opening its schema."""
+    fields = read_plan_fields(path)
+    return parse(StudyPlan, fields | _models(fields, path), path)
+
+
+def standalone_text(path: Path, plan: StudyPlan) -> str:
+    """Give the text of a plan's file with its models in it, as an approval keeps it."""
+    text = path.read_text(encoding="utf-8-sig")
+    if plan.models and "models" not in read_toml(path, text=text):
+        text += "\n" + tomli_w.dumps({"models": plan.models})
+        read_toml(path, text=text)  # It may have outgrown the limit.
+    return text
+
+
+def _models(fields: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Read the models of a plan that does not hold them. Its keys are not checked yet."""
+    if "models" in fields or not isinstance(listed := fields.get("analysis"), list):
+        return {}
+    tables = [each for each in listed[:MOST_ANALYSES] if isinstance(each, dict)]
+    names = [each.get("model") for each in tables if each.get("kind") == VALIDATION]
+    models = {name: model_content(path.parent / name) for name in names if isinstance(name, str)}
+    return {"models": models} if models else {}
 
 
 def read_plan_fields(path: Path) -> dict[str, Any]:

@@ -62,8 +62,7 @@ def rehearse_study(
     files = [Path(file) for file in data]
     study, sites = load_rehearsal(Path(plan), files, one_row_per_patient)
     if out is not None:
-        schema_file = study.plan.schema_file and Path(plan).parent / study.plan.schema_file
-        check_folder(Path(out), study, [Path(plan), schema_file or None, *files])
+        check_folder(Path(out), study, [*study.plan.files(Path(plan)), *files])
     ledgers = None if ledger is None else Path(ledger)
     federation = virtual_federation(study, len(sites), study.plan.aggregation, ledgers, ledger_cap)
     respondents = [study.respondent(site) for site in sites]

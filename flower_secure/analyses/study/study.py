@@ -331,7 +331,7 @@ def draft_for(plan: StudyPlan, files: Sequence[Path]) -> Schema:
 def _roles(plan: StudyPlan) -> dict[str, Role]:
     roles: dict[str, Role] = {}
     options, derived = plan.options().values(), {*map(name_key, plan.derive)}
-    named: list[Mapping[str, Role]] = [each.roles() for each in (*options, *plan.derive.values())]
+    named = [each.roles() for each in options] + [rule.roles() for rule in plan.derive.values()]
     for wanted in named + [dict.fromkeys(each.include, "any") for each in options]:
         for name, role in wanted.items():
             if roles.get(name, "any") == "any" and name_key(name) not in derived:

@@ -8,7 +8,7 @@ import numpy as np
 
 from flower_secure.analyses.derive import lineage
 from flower_secure.analyses.registry import COHORT
-from flower_secure.analyses.study.plan import naming_in_plan, read_plan
+from flower_secure.analyses.study.plan import naming_in_plan, read_plan, standalone_text
 from flower_secure.analyses.study.results import (
     StudyResult,
     check_folder,
@@ -38,7 +38,7 @@ class StudyJob(Job):
         plan = read_plan(path)
         schema = shared_schema(path, plan.schema_file, plan.protection.epsilon)
         self.study, self._sites = Study(plan, schema), len(roster.full)
-        self._inputs = [path, path.parent / str(plan.schema_file)]
+        self._inputs = plan.files(path)
         protection = plan.protection
         if protection.epsilon is not None and protection.noise == "distributed":
             require_colluders(protection.colluders, roster)
@@ -55,7 +55,7 @@ class StudyJob(Job):
             columns=tuple(self.study.columns),
             app=STUDY_APP,
             node_config={"rules": RULES},
-            files={"plan": path.read_text(encoding="utf-8-sig"), "schema": schema_text(schema)},
+            files={"plan": standalone_text(path, plan), "schema": schema_text(schema)},
         )
 
     def describe(self) -> Iterator[str]:

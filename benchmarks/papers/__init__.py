@@ -1,0 +1,1 @@
+"""Published analyses, each beside its peer on the pooled rows."""
