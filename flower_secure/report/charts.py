@@ -128,11 +128,12 @@ def svg_file(chart: object) -> bytes:
 @draw.register
 def _forest(chart: Forest) -> Markup:
     figures = np.array([row[1:] for row in chart.rows], float).reshape(-1, 3)
+    rings = np.array(chart.rings, float)
     if chart.is_ratio:
-        figures = _logs(figures)
+        figures, rings = _logs(figures), _logs(rings)
     labels = [textwrap.wrap(row[0], _LABEL_CHARACTERS, max_lines=2) for row in chart.rows]
     left = round(_LETTER * max((len(part) for parts in labels for part in parts), default=0)) + 20
-    canvas, axis = Canvas(), Axis.over([0, *figures.ravel()], left, left + 380, margin=0.05)
+    canvas, axis = Canvas(), Axis.over([0, *figures.flat, *rings], left, left + 380, margin=0.05)
     height = _ROW_HEIGHT + 8 * any(len(parts) > 1 for parts in labels)
     bottom, widest = height * (len(figures) + 0.4), 0
     for x, text in axis.ratio_ticks() if chart.is_ratio else axis.ticks():
@@ -149,6 +150,8 @@ def _forest(chart: Forest) -> Markup:
             text = "{} ({} to {})".format(*written[place]).replace("-", "−")
             canvas.text(axis.end + 16, y + 4, text, "start")
             widest = max(widest, len(text))
+        for ring in filter(math.isfinite, rings[place : place + 1]):
+            canvas.add("circle", cx=axis.at(ring), cy=y, r=5, fill="none", stroke=_COLOURS[1])
         if not math.isnan(estimate):
             canvas.add("rect", x=axis.at(estimate) - 4, y=y - 4, width=8, height=8, fill=_ACCENT)
     canvas.text(left + 190, bottom + 36, chart.axis + ", with its 95% interval" * bool(widest))

@@ -26,13 +26,15 @@ class Listing:
 class Forest:
     """Estimates with their intervals: a label, the estimate, the low end and the high end.
 
-    Ratios are given as ratios, and drawn on a log scale around 1.
+    Ratios are given as ratios, and drawn on a log scale around 1. `rings` has a second value for
+    each row, to compare with.
     """
 
     title: str
     axis: str
     rows: Sequence[tuple[str, float, float, float]]
     is_ratio: bool
+    rings: Sequence[float] = ()
 
 
 @dataclass(frozen=True)

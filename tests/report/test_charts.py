@@ -45,6 +45,12 @@ def test_a_curve_of_ratios_lies_on_a_log_scale():
     assert half - same == pytest.approx(same - twice, abs=0.2)
 
 
+def test_a_ring_marks_each_rows_other_value():
+    chart = Forest("", "", [("a", 0, 0, 0), ("b", 1, 1, 1)], is_ratio=False, rings=[1, math.nan])
+    (ring,), (_, square) = marks(chart, "circle"), marks(chart, "rect")
+    assert float(ring.get("cx")) == pytest.approx(float(square.get("x")) + 4)
+
+
 def test_numbers_at_risk_stand_under_their_times_and_never_overlap():
     at_risk = [(0, "900"), (1, "899"), (50, "450"), (100, "12")]
     chart = Curves("", "", "", [Line("A", [0, 100], [1, 0.5], at_risk=at_risk)])

@@ -224,10 +224,7 @@ class Weighting:
             f"the arms count for about {sizes[1]:,.0f} and {sizes[0]:,.0f} patients."
         )
         texts = [(name, f"{b:.2f}", f"{a:.2f}") for name, b, a in rows]
-        points = [
-            (f"{name}, {when}", value, value, value)
-            for name, *values in rows
-            for when, value in zip(("before", "weighted"), values, strict=True)
-        ]
+        points = [(name, after, after, after) for name, _, after in rows]
+        axis += ", before (○) and after (■) weighting"
         listing = Listing("balance", title, ("Term", "Before", "Weighted"), texts, note)
-        return data, [listing], [Forest(title, axis, points, False)]
+        return data, [listing], [Forest(title, axis, points, False, [row[1] for row in rows])]

@@ -13,8 +13,9 @@ from flower_secure.errors import SettingError
 from flower_secure.report.findings import Curves, Findings, Forest, Listing
 from flower_secure.tables.schema import Column
 
-_BEFORE = r"(?:^|“|(?:[,×]|\b(?:by|on|for|as|if|that|from|and|are|Not:|regression of|p-values:)) )"
-_AFTER = r"(?=$|[,:”]|\.(?:$| )| (?:[(×<>=≤≥]|[01]\.\d|(?:is|was|and|are|at)\b))"
+_LEADS = "by|on|for|as|if|that|from|and|are|minus|Not:|regression of|p-values:"
+_BEFORE = rf"(?:^|“|\w\(|\. (?=[a-z])|(?:[,×]|\b(?:{_LEADS})) )"
+_AFTER = r"(?=$|[,:”)]|\.(?:$| )| (?:[(×<>=≤≥]|[01]\.\d|(?:is|was|and|are|at|on|used|minus)\b))"
 _NO_WORD = re.compile(r"[^\W\d][_.\d]")
 
 
