@@ -9,7 +9,15 @@ from benchmarks.figures import BENCHMARKS, ROOT
 
 # The figures of those that follow BENCHMARKS stand on other pages of the docs.
 STUDIES = ("table_one", "regression_exact", "regression_coverage", "study_prediction", "survival")
-NAMES = (*BENCHMARKS, "advise_accuracy", "padding", "missing_codes", "real_studies", *STUDIES)
+NAMES = (
+    *BENCHMARKS,
+    "advise_accuracy",
+    "padding",
+    "missing_codes",
+    "real_studies",
+    "papers",
+    *STUDIES,
+)
 
 
 def main() -> None:

@@ -203,6 +203,13 @@ def test_only_the_later_of_two_close_fits_loses_digits_and_its_intervals_still_h
         assert abs(found["n"] - fit.nobs) <= (5 if few == 3 else 0)
 
 
+def test_subgroups_that_lack_a_few_of_the_model_s_patients_lose_digits(tmp_path):
+    analysis = CRUDE | {"subgroups": {"of": "sex", "by": ["died"]}}
+    found = pooled(*prepare(tmp_path, patients(0, "died", 1), analysis))["a0"]
+    assert found.data["covariance"] is None
+    assert any("fewer digits" in line for line in found.warnings)
+
+
 def test_a_close_curve_moves_by_less_than_its_step_with_any_one_patient(tmp_path):
     found = pooled(*prepare(tmp_path, patients(0, "sex", 1), *PLANS["two curves"].analyses))
     first, later = found["a0"].data["curves"]["all"], found["a1"].data["curves"]["f"]

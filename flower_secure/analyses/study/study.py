@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from flower_secure.analyses.analysis import HELD_OUT, Analysis, Coordination, Role
 from flower_secure.analyses.cohort import Cohort, LeftOut, Selection
 from flower_secure.analyses.derive import Derived, derive, lineage, with_derived
-from flower_secure.analyses.disclosure import Overlap
+from flower_secure.analyses.disclosure import ESTIMATES, Overlap
 from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT, KINDS
 from flower_secure.analyses.study.labels import Labels
@@ -110,6 +110,8 @@ class Study:
         self.overlap: Overlap | None = None
         # Even within one analysis, a derived column less its source can give a small count.
         is_detailed = bool(len(plan.analysis) > 1 or self.derived or self.left_out)
+        figures = [basis.figures for each in self.analyses.values() for basis in each.bases]
+        is_detailed |= figures.count(ESTIMATES) > 1
         if plan.epsilon == EXACT and (is_detailed or len(self.analyses) > 1):
             bases = {
                 name: [*map(self.selections[name].widened, each.bases)]
