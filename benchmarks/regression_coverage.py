@@ -27,6 +27,9 @@ def main() -> None:
             sheet.add(f"{name}: worst term", 100 * min(found.by_term.values()), "%")
             sheet.add(f"{name}: intervals offered", 100 * found.offered, "%")
             sheet.add(f"{name}: width against the exact fit", found.width, "×")
+            if found.nulls:
+                share = 100 * sum(found.nulls) / len(found.nulls)
+                sheet.add(f"{name}: null effect significant", share, "%", at_most=7)
     sheet.finish(**samples)
 
 

@@ -133,13 +133,15 @@ class Coverage:
     offered: float
     width: float
     by_term: dict[str, float]
+    nulls: list[bool]
+    """For each offered term that has no effect, whether its p was under 0.05."""
 
 
 def coverage(
     design: Design, family: str, studies: int, patients: int = 5000, epsilon: float = 1.0
 ) -> Coverage:
     """Run seeded studies. `width` is the median against the exact fits of the first ten."""
-    held, widths = [], []
+    held, widths, nulls = [], [], []
     for seed in range(studies):
         rng = np.random.default_rng(seed)
         generated = design(family, rng, patients)
@@ -147,10 +149,11 @@ def coverage(
         terms = fit(generated, epsilon, rng).data.get("terms", [])
         given = {t["term"]: t for t in terms if t["term"] in truth and t["se"] is not None}
         held.append({name: t["low"] <= truth[name] <= t["high"] for name, t in given.items()})
+        nulls += [term["p"] < 0.05 for name, term in given.items() if not truth[name]]
         if seed < 10:
             exact = fit(generated, "exact", rng).data.get("terms", [])
             widths += [given[t["term"]]["se"] / t["se"] for t in exact if t["term"] in given]
     table = pd.DataFrame(held, columns=list(truth), dtype=float)
     width = float(np.median(widths)) if widths else np.nan
     offered = float(table.notna().to_numpy().mean())
-    return Coverage(float(table.stack().mean()), offered, width, table.mean().to_dict())
+    return Coverage(float(table.stack().mean()), offered, width, table.mean().to_dict(), nulls)
