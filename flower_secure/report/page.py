@@ -53,7 +53,8 @@ def typeset(
             name, sign, size = head.rpartition(" (n = ")
             heads.append((name, (sign + size).lstrip()) if sign else (head, ""))
             columns.append([_apart(text) for text in texts])
-    return heads, list(zip(*columns, strict=True))
+    filled = [at for at, cells in enumerate(columns) if not at or any(text for text, _ in cells)]
+    return [heads[at] for at in filled], list(zip(*(columns[at] for at in filled), strict=True))
 
 
 def _evened(texts: Sequence[str]) -> list[str]:

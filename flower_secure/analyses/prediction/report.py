@@ -193,7 +193,7 @@ def _listings(
     if groups:
         header = ("Patients", "Predicted risk", "Observed risk", "95% interval")
         listings.append(Listing("calibration", "Calibration, by group of risk", header, groups))
-    forms = {"centre": ".4g", "spread": ".4g", "weight": "z.4f"}
+    forms = {"centre": ".4g", "spread": ".4g", "weight": "z.4f" if fit.deviation else "z.2f"}
     terms = [(t["term"], *(format(t[key], forms[key]) for key in forms)) for t in data["weights"]]
     note = (
         "The log odds are the sum of weight × (value − centre) / spread. A level's value is 1 or "

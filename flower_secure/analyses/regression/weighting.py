@@ -220,7 +220,8 @@ class Weighting:
         }
         title, axis = "Balance of the covariates", "Standardised difference"
         note = (
-            f"{axis}s of {self._treated} from the others. Under 0.1 is the usual aim. Weighted, "
+            f"{axis}s are for “{self.treatment.name} is {self._treated}” against the others. "
+            "Under 0.1 is the usual aim. Weighted, "
             f"the arms count for about {sizes[1]:,.0f} and {sizes[0]:,.0f} patients."
         )
         texts = [(name, f"{b:.2f}", f"{a:.2f}") for name, b, a in rows]
