@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.analysis import Analysis, Coordination, Size, together
-from flower_secure.analyses.covariates import Coefficients, ProductOf, SplineOf
-from flower_secure.analyses.disclosure import ESTIMATES, coarse_p, is_small
+from flower_secure.analyses.covariates import Coefficients
+from flower_secure.analyses.disclosure import ESTIMATES, is_small
 from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.regression import weighting
@@ -17,6 +17,7 @@ from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
+from flower_secure.analyses.variants import crude_columns, show_subgroups
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.models.design import Contrasts, Floats, Indices, Product
 from flower_secure.report.findings import Curves, Findings, Forest, Listing, show_count
@@ -131,30 +132,14 @@ class Regression(Analysis[RegressionOptions]):
     def _subgroup_models(self) -> dict[str, Model]:
         if (subgroups := self.options.subgroups) is None:
             return {}
-        term = self.model.covariates.terms.get(of := self.use("of", subgroups.of).name)
-        if term is None or len(term.names) > 1 or self._is_crossed(of):
-            allowed = "a covariate of one term, such as two arms, that is in no product"
-            raise SettingError("of", subgroups.of, allowed)
-        return {
-            by: self.model.variant(by, [*self.options.covariates, by, ProductOf(product=(of, by))])
-            for by in (self.use("by", name, "category").name for name in subgroups.by)
-        }
+        listed = subgroups.covariates(self.options.covariates, self.model.covariates, self.use)
+        return {by: self.model.variant(by, covariates) for by, covariates in listed.items()}
 
     def _crude_models(self) -> dict[str, Model]:
-        """A crude estimate compares with an adjusted one only for a plain covariate."""
-        columns = self.model.covariates.columns
-        if not self.is_exact or self._weighting or not 1 < len(columns) <= _MOST_CRUDE:
+        if not self.is_exact or self._weighting:
             return {}
-        splines = [c.spline for c in self.options.covariates if isinstance(c, SplineOf)]
-        curved = {self.use("spline", name).name for name in splines}
-        names = [c.name for c in columns if c.name not in curved and not self._is_crossed(c.name)]
+        names = crude_columns(self.model.covariates, _MOST_CRUDE)
         return {name: self.model.variant(f"crude {name}", [name]) for name in names}
-
-    def _is_crossed(self, name: str) -> bool:
-        terms = self.model.covariates.terms
-        return any(
-            terms[name] in (t.first, t.second) for t in terms.values() if isinstance(t, Product)
-        )
 
     def _declare_sandwiches(self, weighting: Weighting) -> None:
         self._sandwiches = {}
@@ -235,40 +220,19 @@ class Regression(Analysis[RegressionOptions]):
         self, fits: Sequence[Fit | AnalysisError], warnings: list[str]
     ) -> tuple[dict[str, Any], Listing, Forest]:
         assert self.options.subgroups
-        data, estimates, tests = {}, [], {}
-        of = self.use("of", self.options.subgroups.of).name
-        for (by, model), fit in zip(self._subgroups.items(), fits, strict=False):
-            if isinstance(fit, AnalysisError):
-                warnings.append(f"There are no subgroups by {by!r}: {fit}.")
-                continue
-            terms, found = model.covariates.terms, self._without_small_cells(model, fit)
-            levels, crossed = terms[by], terms[f"{of} × {by}"].names
-            assert isinstance(levels, Contrasts)
-            names = [f"{by}: {levels.column.levels[code]}" for code in levels.levels]
-            picks = np.array([[1, *(name == each for each in levels.names)] for name in names])
-            effects = found.of([*terms[of].names, *crossed]).combined(names, picks).estimates()
-            effects, p = self.disclosure.estimates(effects), found.of(crossed).joint_p()
-            p = coarse_p(p) if ESTIMATES in self.disclosure.gives_way else p
-            if p is None:
-                why = self._too_few if self.is_exact else "the noise swamps them"
-                warnings.append(f"Some subgroups by {by!r} have no estimate, since {why}.")
-            data[by] = {"terms": [each.as_data() for each in effects], "interaction_p": p}
-            estimates += effects
-            tests[names[0]] = "" if p is None else show_p(p)
-        family, effect = self.model.family, self.model.covariates.terms[of].names[0]
-        note = (
-            f"Each is the estimate for {effect}, from the model with its product with that column."
+        found = {
+            by: (model.covariates, self._without_small_cells(model, fit))
+            if isinstance(fit, Fit)
+            else fit
+            for (by, model), fit in zip(self._subgroups.items(), fits, strict=False)
+        }
+        of, family = self.use("of", self.options.subgroups.of).name, self.model.family
+        why = self._too_few if self.is_exact else "the noise swamps them"
+        data, listing, forest, more = show_subgroups(
+            of, found, self.disclosure, family.measure, family.is_ratio, why
         )
-        listing, forest = show_terms(
-            estimates,
-            family.measure,
-            family.is_ratio,
-            "subgroups",
-            note,
-            beside={"Interaction p": tests},
-        )
-        title = f"{family.measure}s in subgroups"
-        return data, replace(listing, title=title), replace(forest, title=title)
+        warnings += more
+        return data, listing, forest
 
     def _counts(self, fit: Fit) -> dict[str, Any]:
         least, is_coarse = self.options.min_cell, ESTIMATES in self.disclosure.gives_way

@@ -22,6 +22,7 @@ from flower_secure.analyses.covariates import (
 )
 from flower_secure.analyses.disclosure import ESTIMATES, Basis
 from flower_secure.analyses.query import Parameter
+from flower_secure.analyses.variants import Subgroups
 from flower_secure.errors import SettingError
 from flower_secure.models.design import INTERCEPT, Floats, Indices, Sample, number_scale
 from flower_secure.models.families import FAMILIES
@@ -46,15 +47,6 @@ class Weights(BaseModel):
     def roles(self) -> dict[str, Role]:
         """Say what each named column must be."""
         return roles_of(self.covariates) | {self.treatment: "category"}
-
-
-class Subgroups(BaseModel):
-    """The `subgroups` key: the effect `of` one covariate, in the levels of each column of `by`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    of: str
-    by: Annotated[tuple[str, ...], Field(min_length=1, max_length=20)]
 
 
 class RegressionOptions(StudyOptions):
