@@ -81,7 +81,7 @@ def _papers(folder: Path) -> Iterator[tuple[str, Study, list[Table], dict[str, A
     built = built[built.nodes > 0].assign(rfstime=built.days, status=built.failed)
     built["size"] = built["size"].map({"<=20": 15, "20-50": 35, ">50": 60}) + built.pid % 5
     plan = (PAPERS / "gbsg.toml").read_text()
-    yes_or_no = plan[: plan.index("time =")] + 'outcome = "status"'
+    yes_or_no = plan[: plan.index("\ntime =")] + '\noutcome = "status"'
     for name, rows, text in (
         ("gbsg", gbsg, plan),
         ("gbsg without times", gbsg.assign(rfstime=HORIZON), yes_or_no),

@@ -1,13 +1,13 @@
 """The kind `validation`: a frozen risk model, judged by a histogram of risk, outcome and time.
 
-The histogram has a line for each bin of risk, and the horizon is cut into T equal times. A line
+The histogram has a line for each bin of risk, and the horizon is cut into T times. A line
 has the events in each time, and then those who were followed through 0 to T times without one.
 A yes-or-no outcome is the case of one time, through which everyone is followed.
 """
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,7 +44,9 @@ _MOST_BYTES = 2**18
 # The first sum counts the log odds from -12 to 12, and chooses the second's bins.
 _REACH, _GRID_SHARE = 12, 0.1
 # Patients with no outcome, with several rows, and with a negative time.
-_FAULTS, _SURELY = 3, 4.5
+_FAULTS = 3
+# In deviations of the noise: a cell that is taken for patients, and a fault that stops it.
+_SEEN, _SURELY = 2.5, 4.5
 # The figures are so many equations in the bins that the printed groups join.
 _EQUATIONS, _MOST_AUC_LOST, _GROUPS, _FEW_RISKS = 8, 0.01, 10, 3
 _FIGURES = {
@@ -58,14 +60,15 @@ _FIGURES = {
 
 @dataclass(frozen=True)
 class _Grain:
-    """The cells of the first sum, and the most bins of risk and of time in the second."""
+    """The cells of risk and of time in the first sum, and the most bins of each in the second."""
 
     grid: int
+    moments: int
     bins: int
     times: int
 
 
-_EXACT, _NOISED = _Grain(2400, 100, 200), _Grain(48, 20, 6)
+_EXACT, _NOISED = _Grain(2400, 7200, 100, 200), _Grain(48, 120, 40, 24)
 
 
 def model_content(path: Path) -> str:
@@ -156,24 +159,26 @@ class Validation(Analysis[ValidationOptions]):
             f"patient. That file holds only data, and its SHA-256 is {self._digest}"
         )
         grain, times = self._grain, self._grain.times if self.time else 1
-        self._grid = Query("risks", {0: _GRID_SHARE}, self._grid_cells, grain.grid + _FAULTS)
+        length = grain.grid + _FAULTS + (grain.moments + 1) * bool(self.time)
+        self._grid = Query(
+            "risks", {0: _GRID_SHARE}, self._grid_cells, length, 2**0.5 if self.time else 1
+        )
         self._histogram = Query(
             "outcomes",
             {1: 1 - _GRID_SHARE},
             self._cells,
-            lambda cuts, times, **_: (cuts + 1) * (2 * times + 2),
+            lambda cuts, splits, **_: (cuts + 1) * (2 * splits + 4),
             RiskBins.bound,
             {
-                "times": Parameter(1, times, is_whole=True),
                 "cuts": Parameter(0, grain.bins - 1, is_whole=True),
                 "edges": Parameter(0, 1, ("cuts",)),
+                "splits": Parameter(0, times - 1, is_whole=True),
+                "ends": Parameter(0, 1, ("splits",)),
             },
-            check=lambda edges, **_: (RiskBins(edges).halves > 0).all(),
+            check=lambda edges, ends, **_: all(RiskBins(e).halves.min() > 0 for e in (edges, ends)),
         )
         self.queries = [self._grid, self._histogram]
-        self.size = Size(
-            max(grain.bins * (2 * times + 2), grain.grid), terms=len(self.model.design)
-        )
+        self.size = Size(max(grain.bins * (2 * times + 2), length), terms=len(self.model.design))
         self.bases = [Basis(self._is_used, f"risks of {column.name}", (), self._has_event)]
 
     def _codes(self, theirs: Column, ours: Column) -> Indices:
@@ -220,83 +225,94 @@ class Validation(Analysis[ValidationOptions]):
         return table.is_first_row() & (self._follow_up(table) >= 0)
 
     def _grid_cells(self, table: Table) -> Rows:
-        """Count each patient by their log odds, or by what is wrong with them."""
+        """Count each patient by log odds or by what is wrong, and by when their follow-up ends."""
         size, is_first, times = self._grain.grid, table.is_first_row(), self._follow_up(table)
         places = ((self._logits(table) / _REACH + 1) * size / 2).clip(0, size - 1).astype(np.intp)
         repeats = np.isin(table.patients, table.patients[~is_first]) & (self.options.rows == "one")
         faults = [~is_first, repeats, np.isnan(times), times < 0]
-        return Bins(np.select(faults, [-1, size + 1, size, size + 2], places)[:, None])
+        places = np.select(faults, [-1, size + 1, size, size + 2], places)
+        moments = np.searchsorted(np.arange(1, self._grain.moments) / self._grain.moments, times)
+        moments[(times >= 1) & ~self._has_event(table)] = self._grain.moments
+        is_timed = self._is_used(table) & bool(self.time)
+        return Bins(np.column_stack([places, np.where(is_timed, size + _FAULTS + moments, -1)]))
 
-    def _cells(self, table: Table, times: int, cuts: int, edges: Floats) -> Rows:
+    def _cells(self, table: Table, cuts: int, edges: Floats, splits: int, ends: Floats) -> Rows:
         """Count each patient in the histogram, whose last column has the risks' places in a bin.
 
-        Under DP the times are long, so a patient who leaves in one is followed through part of it.
+        One who leaves within a time is followed through that part of it.
         """
         bins, positions = RiskBins(edges).place(expit(self._logits(table)))
-        followed = np.nan_to_num(self._follow_up(table)).clip(0, 1) * times
-        last, has_event = np.ceil(followed.round(9)).clip(1).astype(np.intp), self._has_event(table)
-        part = np.where(has_event | self.is_exact, 1.0, (followed + 1 - last).clip(0, 1))
-        if self.is_exact:
-            # In the last time too, one who left before the horizon is not known to have reached it.
-            last -= ~has_event & (last == times) & (followed < times)
-        cell = np.where(has_event, last - 1, times + last)
-        places = np.column_stack([cell, cell - 1, np.full(len(table), 2 * times + 1)])
-        places = np.where(
-            self._is_used(table)[:, None], places + bins[:, None] * (2 * times + 2), -1
-        )
+        followed, width = np.nan_to_num(self._follow_up(table)).clip(0, 1), 2 * splits + 4
+        last, has_event = np.searchsorted(ends, followed), self._has_event(table)
+        part = (followed - np.append(0, ends)[last]) / np.diff(ends, prepend=0, append=1)[last]
+        part, cell = np.where(has_event, 1, part), np.where(has_event, last, last + splits + 2)
+        places = np.column_stack([cell, cell - 1, np.full(len(table), width - 1)])
+        places = np.where(self._is_used(table)[:, None], places + bins[:, None] * width, -1)
         return Bins(places, np.column_stack([part, 1 - part, positions]))
 
     def coordinate(self) -> Coordination[Findings]:
-        """Find where the risks lie, and then count the outcomes in bins of about equal size."""
+        """Find where risks and times lie, then count the outcomes in bins of about equal size."""
         (first,) = yield [self._grid.ask()]
-        sizes, (missing, *faults) = np.split(first.values.round(4), [-_FAULTS])
+        parts = np.split(first.values.round(4), [self._grain.grid, self._grain.grid + _FAULTS])
+        sizes, (missing, *faults), moments = parts
         causes = 'several rows: to use each one\'s first, set rows = "first"', "a negative time"
         for count, cause in zip(faults, causes, strict=True):
             if count > max(_SURELY * first.deviation, 0.5):
                 raise AnalysisError(f"some patients have {cause}")
         edges, usual, times = self._bins(sizes, first.deviation)
-        (total,) = yield [self._histogram.ask(times=times, cuts=len(edges), edges=edges)]
+        ends, ties = np.zeros(0), np.ones(1)
+        if self.time:
+            self._require(moments[-1], first.deviation, "been followed to the horizon")
+            ends, ties = _time_bins(moments, first.deviation, times)
+        bins: dict[str, Any] = {
+            "cuts": len(edges),
+            "edges": edges,
+            "splits": len(ends),
+            "ends": ends,
+        }
+        (total,) = yield [self._histogram.ask(**bins)]
         lines, noise = total.values.reshape(len(usual), -1), total.deviation
-        counts, noises = lines[:, :-1].round(4), np.full((len(lines), 2 * times + 1), noise**2)
+        counts = lines[:, :-1].round(7)
+        noises = np.full(counts.shape, noise**2)
         if not self.time:
             counts[:, 1] = noises[:, 1] = 0
+        for what, cells in {
+            "the outcome": slice(len(ties)),
+            "been spared it": slice(-1, None),
+        }.items():
+            self._require(counts[:, cells].sum(), noises[:, cells].sum() ** 0.5, what)
         risks = RiskBins(edges).mean_risks(counts.sum(axis=1), lines[:, -1], noise, usual)
         histogram = TimedHistogram(counts, noises, risks)
-        cases = {
-            "the outcome": slice(times),
-            "been followed to the end without it": slice(-1, None),
-        }
-        for what, cells in cases.items():
-            count, advice = counts[:, cells].sum(), "check positive, and any horizon"
-            if self.is_exact:
-                require_patients(count, self.options.min_cell, what, advice)
-            elif count < 2 * noises[:, cells].sum() ** 0.5:
-                raise AnalysisError(f"too few patients have {what} to tell from noise: {advice}")
-        data = self._figures(histogram, np.append(0, edges))
+        data = self._figures(histogram, np.append(0, edges), ties)
         lacking = show_count(self.disclosure.count(missing), self.options.min_cell, first.deviation)
         return self._findings(data, histogram, lacking)
 
+    def _require(self, count: float, noise: float, what: str) -> None:
+        advice = "check positive, and any horizon"
+        if self.is_exact:
+            require_patients(count, self.options.min_cell, what, advice)
+        elif count < 2 * noise:
+            raise AnalysisError(f"too few patients have {what} to tell from the noise: {advice}")
+
     def _bins(self, sizes: Floats, noise: float) -> tuple[Floats, Floats, int]:
-        """Choose the inner edges of risk, each bin's likely mean, and the number of times."""
-        grain, sizes = self._grain, np.where(sizes > 2.5 * noise, sizes, 0)
+        """Choose the inner edges of risk, each bin's likely mean, and the most times."""
+        grain, sizes = self._grain, np.where(sizes > _SEEN * noise, sizes, 0)
         grid, totals = np.linspace(-_REACH, _REACH, grain.grid + 1), np.append(0, sizes.cumsum())
         if not totals[-1]:
             raise AnalysisError("too few patients have a known outcome")
         if self.is_exact:
-            # Each of few risks has its own bin, by which `_figures` knows what could be solved.
+            # Each of few risks has its own bin, by which `_printable` knows what could be solved.
             filled = np.flatnonzero(sizes)
             if len(filled) > grain.bins:
                 filled = filled[group_starts(totals[-1] / grain.bins, sizes[filled])]
-            return expit(grid[filled[1:]]), np.zeros(len(filled)), grain.times if self.time else 1
+            return expit(grid[filled[1:]]), np.zeros(len(filled)), grain.times
         # More bins lose less of the ranking, and gather more noise.
         clarity = (totals[-1] / (noise * _GRID_SHARE**0.5)) ** 0.5
-        bins, times = (
-            int(np.clip(clarity / 2, 5, grain.bins)),
-            int(np.clip(clarity / 6, 3, grain.times)),
-        )
+        bins = int(np.clip(clarity / 2, 5, grain.bins))
         ranks = np.arange(1, 20 * bins + 1) / (20 * bins + 1) * totals[-1]
         risks = expit(np.interp(ranks, totals, grid)).reshape(bins, -1)
-        return (risks[1:, 0] + risks[:-1, -1]) / 2, risks.mean(axis=1), times if self.time else 1
+        edges = (risks[1:, 0] + risks[:-1, -1]) / 2
+        return edges, risks.mean(axis=1), int(np.clip(clarity / 4, 3, grain.times))
 
     def _printable(self, fine: TimedHistogram) -> tuple[TimedHistogram, TimedHistogram, Indices]:
         """Give the bins for the figures, the groups that may be printed, and where those start."""
@@ -320,11 +336,10 @@ class Validation(Analysis[ValidationOptions]):
             )
         return groups, groups, starts
 
-    def _figures(self, fine: TimedHistogram, edges: Floats) -> dict[str, Any]:
-        """Give the entry of results.json. Each figure that has an interval is a `_ranged`."""
+    def _figures(self, fine: TimedHistogram, edges: Floats, ties: Floats) -> dict[str, Any]:
+        """Give the entry of results.json. Each figure that has an interval is `_named`."""
         bins, groups, starts = self._printable(fine)
         weighed, count = bins.weighed(), self.disclosure.count
-        auc, low, high = weighed.auc_interval()
         noises = groups.noises.sum(axis=1) ** 0.5
         calibration = [
             {
@@ -349,11 +364,11 @@ class Validation(Analysis[ValidationOptions]):
             "model_sha256": self._digest,
             "n": count(fine.sizes.sum()),
             "events": count(fine.counted().events.sum()),
-            "auc": {"estimate": auc, "low": low, "high": high},
-            "c": _ranged(*bins.concordance(), 0, 1) if self.time else None,
+            "auc": _named(weighed.auc_interval()),
+            "c": _named(bins.concordance(ties)) if self.time else None,
             "brier": _ranged(*weighed.brier(), 0, 1),
             "calibration_slope": (slope := weighed.slope()) and _ranged(*slope),
-            "observed": dict(zip(("estimate", "low", "high"), overall.values(), strict=True)),
+            "observed": _named(overall.values()),
             "mean_risk": float(np.average(groups.risks, weights=groups.sizes.clip(1e-9))),
             "calibration": calibration,
             "decision_curve": decisions,
@@ -426,7 +441,7 @@ class Validation(Analysis[ValidationOptions]):
             f"come from a histogram of the patients in {len(histogram.risks)} bins of risk, with "
             f"delta-method intervals{' that include the noise' * (not self.is_exact)}."
         ) + (
-            f" Follow-up was cut into {times} equal times. Observed risks are Kaplan-Meier "
+            f" Follow-up was cut into {times} times. Observed risks are Kaplan-Meier "
             "estimates. The AUC, Brier score and slope weigh patients by the inverse chance of "
             "being uncensored, which was taken to be the same at all risks."
         ) * bool(self.time)
@@ -439,11 +454,34 @@ class Validation(Analysis[ValidationOptions]):
         return [f"the AUC's interval will be {np.median(widths):.2f} wide, not {pooled:.2f}."]
 
 
+def _time_bins(moments: Floats, noise: float, most: int) -> tuple[Floats, Floats]:
+    """Give the inner ends of the times, and each one's share of ties.
+
+    A time ends just after a moment that many share, as with yearly visits.
+    """
+    sizes, reached = moments[:-1], moments[-1]
+    is_faint = sizes <= _SEEN * noise
+    sizes = np.where(is_faint, max(sizes @ is_faint / max(is_faint.sum(), 1), 1e-9), sizes)
+    # Where few are left, each of them weighs more, and so a time must hold fewer.
+    totals = np.cumsum(sizes / (reached + sizes[::-1].cumsum()[::-1]) ** 0.5)
+    starts = 1 + np.searchsorted(totals, np.arange(1, most) / most * totals[-1])
+    if not noise:
+        # So that one who leaves shortly before the horizon is not partly taken to reach it.
+        starts[-1] = len(sizes) - 1
+    starts = np.unique(np.append(0, starts[starts < len(sizes)]))
+    patients, tied = (np.add.reduceat(each, starts) for each in (sizes, sizes * (sizes - 1)))
+    return starts[1:] / len(sizes), (tied / (patients * (patients - 1)).clip(1)).clip(0, 1)
+
+
 def _ranged(
     value: float, error: float, low: float = -np.inf, high: float = np.inf
 ) -> dict[str, float]:
     ends = np.clip(value + Z * error * np.array([0, -1, 1]), low, high)
-    return dict(zip(("estimate", "low", "high"), ends.tolist(), strict=True))
+    return _named(ends.tolist())
+
+
+def _named(figures: Iterable[float]) -> dict[str, float]:
+    return dict(zip(("estimate", "low", "high"), figures, strict=True))
 
 
 def _observed(groups: TimedHistogram, start: int, end: int | None) -> dict[str, float]:

@@ -182,11 +182,13 @@ class TimedHistogram:
         pulls[start:] += gain + line.sum() * own / (1 - threshold)
         return float(benefit), float((pulls**2 * self._variances).sum()) ** 0.5 / size
 
-    def concordance(self) -> tuple[float, float]:
-        """Return Harrell's C and its error: how often the first of a pair to fail ranks higher."""
+    def concordance(self, ties: Floats) -> tuple[float, float, float]:
+        """Return Harrell's C, how often the first of a pair to fail ranks higher, and its interval.
+
+        Two events in one time are left out as far as it has `ties`. Otherwise either may be first.
+        """
         times, bins = np.arange(self.times), np.arange(len(self.risks))
-        # Of two events in one noised time, which is long, either may be the first.
-        later = (times[:, None] < times) + np.eye(self.times) * self.noises.any() / 2
+        later = (times[:, None] < times) + np.diag(1 - ties) / 2
         outlast = np.hstack([later, times[:, None] < np.arange(self.times + 1)])
         events = self.counts[:, : self.times]
 
@@ -201,7 +203,11 @@ class TimedHistogram:
         total = max((every * self.counts).sum(), 1e-9)
         share = (right * self.counts).sum() / total
         pulls = 2 * (right - share * every) / total
-        return float(share), float((pulls**2 * self._variances).sum()) ** 0.5
+        half = Z * (pulls**2 * self._variances).sum() ** 0.5
+        # As for the AUC, the model may rank more than half of the pairs in one bin rightly.
+        lost = (pairs(np.eye(len(bins))) * self.counts).sum() / total * (share - 0.5) / 3
+        ends = np.clip([share, share - half + min(lost, 0), share + half + max(lost, 0)], 0, 1)
+        return float(ends[0]), float(ends[1]), float(ends[2])
 
     @property
     def _variances(self) -> Floats:

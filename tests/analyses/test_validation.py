@@ -66,9 +66,13 @@ def test_intervals_are_as_wide_as_new_samples_vary(tmp_path):
         assert 0.75 < error / figures.estimate.std() < 1.5, key
 
 
-@pytest.mark.parametrize("analysis", [YES_NO, TIMED])
-def test_intervals_under_dp_hold_the_pooled_figures(tmp_path, analysis):
-    frame = rows()
+@pytest.mark.parametrize(
+    ("analysis", "unit", "size"),
+    [(YES_NO, 1, 1500), (TIMED, 1, 1500), (TIMED | {"horizon": 5}, 365, 8000)],
+)
+def test_intervals_under_dp_hold_the_pooled_figures(tmp_path, analysis, unit, size):
+    frame = rows(size)
+    frame["rfstime"] = np.ceil(frame.rfstime / unit)
     study, sites = load(tmp_path, frame, analysis, epsilon=0.5)
     truth = by_peer(tmp_path, frame, analysis)
     runs = [pooled(study, sites, seed)["a0"].data for seed in range(30)]
@@ -122,7 +126,7 @@ def test_what_cannot_work_is_refused_before_any_sum(tmp_path, change, cause):
 @pytest.mark.parametrize(
     ("change", "keys", "cause"),
     [
-        ({"horizon": 99999}, {}, "followed to the end"),
+        ({"horizon": 99999}, {}, "followed to the horizon"),
         ({"horizon": 2}, {}, "the outcome"),
         ({"time": "early"}, {}, "a negative time"),
         ({}, {"patient_column": "pair"}, "several rows"),
