@@ -461,7 +461,8 @@ def _time_bins(moments: Floats, noise: float, most: int) -> tuple[Floats, Floats
     """
     sizes, reached = moments[:-1], moments[-1]
     is_faint = sizes <= _SEEN * noise
-    sizes = np.where(is_faint, max(sizes @ is_faint / max(is_faint.sum(), 1), 1e-9), sizes)
+    faint = float(sizes @ is_faint / max(is_faint.sum(), 1))
+    sizes = np.where(is_faint, max(faint, 1e-9), sizes)
     # Where few are left, each of them weighs more, and so a time must hold fewer.
     totals = np.cumsum(sizes / (reached + sizes[::-1].cumsum()[::-1]) ** 0.5)
     starts = 1 + np.searchsorted(totals, np.arange(1, most) / most * totals[-1])
