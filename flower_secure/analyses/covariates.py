@@ -94,7 +94,7 @@ class Coefficients:
 
     def joint_p(self) -> float | None:
         """Test whether all of them are 0, by Wald's test."""
-        if np.isnan(self.values).any():
+        if np.isnan(self.values).any() or len(self.names) > (self.freedom or np.inf):
             return None
         size, squares = len(self.names), self.values @ np.linalg.solve(self.covariance, self.values)
         if self.freedom is None:

@@ -170,7 +170,7 @@ class Linear(Family):
 
     def derivatives(self, outcome: Floats, predicted: Floats) -> tuple[Floats, Floats, Floats]:
         residuals = outcome - predicted
-        return -(residuals**2) / 2, residuals, np.ones(len(outcome))
+        return -(residuals**2) / 2, residuals, np.ones_like(residuals)
 
     def own_intercept(self, sample: Sample, predicted: Floats) -> float:
         return float(np.average(sample.outcome - predicted, weights=sample.weights))

@@ -40,6 +40,7 @@ WEIGHTS = {"treatment": "sex", "covariates": ["bmi"]}
 CURVED = ["sex", {"spline": "bmi", "knots": [22, 27, 32]}, {"product": ["sex", "bmi"]}]
 CURVE = {"kind": "survival", "time": "days", "event": "died", "horizon": 800}
 RISK = {"kind": "prediction", "outcome": "died", "covariates": ["lab"], "held-out": 0.4}
+SITES = (("sites", 10),)
 FROZEN = {"kind": "validation", "model": "risk.safetensors"}
 
 
@@ -59,6 +60,9 @@ PLANS = {
     "subgroups": Plan([CRUDE | {"subgroups": {"of": "sex", "by": ["died"]}}, TABLE], "sex"),
     "weights": Plan([CRUDE, CRUDE | {"weights": WEIGHTS}], "bmi"),
     "spline and product": Plan([CRUDE, CRUDE | {"covariates": CURVED}], "bmi"),
+    "imputation": Plan([ADJUSTED, ADJUSTED | {"missing": "impute", "imputations": 5}], "bmi"),
+    "random sites": Plan([CRUDE, ADJUSTED | {"site-effects": "random"}], "bmi", keys=SITES),
+    "clustered": Plan([CRUDE, ADJUSTED | {"cluster": "site"}], "bmi", keys=SITES),
     "include and model": Plan([CRUDE], "sex", keys=(("include", {"bmi": ">0"}),)),
     "two tables": Plan([TABLE | {"by": "died"}, TABLE | {"by": "sex"}, CRUDE], "sex"),
     "table and curve": Plan([TABLE, CURVE], "days"),

@@ -12,8 +12,9 @@ from flower_secure.analyses.covariates import Coefficients
 from flower_secure.analyses.disclosure import ESTIMATES, is_small
 from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
 from flower_secure.analyses.query import Parameter
-from flower_secure.analyses.regression import weighting
+from flower_secure.analyses.regression import imputation, sites, weighting
 from flower_secure.analyses.regression.exact import ExactMethod
+from flower_secure.analyses.regression.imputation import Imputation
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import NoisedMethod
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
@@ -51,11 +52,24 @@ class Regression(Analysis[RegressionOptions]):
             model.stage = self._weighting = Weighting(options.weights, *keys)
             share, self.queries = 1 - weighting.SHARE, [*self._weighting.queries]
             self.releases += f"; {weighting.RELEASES}"
+        self._imputation = Imputation(model) if options.missing == "impute" else None
+        if self._imputation:
+            model.stage, self.queries = self._imputation, [*self._imputation.queries]
+            self.releases += f"; {imputation.RELEASES}"
+        first = next(iter(model.covariates.terms))
+        has_effects = self._is_between_sites and not self._imputation and model.is_plain(first)
+        has_effects &= len(model.covariates.terms[first].names) == 1
+        self.releases += f"; {sites.RANDOM}" * (options.site_effects == "random")
+        self.releases += f"; {sites.CLUSTERED}" * bool(options.cluster)
+        self.releases += f"; {sites.HETEROGENEITY}" * has_effects
+        refits = self._imputation.count - 1 if self._imputation else 0
         self._subgroups, self._crude = self._subgroup_models(), self._crude_models()
         self.releases += "; the same within each subgroup" * bool(self._subgroups)
         models = [model, *self._subgroups.values(), *self._crude.values()]
         self._methods = [
-            ExactMethod(each) if self.is_exact else NoisedMethod(each, share / len(models))
+            ExactMethod(each, refits, has_effects and each is model)
+            if self.is_exact
+            else NoisedMethod(each, share / len(models))
             for each in models
         ]
         self.queries += [query for method in self._methods for query in method.queries]
@@ -69,6 +83,10 @@ class Regression(Analysis[RegressionOptions]):
         self.size = Size(
             int(np.square(sizes).sum()) * copies, len(models) * max(copies, 4), sum(sizes)
         )
+        if self._imputation:
+            # A site holds all the imputations at once, and two working copies.
+            terms = 3 * (refits + 1) * (sum(sizes) + 2)
+            self.size = Size(max(self.size.values, self._imputation.values), self.size.asks, terms)
 
     def coordinate(self) -> Coordination[Findings]:
         """Fit the models."""
@@ -103,14 +121,20 @@ class Regression(Analysis[RegressionOptions]):
         if self._subgroups:
             data["subgroups"], listing, forest = self._subgroup_findings(others, warnings)
             listings, charts = [*listings, listing], [*charts, forest]
+        if self._is_between_sites:
+            data["sites"], between = sites.between_sites(model, fit, disclosure)
+            listings = [*listings, *between]
+        data |= {"imputed": fit.imputed} if fit.imputed else {}
         method = fit.method
         if propensity:
             data["weights"], method = propensity.data, f"{method} {propensity.method}"
             listings, charts = [*listings, *propensity.listings], [*charts, *propensity.charts]
-        sites = ", with an intercept for each site," if self.options.site_effects else ""
+        kind = "a random" if self.options.site_effects == "random" else "an"
+        own = f", with {kind} intercept for each site," * bool(self.options.site_effects)
+        missing = "outcome, exposure, spline or product" if self._imputation else "value"
         methods = (
-            f"{self._subject} on {model.covariates}{sites} used {cohort}. Rows with a missing "
-            f"value were left out. {method} Intervals are 95% Wald intervals, and p-values are "
+            f"{self._subject} on {model.covariates}{own} used {cohort}. Rows with a missing "
+            f"{missing} were left out. {method} Intervals are 95% Wald intervals, and p-values are "
             f"two-sided. {units}"
         )
         return Findings(data, listings, charts, methods, [self._left_out(fit)], warnings)
@@ -124,10 +148,25 @@ class Regression(Analysis[RegressionOptions]):
         self.model.covariates.check(options.reference, options.per)
         if family.is_exact_only and not self.is_exact:
             raise SettingError("family", options.family, 'used with epsilon = "exact"')
-        if options.site_effects and not self.is_exact:
-            raise SettingError("site-effects", True, 'false, unless epsilon = "exact"')
-        if options.site_effects and (family.further or options.weights):
-            raise SettingError("site-effects", True, "false with this family, and with weights")
+        effects, is_imputed = options.site_effects, options.missing == "impute"
+        keys = {"site-effects": effects, "cluster": options.cluster}
+        for key, value in (keys | {"missing": is_imputed and options.missing}).items():
+            if value and not self.is_exact:
+                raise SettingError(key, value, 'left out, unless epsilon = "exact"')
+            if value and options.weights:
+                raise SettingError(key, value, "left out with weights")
+        if effects and family.further:
+            raise SettingError("site-effects", effects, "false with this family")
+        if options.cluster and options.robust is False:
+            raise SettingError("robust", False, "left out with cluster")
+        if is_imputed and options.subgroups:
+            raise SettingError("missing", options.missing, "left out with subgroups")
+        if options.imputations and not is_imputed:
+            raise SettingError("imputations", options.imputations, 'used with missing = "impute"')
+
+    @property
+    def _is_between_sites(self) -> bool:
+        return self.options.site_effects == "random" or bool(self.options.cluster)
 
     def _subgroup_models(self) -> dict[str, Model]:
         if (subgroups := self.options.subgroups) is None:
@@ -136,7 +175,7 @@ class Regression(Analysis[RegressionOptions]):
         return {by: self.model.variant(by, covariates) for by, covariates in listed.items()}
 
     def _crude_models(self) -> dict[str, Model]:
-        if not self.is_exact or self._weighting:
+        if not self.is_exact or self.model.stage:
             return {}
         names = crude_columns(self.model.covariates, _MOST_CRUDE)
         return {name: self.model.variant(f"crude {name}", [name]) for name in names}
@@ -157,6 +196,9 @@ class Regression(Analysis[RegressionOptions]):
     def _fit(
         self, method: ExactMethod | NoisedMethod, propensity: Propensity | None
     ) -> Coordination[Fit]:
+        if self._imputation and isinstance(method, ExactMethod):
+            given = yield from self._imputation.coordinate()
+            return self._imputation.pooled((yield from method.fit_each(given)), given[0])
         if propensity is None or self._weighting is None:
             return (yield from method.coordinate())
         fit, model = (yield from method.coordinate(**propensity.given)), method.model
@@ -207,6 +249,9 @@ class Regression(Analysis[RegressionOptions]):
     def _beside(self, fit: Fit) -> dict[str, dict[str, str]]:
         """Give each level's patients and events, unless one of its column has few of either."""
         levels, least = self.model.covariates.levels, self.options.min_cell
+        if self._imputation:
+            # What they fall short of the whole by would be the count of missing values.
+            return {}
         counts = [*zip(levels, fit.levels, strict=False)]
         hidden = {c for (c, _), row in counts if any(is_small(each, least) for each in row)}
         texts = {}

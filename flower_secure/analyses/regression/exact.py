@@ -1,6 +1,6 @@
 """The pooled rows' own fit: counts, a rough solution, and then Newton's method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -8,20 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from flower_secure.analyses.analysis import Coordination
+from flower_secure.analyses.analysis import Coordination, together
 from flower_secure.analyses.covariates import Coefficients
 from flower_secure.analyses.disclosure import (
     require_patients,
     require_room_for_terms,
 )
 from flower_secure.analyses.query import Parameter, Query, wide_total
-from flower_secure.analyses.regression.model import Fit, Model
+from flower_secure.analyses.regression.model import Fit, Model, Spread
+from flower_secure.analyses.regression.sites import own_effect, require_sites
 from flower_secure.errors import AnalysisError
 from flower_secure.models.design import Floats, Sample
+from flower_secure.models.mixed import Stepwise, marginal_likelihood
 from flower_secure.models.newton import (
     Derivatives,
     Found,
     Iterate,
+    Newton,
     invert,
     require_summed,
     symmetric,
@@ -33,6 +36,8 @@ _TOTALS, _FEW_CLUSTERS = 8, 40
 _LARGEST, _LARGEST_COEFFICIENT = 1e30, 1e4
 # The rough sum follows a number to about so many times its usual size.
 _SQUEEZE = 8.0
+# In standard errors. The draws of an imputation move its fit far more.
+_REFIT_PRECISION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -55,19 +60,34 @@ class _Counts:
 
 
 class ExactMethod:
-    """Each sum is asked for only if those before it show that enough patients are in it."""
+    """Each sum is asked for only if those before it show that enough patients are in it.
 
-    def __init__(self, model: Model) -> None:
-        self.model, solver, first = model, model.family.solver, model.first_step
+    Parameters
+    ----------
+    refits
+        How many more fits may follow the first, each with other values of the model's `parameters`.
+    has_effects
+        Whether a last sum compares the sites' own estimates of the first term.
+    """
+
+    def __init__(self, model: Model, refits: int = 0, has_effects: bool = False) -> None:
+        self.model, self._is_random = model, model.options.site_effects == "random"
+        solver, first = Stepwise if self._is_random else model.family.solver, model.first_step
+        self._may_cluster = self._is_random or bool(model.options.cluster)
         # With site effects each site has an intercept of its own, which it keeps.
         self._has_own_intercepts = model.options.site_effects is True
         self._fitted = slice(int(self._has_own_intercepts), None)
         self.names = model.names[self._fitted]
-        size, terms, earlier = len(self.names), len(model.design), model.parameters
+        spreads = ["(sites)", "(residuals)"][: self._is_random * (1 + model.family.has_dispersion)]
+        self._unknowns = [*self.names, *spreads]
+        size, terms, earlier = len(self._unknowns), len(model.design), model.parameters
         # In these the outcome has the intercept's place.
         scales = {**earlier, "scales": Parameter(1 / _LARGEST, _LARGEST, (terms,))}
         rough = Derivatives.length(terms) + model.family.summary(np.zeros(0)).shape[1]
-        counts, query = _TOTALS + 3 * len(model.groups), partial(Query, is_wide=True)
+        counts, query = (
+            _TOTALS + (3 + self._may_cluster) * len(model.groups),
+            partial(Query, is_wide=True),
+        )
         self._counts = Query(model.name + "counts", [first], self._count, counts, 1, earlier)
         self._sizes = query(model.name + "sizes", [first], self._log_sizes, 2 * terms, 1, earlier)
         self._rough = query(model.name + "rough", [first + 1], self._roughly, rough, 1, scales)
@@ -81,43 +101,88 @@ class ExactMethod:
                 "robust": Parameter(0, 1, is_whole=True),
                 "centres": Parameter(-_LARGEST, _LARGEST, (terms,)),
                 **scales,
+                **({"unit": Parameter(1 / _LARGEST, _LARGEST)} if self._is_random else {}),
                 "coefficients": Parameter(-_LARGEST_COEFFICIENT, _LARGEST_COEFFICIENT, (size,)),
             },
             copies=solver.most_points,
         )
         self.queries = [self._counts, self._sizes, self._rough, self._point]
+        self._again = self._effects = None
+        if refits:
+            steps = range(self.last_step + 1, self.last_step + 1 + Stepwise.most_sums)
+            self._again = replace(
+                self._point, name=f"{model.name}again", steps=steps, copies=refits
+            )
+        if has_effects:
+            last = {"name": "effects", "steps": [self.last_step + 1], "length": 4, "copies": 1}
+            self._effects = replace(self._point, rows=self._own_effect, **last)  # type: ignore[arg-type]
+        self.queries += filter(None, (self._again, self._effects))
 
     def coordinate(self, **given: Any) -> Coordination[Fit]:
         """Count, and fit if the counts allow it. `given` has the model's `parameters`."""
+        return (yield from self.fit_each([given]))[0]
+
+    def fit_each(self, each_given: Sequence[Mapping[str, Any]]) -> Coordination[list[Fit]]:
+        """Do so for the first, and then fit the others together, starting from its solution."""
         model, family, kept = self.model, self.model.family, self._fitted
+        given, *others = each_given
         total, sizes = yield [self._counts.ask(**given), self._sizes.ask(**given)]
-        numbers, levels = np.split(np.rint(total.values), [_TOTALS])
+        ends = [_TOTALS, _TOTALS + 3 * len(model.groups)]
+        numbers, levels, sites = np.split(np.rint(total.values), ends)
         counts = _Counts(*numbers.astype(int).tolist(), levels=levels.reshape(-1, 3))  # type: ignore[misc]
         self._check(counts)
         is_robust = family.is_robust if model.options.robust is None else model.options.robust
-        is_robust |= counts.rows > counts.patients
+        is_robust |= counts.rows > counts.patients or bool(model.options.cluster)
+        require_sites(counts.sites, sites, self._is_random, is_robust and self._may_cluster)
         logs, nonzero = sizes.values.reshape(2, -1)
         scales = 2 ** np.rint(logs / nonzero.clip(1)).clip(-99, 99)
         (total,) = yield [self._rough.ask(scales=scales, **given)]
         rough = require_summed(Derivatives.unpack(total.values, len(model.design)))
         centres, scales, start, guess, usual = self._begin(rough, scales)
-        steps = count(model.first_step + 2)
-        given |= {"robust": is_robust, "centres": centres, "scales": scales}
+        # About the standard error of a site's own intercept.
+        unit = float(counts.sites / usual[0, 0]) ** 0.5
+        shared = {"robust": is_robust, "centres": centres, "scales": scales, "unit": unit}
+        solve, names = partial(self._solve, self._point, 0, {**given, **shared}), self._unknowns
+        if self._is_random:
+            start = np.append(start if family.is_ratio else guess, np.arcsinh(max(1, 0.4 / unit)))
+            solver = Stepwise(names, usual[0, 0])
+            solution = yield from solve(solver, np.pad(start, (0, len(names) - len(start))))
+        elif family.further:
+            solution = yield from solve(family.solver(names, usual[0, 0]), start)
+        else:
+            own = family.solver(names, usual[0, 0], usual[kept, kept])
+            solution = yield from solve(own, start[kept], guess[kept])
+        solutions, start = [solution], solution.coefficients
+        if self._again and others:
+            again = partial(Stepwise, names, usual[0, 0], precision=_REFIT_PRECISION)
+            refits = (
+                self._solve(self._again, copy, {**each, **shared}, again(), start)
+                for copy, each in enumerate(others)
+            )
+            for refit in (yield from together(*refits)):
+                if isinstance(refit, AnalysisError):
+                    raise refit
+                solutions.append(refit)
+        fits = [self._conclude(counts, at, centres, scales, is_robust, unit) for at in solutions]
+        if self._effects:
+            (total,) = yield [self._effects.ask(coefficients=start, **given, **shared)]
+            fits[0] = replace(fits[0], effects=total.values)
+        return fits
+
+    def _solve(
+        self, query: Query, first: int, given: Mapping[str, Any], solver: Newton, *starts: Floats
+    ) -> Coordination[Iterate]:
+        steps = count(min(query.steps))
 
         def evaluate(points: Sequence[Floats]) -> Coordination[Found]:
             step = next(steps)
             sums = yield [
-                self._point.ask(step, copy, coefficients=point, **given)
-                for copy, point in enumerate(points)
+                query.ask(step, copy, coefficients=point, **given)
+                for copy, point in enumerate(points, first)
             ]
-            return [Derivatives.unpack(each.values, len(self.names)) for each in sums]
+            return [Derivatives.unpack(each.values, len(self._unknowns)) for each in sums]
 
-        if family.further:
-            solution = yield from family.solver(self.names, usual[0, 0]).maximise(evaluate, start)
-        else:
-            solver = family.solver(self.names, usual[0, 0], usual[kept, kept])
-            solution = yield from solver.maximise(evaluate, start[kept], guess[kept])
-        return self._conclude(counts, solution, centres, scales, is_robust)
+        return (yield from solver.maximise(evaluate, *starts))
 
     def _count(self, table: Table, **given: Any) -> Total:
         model, sample = self.model, self.model.sample(table, **given)
@@ -126,10 +191,11 @@ class ExactMethod:
         others = ~is_event if model.event and not model.family.is_count else everyone
         outcomes = [everyone, is_event, others] if self._has_events else [everyone] * 3
         counts = [len(sample), len(left_out), len(np.unique(left_out))]
-        counts += [model.count_impossible(table), self._has_own_intercepts and len(sample) > 0]
+        counts += [model.count_impossible(table), model.options.compares_sites and len(sample) > 0]
         for group in [(), *model.groups]:
             marks = [table.codes(column.name)[sample.rows] == code for column, code in group]
             counts += [sample.count_patients(np.all([*marks, each], axis=0)) for each in outcomes]
+        counts += [patients > 0 for patients in counts[_TOTALS::3]] * self._may_cluster
         return Total(np.array(counts, float))
 
     @property
@@ -166,6 +232,12 @@ class ExactMethod:
         **given: Any,
     ) -> Total:
         sample = self._standardised(table, centres, scales, given)
+        if self._is_random:
+            how = given["unit"], bool(robust)
+            found = marginal_likelihood(self.model.family, sample, coefficients, *how)
+            return wide_total(found.pack())
+        if self.model.options.cluster:
+            sample = replace(sample, patients=np.zeros_like(sample.patients))
         found = self.model.family.likelihood(
             replace(sample, matrix=sample.matrix[:, self._fitted]),
             coefficients,
@@ -173,6 +245,20 @@ class ExactMethod:
             is_robust=bool(robust),
         )
         return wide_total(found.pack())
+
+    def _own_effect(
+        self,
+        table: Table,
+        centres: Floats,
+        scales: Floats,
+        coefficients: Floats,
+        **given: Any,
+    ) -> Total:
+        model, sample = self.model, self._standardised(table, centres, scales, given)
+        start = np.append([0] * self._has_own_intercepts, coefficients[: len(self.names)])
+        is_robust = model.family.is_robust if model.options.robust is None else model.options.robust
+        is_robust |= len(sample) > sample.count_patients()
+        return wide_total(own_effect(model, sample, start, is_robust))
 
     def _standardised(
         self, table: Table, centres: Floats, scales: Floats, given: dict[str, Any]
@@ -185,7 +271,7 @@ class ExactMethod:
         return replace(sample, outcome=(sample.outcome - centres[0]) / scales[0])
 
     def _count_terms(self, counts: _Counts) -> int:
-        return len(self.model.names) - 1 + max(counts.sites, 1)
+        return len(self.model.names) - 1 + max(counts.sites * self._has_own_intercepts, 1)
 
     def _check(self, counts: _Counts) -> None:
         """Raise AnalysisError unless the model can be fitted, and rests on enough patients."""
@@ -235,40 +321,60 @@ class ExactMethod:
         return centres * scales, spreads * scales, start, guess, usual
 
     def _conclude(
-        self, counts: _Counts, at: Iterate, centres: Floats, scales: Floats, is_robust: bool
+        self,
+        counts: _Counts,
+        at: Iterate,
+        centres: Floats,
+        scales: Floats,
+        is_robust: bool,
+        unit: float,
     ) -> Fit:
         model, family, kept = self.model, self.model.family, self._fitted
         freedom = counts.rows - self._count_terms(counts)
         dispersion, covariance = float(at.found.extra[0]) / freedom, at.covariance
         explained = at.coefficients @ at.found.information @ at.coefficients
-        if family.has_dispersion and dispersion * freedom <= 1e-20 * (explained + 1):
+        has_dispersion, size = family.has_dispersion and not self._is_random, len(self.names)
+        if has_dispersion and dispersion * freedom <= 1e-20 * (explained + 1):
             raise AnalysisError(
                 f"{model.outcome.name!r} is constant, or follows exactly from the covariates: "
                 "choose another outcome, or leave out the covariate that gives it away"
             )
         method = "The errors are the model's own."
-        student = freedom if family.has_dispersion and not is_robust else None
+        student = freedom if has_dispersion and not is_robust else None
         if is_robust:
-            products = symmetric(at.found.extra[1:], len(self.names))
-            correction = counts.patients / (counts.patients - 1) * (counts.rows - 1) / freedom
+            products = symmetric(at.found.extra[1:], len(covariance))
+            cluster, clusters = "patient", counts.patients
+            if self._may_cluster:
+                cluster, clusters = "site", counts.sites
+            correction = clusters / (clusters - 1) * (counts.rows - 1) / freedom
             how = "the small-sample correction G/(G − 1) × (N − 1)/(N − K)"
-            if counts.patients < _FEW_CLUSTERS:
+            if self._may_cluster:
+                student, how = clusters - 1, f"{how}, with Student's t on G − 1 degrees of freedom"
+            elif counts.patients < _FEW_CLUSTERS:
                 student = counts.patients - self._count_terms(counts)
                 correction = (counts.patients / student) ** 2
                 how = "the correction G²/(G − K)² and Student's t for few clusters"
             covariance = correction * covariance @ products @ covariance
-            method = "The errors are robust (sandwich) errors with each patient as a cluster, "
+            method = f"The errors are robust (sandwich) errors with each {cluster} as a cluster, "
             method += f"and {how}."
-        elif family.has_dispersion:
+        elif has_dispersion:
             covariance = dispersion * covariance
         change, constant = np.diag(1 / scales), np.zeros(len(model.names))
         change[0] = np.append(1, -centres[1:] / scales[1:])
-        likelihood = at.found.likelihood
+        likelihood, spread = at.found.likelihood, None
         if not family.is_ratio:
             change, constant[0] = scales[0] * change, centres[0]
+        if self._is_random:
+            scale = 1 if family.is_ratio else scales[0]
+            angle, variance = abs(at.coefficients[size]), at.covariance[size, size]
+            spread = Spread(angle, variance, counts.sites - 1, unit * scale)
+            likelihood -= counts.rows * np.log(scale)
+            method = f"Each site integrated its own intercept out by adaptive quadrature. {method}"
+        elif not family.is_ratio:
             variance = -2 * likelihood * scales[0] ** 2 / counts.rows
             likelihood = -counts.rows * (np.log(2 * np.pi * variance) + 1) / 2
         change = model.widened(model.design.to_own_units() @ change)[kept, kept]
+        change = np.pad(change, ((0, 0), (0, len(covariance) - size)))
         values = change @ at.coefficients + constant[kept]
         rarer, terms = min(counts.events, counts.others), len(model.covariates.design)
         return Fit(
@@ -284,4 +390,6 @@ class ExactMethod:
             likelihood=float(likelihood),
             levels=counts.levels,
             inverse=change @ at.covariance @ change.T / (1 if family.is_ratio else scales[0] ** 2),
+            sites=counts.sites,
+            spread=spread,
         )

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator
+from scipy.special import stdtrit
 
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Event, Values
@@ -24,7 +25,15 @@ from flower_secure.analyses.disclosure import ESTIMATES, Basis
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.variants import Subgroups
 from flower_secure.errors import SettingError
-from flower_secure.models.design import INTERCEPT, Floats, Indices, Sample, number_scale
+from flower_secure.models.design import (
+    INTERCEPT,
+    Floats,
+    Indices,
+    Product,
+    Sample,
+    Spline,
+    number_scale,
+)
 from flower_secure.models.families import FAMILIES
 from flower_secure.tables.cells import is_number, value_key
 from flower_secure.tables.outcomes import answers_of, known_levels
@@ -58,7 +67,12 @@ class RegressionOptions(StudyOptions):
     covariates: Annotated[tuple[Covariate, ...], Field(min_length=1)]
     reference: dict[str, str] = Field(default_factory=dict)
     exposure: str | None = None
-    site_effects: StrictBool = False
+    site_effects: Annotated[
+        StrictBool | Literal["random"], Field(description='true, false or "random"')
+    ] = False
+    cluster: Literal["site"] | None = None
+    missing: Literal["leave-out", "impute"] = "leave-out"
+    imputations: Annotated[int, Field(ge=5, le=200, strict=True)] | None = None
     robust: StrictBool | None = None
     per: Per = Field(default_factory=dict)
     subgroups: Subgroups | None = None
@@ -72,6 +86,11 @@ class RegressionOptions(StudyOptions):
         )
         return roles | ({} if self.exposure is None else {self.exposure: "number"})
 
+    @property
+    def compares_sites(self) -> bool:
+        """Whether the model lets the sites differ."""
+        return bool(self.site_effects or self.cluster)
+
     def follow_up(self) -> tuple[str, ...]:
         return () if self.exposure is None else (self.exposure,)
 
@@ -81,6 +100,22 @@ class RegressionOptions(StudyOptions):
         if name not in FAMILIES:
             raise ValueError(f"it must be one of {', '.join(map(repr, FAMILIES))}")
         return name
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The standard deviation of the sites' intercepts, which is `unit` × sinh `angle`."""
+
+    angle: float
+    variance: float
+    freedom: float
+    unit: float
+
+    def ends(self) -> list[float]:
+        """Give it with its 95% interval, which is Student's for the angle."""
+        half = stdtrit(self.freedom, 0.975) * self.variance**0.5
+        angles = np.clip(self.angle + half * np.array([0, -1, 1]), 0, 50)
+        return [float(each) for each in self.unit * np.sinh(angles.round(9))]
 
 
 @dataclass(frozen=True)
@@ -98,6 +133,8 @@ class Fit:
         `groups`.
     inverse
         In an exact study: the inverse of the information, in the coefficients' units.
+    sites, effects
+        The sites that have patients in it, and the totals of their `own_effect`, if it asks.
     """
 
     coefficients: Coefficients
@@ -113,6 +150,10 @@ class Fit:
     levels: Floats = field(default_factory=lambda: np.zeros((0, 3)))
     inverse: Floats = field(default_factory=lambda: np.zeros((0, 0)))
     noise_ratio: float = 0.0
+    sites: int = 0
+    spread: Spread | None = None
+    effects: Floats | None = None
+    imputed: Mapping[str, Any] | None = None
 
 
 class Stage(Protocol):
@@ -201,7 +242,8 @@ class Model:
 
     def basis(self) -> Basis:
         """Name the patients of an exact fit, by level and by event."""
-        by = [column for column in self.covariates.columns if column.type == "category"]
+        is_imputed = self.options.missing == "impute"
+        by = [c for c in self.covariates.columns if c.type == "category" or is_imputed]
         events = self._outcome if self.event or self.family.is_ratio else None
         return Basis(self.rows, ESTIMATES, by, events, can_coarsen=True)
 
@@ -213,6 +255,16 @@ class Model:
         """Give those rows as cases, by the values of the `parameters`."""
         sample = self._read(table)[0]
         return self.stage.apply(table, sample, **given) if self.stage else sample
+
+    def with_gaps(self, table: Table) -> Sample:
+        """Give those rows before any stage, with NaN for what is to be imputed."""
+        return self._read(table)[0]
+
+    def is_plain(self, name: str) -> bool:
+        """Tell whether a covariate is neither a spline nor in a product."""
+        term, terms = self.covariates.terms[name], self.covariates.terms.values()
+        is_crossed = any(term in (t.first, t.second) for t in terms if isinstance(t, Product))
+        return not (is_crossed or isinstance(term, Spline | Product))
 
     def count_impossible(self, table: Table) -> int:
         """Count the rows whose outcome the family cannot have, or whose exposure is not above 0."""
@@ -250,7 +302,12 @@ class Model:
         if table not in self._samples:
             matrix, outcome = self.design.matrix(table), self._outcome(table)
             exposure = table.numbers(self.exposure.name) if self.exposure else np.ones(len(table))
-            is_complete = ~(np.isnan(matrix).any(axis=1) | np.isnan(outcome) | np.isnan(exposure))
+            gaps = np.isnan(matrix)
+            for name, term in self.covariates.terms.items():
+                # Draws from a linear model would flatten a spline's or a product's effect.
+                if self.options.missing == "impute" and self.is_plain(name):
+                    gaps[:, self.design.places(term)] = False
+            is_complete = ~(gaps.any(axis=1) | np.isnan(outcome) | np.isnan(exposure))
             is_possible = (exposure > 0) & self.family.is_valid(outcome)
             impossible = int(np.count_nonzero(is_complete & ~is_possible))
             if self.among:
