@@ -5,7 +5,7 @@ and histograms of their sizes. Those set the next bounds so wide that hardly any
 clipped. The first steps find the neighbourhood, and the last ones are averaged. An interval
 allows for sampling, for the noise, and for what clipping may still have taken.
 
-The constants were chosen on the first half of the tables in benchmarks/real_studies.py.
+The constants were chosen on the first group of tables in benchmarks/real_studies.py.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -55,7 +55,7 @@ _CHEAP_NOISE, _CHEAP_INFORMATION_NOISE = 0.8, 0.05
 # the linear predictor passes the second figure.
 _SWAMPED, _LONGEST_ERROR = 0.3, 0.8
 # How many patients a long tail is taken to end in, and at most how many spreads out.
-_FAR_PATIENTS, _FARTHEST = 3, 10
+_FAR_PATIENTS, _FARTHEST = 3, 20
 # So many patients, times a sum's noise, show in a histogram.
 _VISIBLE = 20
 
@@ -213,12 +213,14 @@ def maximise(
         if average.is_rough:
             # The clipped information of a few far patients stays small however far their axis is
             # stretched. So no level or tail is stretched further than a visible one would be.
-            floors = np.maximum(spans, reaches / 2) ** 2 * _VISIBLE * noise / patients
+            floors = np.maximum(spans, reaches / 4) ** 2 * _VISIBLE * noise / patients
             point = _bounded(replace(point, whitening=average.whitening(floors)))
     estimate = average.estimate()
-    if not family.is_count:
-        return estimate
-    pulls = _far_pulls(estimate.coefficients, reaches, average, patients)
+    pulls = _far_pulls(family, estimate.coefficients, reaches, average, patients)
+    if not family.is_binary:
+        # The longest scores are often all of one rare level, and then all pull its term.
+        rows = _lengths(average.axes / average.values) / average.aligned
+        pulls += ((spans - 2) / 3).clip(0, 1) * rows * (average.weights @ average.biases)
     return replace(estimate, covariance=estimate.covariance + np.diag(pulls**2))
 
 
@@ -227,18 +229,27 @@ def _reach(term: Term) -> float:
     if not isinstance(term, Number):
         return 0.0
     low, high = (np.array(term.column.bounds) - term.centres[0]) / term.spreads[0]
-    return float(min(high, _FARTHEST) if low > -1.5 and high > 4 else 0)
+    # A drafted range leaves out the farthest values, and a model takes them as they are.
+    return float(min(2 * high, _FARTHEST) if low > -1.5 and high > 4 else 0)
 
 
-def _far_pulls(slopes: Floats, reaches: Floats, average: "_Average", patients: float) -> Floats:
+def _far_pulls(
+    family: Family, slopes: Floats, reaches: Floats, average: "_Average", patients: float
+) -> Floats:
     """Give how far a few clipped patients at the end of a long tail could move each slope.
 
-    With a logarithmic link their predicted counts μ can be huge, and no histogram shows so few. If
-    their real counts are usual, m of them at z move the slope by the δ at which m μ z exp(−δ z)
-    equals δ times the information.
+    No histogram shows so few. If their outcomes are usual and not as predicted, m of them at z
+    move the slope by the δ at which their score equals δ times the information.
     """
-    counts = average.total / patients * np.expm1((slopes * reaches).clip(0, 50))
-    moved = lambertw(_FAR_PATIENTS * counts * reaches**2 / average.total).real / reaches.clip(1)
+    leverages = _FAR_PATIENTS * reaches**2 / average.total
+    if family.is_count:
+        # Each one's score is μ z exp(−δ z), and their predicted count μ can be huge.
+        counts = average.total / patients * np.expm1((slopes * reaches).clip(0, 50))
+        moved = lambertw(counts * leverages).real / reaches.clip(1)
+    elif family.is_ratio:
+        moved = np.minimum(np.abs(slopes), leverages / reaches.clip(1))
+    else:
+        moved = np.abs(slopes) * leverages / (1 + leverages)
     return np.asarray((moved - _FAR_PATIENTS * average.point.score / average.total).clip(0))
 
 

@@ -198,9 +198,14 @@ def test_a_site_refuses_a_clock_that_is_out_of_bounds(tmp_path):
 def test_intervals_for_hazard_ratios_cover(tmp_path):
     studies, analysis = 40, CURVES | {"covariates": COVARIATES}
     study, tables = load(tmp_path, draw(5000 * studies), analysis, epsilon=1.0, hospitals=5)
-    covered = []
+    covered, errors = [], []
     for number in range(studies):
         sites = [table.take(np.arange(number, len(table), studies)) for table in tables]
         for term in pooled(study, sites, number)["a0"].data["terms"]:
-            covered.append(term["low"] < EFFECTS.get(term["term"], 0) < term["high"])
-    assert 0.9 <= np.mean(covered) < 0.99
+            if term["se"]:
+                covered.append(term["low"] < EFFECTS.get(term["term"], 0) < term["high"])
+                errors.append((term["estimate"] - EFFECTS.get(term["term"], 0)) / term["se"])
+    assert len(covered) > 6 * studies
+    assert np.mean(covered) >= 0.93
+    # Nor are they much wider than the estimates' scatter calls for.
+    assert np.std(errors) > 0.5
