@@ -175,7 +175,8 @@ def test_a_skewed_covariate_with_a_bent_effect_gets_coxs_ratio(tmp_path):
     study, sites = load(tmp_path, frame, analysis, epsilon=3.0)
     for seed in range(5):
         (term,) = pooled(study, sites, seed)["a0"].data["terms"]
-        assert term["low"] < exact["estimate"] < term["high"] < 2.5 * exact["estimate"]
+        assert term["low"] < exact["estimate"] < term["high"]
+        assert term["estimate"] == pytest.approx(exact["estimate"], rel=0.5)
 
 
 def test_a_site_refuses_a_clock_that_is_out_of_bounds(tmp_path):
