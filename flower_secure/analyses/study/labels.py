@@ -13,7 +13,7 @@ from flower_secure.errors import SettingError
 from flower_secure.report.findings import Curves, Findings, Forest, Listing
 from flower_secure.tables.schema import Column
 
-_LEADS = "by|on|for|as|if|that|from|and|are|minus|Not:|regression of|p-values:"
+_LEADS = "by|on|for|as|if|that|from|and|are|minus|Not:|regression of|values of|p-values:"
 _BEFORE = rf"(?:^|“|\w\(|\. (?=[a-z])|(?:[,×]|\b(?:{_LEADS})) )"
 _AFTER = r"(?=$|[,:”)]|\.(?:$| )| (?:[(×<>=≤≥\d]|(?:is|was|and|are|at|on|cut|used|minus)\b))"
 _NO_WORD = re.compile(r"[^\W\d][_.\d]")
