@@ -63,14 +63,15 @@ def read_rules(context: Context, allow: Collection[str] = (), min_sites: int = 2
     from flower_secure.trust.policy import load_policy
 
     policy = load_policy(Path(str(config[_POLICY])))
-    site = policy.rules(config)
+    approval = APPROVAL.get()
+    site = policy.rules(config, "" if approval is None else approval.data_set)
     site = replace(
         site,
         min_sites=max(min_sites, site.min_sites),
         pin=policy.pin(envelope.config_digest(dict(context.run_config)), RUNNING_BUNDLE.get()),
         metrics={*policy.metrics, *([envelope.LOSS] if "loss" in policy.metrics else [])},
     )
-    if (approval := APPROVAL.get()) is not None:
+    if approval is not None:
         site = approval.narrow(site)
     key = policy.keyring.folder / FINGERPRINT_KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)

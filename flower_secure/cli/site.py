@@ -98,9 +98,13 @@ def approve(
     folder: Folder,
     exact: Annotated[bool, Option("--exact", help="Consent to a study without noise.")] = False,
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+    data_set: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The policy's data set to use.", show_default="the first"),
+    ] = None,
     data: Annotated[
         Path | None,
-        Option(metavar="FILE", help="This job's table or query.", show_default="the policy's"),
+        Option(metavar="FILE", help="This job's table or query.", show_default="the data set's"),
     ] = None,
     one_row_per_patient: OneRowPerPatient = False,
     epsilon: Annotated[float | None, Option(help="For an app: the ε that it may spend.")] = None,
@@ -137,7 +141,7 @@ def approve(
             if value is not None:
                 raise SettingError(flag, value, "left out, since a plan has its settings")
     job.use_backbone(backbone)
-    review = Review(own, policy, job, data, one_row_per_patient)
+    review = Review(own, policy, job, data, one_row_per_patient, data_set)
     echo("\n".join(review.lines))
     if job.terms.epsilon is None and not exact:
         log_refusal(own, "approve", "no-consent")

@@ -14,6 +14,7 @@ from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.files import refuse_url
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise, spent_epsilon
 from flower_secure.privacy.ledger_statement import read_statements
+from flower_secure.setting_checks import require_choice
 from flower_secure.strategies.membership import require_ceremony
 from flower_secure.tables.cells import name_key
 from flower_secure.trust import documents
@@ -42,8 +43,14 @@ class Review:
         job: Job,
         data: Path | None,
         one_row_per_patient: bool,
+        data_set: str | None = None,
     ) -> None:
-        if (data := data or policy.data) is None:
+        first, *others = policy.data_sets
+        if data and others and not data_set:
+            raise SettingError("--data", str(data), "given with --data-set, to say whose cap pays")
+        require_choice("--data-set", data_set := data_set or first, (first, *others))
+        self._data_set = "" if data_set == first else data_set
+        if (data := data or policy.data_sets[data_set]) is None:
             raise FileError(f"the policy {policy.path} names no data: give --data")
         refuse_url(data)
         assert policy.approvals is not None
@@ -53,12 +60,12 @@ class Review:
             policy.approvals,
             job,
         )
-        self._ledger, terms = ledger_of(policy), job.terms
+        self._ledger, terms = ledger_of(policy, data_set), job.terms
         self._one_row_per_patient = one_row_per_patient
         self._require_allowed(terms)
         self._data = DataFile.at(data := data.absolute())
         with self._ledger.transaction(create=False) as account:
-            self._spent = account.events()
+            self._spent, self._spent_by_all = account.events(), account.all_events()
             self._open = [
                 a for a in all_approvals(self._approvals) if not a.allowance.is_used(account)
             ]
@@ -70,6 +77,7 @@ class Review:
         self.lines = [
             f"{quoted(terms.title)} ({terms.job[:12]})",
             *job.describe(),
+            *([f"The data set is {quoted(data_set)}."] if others else []),
             *checked.lines,
             *self._tell_patients_apart(checked),
             *(self._exact_warnings(terms) if terms.epsilon is None else self._cost(terms)),
@@ -86,6 +94,7 @@ class Review:
             terms=own,
             roster=self._policy.roster.fingerprint,
             data=self._data,
+            data_set=self._data_set,
             granted=now(),
             nonce=secrets.token_hex(32),
             reply_seconds=self._seconds,
@@ -144,26 +153,45 @@ class Review:
 
     def _cost(self, terms: JobTerms) -> Iterator[str]:
         ledger = self._ledger
-        before = spent_epsilon(self._spent, ledger.delta)
-        after = spent_epsilon([*self._spent, *_as_events(terms)], ledger.delta)
-        if after > ledger.cap:
+        waiting = [each for each in self._open if each.terms.epsilon is not None]
+        own = [each for each in waiting if each.data_set == self._data_set]
+        moves = self._fit(terms, "the ledger", ledger.cap, self._spent, own)
+        yield f"It costs ε = {terms.epsilon:g}. The ledger {moves}"
+        if ledger.shared_cap is not None:
+            name = "the total of all data sets"
+            total = self._fit(terms, name, ledger.shared_cap, self._spent_by_all, waiting)
+            if total != moves:
+                yield f"{name.capitalize()} {total}"
+
+    def _fit(
+        self,
+        terms: JobTerms,
+        name: str,
+        cap: float,
+        spent: list[GaussianEvent],
+        waiting: list[Approval],
+    ) -> str:
+        """Say how a job moves an account, or refuse one for which its cap has no room."""
+        delta = self._ledger.delta
+        before = spent_epsilon(spent, delta)
+        after = spent_epsilon(spent := [*spent, *_as_events(terms)], delta)
+        if after > cap:
             raise Refusal(
                 "budget-spent",
-                f"this job would take the ledger from ε = {before:.3f} to {after:.3f}, past its "
-                f"cap of {ledger.cap:g}",
+                f"this job would take {name} from ε = {before:.3f} to {after:.3f}, past its "
+                f"cap of {cap:g}",
             )
-        waiting = [each.terms for each in self._open if each.terms.epsilon is not None]
-        promised = [event for each in (terms, *waiting) for event in _as_events(each)]
-        if spent_epsilon([*self._spent, *promised], ledger.delta) > ledger.cap:
-            names = ", ".join(f"{quoted(each.title)} ({each.job[:12]})" for each in waiting)
+        promised = [event for each in waiting for event in _as_events(each.terms)]
+        if spent_epsilon([*spent, *promised], delta) > cap:
+            names = ", ".join(f"{quoted(a.terms.title)} ({a.terms.job[:12]})" for a in waiting)
             raise Refusal(
                 "budget-spent",
-                f"the cap of {ledger.cap:g} has no room for this job beside those that are "
+                f"the cap of {cap:g} has no room for this job beside those that are "
                 f"approved and have yet to run: first take one back with `site withdraw`: {names}",
             )
-        yield (
-            f"It costs ε = {terms.epsilon:g}. The ledger goes from {before:.3f} to about "
-            f"{after:.3f}, which leaves {ledger.cap - after:.3f} of its cap of {ledger.cap:g}."
+        return (
+            f"goes from {before:.3f} to about {after:.3f}, which leaves {cap - after:.3f} of its "
+            f"cap of {cap:g}."
         )
 
     def _describe_padding(self, terms: JobTerms) -> Iterator[str]:

@@ -45,8 +45,8 @@ def join(
     require_positive("epsilon-cap", budget[0])
     require_delta(budget[1])
     refuse_url(data)
-    if not data.is_file():
-        raise FileError(f"there is no file {data}: --data names this site's table or query")
+    if not data.exists():
+        raise FileError(f"there is no file {data}: --data names this site's table, query or images")
     identity, key = new_identity(name, locker), certificates.new_key()
     folder.make(folder.card, folder.policy, folder.ledger, folder.node_key, folder.roster)
     if folder.invitation.exists() and folder.read_invitation() != invitation:
@@ -171,11 +171,11 @@ def open_policy(folder: SiteFolder) -> Policy:
     return policy
 
 
-def ledger_of(policy: Policy) -> Ledger:
-    """Return the site's ledger, with the witness that the node gives it."""
-    assert policy.dp is not None
-    assert policy.dp.ledger is not None
-    return replace(policy.dp.ledger, witness=policy.audit_log.parent)
+def ledger_of(policy: Policy, data_set: str = "") -> Ledger:
+    """Return a data set's ledger, by default the first's, with the witness that the node has."""
+    ledger = policy.rules({}, data_set).ledger
+    assert ledger is not None
+    return replace(ledger, witness=policy.audit_log.parent)
 
 
 def _edit_policy(path: Path, values: dict[str, object]) -> None:

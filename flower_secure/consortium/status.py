@@ -190,9 +190,13 @@ def _add_ledger(status: Status, policy: Policy) -> None:
     ledger = ledger_of(policy)
     assert policy.approvals is not None
     with ledger.transaction(create=False) as account:
-        spent = spent_epsilon(account.events(), ledger.delta)
+        events = account.all_events() if ledger.shared_cap else account.events()
+        spent = spent_epsilon(events, ledger.delta)
         approvals = [(a, a.allowance.is_used(account)) for a in all_approvals(policy.approvals)]
     status.lines.append(f"Spent ε = {spent:.3f} of {ledger.cap:g}. The ledger is {ledger.path}")
+    for name in policy.data_sets if len(policy.data_sets) > 1 else ():
+        spent = spent_epsilon((own := ledger_of(policy, name)).events(), own.delta)
+        status.lines.append(f"  The data set {quoted(name)} has spent {spent:.3f} of {own.cap:g}.")
     for approval, is_used in approvals:
         terms, state = approval.terms, "used" if is_used else "not used yet"
         title = f"{quoted(terms.title)} ({terms.job[:12]})"

@@ -64,6 +64,11 @@ class Ledger:
         note is refused.
     allowance
         The approval that every charge must also fit.
+    shared_cap
+        The ε that all the file's data sets together may reach, if a patient can be in several.
+    site
+        The data set under which kept values lie, if not this one. A site's data sets share them,
+        so that an execution that began on one cannot go on with another.
     """
 
     path: Path
@@ -73,6 +78,8 @@ class Ledger:
     unit: str = "patient"
     witness: Path | None = field(default=None, compare=False)
     allowance: Allowance | None = field(default=None, compare=False)
+    shared_cap: float | None = field(default=None, compare=False)
+    site: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
         # A relative path would mean a fresh budget in each working folder.
@@ -131,6 +138,7 @@ class LedgerAccount(Account):
         # Format 1 kept a data set's spellings apart. All are read, and the first is written.
         self._names = spellings(database, ledger.dataset)
         self._name, self._among = self._names[0], among(self._names)
+        self._keeper = spellings(database, ledger.site)[0] if ledger.site else self._name
 
     def events(self, run_id: int | None = None, purpose: str | None = None) -> list[GaussianEvent]:
         rows = self._database.execute(
@@ -139,6 +147,11 @@ class LedgerAccount(Account):
             (*self._names, None if run_id is None else _run_key(run_id), purpose),
         )
         return [GaussianEvent(*row) for row in rows]
+
+    def all_events(self) -> list[GaussianEvent]:
+        """List what has been charged to any of the file's data sets."""
+        query = "SELECT noise_multiplier, sample_rate, steps FROM events ORDER BY id"
+        return [GaussianEvent(*row) for row in self._database.execute(query)]
 
     def charge(
         self,
@@ -206,7 +219,7 @@ class LedgerAccount(Account):
         row = self._database.execute(
             "SELECT digest, value FROM kept LEFT JOIN kept_values USING (dataset, key) "
             "WHERE dataset = ? AND key = ?",
-            (self._name, key),
+            (self._keeper, key),
         ).fetchone()
         if row is None:
             return None
@@ -217,9 +230,9 @@ class LedgerAccount(Account):
 
     def keep(self, key: str, value: bytes) -> None:
         digest = hashlib.sha256(value).digest()
-        self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._name, key, digest))
+        self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._keeper, key, digest))
         self._database.execute(
-            "REPLACE INTO kept_values VALUES (?, ?, ?)", (self._name, key, value)
+            "REPLACE INTO kept_values VALUES (?, ?, ?)", (self._keeper, key, value)
         )
 
     def progress(
@@ -276,6 +289,10 @@ class LedgerAccount(Account):
                 f"ε = {spent_epsilon(past, delta):.4g} to {total:.4g} per {unit} (δ = {delta:g}), "
                 f"past its dp-epsilon-cap of {cap:g}",
             )
+        shared = self._ledger.shared_cap
+        if shared is not None and not spent_epsilon([*self.all_events(), *wanted], delta) <= shared:
+            detail = f"this run would take the site's data sets past their shared cap of {shared:g}"
+            raise Refusal("budget-spent", detail)
 
 
 def _run_key(run_id: int) -> str:

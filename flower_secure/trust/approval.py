@@ -6,6 +6,7 @@ Beside it lies its snapshot, which holds the rows as they were read and checked 
 import fcntl
 import hashlib
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -78,7 +79,7 @@ class JobTerms(Fields):
 
 
 class DataFile(Fields):
-    """A file as it was at one moment."""
+    """A file as it was at one moment, or a folder with all the files under it."""
 
     path: str
     digest: Hex32
@@ -88,11 +89,10 @@ class DataFile(Fields):
     def at(cls, path: Path) -> "DataFile":
         """Read it as it is now."""
         try:
-            with path.open("rb") as file:
-                stamp, digest = _stamp(os.fstat(file.fileno())), hashlib.file_digest(file, "sha256")
+            stamp, digest = _stamp(path), _digest(path)
         except OSError as error:
-            raise FileError(f"{path} cannot be read: {error.strerror}") from None
-        return cls(path=str(path), digest=digest.hexdigest(), stamp=stamp)
+            raise FileError(f"{error.filename or path} cannot be read: {error.strerror}") from None
+        return cls(path=str(path), digest=digest, stamp=stamp)
 
     @property
     def is_unchanged(self) -> bool:
@@ -110,7 +110,7 @@ class DataFile(Fields):
     def stamp_now(self) -> tuple[int, ...]:
         """Give figures that change with any write to the file, or none if it is gone."""
         try:
-            return _stamp(os.stat(self.path))
+            return _stamp(Path(self.path))
         except OSError:
             return ()
 
@@ -120,8 +120,9 @@ class Approval(Document):
 
     Attributes
     ----------
-    data
-        The site's file or query.
+    data, data_set
+        The site's file, query or folder, and the name under which the ledger charges it. The
+        policy's first data set has none here.
     snapshot
         What was read from it, by its name in the approval's folder. An app reads a file by itself
         and has none. Nor has an approval of release 0.1.0, until the node is started.
@@ -141,6 +142,7 @@ class Approval(Document):
     terms: JobTerms
     roster: Hex32
     data: DataFile
+    data_set: str = ""
     snapshot: DataFile | None = None
     rows: Hex32 | None = None
     granted: str
@@ -285,5 +287,20 @@ def _remove_if_spare(snapshot: Path) -> None:
         snapshot.unlink()
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def _digest(path: Path) -> str:
+    if path.is_dir():
+        return _hash([(each.name, _digest(each)) for each in sorted(path.iterdir())])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hash(entries: object) -> str:
+    return hashlib.sha256(ascii(entries).encode()).hexdigest()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        entries = [(each.name, _stamp(each)) for each in sorted(path.iterdir())]
+        return status.st_ctime_ns, int(_hash(entries)[:15], 16)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -13,8 +13,10 @@ from flower_secure.crypto.threshold import KeyShare
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format, refuse_url
 from flower_secure.files.parsing import parse, read_toml
+from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol.pinning import Pin
-from flower_secure.sums.rules import DPTable, Line, SecureKeys, SiteRules, listed
+from flower_secure.setting_checks import require_choice
+from flower_secure.sums.rules import DPTable, Line, RuleKeys, SecureKeys, SiteRules, listed
 from flower_secure.trust import journal
 from flower_secure.trust.documents import read
 from flower_secure.trust.identity import (
@@ -27,7 +29,7 @@ from flower_secure.trust.identity import (
     unlock_identity,
 )
 from flower_secure.trust.keyring import Keyring, open_share
-from flower_secure.trust.roster import Roster, consortium_of, read_key
+from flower_secure.trust.roster import Name, Roster, consortium_of, read_key
 
 FORMAT = 1
 DP_NOT_REQUIRED = "not-required"
@@ -36,6 +38,13 @@ _HEX = StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)
 _Digest = Annotated[str, _HEX, Field(description="64 hex digits")]
 
 NODE_CONFIG_KEY = "secure-policy"
+
+
+class DataSet(RuleKeys):
+    """One of a site's further data sets: its file, query or folder, and its own cap."""
+
+    data: Line
+    epsilon_cap: float = Field(gt=0, description="a finite number above 0")
 
 
 class PolicyFile(SecureKeys):
@@ -56,6 +65,8 @@ class PolicyFile(SecureKeys):
     approved_bundles: list[_Digest] = Field(default_factory=list)
     approvals: Line | None = None
     data: Line | None = None
+    data_sets: dict[Name, DataSet] = Field(default_factory=dict)
+    disjoint_data_sets: bool = False
     dp: Annotated[DPTable | None, Field(description=f'a [dp] table, or "{DP_NOT_REQUIRED}"')]
 
 
@@ -92,9 +103,10 @@ class Policy:
         See `SiteRules`. None leaves it to our node, which goes by the approval.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
-    approvals, data
-        The folder of the site's approvals, and the file or query that they read by default.
-        With that folder, the site answers no job that has no approval.
+    approvals
+        The folder of the site's approvals. With one, the site answers no job that has none.
+    data_sets
+        Each data set's file, query or folder, by name. The first is that of the `[dp]` table.
     """
 
     def __init__(self, path: Path, written: PolicyFile, ask: AskPassphrase | None) -> None:
@@ -127,13 +139,11 @@ class Policy:
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
         self.reply_seconds = written.reply_seconds
+        self.data_sets = self._read_data_sets()
         self.dp = None if written.dp is None else self.rules({})
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)
         self.approvals = None if written.approvals is None else self._beside(written.approvals)
-        if "://" in (written.data or ""):
-            refuse_url(str(written.data))
-        self.data = None if written.data is None else self._beside(written.data)
         if self.approvals is not None and (self.dp is None or self.approved_bundles):
             raise FileError(
                 f"the policy {path} names approvals, so it needs a [dp] table, whose ledger keeps "
@@ -196,11 +206,38 @@ class Policy:
             allowed = f"at most {len(full)}, the number of full members"
             raise SettingError("min-sites", self.min_sites, allowed)
 
-    def rules(self, node_config: Mapping[str, Any]) -> SiteRules:
-        """Join the policy's rules and the node config's, which can only make them stricter."""
+    def _read_data_sets(self) -> dict[str, Path | None]:
+        written = self._written
+        if written.data_sets and written.approvals is None:
+            raise FileError(f"the policy {self.path} has data-sets, so it needs 'approvals'")
+        named = [(written.dp.dataset, written.data)] if written.dp else []
+        named += [(name, each.data) for name, each in written.data_sets.items()]
+        if len({name.casefold() for name, _ in named}) < len(named):
+            raise FileError(f"the policy {self.path} has two data sets of one name")
+        for _, data in named:
+            if "://" in (data or ""):
+                refuse_url(str(data))
+        return {name: None if data is None else self._beside(data) for name, data in named}
+
+    def _ledger_of(self, data_set: str, first: Ledger) -> Ledger:
+        """All data sets lie in one file. One that has left the policy still counts in that."""
+        shared = None if self._written.disjoint_data_sets else first.cap
+        if data_set in ("", first.dataset):
+            return replace(first, shared_cap=shared)
+        require_choice("the data set", data_set, tuple(self.data_sets))
+        cap = min(first.cap, self._written.data_sets[data_set].epsilon_cap)
+        return replace(first, dataset=data_set, cap=cap, shared_cap=shared, site=first.dataset)
+
+    def rules(self, node_config: Mapping[str, Any], data_set: str = "") -> SiteRules:
+        """Join the policy's rules and the node config's, which can only make them stricter.
+
+        Their ledger is that of the named data set, or else of the first.
+        """
         rules = SiteRules.from_node_config(self._with_dp_table(node_config))
         if self._written.dp is not None:
             _at_least("dp.colluders", rules.colluders, self.consortium.colluders, "the policy's")
+        if rules.ledger is not None and self._written.approvals:
+            rules = replace(rules, ledger=self._ledger_of(data_set, rules.ledger))
         return replace(
             rules,
             min_sites=max(rules.min_sites, self.min_sites),

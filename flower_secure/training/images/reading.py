@@ -29,7 +29,11 @@ MOST_BYTES = 2**34
 
 
 def read_images(path: Path, *, labelled: bool = True, as_in_0_1: bool = False) -> Images:
-    """Read an .npz file, or a table that lists image files. Raises FileError."""
+    """Read an .npz file, a table that lists image files, or its folder. Raises FileError."""
+    if path.is_dir():
+        if len(tables := sorted(path.glob("*.csv"))) != 1:
+            raise FileError(f"{path} must hold one .csv that lists its images, not {len(tables)}")
+        path = tables[0]
     if path.suffix.lower() == ".npz":
         return read_archive(path, labelled)
     return read_listing(path, labelled, as_in_0_1)
