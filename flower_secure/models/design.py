@@ -360,9 +360,10 @@ class Sample:
         return replace(self, weights=self.weights / np.bincount(self.owners)[self.owners])
 
     def add_by_patient(self, parts: Floats) -> tuple[Floats, Indices]:
-        """Add up the cases' parts for each patient. Return the totals, and a row of each's."""
+        """Add up the cases' parts for each of the `owners`. Return those, and a row of each's."""
         if self.count_patients() == len(self):
-            return parts, self.rows
+            order = np.argsort(self.owners)
+            return parts[order], self.rows[order]
         totals = np.column_stack([np.bincount(self.owners, column) for column in parts.T])
         return totals.astype(float, copy=False), self.rows[
             np.unique(self.owners, return_index=True)[1]

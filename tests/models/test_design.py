@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from flower_secure.models.design import Contrasts, Design, Number
+from flower_secure.models.design import Contrasts, Design, Number, Sample
 from flower_secure.models.metrics import auc
 from flower_secure.tables.schema import parse_schema
 from flower_secure.tables.table import read_table
@@ -59,3 +59,12 @@ def test_the_auc_is_scikit_learns_with_ties_and_weights():
     expected = roc_auc_score(labels, scores, sample_weight=weights)
     assert auc(scores, labels, weights) == pytest.approx(expected)
     assert auc(scores, labels * 0) is auc(scores[:0], labels[:0]) is None
+
+
+@pytest.mark.parametrize("patients", [[7, 2, 5], [7, 2, 7]])
+def test_totals_by_patient_are_in_the_owners_order(patients):
+    """A fit under DP clips each case by its owner's total, which must be nobody else's."""
+    sample = Sample.of(np.eye(3), np.zeros(3), np.array(patients))
+    totals, rows = sample.add_by_patient(sample.matrix)
+    assert np.diag(totals[sample.owners]).all()
+    assert sample.patients[rows[sample.owners]].tolist() == patients
