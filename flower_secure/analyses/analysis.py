@@ -179,8 +179,10 @@ def find_column(schema: Schema, key: str, name: str, role: Role = "any") -> Colu
     return column
 
 
-def together(*courses: Coordination[Result]) -> Coordination[list[Result | AnalysisError]]:
-    """Run parts of an analysis in the same sums. If the first fails, so does the analysis.
+def together(
+    *courses: Coordination[Result], vital: int = 1
+) -> Coordination[list[Result | AnalysisError]]:
+    """Run parts of an analysis in the same sums. If one of the first `vital` fails, so does it.
 
     The asks of a sum are all of one step, so a part that is ahead waits for the others.
     """
@@ -194,7 +196,7 @@ def together(*courses: Coordination[Result]) -> Coordination[list[Result | Analy
             except StopIteration as done:
                 results[at] = done.value
             except AnalysisError as error:
-                if at == 0:
+                if at < vital:
                     raise
                 results[at] = error
         if not waiting:

@@ -202,6 +202,11 @@ class Disclosure:
     warnings: list[str] = field(default_factory=list)
     error: AnalysisError | None = None
 
+    @property
+    def coarse_base(self) -> int:
+        """The `base` where counts must be rounded."""
+        return 5 * math.ceil(self.least / 10)
+
     def reset(self) -> None:
         """Forget an earlier run."""
         vars(self).update(vars(Disclosure(self.least)))
@@ -342,7 +347,7 @@ class Overlap:
                 own.error = AnalysisError(f"{why}. {fix}")
         if is_near or any(own.gives_way for own in disclosures.values()):
             for own in disclosures.values():
-                own.base, own.pegs, own.gives_way[""] = 5 * math.ceil(least / 10), pegs, {}
+                own.base, own.pegs, own.gives_way[""] = own.coarse_base, pegs, {}
                 own.warnings.append(
                     f"Counts are rounded to the nearest {own.base}, and need not add up, so that "
                     f"no difference between analyses gives a count under {least}. Counts of nearly "

@@ -83,7 +83,7 @@ def ordering_error(censored: Floats, events: Floats, is_tied: Floats) -> float:
     A risk set is then wrong in at most the share w of its patients who leave in that bin. That
     adds noise of about w, and a bias of about w², to its event's score, whose variance is 1.
     """
-    leaving = events + censored
-    shares = (leaving - 1).clip(0) / from_the_end(leaving).clip(1)
-    squares = (events * (1 - is_tied)) @ shares**2
+    # Those who enter late count as less than none censored.
+    shares = (events + np.abs(censored) - 1).clip(0) / from_the_end(events + censored).clip(1)
+    squares = (events * (1 - is_tied) * shares.clip(max=1) ** 2).sum()
     return float((squares**0.5 + squares) / events.sum() ** 0.5)

@@ -68,6 +68,24 @@ PLANS = {
     "table and curve": Plan([TABLE, CURVE], "days"),
     "two curves": Plan([CURVE, CURVE | {"by": "sex"}], "sex"),
     "model and hazards": Plan([CRUDE, CURVE | {"covariates": ["sex"]}], "days"),
+    "competing events, entry and strata": Plan(
+        [
+            TABLE,
+            CURVE | {"competing": ["no"], "at": [365], "covariates": ["sex"]},
+            CURVE | {"covariates": ["lab"], "strata": ["sex"], "entry": "bmi", "at": [365]},
+        ],
+        "days",
+    ),
+    "weighted hazards": Plan(
+        [
+            TABLE,
+            CURVE
+            | {"covariates": ["sex"], "weights": WEIGHTS}
+            | {"subgroups": {"of": "sex", "by": ["band"]}},
+        ],
+        "days",
+        keys=(("derive", {"band": {"cut": "lab", "at": [400]}}),),
+    ),
     "own include": Plan([CRUDE, CRUDE | {"include": {"bmi": ">0"}}], "bmi"),
     "own include of a table": Plan([TABLE, TABLE | {"include": {"bmi": ">0"}}], "bmi"),
     "derived column": Plan(

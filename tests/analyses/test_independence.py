@@ -55,7 +55,14 @@ SAMPLES = {
             "subgroups": {"of": "died", "by": ["arm"]},
         },
     ],
-    "survival": [SURVIVAL],
+    "survival": [
+        SURVIVAL,
+        SURVIVAL
+        | {"event": "arm", "positive": ["A"], "competing": ["B"], "censored": ["C"], "by": "died"}
+        | {"at": [365], "covariates": ["died", {"spline": "age", "knots": [45, 60, 75]}]}
+        | {"weights": {"treatment": "died", "covariates": ["age"]}}
+        | {"subgroups": {"of": "died", "by": ["band"]}, "derive": DERIVE},
+    ],
     "validation": [
         {"outcome": "died", **FROZEN},
         {"time": "days", "event": "died", "horizon": 500, **FROZEN},

@@ -339,6 +339,15 @@ def test_a_site_learns_which_of_its_rows_are_negative(tmp_path):
     [
         ({"strata": "site"}, {"epsilon": 1.0}, 'unless epsilon = "exact"'),
         ({"strata": "site", "covariates": []}, {}, "unless there are covariates"),
+        ({"strata": ["arm"], "covariates": ["age"]}, {"epsilon": 1.0}, 'unless epsilon = "exact"'),
+        ({"strata": ["arm"]}, {}, "another column than those of strata"),
+        ({"strata": "arm"}, {}, "a list of columns"),
+        ({"entry": "age"}, {"epsilon": 1.0}, 'unless epsilon = "exact"'),
+        ({"entry": "age", "weights": {"treatment": "arm", "covariates": ["age"]}}, {}, "weights"),
+        ({"weights": {"treatment": "died", "covariates": ["age"]}}, {}, "the time and the event"),
+        ({"competing": [1]}, {}, "not the event"),
+        ({"at": [61]}, {}, "up to the horizon"),
+        ({"per": {"arm": 2}}, {}, "a number among the covariates"),
         ({"covariates": ["died"]}, {}, "another column than the time and the event"),
         ({"by": "site"}, {"site_column": "site"}, "undo the sum"),
         ({"time": {"from": "months"}}, {}, "or two dates"),
@@ -357,7 +366,7 @@ def test_a_site_refuses_asks_that_the_plan_does_not_have(tmp_path):
     asks = asks_of(study, sites)
     wrong = [replace(ask, step=ask.step + 1) for ask in asks if ask.step < 3]
     wrong += [replace(ask, parameters=np.append(ask.parameters, 0)) for ask in asks]
-    wrong += [replace(asks[-1], **change) for change in ({"part": "x"}, {"step": 2}, {"step": 19})]
+    wrong += [replace(asks[-1], **change) for change in ({"part": "x"}, {"step": 2}, {"step": 20})]
     parts = {ask.part: ask for ask in asks}
     # A grid follows its number of bins, and in a fit that follows three means and three sizes.
     grids = {"fine times": 1, "times": 1, "offsets": 1, "points": 7, "moments": 7}

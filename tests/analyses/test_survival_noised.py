@@ -114,8 +114,8 @@ def test_what_the_noise_swamps_gets_no_number(tmp_path):
     assert {*age.values(), *twin.values()} == {"age", "twin", None}
     assert sex["se"] > 0
     assert list(result.data["curves"]) == ["A", "B"]
-    assert "leave out '(other)'" in result.warnings[0]
-    assert "'twin'" in result.warnings[1]
+    assert "leave out '(other)'" in result.warnings[1]
+    assert "'twin'" in result.warnings[0]
     json.dumps(result.data, allow_nan=False)
 
 

@@ -1,33 +1,33 @@
-"""A survival analysis in a study: it chooses the method, and writes up what that finds."""
+"""A survival analysis in a study: it checks the plan, and chooses the models and the method."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from flower_secure.analyses.analysis import MOST_GROUPS, Analysis, Coordination, Size
-from flower_secure.analyses.disclosure import is_small
-from flower_secure.analyses.estimates import forecast_terms, show_p, show_terms
-from flower_secure.analyses.noised_fit import METHOD
+from flower_secure.analyses.estimates import forecast_terms
+from flower_secure.analyses.regression import weighting
 from flower_secure.analyses.survival.exact import ExactSurvival
-from flower_secure.analyses.survival.follow_up import Figures, FollowUp, SurvivalOptions
-from flower_secure.analyses.survival.noised import BINS, CELLS, NoisedSurvival
+from flower_secure.analyses.survival.follow_up import FollowUp, SurvivalOptions
+from flower_secure.analyses.survival.model import Model
+from flower_secure.analyses.survival.noised import NoisedSurvival
+from flower_secure.analyses.survival.report import WriteUp
+from flower_secure.analyses.variants import crude_columns
 from flower_secure.errors import SettingError
-from flower_secure.models.design import Floats
-from flower_secure.models.survival import Curve
-from flower_secure.report.findings import Curves, Findings, Forest, Line, Listing, show_count
+from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within
 from flower_secure.sums.bounded.inquiry import Ask, Protection
-from flower_secure.sums.bounded.rows import symmetric_length
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Table
 
-_BAND, _WITHHELD = ("95% band from", "to"), "withheld"
+# Each crude ratio is a fit of its own, with values for every stratum and time of an event.
+_MOST_CRUDE, _MOST_CRUDE_STRATA = 10, 4
 
 
 class Survival(Analysis[SurvivalOptions]):
-    """Kaplan-Meier curves, the log-rank test and hazard ratios."""
+    """Curves of survival or incidence, the log-rank test and hazard ratios."""
 
     options_type = SurvivalOptions
     releases = (
@@ -38,34 +38,68 @@ class Survival(Analysis[SurvivalOptions]):
 
     def __init__(self, options: SurvivalOptions, schema: Schema, protection: Protection) -> None:
         super().__init__(options, schema, protection)
-        by_site = options.strata == "site"
-        if by_site and not self.is_exact:
-            raise SettingError("strata", "site", '"none", unless epsilon = "exact"')
-        if by_site and not options.covariates:
-            raise SettingError("strata", "site", '"none", unless there are covariates')
-        self.follow_up = FollowUp(options, self.use, self.is_exact)
-        groups, terms = len(self.follow_up.groups), len(self.follow_up.design)
-        require_within("groups", groups, MOST_GROUPS, "merge the levels of by")
-        self._method = (
-            ExactSurvival(self.follow_up, by_site)
-            if self.is_exact
-            else NoisedSurvival(self.follow_up)
-        )
-        products = 0 if self.is_exact else 2 * symmetric_length(terms + 1)
-        self.size = Size(max(products, self._method.most_values), terms=terms)
-        self.queries, self.bases = self._method.queries, self.follow_up.bases()
+        self._check()
+        self.follow_up = follow_up = FollowUp(options, self.use)
+        require_within("groups", len(follow_up.groups), MOST_GROUPS, "merge the levels of by")
+        main = Model(follow_up, options.covariates, self.is_exact)
+        main.covariates.check(options.reference, options.per)
+        subgroups, crude = {}, []
+        if options.subgroups:
+            subgroups = options.subgroups.covariates(options.covariates, main.covariates, self.use)
+        if self.is_exact and not main.weighting and follow_up.strata_count <= _MOST_CRUDE_STRATA:
+            crude = crude_columns(main.covariates, _MOST_CRUDE)
+        listed = [*subgroups.items()]
+        listed += [(f"crude {name}", [name]) for name in crude]
+        others = [Model(follow_up, own, self.is_exact, main, f"{name}: ") for name, own in listed]
+        self._models, self._subgroups = [main, *others], [*subgroups]
+        models = self._models * bool(options.covariates)
+        self._method = (ExactSurvival if self.is_exact else NoisedSurvival)(follow_up, models)
+        self.queries = [*self._method.queries, *(main.weighting.queries if main.weighting else ())]
+        self.bases = [follow_up.basis(), *(each.basis() for each in models[: 1 + len(subgroups)])]
+        values, terms = self._method.most_values, sum(len(each.design) for each in models)
+        if main.weighting:
+            size = len(main.weighting.model.design)
+            values += size**2 * max(query.copies for query in main.weighting.queries)
+            terms += size
+        self.size = Size(values, 10 + 4 * len(models) + 10 * bool(main.weighting), terms)
+        more = {
+            "counts of competing events too": options.competing,
+            "the same by the time at which follow-up begins": options.entry,
+            "the same within each stratum": follow_up.strata,
+            "the same within each subgroup": subgroups,
+            weighting.RELEASES: main.weighting,
+        }
+        self.releases = "; ".join([self.releases, *(text for text in more if more[text])])
 
     def coordinate(self) -> Coordination[Findings]:
         """Estimate, and write up."""
         figures = yield from self._method.coordinate()
-        figures = self.follow_up.printed(figures, self.disclosure)
-        return WriteUp(figures, self.follow_up, self.options.strata == "site").findings()
+        disclosure = self.disclosure
+        if self.follow_up.entry:
+            # Numbers at risk rise as well as fall, and a patient may be in several groups.
+            disclosure = replace(disclosure, base=disclosure.coarse_base)
+        figures = figures.printed(disclosure, self.follow_up.curves)
+        return WriteUp(figures, self._models, self._subgroups, disclosure).findings()
+
+    def _check(self) -> None:
+        options = self.options
+        if options.strata != "none" and not self.is_exact:
+            raise SettingError("strata", options.strata, '"none", unless epsilon = "exact"')
+        if options.strata != "none" and not options.covariates:
+            raise SettingError("strata", options.strata, '"none", unless there are covariates')
+        if options.entry and not self.is_exact:
+            raise SettingError("entry", options.entry, 'left out, unless epsilon = "exact"')
+        if options.entry and options.weights:
+            raise SettingError("entry", options.entry, "left out, if there are weights")
+        if options.weights and not options.covariates:
+            allowed = f"a list with the treatment, {options.weights.treatment!r}"
+            raise SettingError("covariates", None, allowed)
 
     def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:
         """Tell the site which of its rows have a negative duration."""
         if ask.step > 0:
             return None
-        rows = table.rows[self.follow_up.durations(table) < 0]
+        rows = table.rows[self.follow_up.is_negative(table)]
         return {"rows_with_a_negative_duration": rows.tolist()} if len(rows) else None
 
     def forecast(self, exact: Findings, noised: Sequence[Findings]) -> list[str]:
@@ -89,249 +123,7 @@ def _largest_error(pooled: Mapping[str, Any], noised: Mapping[str, Any]) -> floa
     errors = [0.0]
     for group in pooled.keys() & noised.keys():
         truth, times = pooled[group], np.array(noised[group]["time"])
-        gaps = np.interp(times, truth["time"], truth["survival"]) - noised[group]["survival"]
+        key = "survival" if "survival" in truth else "incidence"
+        gaps = np.interp(times, truth["time"], truth[key]) - noised[group][key]
         errors += np.abs(gaps[times <= truth["time"][-1]]).tolist()
     return max(errors)
-
-
-@dataclass(frozen=True)
-class WriteUp:
-    """An exact count of fewer than `min_cell` patients is neither printed nor saved."""
-
-    figures: Figures
-    follow_up: FollowUp
-    by_site: bool
-
-    def findings(self) -> Findings:
-        """Put it all together."""
-        figures = self.figures
-        prefix = f"{self.follow_up.by.name}: " if self.follow_up.by else ""
-        lines = [
-            Line(prefix + group, curve.time.tolist(), y, low, high, _under_axis(curve))
-            for group, curve in figures.curves.items()
-            for y, low, high in [map(_rounded, _bands(curve))]
-        ]
-        title = f"Survival by {self.follow_up.by.name}" if self.follow_up.by else "Survival"
-        axes = self._time_axis, "Share without the event"
-        # Steps would say that nothing happened between two of the times.
-        charts: list[Forest | Curves] = [Curves(title, *axes, lines, dots=True)]
-        listings = [self._summary(title), self._life_table()]
-        if figures.estimates:
-            note = self.follow_up.covariates.units("ratio")
-            listing, forest = show_terms(figures.estimates, "Hazard ratio", True, note=note)
-            listings.insert(1, listing)
-            charts.append(forest)
-        left_out = [("Patients with a missing value", self._count(figures.incomplete))]
-        if figures.estimates:
-            count = show_count(figures.unmodelled, self._least, figures.unmodelled_deviation)
-            left_out.append(("Further patients who lack a covariate, in the model only", count))
-        return Findings(self._data(), listings, charts, self._methods(), left_out, self._warnings())
-
-    def _data(self) -> dict[str, Any]:
-        figures = self.figures
-        return {
-            "n": self._number(figures.patients),
-            "events": self._number(figures.events) if self._shows_events else None,
-            "left_out": self._number(figures.incomplete),
-            "left_out_of_model": self._number(figures.unmodelled) if figures.estimates else None,
-            "horizon": float(figures.horizon),
-            "reference": self.follow_up.covariates.references,
-            "terms": [term.as_data() for term in figures.estimates],
-            "curves": {group: self._curve(curve) for group, curve in figures.curves.items()},
-            "log_rank_p": figures.log_rank_p,
-        }
-
-    def _curve(self, curve: Curve) -> dict[str, Any]:
-        return {
-            "n": self._number(curve.patients),
-            "events": self._number(curve.events),
-            "median": _median(curve),
-            "time": curve.time.tolist(),
-            **dict(zip(("survival", "low", "high"), map(_rounded, _bands(curve)), strict=True)),
-            "at_risk": list(map(self._number, curve.at_risk)),
-        }
-
-    def _summary(self, title: str) -> Listing:
-        header = ("Group", "Patients", "Events", "Median time", "At time", "Survival", *_BAND)
-        rows = [
-            (
-                group,
-                self._count(curve.patients, CELLS),
-                self._count(curve.events, BINS),
-                self._median(curve),
-                *self._compared(curve),
-            )
-            for group, curve in self.figures.curves.items()
-        ]
-        p = self.figures.log_rank_p
-        note = "" if p is None else f"Log-rank test: p {'=' * (p >= 0.001)}{show_p(p)}."
-        return Listing("groups", title, header, rows, note.replace("=", "= ").replace("<", "< "))
-
-    def _median(self, curve: Curve) -> str:
-        if curve.median is None:
-            return f"not reached by {_time(curve.time[-1])}" if self._is_noised else "not reached"
-        return _WITHHELD if (median := _median(curve)) is None else _time(median)
-
-    def _compared(self, curve: Curve) -> list[str]:
-        """Give the figures at the time that all the groups share."""
-        time = self.figures.compared_at
-        if not time or time not in curve.time:
-            return [_WITHHELD, "", "", ""]
-        return [_time(time), *_shares(curve, curve.time.tolist().index(time))]
-
-    def _life_table(self) -> Listing:
-        rows = [
-            (group, _time(time), _at_risk(curve.at_risk[at]), *_shares(curve, at))
-            for group, curve in self.figures.curves.items()
-            for at, time in enumerate(curve.time)
-        ]
-        header = ("Group", self._time_axis, "At risk", "Survival", *_BAND)
-        note = (
-            "At risk are estimates, from noised counts, of those followed beyond that time."
-            if self._is_noised
-            else "At risk are those followed up to that time or longer. A number is withheld if it "
-            f"would give away a count of fewer than {self._least} patients."
-        )
-        return Listing("curves", "Survival and numbers at risk", header, rows, note)
-
-    def _methods(self) -> str:
-        figures, follow_up = self.figures, self.follow_up
-        patients = self._count(figures.patients, CELLS * len(follow_up.groups))
-        by = f" by {follow_up.by.name}" if follow_up.by else ""
-        start = f"the days from {' to '.join(c.name for c in follow_up.time)}"
-        sentences = [
-            f"Time to “{follow_up.event}” was taken as "
-            f"{start if follow_up.has_dates else follow_up.time[0].name}, and censored at "
-            f"{_time(figures.horizon)}, in {patients} patients."
-        ]
-        if follow_up.takes_first_row:
-            first = "earliest" if follow_up.has_dates else "first"
-            sentences.append(f"Each patient's {first} row was used.")
-        if follow_up.other_causes:
-            sentences.append(f"Follow-up that ended in {self._causes} was censored.")
-        if figures.deviation:
-            sentences.append(
-                f"Survival{by} was estimated by the Kaplan-Meier method on {BINS} time bins, "
-                "from counts with Gaussian noise. The pointwise 95% bands add the noise's variance "
-                "to Greenwood's."
-            )
-        else:
-            sentences.append(
-                f"Survival{by} was estimated by the Kaplan-Meier method, with pointwise 95% bands "
-                "by Greenwood's formula on the log-log scale. It is shown at times between which "
-                f"there were no events or at least {self._least}, and joined by straight lines."
-            )
-        if figures.log_rank_p is not None:
-            noise = ", with the noise added to its variance" * bool(figures.deviation)
-            sentences.append(f"Groups were compared by an unstratified log-rank test{noise}.")
-        if figures.estimates:
-            names = follow_up.covariates
-            sentences.append(
-                f"Hazard ratios for {names} are from one {self._model}. It used the patients who "
-                "had all those values. Intervals are 95% Wald "
-                f"intervals, and p-values are two-sided. {names.units('ratio')}"
-            )
-        return " ".join(sentences)
-
-    def _warnings(self) -> list[str]:
-        figures, warnings = self.figures, list(self.figures.warnings)
-        if self.follow_up.other_causes:
-            warnings.append(
-                f"Patients were censored at {self._causes}. If that rules the event out, one less "
-                "the curve overstates how many have it, and hazard ratios are cause-specific."
-            )
-        if figures.horizon < self.follow_up.horizon:
-            warnings.append(
-                f"Follow-up was ended at {_time(figures.horizon)}, before the horizon: those "
-                "followed longer are too few to tell from the noise."
-            )
-        curves = figures.curves.items()
-        if short := [repr(g) for g, c in curves if len(c.time) == 1 and not _lacks_median(c)]:
-            warnings.append(
-                f"There is no curve for {', '.join(short)}: it would give away a count of fewer "
-                f"than {self._least} patients."
-            )
-        if self._is_noised and (steep := [repr(g) for g, c in curves if _lacks_median(c)]):
-            warnings.append(
-                f"There is no median for {', '.join(steep)}: the curve falls too far within that "
-                "time bin."
-            )
-        if self.follow_up.by and figures.log_rank_p is None:
-            warnings.append("There is no log-rank test: no two groups could be compared.")
-        return warnings
-
-    @property
-    def _model(self) -> str:
-        if self.figures.deviation:
-            return (
-                "piecewise-exponential proportional-hazards model on noised sums, with time "
-                f"measured by the pooled cumulative hazard. {METHOD.rstrip('.')}"
-            )
-        if self.by_site:
-            return "Cox model, stratified by site, with Efron's rule for ties"
-        return "Cox model, with Efron's rule for ties"
-
-    @property
-    def _causes(self) -> str:
-        return " or ".join(map(repr, self.follow_up.other_causes))
-
-    @property
-    def _least(self) -> int:
-        return self.follow_up.min_cell
-
-    @property
-    def _is_noised(self) -> bool:
-        return bool(self.figures.deviation)
-
-    @property
-    def _time_axis(self) -> str:
-        name = self.follow_up.time[0].name
-        return f"Days from {name}" if self.follow_up.has_dates else name
-
-    @property
-    def _shows_events(self) -> bool:
-        """The total would give away one group's hidden count."""
-        return all(self._number(c.events) is not None for c in self.figures.curves.values())
-
-    def _count(self, count: float, cells: int = 1) -> str:
-        if np.isnan(count):
-            return _WITHHELD
-        return show_count(count, self._least, self.figures.deviation * cells**0.5)
-
-    def _number(self, count: float) -> int | None:
-        is_hidden = np.isnan(count) or (not self._is_noised and is_small(count, self._least))
-        return None if is_hidden else max(0, round(count))
-
-
-def _time(time: float) -> str:
-    return f"{time:.12g}"
-
-
-def _at_risk(count: float) -> str:
-    return _WITHHELD if np.isnan(count) else f"{count:,.0f}"
-
-
-def _under_axis(curve: Curve) -> list[tuple[float, str]]:
-    pairs = zip(curve.time.tolist(), curve.at_risk, strict=True)
-    return [(time, _at_risk(count)) for time, count in pairs if not np.isnan(count)]
-
-
-def _lacks_median(curve: Curve) -> bool:
-    return curve.median is not None and bool(np.isnan(curve.median))
-
-
-def _median(curve: Curve) -> float | None:
-    return None if curve.median is None or _lacks_median(curve) else float(f"{curve.median:.5g}")
-
-
-def _bands(curve: Curve) -> tuple[Floats, Floats, Floats]:
-    return curve.survival, curve.low, curve.high
-
-
-def _rounded(shares: Floats) -> list[float]:
-    """Further digits would tell when single patients were censored."""
-    return [round(each, 3) for each in shares.tolist()]
-
-
-def _shares(curve: Curve, at: int) -> list[str]:
-    return [f"{each[at]:.3f}" for each in _bands(curve)]
