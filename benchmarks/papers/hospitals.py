@@ -33,7 +33,7 @@ IMPUTATIONS = 100
 _LME4 = f"""
 suppressMessages(library(lme4))
 rows <- read.csv(file("stdin"))
-control <- glmerControl("bobyqa", tolPwrss = 1e-13, optCtrl = list(rhoend = %s))
+control <- glmerControl("bobyqa", tolPwrss = 1e-13, optCtrl = list(rhobeg = 0.02, rhoend = %s))
 start <- NULL
 for (one in split(rows, rows$copy)) {{
   fit <- glmer({FORMULA} + (1 | hospitalid), one, binomial, control, start, nAGQ = %d)
@@ -106,14 +106,14 @@ def compare(sheet: Sheet, folder: str | None = None) -> None:
     (estimates,), (errors,), ((spread,),) = lme4([complete], 25, 1e-10)
     found = ours(rows)
     gap("logistic mixed, estimates from lme4", found[0], estimates)
-    sheet.add("eICU, logistic mixed, errors from lme4", np.abs(found[1] - errors).max())
+    gap("logistic mixed, errors from lme4", found[1], errors)
     gap("logistic mixed, spread from lme4", found[2]["sites"]["spread"]["estimate"], spread)
 
     np.random.seed(0)  # It is the only way to seed statsmodels' imputation.
     chain = MICEData(pooled.drop(columns="hospitalid"))
     chain.update_all(10)
     tables = [chain.next_sample().assign(hospitalid=pooled.hospitalid) for _ in range(IMPUTATIONS)]
-    estimates, errors, spreads = lme4(tables, 5, 1e-3)
+    estimates, errors, spreads = lme4(tables, 5, 1e-4)
     errors = np.sqrt((errors**2).mean(0) + (1 + 1 / IMPUTATIONS) * estimates.var(0, ddof=1))
     found = ours(rows, missing="impute", imputations=IMPUTATIONS)
     for term, apart in zip(TERMS, np.abs(found[0] - estimates.mean(0)) / errors, strict=True):

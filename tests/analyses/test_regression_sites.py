@@ -137,6 +137,17 @@ def test_imputation_undoes_the_bias_of_the_complete_rows(tmp_path, keys):
     assert (abs(complete - whole) > 2 * wider).any()
 
 
+def test_a_middle_level_is_drawn_where_it_is_likely(tmp_path):
+    """A model of one level against all the others would miss that, and blur the levels' effects."""
+    rng, frame = np.random.default_rng(2), cohort(2, 4000)
+    grade = np.digitize(frame.age + rng.normal(0, 4, len(frame)), [57, 68])
+    frame = frame.assign(arm=np.array([*"ABC"])[grade], gain=grade + rng.normal(0, 1, len(frame)))
+    whole = figures(found(tmp_path, frame, GAIN))[0]
+    frame["arm"] = frame.arm.mask(rng.random(len(frame)) < 0.4)
+    estimates, errors = figures(found(tmp_path, frame, GAIN | IMPUTE | {"imputations": 10}))
+    assert (abs(estimates - whole) < 1.5 * errors).all()
+
+
 def test_without_gaps_imputation_changes_nothing(tmp_path):
     plain, imputed = (figures(found(tmp_path, cohort(3), ODDS | keys)) for keys in ({}, IMPUTE))
     np.testing.assert_allclose(imputed, plain, rtol=1e-12)

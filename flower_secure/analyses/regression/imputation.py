@@ -1,8 +1,9 @@
 """Multiple imputation by chained equations: the sums fit the models, and each site draws.
 
 Each column of the model's matrix that has gaps has a model on the other terms and the outcome. It
-is linear for a number. For a level it is logistic, among the rows that have no earlier level. One
-sum takes a step of Newton's method for all the models of all the imputations.
+is linear for a number. For a level it is logistic against the reference level, and those together
+are a multinomial model (Begg and Gray, 1984). One sum takes a step of Newton's method for all the
+models of all the imputations.
 
 A site remembers nothing: its draws follow from its rows and from the ask.
 """
@@ -10,18 +11,18 @@ A site remembers nothing: its draws follow from its rows and from the ask.
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.special import expit
 
 from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.disclosure import require_patients
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.model import Fit, Model, Spread
 from flower_secure.errors import AnalysisError
-from flower_secure.models.design import Contrasts, Floats, Indices, Sample
+from flower_secure.models.design import Contrasts, Floats, Indices, Sample, Term
 from flower_secure.models.families import FAMILIES, Family
 from flower_secure.models.mixed import own_modes
 from flower_secure.models.newton import symmetric, upper
@@ -166,17 +167,15 @@ class Imputation:
         outcome = np.log1p(sample.outcome) if is_count else sample.outcome
         return np.vstack([terms, outcome, sample.offsets])[: self._width]
 
-    def _model_of(self, place: int) -> tuple[Family, list[int], slice]:
-        """Give a column's family, all its term's columns, and those of the levels before it."""
+    def _model_of(self, place: int) -> tuple[Family, list[int]]:
+        """Give a column's family, and all its term's columns."""
         term = self.model.design.sources[place]
-        own = self.model.design.places(term)
         family = FAMILIES["logistic" if isinstance(term, Contrasts) else "linear"]
-        return family, own, slice(own[0], place)
+        return family, self.model.design.places(term)
 
     def _known(self, columns: Floats, place: int) -> Indices:
-        return np.flatnonzero(
-            columns[self._model_of(place)[2]].sum(axis=0) + 0 * columns[place] == 0
-        )
+        """List the rows that a column's model is fitted to. NaN equals nothing."""
+        return np.flatnonzero(columns[self._model_of(place)[1]].sum(axis=0) == columns[place])
 
     def _complete(
         self,
@@ -198,30 +197,32 @@ class Imputation:
         gaps, whole = np.isnan(columns), np.tile(np.nan_to_num(columns), (len(drawn), 1, 1))
         rows, intercepts = np.flatnonzero(gaps.any(axis=0)), np.zeros_like(noise)
         part = whole.take(rows, axis=2)
-        due = [
-            (at, place, lacking, *self._model_of(place))
-            for at, place in enumerate(places.astype(int))
-            if len(lacking := np.flatnonzero(gaps[place, rows]))
-        ]
+        terms: dict[Term, list[int]] = {}
+        places = places.astype(int)
+        for at in np.flatnonzero(gaps[places].any(axis=1)):
+            terms.setdefault(self.model.design.sources[places[at]], []).append(int(at))
         for sweep in range(_SWEEPS):
-            for at, place, lacking, family, _, earlier in due:
-                # By now the other gaps hold likely values, and the later sweeps follow this draw.
-                if sweep == 2 and between[:, at].any():
-                    whole[:, :, rows], known = part, self._known(columns, place)
+            # By now the gaps hold likely values, and the later sweeps follow this draw.
+            if sweep == 2 and between.any():
+                whole[:, :, rows] = part
+                for at in chain(*terms.values()):
+                    family, known = self._model_of(places[at])[0], self._known(columns, places[at])
                     predicted = (drawn[:, at, None] @ whole)[:, 0, known]
-                    mode, _, weights = _own_fit(
-                        family, columns[place, known], predicted, between[:, at]
-                    )
-                    error = (between[:, at] / (1 + between[:, at] * weights.sum(axis=1))) ** 0.5
-                    intercepts[:, at] = generator.normal(mode, noise[:, at] * error)
-                predicted = (drawn[:, at, None] @ part)[:, 0, lacking] + intercepts[:, at, None]
-                if family.is_binary:
-                    values = 1.0 * (generator.random(predicted.shape) < expit(predicted))
-                    values *= 1 - part[:, earlier, lacking].sum(axis=1)
+                    outcome, ratio = columns[places[at], known], between[:, at]
+                    mode, _, weights = _own_fit(family, outcome, predicted, ratio)
+                    error = noise[:, at] * (ratio / (1 + ratio * weights.sum(axis=1))) ** 0.5
+                    intercepts[:, at] = generator.normal(mode, error)
+            for term, own in terms.items():
+                lacking = np.flatnonzero(gaps[places[own[0]], rows])
+                values = (drawn[:, own] @ part)[:, :, lacking] + intercepts[:, own, None]
+                if isinstance(term, Contrasts):
+                    # The reference level's odds are 1, and come last.
+                    odds = np.exp(values.clip(-50, 50)).cumsum(axis=1)
+                    lots = generator.random(odds[:, -1:].shape) * (odds[:, -1:] + 1)
+                    values = np.diff(lots < odds, axis=1, prepend=0)
                 else:
-                    errors = generator.standard_normal(predicted.shape)
-                    values = predicted + noise[:, at, None] * errors
-                part[:, place, lacking] = values
+                    values += noise[:, own, None] * generator.standard_normal(values.shape)
+                part[:, places[own, None], lacking] = values
         whole[:, :, rows] = part
         return whole
 
@@ -263,7 +264,7 @@ class Imputation:
         generator: np.random.Generator,
     ) -> tuple[Floats, Floats, Floats, Floats]:
         """Move one column's models, and draw from what is uncertain about them."""
-        (family, own, _), width = self._model_of(place), self._width
+        (family, own), width = self._model_of(place), self._width
         (squares, pulls, expected, weights), rest = totals[:, :_TOTALS].T, totals[:, _TOTALS:]
         kept = np.delete(np.arange(width), own)
         penalties = np.where(kept > 0, _PENALTY if family.is_binary else 1e-6, 1e-6)
