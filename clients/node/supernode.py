@@ -50,7 +50,7 @@ def run_supernode(address: str, authority: Path, key: Path, node_config: str) ->
             f"the policy {policy.path} has no approved-bundles: "
             "review the app, and list the hash that `flower-secure bundle` prints"
         )
-    uplink = Uplink.of(address, read_bytes(authority).decode(errors="replace"), key)
+    uplink = Uplink.of(address, read_bytes(authority).decode(errors="replace"), key, policy.proxy)
     Node(policy, config, os.environb.get(PASSPHRASE_VARIABLE.encode())).run(uplink)
 
 

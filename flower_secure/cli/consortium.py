@@ -32,7 +32,7 @@ Colluders = Annotated[
 ]
 Systemd = Annotated[bool, Option("--systemd", help="Print a systemd unit that runs it, and stop.")]
 Out = Annotated[Path, Option(metavar="DIR", help="Folder for the results.")]
-Timeout = Annotated[float, Option(metavar="SECONDS", help="The longest wait for a site.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="The longest wait without progress.")]
 Anew = Annotated[bool, Option("--anew", help="Do not go on with an interrupted execution.")]
 TIMEOUT_SECONDS = 3600.0
 
@@ -102,9 +102,11 @@ def serve(
     own = _open(folder)
     if systemd:
         from flower_secure.consortium.wording import systemd_unit
+        from flower_secure.trust.roster import split_address
 
         words = ["consortium", "serve", str(own.folder), *(["--listen", listen] if listen else [])]
-        return echo(systemd_unit("flower-secure SuperLink", words))
+        _, port = split_address(listen or own.read_invitation().address, "listen")
+        return echo(systemd_unit("flower-secure SuperLink", words, port))
     from flower_secure.consortium import serving
 
     logging.getLogger("flwr").setLevel(logging.WARNING)

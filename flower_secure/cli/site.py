@@ -59,6 +59,14 @@ def start(
         str | None, Option(metavar="HEX", help="Its fingerprint, as the other hospitals have it.")
     ] = None,
     passphrase_file: PassphraseFile = None,
+    proxy: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="An HTTP proxy, or none. The policy keeps it.",
+            show_default="as before, or HTTPS_PROXY",
+        ),
+    ] = None,
     systemd: Systemd = False,
 ) -> None:
     """Check the roster, and run this hospital's node."""
@@ -74,6 +82,8 @@ def start(
         lines.append("The roster has changed, so every approval is void. The ledger is kept.")
     if passphrase_file is not None:
         name_passphrase_file(own, passphrase_file)
+    if (proxy or systemd) and (kept := joining.keep_proxy(own, proxy)):
+        lines.append(f"From its next start, the node connects through the proxy {kept}.")
     policy = open_policy(own)
     lines += describe_members(policy.roster)
     lines.append("Check that you know each of them: an invented one could be the coordinator's.")

@@ -12,6 +12,7 @@ import tomli_w
 from flower_secure.consortium.folders import SiteFolder, access_of
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import refuse_url, write_atomically
+from flower_secure.flower.uplink import NO_PROXY, environments_proxy, read_proxy
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
@@ -144,6 +145,16 @@ def name_passphrase_file(folder: SiteFolder, file: Path) -> None:
     """Have the node read its passphrase from this file from now on."""
     read_bytes(file)
     _edit_policy(folder.policy, {"passphrase-file": str(file.absolute())})
+
+
+def keep_proxy(folder: SiteFolder, given: str | None) -> str | None:
+    """Save the proxy in the policy, since a service has no shell's variables. Give its address."""
+    kept = read_policy_file(folder.policy).proxy
+    text = given or kept or environments_proxy(folder.read_invitation().address)
+    proxy = read_proxy(text)
+    if given or text not in (kept, NO_PROXY):
+        _edit_policy(folder.policy, {"proxy": text})
+    return proxy and proxy.url.netloc.decode()
 
 
 def open_policy(folder: SiteFolder) -> Policy:

@@ -1,7 +1,7 @@
 """The coordinator's record of each execution of a job. An unfinished one is what a resume needs."""
 
 import secrets
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from flower_secure.trust import documents
@@ -42,13 +42,15 @@ def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecor
     earlier = [r for r in all_records(folder) if (r.job, r.roster) == (terms.job, roster)]
     if earlier and earlier[-1].finished is None and not anew:
         return earlier[-1]
+    # A clock that has been set back must not put this execution before an earlier one.
+    after = [datetime.fromisoformat(each.started) + timedelta(milliseconds=1) for each in earlier]
     record = JobRecord(
         job=terms.job,
         title=terms.title,
         epsilon=terms.epsilon,
         roster=roster,
         execution=secrets.randbits(52),
-        started=now(),
+        started=max([now(), *(each.isoformat(timespec="milliseconds") for each in after)]),
     )
     documents.create({record.path(folder): record})
     return record

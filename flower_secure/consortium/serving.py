@@ -1,12 +1,13 @@
 """`consortium serve`: the SuperLink, with a port for the sites and another on loopback."""
 
 import asyncio
+import errno
 import logging
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import uvicorn
@@ -30,6 +31,10 @@ from flower_secure.trust.roster import split_address
 _log = logging.getLogger("flwr.secure")
 
 _LOOPBACK = "127.0.0.1"
+# Debian and Ubuntu give a machine's own name this address, in place of those that others reach.
+_THIS_MACHINE = "127.0.1.1"
+_EVERYWHERE = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
+_NOT_HERE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 _WATCH_SECONDS = 3
 # Longer than a client keeps a connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
@@ -76,17 +81,22 @@ def _serve_until_changed(
     listeners = Listeners(link, roster.fingerprint)
     for problem in certificate_problems(folder):
         show(problem)
-    with (
-        _bind(listen or access.address) as public,
-        socket.create_server((_LOOPBACK, 0)) as private,
-        _running(listeners.public, public, ssl_certfile=folder.certificate) as is_public_up,
-        _running(listeners.private, private) as is_private_up,
-    ):
+    with ExitStack() as stack:
+        public = [stack.enter_context(each) for each in _bind(listen or access.address)]
+        private = stack.enter_context(socket.create_server((_LOOPBACK, 0)))
+        bound = " and ".join(_written(*each.getsockname()[:2]) for each in public)
+        servers = [
+            stack.enter_context(
+                _running(listeners.public, *public, ssl_certfile=folder.certificate)
+            ),
+            stack.enter_context(_running(listeners.private, private)),
+        ]
         write_atomically(folder.control_address, f"{_LOOPBACK}:{private.getsockname()[1]}".encode())
-        show(f"Serving {', '.join(access.node_keys)} at {access.address}.")
+        where = access.address if bound == access.address else f"{access.address}, on {bound}"
+        show(f"Serving {', '.join(access.node_keys)} at {where}.")
         connected: set[str] = set()
         while files() == loaded:
-            if not (is_public_up() and is_private_up()):
+            if not all(is_up() for is_up in servers):
                 raise LinkError("the SuperLink has stopped by itself")
             for name in sorted(connected ^ (now := set(link.connected()))):
                 show(f"{name} is {'connected' if name in now else 'gone'}.")
@@ -94,23 +104,43 @@ def _serve_until_changed(
             time.sleep(_WATCH_SECONDS)
 
 
-def _bind(address: str) -> socket.socket:
+def _bind(address: str) -> list[socket.socket]:
+    """Listen at each address of a name that belongs to this machine."""
     host, port = split_address(address, "listen")
+    sockets: list[socket.socket] = []
     try:
-        family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(place, family=family)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        places = {place: family for family, *_, place in found}
+        if host != _THIS_MACHINE and (_THIS_MACHINE, port) in places:
+            places = {(each, port): family for family, each in _EVERYWHERE.items()}
+        for left, (place, family) in enumerate(places.items(), 1 - len(places)):
+            try:
+                sockets.append(socket.create_server(place, family=family))
+            except OSError as error:
+                if error.errno not in _NOT_HERE or not (left or sockets):
+                    raise
     except OSError as error:
-        allowed = (
-            f"a free port of this machine ({error.strerror}). Behind a router or a load balancer, "
-            f"give --listen 0.0.0.0:{port}"
+        for each in sockets:
+            each.close()
+        fix = (
+            "A port under 1024 needs CAP_NET_BIND_SERVICE, which the unit of --systemd grants"
+            if isinstance(error, PermissionError)
+            else f"Behind a router or a load balancer, give --listen 0.0.0.0:{port}"
         )
+        allowed = f"a free port of this machine ({error.strerror}). {fix}"
         raise SettingError("the address", address, allowed) from None
+    return sockets
+
+
+def _written(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @contextmanager
-def _running(app: ASGIApp, listener: socket.socket, **tls: Any) -> Iterator[Callable[[], bool]]:
-    # Connections inherit this. Without it, each small reply waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def _running(app: ASGIApp, *sockets: socket.socket, **tls: Any) -> Iterator[Callable[[], bool]]:
+    for each in sockets:
+        # Connections inherit this. Without it, each small reply waits 40 ms for an acknowledgement.
+        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -128,7 +158,7 @@ def _running(app: ASGIApp, listener: socket.socket, **tls: Any) -> Iterator[Call
     except OSError:
         raise FileError("the SuperLink's certificate is damaged: run `consortium renew`") from None
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=asyncio.run, args=(server.serve([listener]),), daemon=True)
+    thread = threading.Thread(target=asyncio.run, args=(server.serve([*sockets]),), daemon=True)
     thread.start()
     try:
         yield thread.is_alive

@@ -40,6 +40,8 @@ class Session:
     _runs: ExitStack = field(default_factory=ExitStack)
     _run: tuple[Grid, Context] | None = None
     _names: dict[int, str] = field(default_factory=dict)
+    _opened: int = 0
+    _deadline: float = 0.0
 
     def attempt(
         self,
@@ -53,7 +55,7 @@ class Session:
         Work that can be repeated names the `least` members that it needs. It is tried again, in a
         new run, whenever a site or the SuperLink has been away.
         """
-        deadline = time.monotonic() + self.timeout
+        self._deadline = time.monotonic() + self.timeout
         while True:
             try:
                 with losing_the_link():
@@ -67,7 +69,7 @@ class Session:
                     is_thin and {*faults.values()} <= _PASSING
                 )
                 cause = explain_faults(faults) or str(error)
-                if least is None or not passes or time.monotonic() > deadline:
+                if least is None or not passes or self._is_overdue():
                     raise (RoundError("stopped", cause) if faults else error) from None
                 self.show(f"Interrupted, since {cause}. Nothing is lost.")
                 time.sleep(_LOOK_SECONDS)
@@ -85,7 +87,13 @@ class Session:
         grid, context = self._runs.enter_context(own_run(address, bundle, overrides))
         members = grid.members()
         self._names |= {node: name for node, (name, _) in members.items()}
-        Courier.of(grid).watch = _Watch(grid, members, least, self.show)
+        watch = _Watch(grid, members, least, self.show)
+
+        def waiting(awaited: Iterable[int], seconds: float) -> None:
+            self._note_progress()
+            watch(awaited, seconds)
+
+        Courier.of(grid).watch = waiting
         return grid, context
 
     def _await_members(self, least: int) -> str:
@@ -105,13 +113,23 @@ class Session:
                 awaited = " ".join(
                     [f"{', '.join(absent)} to connect.", *(c for each in causes for c in each)]
                 )
-            if backoff.waited > self.timeout:
+            if self._is_overdue():
                 detail = f"after {self.timeout:g} s, still waiting for {awaited}"
                 raise RoundError("too-few-sites", detail.removesuffix("."))
             if awaited != said or backoff.waited > due:
                 self.show(f"Waiting for {(said := awaited)}")
                 due = backoff.waited + _NEXT_WORD_SECONDS
             backoff.pause()
+
+    def _is_overdue(self) -> bool:
+        self._note_progress()
+        return time.monotonic() > self._deadline
+
+    def _note_progress(self) -> None:
+        """Start the timeout again if another sum has been opened."""
+        reports = (report for each in self.membership.coordinators for report in each.reports)
+        if (opened := sum(bool(report.counted) for report in reports)) != self._opened:
+            self._opened, self._deadline = opened, time.monotonic() + self.timeout
 
     def _faults(self) -> Mapping[str, str]:
         reports = [each.reports[-1] for each in self.membership.coordinators if each.reports]

@@ -36,8 +36,8 @@ from flower_secure.trust.roster import Roster
 MOST_LISTED, LONGEST_TITLE = 20, 60
 _Short = Annotated[str, Field(max_length=64)]
 
-# Flower turns away a node whose clock is 5 s ahead, or 305 s behind.
-_MOST_LEAD_SECONDS, _MOST_LAG_SECONDS = 3, 60
+# The SuperLink turns away a node whose clock is 150 s ahead, or 305 s behind.
+_MOST_CLOCK_SECONDS = 130
 _RENEW_BEFORE = timedelta(days=30)
 
 
@@ -217,7 +217,7 @@ def _add_ledger(status: Status, policy: Policy) -> None:
 
 
 def _clock_problems(clock: str, lead: float) -> Iterator[str]:
-    if not -_MOST_LAG_SECONDS <= lead <= _MOST_LEAD_SECONDS:
+    if abs(lead) > _MOST_CLOCK_SECONDS:
         side = "ahead of" if lead > 0 else "behind"
         yield f"{clock} is {abs(lead):.0f} s {side} the coordinator's: set both by NTP."
 
@@ -243,4 +243,5 @@ def uplink_of(folder: SiteFolder, policy: Policy) -> Uplink:
         return json.dumps(fields)  # A header takes ASCII only.
 
     access = access_of(policy.roster, folder.roster)
-    return replace(Uplink.of(access.address, access.authority, folder.node_key), note=note)
+    uplink = Uplink.of(access.address, access.authority, folder.node_key, policy.proxy)
+    return replace(uplink, note=note)

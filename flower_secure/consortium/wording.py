@@ -23,6 +23,7 @@ _FIXES = {
     "budget-spent": "has too little ε left in its ledger",
 }
 
+_FIRST_FREE_PORT = 1024
 _UNIT = """\
 [Unit]
 Description={description}
@@ -38,7 +39,7 @@ RestartSec=5
 SuccessExitStatus=143
 UMask=0077
 NoNewPrivileges=true
-
+{grants}
 [Install]
 WantedBy=multi-user.target"""
 
@@ -76,11 +77,14 @@ def describe_members(roster: Roster) -> Iterator[str]:
         yield "No colluders are allowed for: a member and the coordinator could expose the others."
 
 
-def systemd_unit(description: str, arguments: Sequence[str | Path]) -> str:
-    """Return the unit that runs `flower-secure` with these arguments, as the present user."""
+def systemd_unit(description: str, arguments: Sequence[str | Path], port: int = 0) -> str:
+    """Return the unit that runs `flower-secure` as the present user, and lets it bind `port`."""
+    grants = "AmbientCapabilities=CAP_NET_BIND_SERVICE\n" * (0 < port < _FIRST_FREE_PORT)
     program = Path(sysconfig.get_path("scripts"), "flower-secure")
     command = " ".join(_systemd_word(str(word)) for word in (program, *arguments))
-    return _UNIT.format(description=description, user=getpass.getuser(), command=command)
+    return _UNIT.format(
+        description=description, user=getpass.getuser(), command=command, grants=grants
+    )
 
 
 def _systemd_word(word: str) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import httpx
 from flwr.app import Context, UserConfig
@@ -16,16 +15,15 @@ from flwr.proto.control_pb2 import StartRunRequest
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.protobuf.client import ProtobufClient, ProtobufClientInterceptor
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.grid import HttpGrid
 
 from flower_secure.errors import LinkError
+from flower_secure.flower.uplink import Client, client_over
 
 _BEAT_SECONDS, _REQUEST_SECONDS = 5, 120
-
-Client = TypeVar("Client", bound=ProtobufClient)
 
 
 class OwnGrid(HttpGrid):
@@ -89,10 +87,9 @@ def _start(address: str, bundle: bytes, overrides: UserConfig) -> str:
 
 
 def _connect(kind: type[Client], address: str, *credentials: ProtobufClientInterceptor) -> Client:
-    client = kind(f"http://{address}", interceptors=credentials, verify=False)
     # A proxy that the environment names would carry even these requests off the machine.
-    client._client = httpx.Client(trust_env=False, verify=False, timeout=_REQUEST_SECONDS)
-    return client
+    http = httpx.Client(trust_env=False, verify=False, timeout=_REQUEST_SECONDS)
+    return client_over(http, kind, f"http://{address}", *credentials)
 
 
 def _beat(client: RuntimeHttpClient, stopped: threading.Event) -> None:

@@ -64,6 +64,7 @@ class PolicyFile(SecureKeys):
     audit_log: Line = "audit.jsonl"
     approved_bundles: list[_Digest] = Field(default_factory=list)
     approvals: Line | None = None
+    proxy: Annotated[str | None, Field(repr=False)] = None
     data: Line | None = None
     data_sets: dict[Name, DataSet] = Field(default_factory=dict)
     disjoint_data_sets: bool = False
@@ -101,6 +102,8 @@ class Policy:
         The rules that the policy sets by itself, or None if it requires no DP.
     reply_seconds
         See `SiteRules`. None leaves it to our node, which goes by the approval.
+    proxy
+        The URL of the node's proxy, or "none". None leaves it to the environment.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
     approvals
@@ -138,8 +141,8 @@ class Policy:
         self._check_role()
 
         self.metrics, self.allow = tuple(written.metrics), tuple(written.allow)
-        self.reply_seconds = written.reply_seconds
         self.data_sets = self._read_data_sets()
+        self.reply_seconds, self.proxy = written.reply_seconds, written.proxy
         self.dp = None if written.dp is None else self.rules({})
         self.audit_log = self._beside(written.audit_log)
         self.approved_bundles = tuple(written.approved_bundles)

@@ -17,7 +17,7 @@ from flower_secure.flower.uplink import ABOUT_PATH, Uplink
     ("lead", "release", "problem"),
     [
         (0, "0.0.1", "runs release '0.0.1'"),
-        (30, __version__, "clock is 30 s ahead"),
+        (140, __version__, "clock is 140 s ahead"),
         (-400, __version__, "clock is 400 s behind"),
     ],
 )
