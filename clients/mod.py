@@ -156,7 +156,7 @@ def _take_part(
     reply = Reply(response.frame)
     # Beside a noised figure, the names and extras of the app's reply would show how it fared.
     is_exact = call.purpose == EVALUATE and rules.site.evaluate != "noised"
-    if (rules.site.ledger is None or is_exact) and not isinstance(response.answer, Declined):
+    if (is_exact or not rules.site.needs_noise) and not isinstance(response.answer, Declined):
         if call.shared:
             Gate(rules.site, context.run_id).let_out("clear", sorted(call.shared))
         reply = replace(reply, keys=call.keys, shared=call.shared)

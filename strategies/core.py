@@ -19,6 +19,7 @@ from flower_secure.averaging.update import form_of, starts_of
 from flower_secure.encoding.model import Model, Tensor, cast_like
 from flower_secure.errors import FileError, MismatchError, RoundError, SettingError
 from flower_secure.files import require_no_input, require_writable
+from flower_secure.flower.envelope import Keys
 from flower_secure.privacy.sum_noise import SumNoise
 from flower_secure.protocol.base import CoordinatorProtocol
 from flower_secure.protocol.messages import EarlierSpend
@@ -41,9 +42,10 @@ from flower_secure.strategies.wrapped import (
     reads_further_records,
 )
 from flower_secure.sums.coordinator import SpendHistory
-from flower_secure.sums.messages import TRAIN, is_total, parts_of
+from flower_secure.sums.messages import TRAIN, is_total, parts_of, shown
 from flower_secure.sums.round import RoundReport
-from flower_secure.trust.roster import load_consortium
+from flower_secure.trust.documents import read
+from flower_secure.trust.roster import Roster, load_consortium
 
 _log = logging.getLogger("flwr.secure")
 
@@ -143,6 +145,13 @@ class StrategyCore(Generic[Wrapped]):
             raise SettingError("strategy", type(self.strategy).__name__, "not yet a secure one")
         if resume and checkpoint is None:
             raise SettingError("resume", resume, "given together with a checkpoint")
+        risks = Risks(as_python(dropout), as_python(corrupt))
+        options = {name: as_python(value) for name, value in (protocol_options or {}).items()}
+        if (membership := MEMBERSHIP.get()) is not None:
+            roster, key = membership.roster, membership.key_for(protocol)
+        summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
+        if membership is not None and isinstance(noise, SumNoise):
+            noise = noise.allowing_for(read(membership.roster, Roster).colluders)
         settings = AveragingOptions(
             min_sites,
             bits,
@@ -152,11 +161,6 @@ class StrategyCore(Generic[Wrapped]):
             max_norm,
             scales=scales_of(extreme_metrics or {}),
         )
-        risks = Risks(as_python(dropout), as_python(corrupt))
-        options = {name: as_python(value) for name, value in (protocol_options or {}).items()}
-        if (membership := MEMBERSHIP.get()) is not None:
-            roster, key = membership.roster, membership.key_for(protocol)
-        summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
         self._coordinator = AveragingCoordinator(summing, settings)
         if transcripts is not None:
             _check_transcripts(transcripts, summing, noise)
@@ -165,6 +169,7 @@ class StrategyCore(Generic[Wrapped]):
         else:
             signer, audit_log = membership.signer, membership.audit_log
             membership.coordinators.append(self._coordinator)
+        self._results = None if membership is None else membership.results
         self._auditing = Auditing(_path(audit_log), signer, _path(transcripts))
         self._timeout = checked_timeout(timeout)
         self._driver: Driver[Mean] | None = None
@@ -227,6 +232,8 @@ class StrategyCore(Generic[Wrapped]):
             self._resumed.require_model(initial, self._path)
         self._resumed.state.restore(self.strategy)
         self._restored = True
+        if self._results is not None:
+            self._results.model = self._resumed.model
         _log.info("Resuming after round %d, from %s.", self._resumed.round, self._path)
         return self._resumed.model
 
@@ -290,6 +297,10 @@ class StrategyCore(Generic[Wrapped]):
     def _note_outcome(self, driver: Driver[Mean], mean: Mean | None) -> None:
         """Stop a run whose training gets nowhere."""
         if driver.assignment.purpose != TRAIN:
+            if self._results is not None and mean is not None:
+                figures = {shown(name): value for name, value in mean.metrics.items()}
+                place = {"round": driver.assignment.round, Keys.weight: mean.weight}
+                self._results.evaluations.append(place | figures)
             return
         if mean is not None and not self._progress.mean_moved:
             own = {name: tensor for name, tensor in mean.tensors.items() if not parts_of(name)}
@@ -312,6 +323,8 @@ class StrategyCore(Generic[Wrapped]):
             for name, tensor in updated.items()
         }
         driver.close(model)
+        if self._results is not None:
+            self._results.model = model
         self._progress.gave_model = True
         self._progress.model_moved = self._progress.model_moved or _has_moved(model, start)
         if self._path is not None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flower_secure.encoding.model import Model
 from flower_secure.errors import FileError, SettingError
 from flower_secure.flower.runtime import run_folder
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.sums.coordinator import Coordinator
+from flower_secure.sums.messages import Metrics
 from flower_secure.trust.audit.writing import CoordinatorLog
 
 if TYPE_CHECKING:
@@ -51,6 +53,14 @@ def unlock_signer(
     return None if identity is None else unlock_identity(identity, passphrase_file)
 
 
+@dataclass
+class Results:
+    """The latest global model of a job's strategies, and what their evaluations came to."""
+
+    model: Model = field(default_factory=dict)
+    evaluations: list[Metrics] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Membership:
     """The coordinator's files. Each strategy that is built adds itself to `coordinators`."""
@@ -60,6 +70,7 @@ class Membership:
     signer: "UnlockedIdentity"
     audit_log: Path
     coordinators: list[Coordinator] = field(default_factory=list)
+    results: Results = field(default_factory=Results)
 
     def key_for(self, protocol: str) -> Path | None:
         """Return the public key's file, if the protocol has one."""

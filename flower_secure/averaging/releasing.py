@@ -34,7 +34,7 @@ def released_update(offer: Handoff) -> Update:
         return noised_device_update(offer, terms).value
     if terms is not None:
         return _step_of_dp_client(offer, terms)
-    if purpose == TRAIN and gate.rules.ledger is not None:
+    if purpose == TRAIN and gate.rules.needs_noise:
         return _trained_by_dp_client(offer)
     if purpose == EVALUATE and gate.rules.ledger is not None and gate.rules.evaluate == "noised":
         return _evaluated_by_dp_client(offer)

@@ -176,7 +176,7 @@ class AveragingWork(Work[Layout]):
                 self._train_seconds = time.perf_counter() - started
             if self.layout.further:
                 # At a site with a ledger, not even that there are such arrays may show.
-                if result.further and not task.takes_any_form and self.gate.rules.ledger is None:
+                if result.further and not (task.takes_any_form or self.gate.rules.needs_noise):
                     detail = "a second ArrayRecord cannot be summed under noise, `keep` or a relay"
                     raise Refusal("wrong-shape", detail)
                 return result
@@ -184,7 +184,7 @@ class AveragingWork(Work[Layout]):
             return Result(result.weight, result.tensors, metrics)
 
         terms, resumes = self.layout.noise, self.layout.resumes
-        is_plain = terms is None and self.layout.keep == 1 and self.gate.rules.ledger is None
+        is_plain = terms is None and self.layout.keep == 1 and not self.gate.rules.needs_noise
         task = replace(self.task, run=timed_run, takes_any_form=alone and is_plain)
         # A ledger books all parts of a resumed run as one, so that they share its budget. In
         # memory there is no earlier part, and no cap: each id would be a fresh budget.

@@ -106,7 +106,7 @@ def start(
 def approve(
     plan: Annotated[Path, Argument(help="A study's or a training's plan, or an app's folder.")],
     folder: Folder,
-    exact: Annotated[bool, Option("--exact", help="Consent to a study without noise.")] = False,
+    exact: Annotated[bool, Option("--exact", help="Consent to a job without noise.")] = False,
     yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
     data_set: Annotated[
         str | None,
@@ -137,11 +137,16 @@ def approve(
 
     policy = open_policy(own := _open(folder))
     if isinstance(job := read_job(plan, policy.roster), BundleJob):
-        require_positive("--epsilon", cast(float, epsilon))
+        if exact and (epsilon, noise) != (None, None):
+            raise SettingError("--exact", exact, "left out with --epsilon or --noise")
+        if not exact and epsilon is None:
+            raise SettingError("an app needs --epsilon, or --exact if it adds no noise")
+        if not exact:
+            require_positive("--epsilon", cast(float, epsilon))
         require_choice("--noise", noise := noise or "local", ("local", "distributed"))
         keys = parse_config("--node-config", node_config or "")
         assert policy.dp is not None
-        job.allow(cast(float, epsilon), cast("Mode", noise), keys, policy.dp)
+        job.allow(epsilon, cast("Mode", noise), keys, policy.dp)
     else:
         for flag, value in {
             "--epsilon": epsilon,
@@ -158,6 +163,8 @@ def approve(
         raise Refusal("no-consent", "this study is exact. To consent to that, give --exact")
     if not yes:
         confirm("Approve one execution?", abort=True)
+    if isinstance(job, BundleJob):
+        job.require_importable()  # This runs its code, so the consent comes first.
     review.grant()
     echo("Approved, for one execution with these members and this data.")
 

@@ -133,7 +133,7 @@ class Review:
     def _tell_patients_apart(self, checked: Checked) -> Iterator[str]:
         assert self._policy.dp is not None
         is_declared = self._one_row_per_patient or self._policy.dp.one_row_per_patient
-        if checked.has_ids:
+        if checked.has_ids or self._job.terms.is_exact_app:
             return
         if checked.has_ids is False:
             naming = self._job.naming_patients(checked.repeated_id)

@@ -3,6 +3,7 @@
 import secrets
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JobTerms
@@ -10,7 +11,10 @@ from flower_secure.trust.documents import Document, Hex32, read
 
 
 class JobRecord(Document):
-    """One execution of a job. The sites bind their approvals to the number `execution`."""
+    """One execution of a job. The sites bind their approvals to the number `execution`.
+
+    An app has neither `epsilon` nor `exact` until its run has shown which the sites approved.
+    """
 
     kind = "job"
 
@@ -21,14 +25,20 @@ class JobRecord(Document):
     execution: int
     started: str
     finished: str | None = None
+    exact: bool = False
+
+    def content(self) -> dict[str, Any]:
+        """Leave out a key that is not set, so that an earlier record keeps its fingerprint."""
+        return self.model_dump(exclude_defaults=True) | {"finished": self.finished}
 
     def path(self, folder: Path, suffix: str = ".json") -> Path:
         """Name its file, or one that belongs to it."""
         return folder / f"{self.job[:16]}-{self.execution}{suffix}"
 
-    def finish(self, folder: Path) -> None:
+    def finish(self, folder: Path, **shown: float | bool) -> None:
         """Note that the results are saved, so that the next command is a new execution."""
-        documents.replace({self.path(folder): self.model_copy(update={"finished": now()})})
+        finished = self.model_copy(update={"finished": now(), **shown})
+        documents.replace({self.path(folder): finished})
 
 
 def all_records(folder: Path) -> list[JobRecord]:
@@ -48,6 +58,7 @@ def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecor
         job=terms.job,
         title=terms.title,
         epsilon=terms.epsilon,
+        exact=terms.epsilon is None and bool(terms.app),
         roster=roster,
         execution=secrets.randbits(52),
         started=max([now(), *(each.isoformat(timespec="milliseconds") for each in after)]),

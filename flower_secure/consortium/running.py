@@ -63,7 +63,7 @@ def run_job(
         MEMBERSHIP.set(membership)
         record = records.begin(folder.jobs, job.terms, roster.fingerprint, anew=anew)
         failures = job.conduct(session, record, out)
-        record.finish(folder.jobs)
+        record.finish(folder.jobs, **job.shown_cost(session))
         return failures
 
     busy = f"another job is running in {folder.folder}: wait for it to end"

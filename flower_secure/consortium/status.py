@@ -99,7 +99,9 @@ def of_consortium(folder: CoordinatorFolder) -> Status:
     for record in all_records(folder.jobs):
         state = "finished" if record.finished else "not finished"
         title = f"{quoted(record.title)} ({record.job[:12]})"
-        status.lines.append(f"{record.started[:10]}: {title}, {budget(record.epsilon)}, {state}")
+        status.lines.append(
+            f"{record.started[:10]}: {title}, {budget(record.epsilon, record.exact)}, {state}"
+        )
     return status
 
 

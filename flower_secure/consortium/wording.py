@@ -20,6 +20,10 @@ _FIXES = {
     link.WRONG_ROSTER: "has another roster: give the new one to `flower-secure site start` there",
     link.WRONG_VERSION: "runs another release: install the same one everywhere",
     link.NO_REPLY: "did not answer: `flower-secure site status` there says why",
+    "noise-required": "answers only through DPClient, unless it approves the app with --exact",
+    "no-patient-ids": "cannot tell its patients apart: give DPClient their ids, or approve with "
+    "--one-row-per-patient",
+    "no-handler": "has no function for it, or gave DPClient no held_out rows",
     "budget-spent": "has too little ε left in its ledger",
 }
 
@@ -49,9 +53,11 @@ def quoted(text: str) -> str:
     return repr(text)
 
 
-def budget(epsilon: float | None) -> str:
-    """Name a job's cost."""
-    return "exact" if epsilon is None else f"ε = {epsilon:g}"
+def budget(epsilon: float | None, exact: bool = True) -> str:
+    """Name a job's cost. One without an ε need not be known to be `exact`."""
+    if epsilon is None:
+        return "exact" if exact else "no ε recorded"
+    return f"ε = {epsilon:g}"
 
 
 def explain_faults(faults: Mapping[str, str]) -> str:

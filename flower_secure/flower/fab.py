@@ -1,8 +1,12 @@
 """An app bundle (FAB): building and hashing it, and loading it if a site has approved that hash."""
 
 import hashlib
+import multiprocessing
+import os
+import tempfile
 import zipfile
 from collections.abc import Collection
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -16,6 +20,7 @@ from flwr.supercore.object_ref import load_app
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.flower import fab
 from flower_secure.protocol.link import UNAPPROVED
+from flower_secure.trust.identity import PASSPHRASE_VARIABLE
 
 MANIFEST = ".info/CONTENT"
 
@@ -45,6 +50,12 @@ class Bundle:
             return [name for name in archive.namelist() if name != fab.MANIFEST]
 
     @property
+    def title(self) -> str:
+        """The project's name and version."""
+        project = get_fab_config(self.content)["project"]
+        return f"{project['name']} {project['version']}"
+
+    @property
     def client_app(self) -> str:
         """What a site runs, as `module:attribute`. It is empty if the bundle names nothing."""
         return fab.component_of(self.content, "clientapp")
@@ -57,6 +68,26 @@ class Bundle:
         # and its loader finds that folder by a name and version that the coordinator states.
         self.unpack(folder)
         return fab.load_client_app(self.client_app, folder)
+
+    def import_failure(self) -> str | None:
+        """Import its ClientApp in a process of its own, and say why if that fails."""
+        with (
+            tempfile.TemporaryDirectory(prefix="flower-secure-") as folder,
+            ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process,
+        ):
+            try:
+                return process.submit(self._import_failure, Path(folder, "app")).result()
+            except BrokenProcessPool:
+                return "it ended the process"
+
+    def _import_failure(self, folder: Path) -> str | None:
+        os.environ.pop(PASSPHRASE_VARIABLE, None)
+        try:
+            self.load([self.digest], folder)
+        except (Exception, SystemExit) as error:
+            cause = error.__cause__ or error  # Flower wraps a missing module in a long text.
+            return f"{type(cause).__name__}: {cause}"
+        return None
 
     def unpack(self, folder: Path) -> None:
         """Write its files into a new folder."""

@@ -36,7 +36,7 @@ from flower_secure.setting_checks import (
     require_positive,
 )
 
-EXACT_KINDS = ("evaluation", "changed-update", "analysis", "clear", "refusal")
+EXACT_KINDS = ("update", "answer", "evaluation", "changed-update", "analysis", "clear", "refusal")
 
 _TAG_BYTES = 16
 

@@ -19,6 +19,8 @@ _IDS = {
     None: "per row or patient id (unknown)",
 }
 _EXACT = {
+    "update": "an app's update without noise, in a secure sum",
+    "answer": "an app's answer without noise, in a secure sum",
     "evaluation": "exact evaluation metrics",
     "changed-update": "tensors that the app changed after the noise",
     "analysis": "an exact sum",

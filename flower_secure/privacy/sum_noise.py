@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field
 
@@ -102,6 +102,10 @@ class BatchCounts:
         return round(max(counted, 2 * deviation, 1))
 
 
+class Unstated(int):
+    """A default that can be told from the same number when it is given."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class SumNoise:
     """The noise in a sum: the settings that `SiteNoise` and `PatientNoise` have in common.
@@ -119,7 +123,8 @@ class SumNoise:
         The most that one unit adds to a sum.
     colluders
         How many sites may take their shares of distributed noise out again. With 0, ε does not
-        hold against a site that takes part and gets the model.
+        hold against a site that takes part and gets the model. Under `consortium run` it is the
+        roster's number, unless a higher one is given.
     schedule
         "constant", "rising" or "falling" noise, for the same total ε.
     """
@@ -129,7 +134,7 @@ class SumNoise:
     rounds: int
     clipping_norm: float
     delta: float = 1e-5
-    colluders: int = 1
+    colluders: int = Unstated(1)
     schedule: str = "constant"
 
     unit: ClassVar[str]
@@ -146,8 +151,13 @@ class SumNoise:
         """Return what the sites are told in a round."""
         multiplier = self._multipliers[max(0, min(round_number, self.rounds) - 1)]
         fields: dict[str, Any] = {name: getattr(self, name, 1) for name in NoiseTerms.model_fields}
-        colluders = self.colluders if self.mode == "distributed" else 0
+        colluders = int(self.colluders) if self.mode == "distributed" else 0
         return NoiseTerms(**{**fields, "noise_multiplier": multiplier, "colluders": colluders})
+
+    def allowing_for(self, colluders: int) -> Self:
+        """Take a roster's number of colluders, unless a higher one was given."""
+        given = 0 if isinstance(self.colluders, Unstated) else self.colluders
+        return replace(self, colluders=max(given, colluders))
 
     @property
     def most_units(self) -> int:

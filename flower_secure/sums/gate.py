@@ -108,6 +108,7 @@ class Gate:
         """Record that an exact figure leaves, by its kind and names, or refuse it."""
         if (ledger := self.rules.ledger) is not None:
             self.require_allowed(kind, names)
+            self._hold_to_one_run(kind, begins=True)
             ledger.note_exact(self.run, kind, names)
 
     def require_allowed(self, kind: Kind, names: Sequence[str] = ()) -> None:
@@ -115,7 +116,9 @@ class Gate:
         rules = self.rules
         if rules.ledger is None:
             return
-        if kind in ("update", "answer") or (kind == "analysis" and names[0] not in rules.exact):
+        self._hold_to_one_run(kind, begins=False)
+        is_unapproved = kind == "analysis" and names[0] not in rules.exact
+        if is_unapproved or (kind in ("update", "answer") and rules.needs_noise):
             what = "update" if kind == "update" else "answer"
             raise Refusal("noise-required", f"this site has a ledger, and the {what} has no noise")
         if kind == "evaluation" and rules.evaluate != "exact":
@@ -130,6 +133,13 @@ class Gate:
                 "model and reply with what it returns, or set dp-changed-update to 'allow'"
             )
             raise Refusal(kind, detail)
+
+    def _hold_to_one_run(self, kind: Kind, *, begins: bool) -> None:
+        """An exact app's approval has no ε to use up, so its first figure binds it to the run."""
+        ledger = self.rules.ledger
+        if self.rules.exact_app and ledger and ledger.allowance and kind != "refusal":
+            with ledger.transaction() as account:
+                ledger.allowance.hold_to(account, self.run, begins=begins)
 
     def require_noise(self, mode: str, unit: str, colluders: int = 0, purpose: str = "") -> None:
         """Refuse noise that is weaker than the site accepts. An evaluation's is always local."""

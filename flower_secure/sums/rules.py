@@ -124,6 +124,8 @@ class SiteRules:
         Whether the site may send part of an update, and hold back the rest.
     reply_seconds
         How long a reply takes if it may have needed the rows, or 0 for as long as the work.
+    exact_app
+        Whether an app's own updates and answers may enter sums. Only an approval sets it.
     """
 
     min_sites: int = 2
@@ -140,6 +142,12 @@ class SiteRules:
     one_row_per_patient: bool = False
     compression: bool = True
     reply_seconds: float = 0.0
+    exact_app: bool = False
+
+    @property
+    def needs_noise(self) -> bool:
+        """Whether only what `release` made may enter a sum of training."""
+        return self.ledger is not None and not self.exact_app
 
     @property
     def hides_time(self) -> bool:

@@ -19,7 +19,7 @@ from flower_secure.errors import FileError, Refusal
 from flower_secure.files import clear_drafts, make_folder, naming_failure, write_atomically
 from flower_secure.privacy.sum_noise import Mode
 from flower_secure.protocol.link import DATA_CHANGED, UNAPPROVED_JOB
-from flower_secure.sums.rules import ReplySeconds, SiteRules
+from flower_secure.sums.rules import Evaluation, ReplySeconds, SiteRules
 from flower_secure.trust.documents import Document, Fields, Hex32, read
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class JobTerms(Fields):
     job
         A hash of the plan and the schema, or of the bundle.
     epsilon, delta, noise
-        The budget and who adds the noise. An exact study has no `epsilon`.
+        The budget and who adds the noise. An exact study or app has no `epsilon`.
     colluders, min_sites
         The fewest colluders that shared noise allows for, and the fewest sites in a sum.
     exact
@@ -71,6 +71,11 @@ class JobTerms(Fields):
     run_config: Config = Field(default_factory=dict)
     node_config: Config = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def is_exact_app(self) -> bool:
+        """Whether it is a bundle whose figures enter sums without noise."""
+        return self.epsilon is None and not self.app
 
     @property
     def installed_app(self) -> str:
@@ -189,18 +194,22 @@ class Approval(Document):
             raise data_changed(file)
 
     def narrow(self, rules: SiteRules) -> SiteRules:
-        """Hold a policy's rules to these terms. An exact study is all that they can add."""
+        """Hold a policy's rules to these terms. An exact job is all that they can add."""
         assert rules.ledger is not None
         # Local noise is stronger than any other of the same ε.
         modes = {"local", self.terms.noise}
+        evaluate: Evaluation = "exact" if self.terms.is_exact_app else "noised"
         return replace(
             rules,
             ledger=replace(rules.ledger, allowance=self.allowance),
             noise=modes & {*rules.noise},
             colluders=max(rules.colluders, self.terms.colluders),
             min_sites=max(rules.min_sites, self.terms.min_sites),
-            # The site was told that only noised figures leave.
-            evaluate="refuse" if rules.evaluate == "refuse" else "noised",
+            # The site was told which kind of figure leaves.
+            evaluate="refuse" if rules.evaluate == "refuse" else evaluate,
+            exact_app=self.terms.is_exact_app,
+            # An app's metrics are in the code that was approved.
+            metrics=rules.metrics if self.terms.app else None,
             changed_update="refuse",
             allow=(),
             exact=self.terms.exact,

@@ -263,7 +263,6 @@ def test_an_apps_charges_are_held_to_the_epsilon_that_the_site_named(parties):
     with pytest.raises(SettingError, match="--epsilon"):
         parties.approve(app.folder)
     assert "'marking_client.py'" in parties.approve(app.folder, "--epsilon", 1, at=["north"])
-    assert not app.ran
     (approval,) = all_approvals(parties.site("north").approvals)
     ledger = Ledger(parties.site("north").ledger, "north", 3, allowance=approval.allowance)
     ledger.charge(1, [GaussianEvent(5.0)], unit="patient", mode="local")

@@ -23,6 +23,13 @@ from flower_secure.errors import FileError
 
 app = ClientApp(mods=[secure_mod])
 """
+
+
+@pytest.fixture(autouse=True)
+def _imported_well_at_the_approval(monkeypatch):
+    monkeypatch.setattr(Bundle, "import_failure", lambda bundle: None)
+
+
 FAULTS = {
     "lifespan": "@app.lifespan()\ndef read(context):\n    float('patient 4711')\n    yield\n",
     "import": "float('patient 4711')\n",

@@ -42,6 +42,10 @@ def test_a_document_opens_and_a_newer_one_is_refused(name, tmp_path):
         read(tmp_path / name, KINDS[name])
 
 
+def test_a_record_says_that_its_job_was_exact():
+    assert read(SAMPLES.parents[1] / "3/exact-job.json", JobRecord).exact
+
+
 def test_the_authoritys_key_unlocks():
     lock = read(SAMPLES / "ca-key.json", AuthorityKey).lock
     assert b"PRIVATE KEY" in lock.open(AUTHORITY_CONTEXT, PASSPHRASE)

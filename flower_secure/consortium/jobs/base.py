@@ -105,6 +105,10 @@ class Job(ABC):
         """Say what to write so that the job has patient ids, perhaps from this column."""
         raise NotImplementedError
 
+    def shown_cost(self, session: "Session") -> dict[str, float | bool]:
+        """Give the fields of its record that only its run could show."""
+        return {}
+
     @abstractmethod
     def conduct(self, session: "Session", record: JobRecord, out: Path) -> list[str]:
         """Carry it out at the coordinator. Return a line for each part that has no result."""
