@@ -118,6 +118,13 @@ def test_late_entry_and_strata(tmp_path, strata):
         assert share == pytest.approx((1 - ends / at_risk).prod(), abs=5.1e-4)
 
 
+def test_an_event_before_enough_have_entered_leaves_no_curve(tmp_path):
+    frame = cohort().assign(since=lambda rows: rows.months / 2)
+    frame.loc[0, ["since", "months", "end"]] = 0, 0.25, 1
+    curve = found(tmp_path, frame, PLAIN | {"entry": "since"}).data["curves"]["all"]
+    assert (curve["time"], curve["at_risk"], curve["median"]) == ([0], [None], None)
+
+
 @pytest.mark.parametrize(("epsilon", "errors"), [("exact", 1e-3), (1000.0, 1.5)])
 def test_products_and_splines_are_in_their_own_units(tmp_path, epsilon, errors):
     frame, knots = cohort(1500, 1), [45, 60, 75]

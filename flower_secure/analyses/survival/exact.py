@@ -251,7 +251,7 @@ class LifeTable:
         so_far, at_risk = self.events.cumsum()[self._bins], self._at_risk[self._bins]
         counts = so_far, self.events.sum() - so_far, at_risk - self.events[self._bins]
         has_few = [self._any_small(*each) for each in np.transpose(counts)]
-        return np.asarray((at_risk >= self.least) & ~np.array(has_few))
+        return np.asarray((at_risk >= self.least) & ~np.array(has_few) & self._is_sound[self._bins])
 
     def curve(self, event_times: Floats, compared_at: float, chosen: Sequence[float] = ()) -> Curve:
         """Estimate on all the bins, and show what may be: first `chosen`, then `compared_at`."""
@@ -266,7 +266,8 @@ class LifeTable:
         else:
             bands = aalen_johansen(self.events, self.rivals, self._at_risk)
         has_few = self._any_small(so_far[-1])
-        median, low, high = (np.nan if has_few else median_time(event_times, b) for b in bands)
+        is_lost = has_few or not self._is_sound[self._at_risk >= self.least].all()
+        median, low, high = (np.nan if is_lost else median_time(event_times, b) for b in bands)
         has_mean = compared_at in possible and self.rivals is None
         mean = restricted_mean(event_times, self.events, self._at_risk, compared_at)
         at_start = np.nan if self._any_small(self._at_risk[0]) else self._at_risk[0]
@@ -299,6 +300,11 @@ class LifeTable:
             if not is_hidden:
                 last, ended_at_last = at, self.events[at]
         return numbers
+
+    @cached_property
+    def _is_sound(self) -> Marks:
+        """Mark the bins before any event among few. With late entry, that may be an early one."""
+        return np.logical_and.accumulate((self.events == 0) | (self._at_risk >= self.least))
 
     @cached_property
     def _at_risk(self) -> Floats:
