@@ -19,6 +19,8 @@ import numpy as np
 import pandas as pd
 import statsmodels.formula.api as smf
 import tomli_w
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.impute import IterativeImputer
 from statsmodels.imputation.mice import MICEData
 
 from benchmarks.figures import ROOT, Sheet
@@ -28,7 +30,6 @@ from flower_secure.analyses.study.rehearsal import load_rehearsal
 PLAN = ROOT / "examples" / "papers" / "eicu.toml"
 TERMS = ["vent", "age", "heartrate", "temperature", "log_bun"]
 FORMULA = f"died ~ {' + '.join(TERMS)}"
-# Two runs of so many imputations differ by about 0.05 standard errors by chance.
 IMPUTATIONS = 100
 _LME4 = f"""
 suppressMessages(library(lme4))
@@ -79,6 +80,30 @@ def lme4(tables: Sequence[pd.DataFrame], nodes: int, precision: float) -> tuple[
     return estimates / scales.to_numpy(), errors / scales.to_numpy(), spreads
 
 
+def rubin(estimates: Any, errors: Any) -> tuple[Any, Any]:
+    """Pool the imputations' fits."""
+    between = (1 + 1 / len(estimates)) * np.var(estimates, axis=0, ddof=1)
+    return np.mean(estimates, axis=0), np.sqrt(np.square(errors).mean(axis=0) + between)
+
+
+def same_draws(sheet: Sheet, rows: pd.DataFrame, pooled: pd.DataFrame) -> None:
+    """Compare without site effects, where scikit-learn has the same models to draw from.
+
+    statsmodels' MICE copies values from similar rows instead, which sums cannot do.
+    """
+    columns, fits = pooled.drop(columns="hospitalid"), []
+    for seed in range(2 * IMPUTATIONS):
+        imputer = IterativeImputer(sample_posterior=True, max_iter=5, random_state=seed)
+        imputer.set_params(skip_complete=True).set_output(transform="pandas")
+        fits.append(smf.logit(FORMULA, imputer.fit_transform(columns)).fit(disp=0))
+    estimates, errors = rubin([fit.params[1:] for fit in fits], [fit.bse[1:] for fit in fits])
+    keys = {"missing": "impute", "imputations": 2 * IMPUTATIONS, "site-effects": None}
+    apart = (
+        np.abs(ours(rows.assign(hospitalid=rows.hospitalid % 3), **keys)[0] - estimates) / errors
+    )
+    sheet.add("eICU, imputed alone, from scikit-learn", apart.max(), "errors", at_most=0.1)
+
+
 def compare(sheet: Sheet, folder: str | None = None) -> None:
     """Add how far each fit is from its peer's."""
     if not (folder := folder or os.environ.get("EICU_FOLDER")):
@@ -100,6 +125,7 @@ def compare(sheet: Sheet, folder: str | None = None) -> None:
     peer = model.fit(reml=False, gtol=1e-10)
     found = ours(rows, family="linear", outcome="temperature", covariates=others)
     gap("linear mixed, from statsmodels", found[:2], [peer.fe_params[1:], peer.bse_fe[1:]])
+    same_draws(sheet, rows, pooled)
     if not shutil.which("Rscript"):
         print("The eICU demo's logistic mixed models are skipped: they need Rscript with lme4.")
         return
@@ -114,9 +140,9 @@ def compare(sheet: Sheet, folder: str | None = None) -> None:
     chain.update_all(10)
     tables = [chain.next_sample().assign(hospitalid=pooled.hospitalid) for _ in range(IMPUTATIONS)]
     estimates, errors, spreads = lme4(tables, 5, 1e-4)
-    errors = np.sqrt((errors**2).mean(0) + (1 + 1 / IMPUTATIONS) * estimates.var(0, ddof=1))
+    estimates, errors = rubin(estimates, errors)
     found = ours(rows, missing="impute", imputations=IMPUTATIONS)
-    for term, apart in zip(TERMS, np.abs(found[0] - estimates.mean(0)) / errors, strict=True):
+    for term, apart in zip(TERMS, np.abs(found[0] - estimates) / errors, strict=True):
         sheet.add(f"eICU, imputed, {term} from MICE and lme4", apart, "errors", at_most=0.1)
     sheet.add("eICU, imputed, errors from theirs", 100 * np.abs(found[1] / errors - 1).max(), "%")
     sheet.add("eICU, imputed, odds ratio of ventilation", np.exp(found[0][0]))

@@ -81,7 +81,7 @@ class Imputation:
         (total,) = yield [self._gaps.ask()]
         gaps, known, patients, sums, squares = _summed(total.values).reshape(5, -1)
         places, sources = np.flatnonzero(gaps > 0.5), self.model.design.sources
-        for place in places:
+        for place in places.tolist():
             what, least = f"a value of {self.model.design.names[place]!r}", self._least
             require_patients(round(patients[place]), least, what, "leave the covariate out")
         means = sums / known.clip(1)
@@ -183,7 +183,7 @@ class Imputation:
         number: int,
         means: Floats,
         deviations: Floats,
-        places: Floats,
+        places: Indices,
         drawn: Floats,
         noise: Floats,
         between: Floats,
@@ -199,8 +199,8 @@ class Imputation:
         part = whole.take(rows, axis=2)
         terms: dict[Term, list[int]] = {}
         places = places.astype(int)
-        for at in np.flatnonzero(gaps[places].any(axis=1)):
-            terms.setdefault(self.model.design.sources[places[at]], []).append(int(at))
+        for at in np.flatnonzero(gaps[places].any(axis=1)).tolist():
+            terms.setdefault(self.model.design.sources[places[at]], []).append(at)
         for sweep in range(_SWEEPS):
             # By now the gaps hold likely values, and the later sweeps follow this draw.
             if sweep == 2 and between.any():
