@@ -12,6 +12,7 @@ from flwr.app import Context, UserConfig
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.flower import envelope
 from flower_secure.flower.runtime import audit_folder, run_folder
+from flower_secure.privacy.witness import carry_over
 from flower_secure.protocol.link import UNAPPROVED_JOB
 from flower_secure.sums.rules import DPTable, SecureKeys, SiteRules
 from flower_secure.trust.audit.writing import FINGERPRINT_KEY_FILE, SiteLog
@@ -75,17 +76,23 @@ def read_rules(context: Context, allow: Collection[str] = (), min_sites: int = 2
         site = approval.narrow(site)
     key = policy.keyring.folder / FINGERPRINT_KEY_FILE
     audit = SiteLog(policy.audit_log, True, key, context.run_id, context.node_id, site.pin)
-    return ModRules(_witnessed(site, config, policy.audit_log.parent), audit, policy)
+    return ModRules(_witnessed(site, config, policy.audit_log.parent, policy), audit, policy)
 
 
-def _witnessed(site: SiteRules, config: UserConfig, audit_records: Path) -> SiteRules:
-    """The witness is a file of its own, since a log may end with its run, or be moved aside."""
-    if site.ledger is None:
+def _witnessed(
+    site: SiteRules, config: UserConfig, logs: Path, policy: "Policy | None" = None
+) -> SiteRules:
+    """Give the ledger its witness. By default no copy of the ledger's folder holds that too."""
+    if (ledger := site.ledger) is None:
         return site
-    folder = Path(str(config.get(_WITNESS, audit_records.absolute())))
-    if not folder.is_absolute():
-        raise SettingError(_WITNESS, str(folder), "an absolute path")
-    return replace(site, ledger=replace(site.ledger, witness=folder))
+    if policy is not None and policy.witness is not None:
+        place = policy.witness_of(ledger.path)
+    elif _WITNESS in config:
+        if not (place := Path(str(config[_WITNESS]))).is_absolute():
+            raise SettingError(_WITNESS, str(place), "an absolute path")
+    elif ledger.path.is_relative_to(place := logs.absolute()):
+        place = carry_over(place, audit_folder().absolute(), ledger.path)
+    return replace(site, ledger=replace(ledger, witness=place))
 
 
 def _check_spelling(config: UserConfig) -> None:

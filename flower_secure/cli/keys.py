@@ -161,13 +161,13 @@ def show(
 def check(path: Annotated[Path, Argument(help="The site's policy.")]) -> None:
     """Try a policy as a node would: unlock the identity, verify the share, read the journal."""
     from flower_secure.trust.describe import describe_policy
-    from flower_secure.trust.journal import check_journal
+    from flower_secure.trust.journal import read_journal
     from flower_secure.trust.policy import load_policy
 
     policy = load_policy(path)
     policy.identity.sign(b"")
     holds_share = policy.key_share() is not None
-    check_journal(policy.keyring.journal)
+    read_journal(policy.keyring.journal)
     echo(describe_policy(policy))
     echo("The identity unlocks" + (", and the share matches the key." if holds_share else "."))
 

@@ -36,6 +36,14 @@ Pkcs11Module = Annotated[
     Path | None, Option(metavar="FILE", help="A PKCS#11 library, to lock with a token.")
 ]
 Token = Annotated[str | None, Option(metavar="LABEL", help="That token's label.")]
+Witness = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="Where to note what has been done, outside the folder and its backups.",
+        show_default="~/.flwr/flower-secure/witness",
+    ),
+]
 
 
 def make_locker(file: Path | None, module: Path | None, token: str | None) -> "Locker":

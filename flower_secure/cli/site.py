@@ -12,6 +12,7 @@ from flower_secure.cli.options import (
     PassphraseFile,
     Pkcs11Module,
     Token,
+    Witness,
     ask_passphrase,
     make_locker,
 )
@@ -36,6 +37,7 @@ def join(
     data: Annotated[Path, Option(metavar="FILE", help="This hospital's table, or its .sql query.")],
     epsilon_cap: Annotated[float, Option(help="The ε that all jobs together may ever spend.")],
     delta: Annotated[float, Option(help="The δ at which that ε is counted.")] = 1e-5,
+    witness: Witness = None,
     passphrase_file: PassphraseFile = None,
     pkcs11_module: Pkcs11Module = None,
     token: Token = None,
@@ -44,7 +46,8 @@ def join(
     from flower_secure.consortium import joining
 
     locker, budget = make_locker(passphrase_file, pkcs11_module, token), (epsilon_cap, delta)
-    card = joining.join(invitation, folder, name, data, budget, locker, passphrase_file).card
+    joined = joining.join(invitation, folder, name, data, budget, locker, passphrase_file, witness)
+    card = joined.card
     echo(f"Send {folder / 'card.json'} to the coordinator. All else in {folder} stays here.")
     echo(f"The roster will list it as: {card.name}, card {card.fingerprint[:16]}")
 
@@ -188,8 +191,33 @@ def withdraw(
     """Take an approval back, and remove its snapshot. The node declines the job's next message."""
     from flower_secure.consortium import approving
     from flower_secure.consortium.joining import open_policy
+    from flower_secure.trust.site_witness import SiteWitness
 
-    echo(f"Withdrawn: {approving.withdraw(open_policy(_open(folder)), job).terms.title!r}")
+    gone = approving.withdraw(policy := open_policy(_open(folder)), job)
+    SiteWitness(policy).note({f"withdrawn/{gone.nonce}": 1})  # A backup still has it.
+    echo(f"Withdrawn: {gone.terms.title!r}")
+
+
+@site.command()
+def repair(
+    folder: Folder,
+    whole_cap: Annotated[
+        bool, Option("--whole-cap", help="The witness was restored too, so do not go by it.")
+    ] = False,
+    yes: Annotated[bool, Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """After a restore, charge what may have been spent since the backup, and void all approvals."""
+    from flower_secure.consortium.folders import holding
+    from flower_secure.consortium.restoring import Repair
+
+    own = _open(folder)
+    with holding(own.service_lock, f"the node of {folder} is running: stop it first"):
+        found = Repair(own, whole_cap=whole_cap)
+        echo("\n".join(found.lines))
+        if found.is_needed:
+            if not yes:
+                confirm("Repair? It cannot be undone.", abort=True)
+            echo("\n".join(found.carry_out()))
 
 
 @site.command()
@@ -201,21 +229,17 @@ def status(folder: Folder) -> None:
 
 
 def _run_node(folder: "SiteFolder", policy: "Policy") -> None:
-    from flower_secure.clients.node.supernode import Node
     from flower_secure.consortium.folders import holding
+    from flower_secure.consortium.restoring import WitnessedNode
     from flower_secure.consortium.snapshots import snapshot_earlier_approvals
-    from flower_secure.consortium.status import uplink_of
     from flower_secure.trust.identity import find_passphrase, unlock_identity
-    from flower_secure.trust.journal import check_journal
-    from flower_secure.trust.policy import NODE_CONFIG_KEY
 
     with holding(folder.service_lock, f"the node of {folder.folder} is running already"):
         passphrase = find_passphrase(policy.passphrase_file, ask_passphrase)
-        unlock_identity(folder.identity, policy.passphrase_file, lambda: passphrase)
-        check_journal(folder.journal)
+        identity = unlock_identity(folder.identity, policy.passphrase_file, lambda: passphrase)
         snapshot_earlier_approvals(policy)
         typed = None if policy.passphrase_file else os.fsencode(passphrase)
-        Node(policy, {NODE_CONFIG_KEY: str(policy.path)}, typed).run(uplink_of(folder, policy))
+        WitnessedNode(folder, policy, identity, typed).serve()
 
 
 def _open(folder: Path) -> "SiteFolder":

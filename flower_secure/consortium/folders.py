@@ -11,9 +11,10 @@ from typing import Self
 
 from flower_secure.errors import FileError
 from flower_secure.files import make_folder, naming_failure
+from flower_secure.flower.runtime import audit_folder
 from flower_secure.trust.documents import read
 from flower_secure.trust.keyring import Keyring
-from flower_secure.trust.roster import Access, Invitation, Roster
+from flower_secure.trust.roster import Access, Card, Invitation, Roster
 
 # A status command holds a lock for a moment, to find out whether it is free.
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 5, 0.05
@@ -41,6 +42,17 @@ class PartyFolder(Keyring):
     def read_invitation(self) -> Invitation:
         """Read it, or raise FileError."""
         return read(self.invitation, Invitation)
+
+    def witness_under(self, parent: Path | None, card: Card) -> Path:
+        """Name a folder for its witness, after its keys, so that a copy anywhere has the same."""
+        parent = parent or audit_folder().with_name("witness")
+        return self.require_outside(parent.absolute() / f"{card.name}-{card.fingerprint[:16]}")
+
+    def require_outside(self, witness: Path) -> Path:
+        """Refuse a witness that would be backed up and restored with this folder."""
+        if witness.resolve().is_relative_to(self.folder.resolve()):
+            raise FileError(f"the witness {witness} must lie outside {self.folder}: name another")
+        return witness
 
     def make(self, *paths: Path) -> None:
         """Make the folder, for its owner alone, unless any of these files is there."""
@@ -87,6 +99,11 @@ class CoordinatorFolder(PartyFolder):
     def jobs(self) -> Path:
         """The folder with a record of each execution."""
         return self.folder / "jobs"
+
+    @property
+    def heads(self) -> Path:
+        """The folder with the head of each site's log, as the site last signed it."""
+        return self.folder / "heads"
 
     def passphrase_file(self, given: Path | None) -> Path | None:
         """Return the file that was given now, or else the one that was given at the start."""

@@ -4,16 +4,18 @@ It gets a strict policy when it joins. Some lines of that follow its keys from t
 """
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
 
 from flower_secure.consortium.folders import SiteFolder, access_of
-from flower_secure.errors import FileError, SettingError
-from flower_secure.files import refuse_url, write_atomically
+from flower_secure.errors import FileError, Refusal, SettingError
+from flower_secure.files import refuse_url, require_writable, write_atomically
 from flower_secure.flower.uplink import NO_PROXY, environments_proxy, read_proxy
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.witness import SUFFIX
 from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
 from flower_secure.trust import certificates, documents
@@ -37,6 +39,7 @@ def join(
     budget: tuple[float, float],
     locker: Locker,
     passphrase_file: Path | None,
+    witnesses: Path | None = None,
 ) -> SiteCard:
     """Make a site's keys, policy and ledger. `budget` is the ledger's cap and its δ."""
     invitation, folder = read(invitation_file, Invitation), SiteFolder(path.absolute())
@@ -49,16 +52,19 @@ def join(
     if not data.exists():
         raise FileError(f"there is no file {data}: --data names this site's table, query or images")
     identity, key = new_identity(name, locker), certificates.new_key()
+    witness = folder.witness_under(witnesses, identity.card)
     folder.make(folder.card, folder.policy, folder.ledger, folder.node_key, folder.roster)
     if folder.invitation.exists() and folder.read_invitation() != invitation:
         raise FileError(f"{folder.invitation} is another invitation, and is not overwritten")
+    require_writable(witness / folder.journal.name)
     point = certificates.public_point(key)
     card = SiteCard(card=identity.card, node_key=point, invitation=invitation.fingerprint)
-    ledger = Ledger(folder.ledger, name, *budget, witness=folder.folder)
+    ledger = Ledger(folder.ledger, name, *budget)
     documents.replace({folder.invitation: invitation, folder.identity: identity, folder.card: card})
     start_journal(folder.journal)
     write_atomically(folder.policy, strict_policy(ledger, data, passphrase_file), 0o600)
-    with ledger.transaction() as account:
+    _give_witness(folder, witness)
+    with replace(ledger, witness=witness / f"{ledger.path.name}{SUFFIX}").transaction() as account:
         account.open()
     write_atomically(folder.node_key, certificates.private_openssh(key), 0o600)
     return card
@@ -76,13 +82,18 @@ def accept_roster(folder: SiteFolder, path: Path, fingerprint: str) -> bool:
     if before != roster:
         folder.adopt(roster)
     pin_roster(folder, roster)
-    approvals = open_policy(folder).approvals
-    if before in (None, roster) or approvals is None:
-        return False
-    with changing_approvals(approvals):
-        for void in approvals.glob("*.json"):
+    policy = open_policy(folder)
+    if is_changed := before not in (None, roster):
+        void_approvals(policy)
+    return is_changed
+
+
+def void_approvals(policy: Policy) -> None:
+    """Remove every approval, with its snapshot."""
+    assert policy.approvals is not None
+    with changing_approvals(policy.approvals):
+        for void in policy.approvals.glob("*.json"):
             void.unlink()
-    return True
 
 
 def log_refusal(folder: SiteFolder, command: str, code: str) -> None:
@@ -173,9 +184,17 @@ def open_policy(folder: SiteFolder) -> Policy:
         )
     elif names_key and not has_key:
         _edit_policy(folder.policy, {"key": None, "schemes": _SECRET_SHARING})
+    if is_first := read_policy_file(folder.policy).witness is None:  # Release 0.1.0 made it.
+        _give_witness(folder, folder.witness_under(None, read(folder.card, SiteCard).card))
     policy = load_policy(folder.policy)
+    assert policy.witness is not None
+    folder.require_outside(policy.witness)
     if policy.approvals is None or policy.roster != read(folder.roster, Roster):
         raise FileError(f"the policy {policy.path} must keep its keys 'approvals' and 'roster'")
+    if is_first:
+        # The witness learns what has been spent so far. Whatever uses a bad ledger names it.
+        with suppress(Refusal), ledger_of(policy).transaction(create=False):
+            pass
     if policy.approvals.exists():
         with changing_approvals(policy.approvals):
             pass
@@ -186,7 +205,13 @@ def ledger_of(policy: Policy, data_set: str = "") -> Ledger:
     """Return a data set's ledger, by default the first's, with the witness that the node has."""
     ledger = policy.rules({}, data_set).ledger
     assert ledger is not None
-    return replace(ledger, witness=policy.audit_log.parent)
+    return replace(ledger, witness=policy.witness_of(ledger.path))
+
+
+def _give_witness(folder: SiteFolder, witness: Path) -> None:
+    """The policy keeps its path, since a service's home may not be that of a command."""
+    start_journal(witness / folder.journal.name)
+    _edit_policy(folder.policy, {"witness": str(witness)})
 
 
 def _edit_policy(path: Path, values: dict[str, object]) -> None:

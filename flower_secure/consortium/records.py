@@ -1,13 +1,19 @@
-"""The coordinator's record of each execution of a job. An unfinished one is what a resume needs."""
+"""The coordinator's records: each execution, which a resume needs, and the sites' heads."""
 
+import logging
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from flower_secure.errors import FileError
+from flower_secure.files import write_atomically
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.documents import Document, Hex32, read
+
+_log = logging.getLogger("flwr.secure")
 
 
 class JobRecord(Document):
@@ -65,6 +71,27 @@ def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecor
     )
     documents.create({record.path(folder): record})
     return record
+
+
+class Heads:
+    """The last head of its log that each site has signed. Only that site reads or checks it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def of(self, site: str) -> str:
+        """Give a site's, or nothing."""
+        with suppress(OSError, ValueError):
+            return bytes.fromhex((self._folder / site).read_text()).hex()
+        return ""
+
+    def keep(self, site: str, head: str) -> None:
+        """Put a new one on the disk. A failure must not lose the reply that brought it."""
+        if head and head != self.of(site):
+            try:
+                write_atomically(self._folder / site, head.encode())
+            except FileError as error:
+                _log.error("The head of %s's log is not kept: %s", site, error)
 
 
 def now() -> str:

@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from flower_secure import __version__
 from flower_secure.consortium.folders import CoordinatorFolder, access_of, holding
+from flower_secure.consortium.records import Heads
 from flower_secure.consortium.status import About, Sighting, SiteNote, certificate_problems
 from flower_secure.errors import FileError, LinkError, SettingError
 from flower_secure.files import write_atomically
@@ -59,7 +60,7 @@ _NOT_PUBLIC = "This port serves the consortium's sites only."
 def serve(folder: CoordinatorFolder, listen: str | None, show: Callable[[str], object]) -> NoReturn:
     """Run until stopped. A new roster or certificate starts the SuperLink anew.
 
-    It keeps nothing on disk, so it knows just the roster's node keys, and a restart is harmless.
+    Flower's state is in memory, so it knows just the roster's node keys, and a restart is harmless.
     """
     with holding(folder.service_lock, f"the SuperLink of {folder.folder} is running already"):
         while True:
@@ -78,7 +79,7 @@ def _serve_until_changed(
     loaded, roster = files(), folder.read_roster()
     access = access_of(roster, folder.roster)
     link = SuperLink({name: read_point(key) for name, key in access.node_keys.items()})
-    listeners = Listeners(link, roster.fingerprint)
+    listeners = Listeners(link, roster.fingerprint, Heads(folder.heads))
     for problem in certificate_problems(folder):
         show(problem)
     with ExitStack() as stack:
@@ -170,8 +171,8 @@ def _running(app: ASGIApp, *sockets: socket.socket, **tls: Any) -> Iterator[Call
 class Listeners:
     """Two of Starlette's routers before one SuperLink: `public` for sites, and `private`."""
 
-    def __init__(self, link: SuperLink, roster: str) -> None:
-        self._link, self._roster = link, roster
+    def __init__(self, link: SuperLink, roster: str, heads: Heads | None = None) -> None:
+        self._link, self._roster, self._heads = link, roster, heads
         self._sightings: dict[str, Sighting] = {}
         fleet = [Route(f"{FLEET_PREFIX}/{name}", self, methods=["POST"]) for name in _FOR_NODES]
         self.public = Router([*fleet, Route(ABOUT_PATH, self._about)], False, _refuse)
@@ -179,7 +180,7 @@ class Listeners:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Hand a node's request to Flower, which authenticates it."""
-        if scope["path"].endswith(("/activate-node", "/send-node-heartbeat")):
+        if scope["path"].endswith(("/activate-node", "/send-node-heartbeat", "/push-messages")):
             self._sight(Request(scope))
         await self._link.app(scope, receive, send)
 
@@ -190,6 +191,8 @@ class Listeners:
         note = SiteNote()
         with suppress(ValidationError):
             note = SiteNote.model_validate_json(request.headers.get(NOTE_HEADER, "{}"))
+        if self._heads is not None:
+            self._heads.keep(name, note.head)
         self._sightings[name] = Sighting(note=note, lead=clock - time.time())
 
     async def _about(self, request: Request) -> Response:
@@ -197,18 +200,22 @@ class Listeners:
         is_member = signer is not None and abs(signer[1] - time.time()) < _FRESH_SECONDS
         if NOTE_HEADER in request.headers:
             self._sight(request)
-        return self._describe(self._link.connected() if is_member else None, {})
+        head = self._heads.of(signer[0]) if signer and self._heads else ""
+        return self._describe(self._link.connected() if is_member else None, {}, head)
 
     async def _all_about(self, _request: Request) -> Response:
         return self._describe(self._link.connected(), self._sightings)
 
-    def _describe(self, connected: list[str] | None, sightings: dict[str, Sighting]) -> Response:
+    def _describe(
+        self, connected: list[str] | None, sightings: dict[str, Sighting], head: str = ""
+    ) -> Response:
         about = About(
             release=__version__,
             roster=self._roster,
             time=time.time(),
             connected=connected,
             sightings=sightings,
+            head=head,
         )
         return JSONResponse(about.model_dump())
 

@@ -5,7 +5,7 @@ A node and its SuperLink tell each other of themselves in notes. None of that co
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -32,6 +32,7 @@ from flower_secure.trust.certificates import expiry
 from flower_secure.trust.documents import read, read_bytes
 from flower_secure.trust.policy import Policy
 from flower_secure.trust.roster import Roster
+from flower_secure.trust.site_witness import Marks, SiteWitness
 
 MOST_LISTED, LONGEST_TITLE = 20, 60
 _Short = Annotated[str, Field(max_length=64)]
@@ -46,6 +47,8 @@ class _Note(BaseModel):
 
     release: _Short = ""
     roster: _Short = ""
+    head: Annotated[str, Field(max_length=256)] = ""
+    """The head of a site's log, as it signed it. The SuperLink tells it to that site only."""
 
 
 class SiteNote(_Note):
@@ -113,15 +116,32 @@ def of_site(folder: SiteFolder) -> Status:
     status.lines.append(f"Roster {policy.roster.fingerprint}")
     if not is_running:
         status.problems.append("The node is stopped: run `flower-secure site start`.")
+    head: Marks = {}
     try:
-        _add_link(status, folder, policy, is_running)
+        head = SiteWitness(policy).read_head(_add_link(status, folder, policy, is_running).head)
     except LinkError as error:
         status.problems.append(f"{str(error).removesuffix('.')}.")
     try:
+        require_current(policy, head)
         _add_ledger(status, policy)
     except (FileError, Refusal) as error:
         status.problems.append(f"{error}.")
     return status
+
+
+def require_current(policy: Policy, head: Marks) -> None:
+    """Refuse a site whose journal or ledger is damaged, or behind its witness or this head."""
+    SiteWitness(policy).require_current(head)
+    with ledger_of(policy).transaction(create=False):
+        pass
+
+
+def ask_coordinator(uplink: Uplink) -> About:
+    """Ask a site's SuperLink about itself, or raise LinkError."""
+    try:
+        return About.model_validate_json(uplink.about())
+    except ValidationError:
+        raise LinkError(f"{uplink.address} is no consortium's SuperLink") from None
 
 
 def ask_own(folder: CoordinatorFolder) -> About | None:
@@ -164,12 +184,9 @@ def site_problems(name: str, seen: Sighting | None, is_there: bool, roster: str)
     return problems
 
 
-def _add_link(status: Status, folder: SiteFolder, policy: Policy, is_running: bool) -> None:
+def _add_link(status: Status, folder: SiteFolder, policy: Policy, is_running: bool) -> About:
     uplink, asked = uplink_of(folder, policy), time.time()
-    try:
-        about = About.model_validate_json(uplink.about())
-    except ValidationError:
-        raise LinkError(f"{uplink.address} is no consortium's SuperLink") from None
+    about = ask_coordinator(uplink)
     # The SuperLink read its clock at some time between the request and the reply.
     lead = min(max(0, asked - about.time), time.time() - about.time)
     problems = list(_clock_problems("This machine's clock", lead))
@@ -186,6 +203,7 @@ def _add_link(status: Status, folder: SiteFolder, policy: Policy, is_running: bo
     if is_running and not problems and policy.name not in (about.connected or ()):
         problems.append("The node is not connected yet. If that lasts, its own log says why.")
     status.problems += problems
+    return about
 
 
 def _add_ledger(status: Status, policy: Policy) -> None:
@@ -231,7 +249,7 @@ def _other_release(party: str, release: str) -> str:
     )
 
 
-def uplink_of(folder: SiteFolder, policy: Policy) -> Uplink:
+def uplink_of(folder: SiteFolder, policy: Policy, head: Callable[[], str] = str) -> Uplink:
     """Return the way to the SuperLink, with a note that follows the site's files."""
 
     def note() -> str:
@@ -241,8 +259,8 @@ def uplink_of(folder: SiteFolder, policy: Policy) -> Uplink:
             approvals = all_approvals(policy.approvals or folder.approvals)
             latest = [each.terms for each in approvals if not each.lacks_snapshot]
             approved = {each.job: each.title[:LONGEST_TITLE] for each in latest[-MOST_LISTED:]}
-        fields = SiteNote(release=__version__, roster=roster, approved=approved).model_dump()
-        return json.dumps(fields)  # A header takes ASCII only.
+        own = SiteNote(release=__version__, roster=roster, approved=approved, head=head())
+        return json.dumps(own.model_dump())  # A header takes ASCII only.
 
     access = access_of(policy.roster, folder.roster)
     uplink = Uplink.of(access.address, access.authority, folder.node_key, policy.proxy)

@@ -81,6 +81,11 @@ class NodeTask(_Packed):
         return self._run.series_id
 
     @property
+    def run_id(self) -> int:
+        """The run that the message says it belongs to."""
+        return self._head.metadata.run_id
+
+    @property
     def overrides(self) -> UserConfig:
         """The run config that the coordinator gave."""
         return self._run.override_config

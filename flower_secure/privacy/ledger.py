@@ -18,17 +18,10 @@ from flower_secure.files import require_writable
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.account import Account, Allowance, Events
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
-from flower_secure.privacy.ledger_file import (
-    Position,
-    among,
-    damaged,
-    folded,
-    now,
-    spellings,
-    witnessing,
-)
+from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
 from flower_secure.privacy.ledger_statement import Statement, read_statements
 from flower_secure.privacy.sum_noise import MODES, UNITS
+from flower_secure.privacy.witness import witnessing
 from flower_secure.setting_checks import (
     require_choice,
     require_count,
@@ -36,7 +29,16 @@ from flower_secure.setting_checks import (
     require_positive,
 )
 
-EXACT_KINDS = ("update", "answer", "evaluation", "changed-update", "analysis", "clear", "refusal")
+EXACT_KINDS = (
+    "update",
+    "answer",
+    "evaluation",
+    "changed-update",
+    "analysis",
+    "clear",
+    "refusal",
+    "lost",
+)
 
 _TAG_BYTES = 16
 
@@ -60,8 +62,8 @@ class Ledger:
     unit
         What the cap protects: a "patient", or the whole "site". Noise for the other is refused.
     witness
-        A folder in which each write notes how far the file has come. A file that is behind that
-        note is refused.
+        A folder, or a `.witness` file, in which each write is noted. A ledger that is behind those
+        notes is refused.
     allowance
         The approval that every charge must also fit.
     shared_cap
@@ -124,10 +126,10 @@ class Ledger:
         with witnessing(self.witness, self.path) as witness:
             witness.require_file()
             with ledger_file.writing(self.path, create=create) as database:
-                witness.require_reached(database)
+                witness.begin(database)
                 yield LedgerAccount(self, database)
-                position = Position.of(database)
-            witness.note(position)
+                line = witness.line(database, self.dataset, self.allowance)
+            witness.note(line)
 
 
 class LedgerAccount(Account):

@@ -12,7 +12,7 @@ from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import among, folded
 
 _UNITS = {"patient": "one patient", "site": "this whole site"}
-_PURPOSES = {"train": "Training", "evaluate": "Evaluation"}
+_PURPOSES = {"train": "Training", "evaluate": "Evaluation", "repair": "Assumed by a repair"}
 _IDS = {
     True: "per patient id",
     False: "per row (no patient ids)",
@@ -26,6 +26,7 @@ _EXACT = {
     "analysis": "an exact sum",
     "clear": "records or messages in clear",
     "refusal": "a refusal that may depend on the rows",
+    "lost": "perhaps some, whose record was lost before a repair",
 }
 
 

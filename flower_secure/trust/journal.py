@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -33,21 +33,25 @@ def start_journal(path: Path) -> None:
 
 def advance(path: Path, name: str, position: int) -> bool:
     """Durably record a position under a name, unless one as high is there. Tell whether it did."""
+    return raise_to(path, {name: position})
+
+
+def raise_to(path: Path, marks: Mapping[str, int]) -> bool:
+    """Do as `advance` for several names at once, and tell whether any has moved."""
     with _locked(path) as database:
         positions = _verified(path, database)
-        if name in positions and int(positions[name]) >= position:
-            return False
-        positions[name] = str(position)
-        database.execute("REPLACE INTO positions VALUES (?, ?)", (name, positions[name]))
-        database.execute("UPDATE seal SET digest = ?", [_digest(positions)])
-        database.execute("COMMIT")
-        return True
+        moved = {name: str(to) for name, to in marks.items() if int(positions.get(name, -1)) < to}
+        if moved:
+            database.executemany("REPLACE INTO positions VALUES (?, ?)", moved.items())
+            database.execute("UPDATE seal SET digest = ?", [_digest(positions | moved)])
+            database.execute("COMMIT")
+        return bool(moved)
 
 
-def check_journal(path: Path) -> None:
-    """Refuse a journal that is missing or damaged."""
+def read_journal(path: Path) -> dict[str, int]:
+    """Give the positions, or refuse a journal that is missing or damaged."""
     with _locked(path) as database:
-        _verified(path, database)
+        return {name: int(position) for name, position in _verified(path, database).items()}
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.files import check_format, refuse_url
 from flower_secure.files.parsing import parse, read_toml
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.witness import SUFFIX, carry_over
 from flower_secure.protocol.pinning import Pin
 from flower_secure.setting_checks import require_choice
 from flower_secure.sums.rules import DPTable, Line, RuleKeys, SecureKeys, SiteRules, listed
@@ -62,6 +63,7 @@ class PolicyFile(SecureKeys):
     colluders: int | None = None
     metrics: list[Line] = Field(default_factory=list)
     audit_log: Line = "audit.jsonl"
+    witness: Line | None = None
     approved_bundles: list[_Digest] = Field(default_factory=list)
     approvals: Line | None = None
     proxy: Annotated[str | None, Field(repr=False)] = None
@@ -106,6 +108,8 @@ class Policy:
         The URL of the node's proxy, or "none". None leaves it to the environment.
     audit_log, approved_bundles
         The site's log, and the SHA-256 in hex of each app bundle that it will run.
+    witness
+        The folder of this site's own witness, if it names one.
     approvals
         The folder of the site's approvals. With one, the site answers no job that has none.
     data_sets
@@ -145,6 +149,7 @@ class Policy:
         self.reply_seconds, self.proxy = written.reply_seconds, written.proxy
         self.dp = None if written.dp is None else self.rules({})
         self.audit_log = self._beside(written.audit_log)
+        self.witness = None if written.witness is None else self._beside(written.witness)
         self.approved_bundles = tuple(written.approved_bundles)
         self.approvals = None if written.approvals is None else self._beside(written.approvals)
         if self.approvals is not None and (self.dp is None or self.approved_bundles):
@@ -163,6 +168,11 @@ class Policy:
         """The file with the passphrase or PIN, if the policy names one."""
         file = self._written.passphrase_file
         return self._beside(file) if file else None
+
+    def witness_of(self, ledger: Path) -> Path:
+        """Name a ledger's file in `witness`. That does not follow its path, which may change."""
+        assert self.witness is not None
+        return carry_over(self.audit_log.parent, self.witness / f"{ledger.name}{SUFFIX}", ledger)
 
     def stretch(self, ask: AskPassphrase) -> Stretched | None:
         """Derive the key of the identity's lock, if that takes a passphrase and there is one."""

@@ -329,6 +329,7 @@ def start(parties, monkeypatch):
     """Do what `site start` does before its node connects."""
     monkeypatch.setattr(Node, "__init__", lambda *_: None)
     monkeypatch.setattr(Node, "run", lambda *_: None)
+    monkeypatch.setattr("flower_secure.flower.uplink.Uplink.about", lambda _: '{"time": 0}')
     return lambda name="north": command("site", "start", "--dir", parties.folder / name)
 
 

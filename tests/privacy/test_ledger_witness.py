@@ -9,7 +9,7 @@ import pytest
 from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
-from flower_secure.privacy.ledger_file import witness_file
+from flower_secure.privacy.witness import witness_file
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 

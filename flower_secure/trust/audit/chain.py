@@ -74,6 +74,11 @@ class Chain:
         with self._locked() as file:
             return self._append(file, fields)
 
+    def end(self) -> ChainEnd | None:
+        """Give the latest line, if there is one."""
+        with self._locked() as file:
+            return self._head(_last_line(file, size)) if (size := os.fstat(file).st_size) else None
+
     def require_appendable(self) -> None:
         """Raise FileError if a line could not be added now."""
         with self._locked() as file:

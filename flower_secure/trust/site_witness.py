@@ -1,0 +1,84 @@
+"""What shows that a site's folder is an older copy: its witness, and the head of its log.
+
+The witness is a folder elsewhere. Beside the ledger's notes it has a second journal, with the
+site's runs, its withdrawals and that head. The coordinator keeps the head too, signed.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from flower_secure.crypto import channel
+from flower_secure.errors import Refusal
+from flower_secure.trust import journal
+from flower_secure.trust.audit.chain import ChainEnd
+from flower_secure.trust.identity import UnlockedIdentity
+from flower_secure.trust.policy import Policy
+
+RESTORED = "site-restored"
+_SIGNATURE_BYTES = 64
+
+Marks = Mapping[str, int]
+"""Positions in a journal, by name."""
+
+
+class SiteWitness:
+    """A site's two journals. Its own is written first, so the witness is never ahead of it."""
+
+    def __init__(self, policy: Policy) -> None:
+        assert policy.witness is not None
+        self._policy, self._own = policy, policy.keyring.journal
+        self.path = policy.witness / self._own.name
+
+    def note(self, marks: Marks) -> None:
+        """Put these on the disk, in both places."""
+        journal.raise_to(self._own, marks)
+        journal.start_journal(self.path)
+        journal.raise_to(self.path, marks)
+
+    def require_current(self, head: Marks) -> Marks:
+        """Give the site's own marks. Refuse if they lack the witness's, or the head's."""
+        witnessed = journal.read_journal(self.path) if self.path.exists() else {}
+        own = journal.read_journal(self._own)
+        for marks, source in (
+            (witnessed, f"its witness {self.path.parent}"),
+            (head, "the head of its log that it signed for the coordinator"),
+        ):
+            if not covers(own, marks):
+                raise Refusal(
+                    RESTORED,
+                    f"{self._own.parent} is older than {source}, as after a restore: "
+                    "stop the node, and run `flower-secure site repair`",
+                )
+        return own
+
+    def read_head(self, signed: str) -> Marks:
+        """Undo `sign_head`. What this site did not sign says nothing."""
+        with suppress(ValueError, InvalidSignature):
+            content = bytes.fromhex(signed)
+            head, signature = content[:-_SIGNATURE_BYTES], content[-_SIGNATURE_BYTES:]
+            key = self._policy.consortium.members[self._policy.name]
+            Ed25519PublicKey.from_public_bytes(key).verify(signature, _statement(head))
+            return marks_of(ChainEnd.from_bytes(head))
+        return {}
+
+
+def sign_head(identity: UnlockedIdentity, head: ChainEnd) -> str:
+    """Write a head for the coordinator to keep. It holds under any roster."""
+    return (head.to_bytes() + identity.sign(_statement(head.to_bytes()))).hex()
+
+
+def marks_of(head: ChainEnd | None) -> Marks:
+    """Give a head as a journal has it, where it outlasts a log that is moved aside."""
+    return {} if head is None else {f"log/{head.log}": head.line}
+
+
+def covers(marks: Marks, others: Marks) -> bool:
+    """Tell whether some marks have come as far as others."""
+    return all(marks.get(name, -1) >= position for name, position in others.items())
+
+
+def _statement(head: bytes) -> bytes:
+    return channel.label("audit-head", head)

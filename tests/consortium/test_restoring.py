@@ -1,0 +1,227 @@
+"""A folder that is put back from a backup is noticed, and gets no ε back."""
+
+import shutil
+from contextvars import copy_context
+
+import httpx
+import pytest
+from flwr.proto.fleet_pb2 import PullMessagesRequest
+from flwr.supercore.protobuf.client import ProtobufRequestContext
+from starlette.testclient import TestClient
+
+from flower_secure.clients.node import worker
+from flower_secure.clients.node.supernode import Node
+from flower_secure.consortium import status
+from flower_secure.consortium.folders import SiteFolder
+from flower_secure.consortium.joining import ledger_of, open_policy
+from flower_secure.consortium.records import Heads
+from flower_secure.consortium.restoring import WitnessedNode
+from flower_secure.consortium.serving import Listeners
+from flower_secure.errors import FileError, LinkError, Refusal, RoundError
+from flower_secure.flower.node_task import Answer
+from flower_secure.flower.superlink import FLEET_PREFIX, SuperLink
+from flower_secure.flower.uplink import ABOUT_PATH, Uplink
+from flower_secure.privacy.accounting import GaussianEvent
+from flower_secure.privacy.ledger_statement import read_statements
+from flower_secure.trust.approval import all_approvals
+from flower_secure.trust.certificates import read_point
+from tests.consortium.parties import ODDS, command
+from tests.consortium.test_approvals import Coordinator
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+class North:
+    """One site's node and the SuperLink's public port, both in this process."""
+
+    def __init__(self, parties, monkeypatch):
+        self.parties, self.site, self.is_reachable = parties, parties.site("north"), True
+        roster = parties.hub.read_roster()
+        self._link = SuperLink({n: read_point(k) for n, k in roster.access.node_keys.items()})
+        self._roster = roster.fingerprint
+        monkeypatch.setattr(Uplink, "about", lambda uplink: self._send(uplink, "GET", ABOUT_PATH))
+        monkeypatch.setattr(Node, "run", lambda node, uplink: self._started(node, uplink))
+        monkeypatch.setattr(Node, "_ask_worker", lambda _, task: self._work(task))
+        monkeypatch.setattr("flower_secure.clients.node.supernode.wait_until", lambda _: None)
+        monkeypatch.setattr("flower_secure.clients.node.supernode.WarmProcess", lambda _: None)
+
+    def _send(self, uplink, method, path):
+        if not self.is_reachable:
+            raise LinkError("it cannot be reached")
+        # New listeners, as after a restart.
+        public = Listeners(self._link, self._roster, Heads(self.parties.hub.heads)).public
+        request = httpx.Request(method, f"http://testserver{path}", content=b"")
+        signed = ProtobufRequestContext("", PullMessagesRequest(), request)
+        uplink.intercept(signed, lambda _: None)
+        return TestClient(public).request(method, path, headers=dict(request.headers)).content
+
+    def _started(self, node, uplink):
+        self._node, self._uplink = node, uplink
+
+    def _work(self, task):
+        sent, config = [], {"secure-policy": str(self.site.policy)}
+        order = worker.Order(
+            policy=self.site.policy, node_config=config, folder=self.parties.folder
+        )
+        copy_context().run(worker.answer, order.model_dump_json(), task.to_bytes(), sent.append)
+        return Answer.from_bytes(sent[0])
+
+    def answer(self, task):
+        answer = self._node.answer(task)
+        self._send(self._uplink, "POST", f"{FLEET_PREFIX}/push-messages")
+        return answer
+
+    def start(self):
+        command("site", "start", "--dir", self.site.folder)
+        assert isinstance(self._node, WitnessedNode)
+
+    def first_sum(self, plan, execution=1):
+        coordinator = Coordinator(self.parties, plan, execution=execution)
+        coordinator.grid.nodes[self.site.policy] = self
+        coordinator.add_up(coordinator.first_asks())
+        return coordinator
+
+    def back_up(self):
+        shutil.copytree(self.site.folder, self.parties.folder / "backup")
+
+    def restore(self, name="north"):
+        shutil.rmtree(self.site.folder)
+        self.site = SiteFolder(self.parties.folder / name)
+        shutil.copytree(self.parties.folder / "backup", self.site.folder)
+
+    def repair(self, *flags):
+        return command("site", "repair", "--dir", self.site.folder, "--yes", *flags)
+
+    def spent(self):
+        return {each.dataset: each.epsilon for each in read_statements(self.site.ledger)}
+
+    def is_refused(self):
+        with pytest.raises(Refusal, match="site repair"):
+            self.start()
+        return "site repair" in status.of_site(self.site).problems[-1]
+
+
+@pytest.fixture
+def north(parties, monkeypatch):
+    return North(parties, monkeypatch)
+
+
+@pytest.fixture
+def begun(north, parties):
+    """A study that was approved after the backup, and has had one sum."""
+    north.back_up()
+    parties.approve(plan := parties.plan(ODDS))
+    north.start()
+    coordinator = north.first_sum(plan)
+    assert 0 < north.spent()["north"] < 0.9
+    return plan, coordinator
+
+
+@pytest.mark.parametrize("harm", ["restored", "elsewhere", "torn"])
+def test_a_repair_charges_in_full_an_approval_that_the_backup_never_knew(north, begun, harm):
+    north.is_reachable = False
+    north.restore("moved" if harm == "elsewhere" else "north")
+    assert north.is_refused()
+    if harm == "torn":
+        for file in (north.site.ledger, north.site.journal):
+            file.write_bytes(file.read_bytes()[:5000])
+    assert "charged in full" in north.repair()
+    assert 1 <= north.spent()["north"] < 1.02
+    north.is_reachable = True
+    north.start()
+    assert "nothing to repair" in north.repair()
+    north.restore()
+    assert north.is_refused()
+    north.repair()
+    assert 1 <= north.spent()["north"] < 1.02
+
+
+def test_a_repaired_site_refuses_earlier_runs_and_executions(north, parties, begun, caplog):
+    plan, earlier = begun
+    north.restore()
+    north.repair()
+    parties.approve(plan, at=["north"])
+    north.start()
+    charged = north.spent()
+    earlier.refused("site-error")
+    assert "began before this site was repaired" in caplog.text
+    with pytest.raises(RoundError, match="data-changed"):
+        north.first_sum(plan)
+    assert north.spent() == charged
+    parties.approve(plan)
+    north.first_sum(plan, execution=2)
+    assert north.spent()["north"] > charged["north"]
+
+
+@pytest.mark.parametrize("witness", ["lost", "restored"])
+def test_the_coordinators_head_shows_a_lost_machine_whose_caps_are_charged(
+    north, parties, home, witness
+):
+    with north.site.policy.open("a") as policy:
+        policy.write('\n[data-sets.scans]\ndata = "../south.csv"\nepsilon-cap = 2.0\n')
+    north.back_up()
+    own = open_policy(north.site).witness
+    shutil.copytree(own, home / "copy")
+    parties.approve(plan := parties.plan(ODDS))
+    north.start()
+    north.first_sum(plan)
+    north.restore()
+    shutil.rmtree(own)
+    if witness == "restored":
+        shutil.copytree(home / "copy", own)
+    assert north.is_refused()
+    assert "WHOLE CAP" in north.repair()
+    assert north.spent() == pytest.approx({"north": 3, "scans": 2}, rel=0.02)
+    north.start()
+    with pytest.raises(Refusal, match="budget-spent"):
+        parties.approve(parties.plan(epsilon=0.01), at=["north"])
+
+
+def test_a_new_log_or_a_forged_head_raises_no_alarm(north, parties, begun):
+    north.site.audit_log.rename(parties.folder / "old.jsonl")
+    north.start()
+    head = bytearray.fromhex((kept := parties.hub.heads / "north").read_text())
+    head[8] = 1
+    kept.write_text(head.hex())
+    north.start()
+    assert "nothing to repair" in north.repair()
+
+
+def test_a_restore_under_a_running_node_brings_back_no_withdrawn_approval(north, parties):
+    parties.approve(plan := parties.plan(ODDS))
+    north.start()
+    north.back_up()
+    (approval,) = all_approvals(north.site.approvals)
+    command("site", "withdraw", approval.terms.job, "--dir", north.site.folder)
+    north.restore()
+    with pytest.raises(RoundError):
+        north.first_sum(plan)
+    north.repair()
+    assert (north.spent(), list(all_approvals(north.site.approvals))) == ({"north": 0}, [])
+
+
+def test_a_repair_puts_back_exact_figures_and_every_data_set(north):
+    north.back_up()
+    with north.site.policy.open("a") as policy:
+        policy.write('\n[data-sets.scans]\ndata = "../south.csv"\nepsilon-cap = 2.0\n')
+    for name in ("north", "scans"):
+        ledger = ledger_of(open_policy(north.site), name)
+        ledger.charge(7, [GaussianEvent(3.0, 0.1, 20)], unit="patient", mode="distributed")
+        for _ in range(2):
+            ledger.note_exact(8, "analysis", ["age"])
+    before = read_statements(north.site.ledger)
+    north.restore()
+    north.repair()
+    assert read_statements(north.site.ledger) == before
+
+
+def test_a_witness_inside_the_folder_is_refused(parties):
+    words = ["--name", "east", "--data", parties.data("north"), "--epsilon-cap", 1]
+    words += ["--dir", parties.folder / "east", "--witness", parties.folder / "east" / "notes"]
+    with pytest.raises(FileError, match="must lie outside"):
+        command("site", "join", parties.hub.invitation, *words)
+    assert not (parties.folder / "east").exists()
