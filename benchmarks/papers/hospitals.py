@@ -21,6 +21,7 @@ import statsmodels.formula.api as smf
 import tomli_w
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
+from sklearn.linear_model import BayesianRidge
 from statsmodels.imputation.mice import MICEData
 
 from benchmarks.figures import ROOT, Sheet
@@ -92,8 +93,10 @@ def same_draws(sheet: Sheet, rows: pd.DataFrame, pooled: pd.DataFrame) -> None:
     statsmodels' MICE copies values from similar rows instead, which sums cannot do.
     """
     columns, fits = pooled.drop(columns="hospitalid"), []
+    # By default it shrinks the coefficients of columns with small units, such as the outcome.
+    unshrunk = BayesianRidge(lambda_2=1e6)
     for seed in range(2 * IMPUTATIONS):
-        imputer = IterativeImputer(sample_posterior=True, max_iter=5, random_state=seed)
+        imputer = IterativeImputer(unshrunk, sample_posterior=True, max_iter=5, random_state=seed)
         imputer.set_params(skip_complete=True).set_output(transform="pandas")
         fits.append(smf.logit(FORMULA, imputer.fit_transform(columns)).fit(disp=0))
     estimates, errors = rubin([fit.params[1:] for fit in fits], [fit.bse[1:] for fit in fits])
