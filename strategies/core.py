@@ -373,6 +373,8 @@ def _build_protocol(
     if roster is None and key is not None:
         raise SettingError("key", str(key), "given together with a roster")
     consortium = None if roster is None else load_consortium(roster, key)
+    if consortium is not None and (membership := MEMBERSHIP.get()) is not None:
+        consortium = consortium.among(membership.members)
     return PROTOCOLS[name].coordinator(risks, consortium, **options)
 
 

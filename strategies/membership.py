@@ -63,12 +63,16 @@ class Results:
 
 @dataclass(frozen=True)
 class Membership:
-    """The coordinator's files. Each strategy that is built adds itself to `coordinators`."""
+    """The coordinator's files. Each strategy that is built adds itself to `coordinators`.
+
+    `members` are named if the job has only a part of the roster.
+    """
 
     roster: Path
     key: Path
     signer: "UnlockedIdentity"
     audit_log: Path
+    members: tuple[str, ...] = ()
     coordinators: list[Coordinator] = field(default_factory=list)
     results: Results = field(default_factory=Results)
 
@@ -76,6 +80,10 @@ class Membership:
         """Return the public key's file, if the protocol has one."""
         if protocol != "paillier":
             return None
+        if self.members:
+            raise SettingError(
+                "protocol", protocol, "secret-share, since the job leaves members out"
+            )
         require_ceremony(self.key)
         return self.key
 

@@ -76,6 +76,7 @@ class Review:
         self._seconds = checked.reply_seconds()
         self.lines = [
             f"{quoted(terms.title)} ({terms.job[:12]})",
+            *self._describe_members(terms),
             *job.describe(),
             *([f"The data set is {quoted(data_set)}."] if others else []),
             *checked.lines,
@@ -111,6 +112,11 @@ class Review:
     def _require_allowed(self, terms: JobTerms) -> None:
         policy, rules = self._policy, self._policy.dp
         assert rules is not None
+        if terms.members and policy.name not in terms.members:
+            raise FileError(f"{policy.name} is not among this job's members, and need not approve")
+        if policy.consortium.among(terms.members).full < policy.min_sites:
+            allowed = f"at least the min-sites of the policy {policy.path}, {policy.min_sites}"
+            raise SettingError("members", list(terms.members), allowed)
         if self._job.needs_ceremony:
             require_ceremony(self._folder.key)
         if terms.epsilon is not None and terms.noise not in rules.noise:
@@ -129,6 +135,14 @@ class Review:
             if not Path(str(head)).is_absolute() or os.path.lexists(str(head)) or head in taken:
                 allowed = "a new file's absolute path, or another approval's spend would steer this"
                 raise SettingError(_HEAD, head, allowed)
+
+    def _describe_members(self, terms: JobTerms) -> Iterator[str]:
+        if terms.members:
+            quorum = self._policy.consortium.among(terms.members).quorum
+            names = ", ".join(terms.members)
+            yield f"Its members are {names}. No sum opens without {quorum} of them."
+        if len(terms.members) == 2:
+            yield "With only two, each can work out the other's figures from their sum."
 
     def _tell_patients_apart(self, checked: Checked) -> Iterator[str]:
         assert self._policy.dp is not None

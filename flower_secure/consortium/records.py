@@ -12,6 +12,7 @@ from flower_secure.files import write_atomically
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.documents import Document, Hex32, read
+from flower_secure.trust.roster import Roster
 
 _log = logging.getLogger("flwr.secure")
 
@@ -32,6 +33,9 @@ class JobRecord(Document):
     started: str
     finished: str | None = None
     exact: bool = False
+    members: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    """Those that it gave exact figures of. Release 0.1.0 recorded neither these nor members."""
 
     def content(self) -> dict[str, Any]:
         """Leave out a key that is not set, so that an earlier record keeps its fingerprint."""
@@ -53,9 +57,10 @@ def all_records(folder: Path) -> list[JobRecord]:
     return sorted(found, key=lambda record: record.started)
 
 
-def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecord:
+def begin(folder: Path, terms: JobTerms, roster: Roster, *, anew: bool) -> JobRecord:
     """Take up a job's latest execution if that is unfinished, or else record a new one."""
-    earlier = [r for r in all_records(folder) if (r.job, r.roster) == (terms.job, roster)]
+    key = terms.job, roster.fingerprint
+    earlier = [r for r in all_records(folder) if (r.job, r.roster) == key]
     if earlier and earlier[-1].finished is None and not anew:
         return earlier[-1]
     # A clock that has been set back must not put this execution before an earlier one.
@@ -65,7 +70,9 @@ def begin(folder: Path, terms: JobTerms, roster: str, *, anew: bool) -> JobRecor
         title=terms.title,
         epsilon=terms.epsilon,
         exact=terms.epsilon is None and bool(terms.app),
-        roster=roster,
+        roster=roster.fingerprint,
+        members=terms.members or tuple(card.name for card in roster.full),
+        columns=terms.columns if terms.exact else (),
         execution=secrets.randbits(52),
         started=max([now(), *(each.isoformat(timespec="milliseconds") for each in after)]),
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from flower_secure.analyses.study.plan import read_plan_fields
 from flower_secure.consortium import records
+from flower_secure.consortium.differences import require_no_difference
 from flower_secure.consortium.folders import CoordinatorFolder, holding
-from flower_secure.consortium.jobs.base import Job
+from flower_secure.consortium.jobs.base import Job, members_of
 from flower_secure.consortium.session import Session
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files.parsing import parse
@@ -54,14 +55,18 @@ def run_job(
 ) -> list[str]:
     """Run a job, or go on with one that was interrupted. Return what `Job.conduct` does."""
     roster = folder.read_roster()
-    membership = Membership(folder.roster, folder.key, signer, folder.audit_log)
+    is_part = members_of(roster, job.terms.members).full < len(roster.full)
+    members = job.terms.members if is_part else ()
+    membership = Membership(folder.roster, folder.key, signer, folder.audit_log, members)
     session = Session(folder, roster, membership, checked_timeout(timeout), show)
     if job.needs_ceremony:
         require_ceremony(folder.key)
 
     def conduct() -> list[str]:
         MEMBERSHIP.set(membership)
-        record = records.begin(folder.jobs, job.terms, roster.fingerprint, anew=anew)
+        if job.terms.exact:
+            require_no_difference(folder, session.members, job.terms.columns)
+        record = records.begin(folder.jobs, job.terms, roster, anew=anew)
         failures = job.conduct(session, record, out)
         record.finish(folder.jobs, **job.shown_cost(session))
         return failures

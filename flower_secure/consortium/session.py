@@ -1,7 +1,7 @@
 """The coordinator's hold on its sites during one job, through lost connections and restarts."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -39,9 +39,14 @@ class Session:
     show: Callable[[str], object]
     _runs: ExitStack = field(default_factory=ExitStack)
     _run: tuple[Grid, Context] | None = None
-    _names: dict[int, str] = field(default_factory=dict)
     _opened: int = 0
     _deadline: float = 0.0
+    _nodes: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+    @property
+    def members(self) -> Sequence[str]:
+        """The job's members. No other node is waited for, or sent anything."""
+        return self.membership.members or [card.name for card in self.roster.full]
 
     def attempt(
         self,
@@ -82,11 +87,10 @@ class Session:
     def _open(
         self, bundle: bytes, overrides: UserConfig, least: int | None
     ) -> tuple[Grid, Context]:
-        everyone = len(self.roster.full)
-        address = self._await_members(least if least and self._names else everyone)
+        address = self._await_members(least or len(self.members))
         grid, context = self._runs.enter_context(own_run(address, bundle, overrides))
-        members = grid.members()
-        self._names |= {node: name for node, (name, _) in members.items()}
+        grid.names = self.members
+        self._nodes = members = grid.members()
         watch = _Watch(grid, members, least, self.show)
 
         def waiting(awaited: Iterable[int], seconds: float) -> None:
@@ -104,10 +108,10 @@ class Session:
             about, address = ask_own(self.folder), self.folder.running_at()
             if about is None or address is None or about.roster != self.roster.fingerprint:
                 awaited = "the SuperLink, which `flower-secure consortium serve` starts."
-            elif len(about.connected or ()) >= least:
+            elif len({*self.members} & {*(about.connected or ())}) >= least:
                 return address
             else:
-                absent = [c.name for c in self.roster.full if c.name not in (about.connected or ())]
+                absent = [name for name in self.members if name not in (about.connected or ())]
                 known = [name for name in absent if name in about.sightings]
                 causes = [site_problems(n, about.sightings[n], True, about.roster) for n in known]
                 awaited = " ".join(
@@ -134,16 +138,20 @@ class Session:
     def _faults(self) -> Mapping[str, str]:
         reports = [each.reports[-1] for each in self.membership.coordinators if each.reports]
         faults = reports[-1].faults if reports else {}
-        return {self._names.get(node, f"node {node}"): code for node, code in faults.items()}
+        return {_name(self._nodes, node): code for node, code in faults.items()}
+
+
+def _name(members: Mapping[int, tuple[str, str]], node: int) -> str:
+    return members[node][0] if node in members else f"node {node}"
 
 
 class _Watch:
-    """Says for whom an exchange is waiting, and notices a site that has restarted."""
+    """Says for whom an exchange is waiting, and notices a site that has come or restarted."""
 
     def __init__(
         self,
         grid: OwnGrid,
-        members: Mapping[int, tuple[str, str]],
+        members: dict[int, tuple[str, str]],
         least: int | None,
         show: Callable[[str], object],
     ) -> None:
@@ -152,9 +160,11 @@ class _Watch:
 
     def __call__(self, awaited: Iterable[int], seconds: float) -> None:
         now = time.monotonic()
+        if not self._members.keys() >= {*awaited}:
+            self._members |= self._grid.members() | self._members
         if seconds > _FIRST_WORD_SECONDS and now - self._said > _NEXT_WORD_SECONDS:
             self._said = now
-            names = sorted(self._members.get(node, (f"node {node}",))[0] for node in awaited)
+            names = sorted(_name(self._members, node) for node in awaited)
             self._show(f"Waiting for {', '.join(names)} to answer.")
         if (
             self._least is not None

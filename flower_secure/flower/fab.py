@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from flwr.app import UserConfig
@@ -123,6 +124,12 @@ def component_of(content: bytes, name: str) -> str:
     """Return a bundle's "clientapp" or "serverapp", as `module:attribute`, or an empty string."""
     components = get_fab_config(content)["tool"]["flwr"]["app"]["components"]
     return str(components.get(name, ""))
+
+
+def own_keys_of(content: bytes) -> dict[str, Any]:
+    """Return the `[tool.flower-secure]` table of a bundle, unchecked."""
+    keys: dict[str, Any] = get_fab_config(content)["tool"].get("flower-secure", {})
+    return keys
 
 
 def run_config_of(content: bytes) -> UserConfig:

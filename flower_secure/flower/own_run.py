@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -13,6 +13,7 @@ from flwr.common.constant import SubStatus
 from flwr.proto import runtime_pb2 as runtime
 from flwr.proto.control_pb2 import StartRunRequest
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.protobuf.client import ProtobufClientInterceptor
@@ -27,11 +28,17 @@ _BEAT_SECONDS, _REQUEST_SECONDS = 5, 120
 
 
 class OwnGrid(HttpGrid):
-    """Flower's grid, which gives up on a SuperLink that has gone."""
+    """Flower's grid, which gives up on a SuperLink that has gone. It lists only `names`."""
+
+    names: Collection[str] = ()
 
     def __init__(self, client: RuntimeHttpClient, token: str) -> None:
         super().__init__(token=token)
         self._client = client
+
+    def get_nodes(self) -> list[NodeInfo]:
+        """List the job's members that are connected."""
+        return [node for node in super().get_nodes() if node.name in self.names]
 
     def members(self) -> dict[int, tuple[str, str]]:
         """Give each connected node's name, and the time at which it connected."""

@@ -5,7 +5,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from flower_secure.crypto import channel
 from flower_secure.crypto.proofs import Verifiers
 from flower_secure.crypto.threshold import KeyShare, ThresholdKey
-from flower_secure.errors import Refusal, WireError
+from flower_secure.errors import Refusal, SettingError, WireError
 from flower_secure.protocol.messages import Credentials, Identity, Plan, Share
 
 
@@ -66,6 +66,23 @@ class Consortium:
     def quorum(self) -> int:
         """The number of full members for which any two such groups share an honest one."""
         return max(self.least_sites, (self.full + self.colluders) // 2 + 1)
+
+    def among(self, names: Collection[str]) -> "Consortium":
+        """Narrow it to a job's members, or with no names not at all. Raises SettingError.
+
+        All the colluders may be among them. The Paillier key stays behind, since its threshold
+        and its holders are the whole roster's.
+        """
+        full = [name for name in self.members if name not in self.light]
+        if len({*names} & {*full}) < len(names):
+            raise SettingError("members", list(names), f"of {', '.join(full)}, each once")
+        if len(names) in (0, len(full)):
+            return self
+        if len(names) < self.least_sites:
+            allowed = f"{self.least_sites} or more, so that two are beyond the colluders"
+            raise SettingError("members", list(names), allowed)
+        members = {name: self.members[name] for name in full if name in names}
+        return replace(self, members=members, light=(), key=None)
 
     def statement(self, purpose: str, *parts: bytes) -> bytes:
         """Return the bytes that are signed."""
@@ -136,6 +153,12 @@ class Pin:
     view: bytes = b""
     relays_for: Collection[str] = ()
     bundle: bytes = b""
+
+    def among(self, names: Collection[str]) -> "Pin":
+        """Narrow it to a job's members. Part of a roster has secret sharing only."""
+        if (consortium := self.consortium.among(names)) is self.consortium:
+            return self
+        return replace(self, consortium=consortium, schemes={"secret-share"} & {*self.schemes})
 
     def signature(self, purpose: str, *parts: bytes) -> bytes:
         """Sign for `Consortium.verify`."""

@@ -109,7 +109,7 @@ class FedAvgInTurns(FedAvg):
     def __init__(self, cohort_size: int, steering: Steering | None = None) -> None:
         # The coordinator scores the model on its test rows, so the sites evaluate nothing.
         super().__init__(fraction_evaluate=0.0)
-        self.cohort_size = cohort_size
+        self.cohort_size = self._sampled = cohort_size
         self._turns: Counter[int] = Counter()
         self._steering, self._memory = steering, Memory()
 
@@ -120,6 +120,7 @@ class FedAvgInTurns(FedAvg):
         random.shuffle(nodes)
         cohort = sorted(nodes, key=self._turns.__getitem__)[: self.cohort_size]
         self._turns.update(cohort)
+        self._sampled = len(cohort)
         config["server-round"] = server_round
         if self._steering is not None:
             weights, keys = self._steering.ask(self._memory, server_round, to_model(arrays))
@@ -137,7 +138,7 @@ class FedAvgInTurns(FedAvg):
         # A secure sum comes as one reply, beside an error for each site that is not in it.
         contents = [reply.content for reply in replies if reply.has_content()]
         weight = sum(cast(float, each["metrics"][self.weighted_by_key]) for each in contents)
-        sites = self.cohort_size - len(replies) + len(contents)
+        sites = self._sampled - len(replies) + len(contents)
         weights, found = self._steering.conclude(
             self._memory, server_round, to_model(mean), weight, sites
         )

@@ -48,6 +48,8 @@ class JobTerms(Fields):
         A hash of the plan and the schema, or of the bundle.
     epsilon, delta, noise
         The budget and who adds the noise. An exact study or app has no `epsilon`.
+    members
+        The only hospitals in its sums, and those whom its quorum is of. None named means all.
     colluders, min_sites
         The fewest colluders that shared noise allows for, and the fewest sites in a sum.
     exact
@@ -63,6 +65,7 @@ class JobTerms(Fields):
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     noise: Mode = "local"
+    members: tuple[str, ...] = ()
     colluders: int = 0
     min_sites: int = 2
     exact: tuple[str, ...] = ()
@@ -156,8 +159,9 @@ class Approval(Document):
     one_row_per_patient: bool = False
 
     def content(self) -> dict[str, Any]:
-        """Leave out the site's own keys that are not set, so that a new one voids no approval."""
-        return self.model_dump(exclude_defaults=True) | {"terms": self.terms.model_dump()}
+        """Leave out the later keys that are not set, so that a new one voids no approval."""
+        terms = self.terms.model_dump(exclude=None if self.terms.members else {"members"})
+        return self.model_dump(exclude_defaults=True) | {"terms": terms}
 
     @property
     def allowance(self) -> "Allowance":
@@ -202,6 +206,7 @@ class Approval(Document):
         return replace(
             rules,
             ledger=replace(rules.ledger, allowance=self.allowance),
+            pin=rules.pin and rules.pin.among(self.terms.members),
             noise=modes & {*rules.noise},
             colluders=max(rules.colluders, self.terms.colluders),
             min_sites=max(rules.min_sites, self.terms.min_sites),

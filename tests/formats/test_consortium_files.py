@@ -96,6 +96,16 @@ def test_an_approval_keeps_the_sites_own_keys():
     ]
 
 
+def test_an_approval_and_a_record_keep_their_members():
+    folder = SAMPLES.parents[1] / "3" / "members"
+    approval, record = (
+        read(folder / "approval.json", Approval),
+        read(folder / "job.json", JobRecord),
+    )
+    assert approval.terms.members == record.members == ("north", "south", "west")
+    assert (approval.data_set, record.columns) == ("wards", ("age",))
+
+
 def test_an_approval_opens_with_its_snapshot():
     (path,) = (folder := SAMPLES.parents[1] / "3" / "approvals").glob("*.json")
     approval = read(path, Approval)

@@ -66,6 +66,9 @@ SchemaFile = Annotated[
     str | None,
     Field(alias="schema", pattern=r"^[^\x00-\x1f]+$", description="a path, with / between folders"),
 ]
+Members = Annotated[
+    tuple[str, ...], Field(min_length=1, max_length=MAX_SITES, description="a list of hospitals")
+]
 _Epsilon = Annotated[
     Annotated[float, Field(ge=1e-3, le=1e3, strict=True)] | Literal["exact"],
     Field(description=f'a number from 0.001 to 1000, or "{EXACT}"'),
@@ -100,6 +103,7 @@ class StudyPlan(BaseModel):
     site_column: str | None = None
     patient_column: str | None = None
     sites: Annotated[int, Field(ge=2, le=VIRTUAL_SITES, strict=True)] | None = None
+    members: Members = ()
     epsilon: _Epsilon
     delta: Annotated[float, Field(ge=1e-12, lt=1, strict=True)] = 1e-5
     noise: Literal["distributed", "local"] = "distributed"

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
+from flower_secure.protocol.pinning import Consortium
 from flower_secure.tables.schema import Schema, load_schema, require_reviewed
 from flower_secure.tables.table import Table
 from flower_secure.trust.approval import JobTerms
-from flower_secure.trust.roster import Roster
+from flower_secure.trust.roster import Roster, consortium_of
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
@@ -127,10 +128,19 @@ def shared_schema(plan: Path, name: str | None, epsilon: float | None) -> Schema
     return schema
 
 
-def require_colluders(colluders: int, roster: Roster) -> None:
+def members_of(roster: Roster, names: Sequence[str], aggregation: str = "") -> Consortium:
+    """Give the part of the roster that a job names, or all of it."""
+    members = consortium_of(roster, None).among(names)
+    if aggregation == "paillier" and members.full < len(roster.full):
+        allowed = "secret-share with these members, since a Paillier key is the whole roster's"
+        raise SettingError("aggregation", aggregation, allowed)
+    return members
+
+
+def require_colluders(colluders: int, members: Consortium) -> None:
     """Refuse distributed noise that the members' policies would."""
-    if not roster.colluders <= colluders < len(roster.full):
-        allowed = f"from the roster's {roster.colluders} to {len(roster.full) - 1}"
+    if not members.colluders <= colluders < members.full:
+        allowed = f"from the roster's {members.colluders} to {members.full - 1}"
         raise SettingError("colluders", colluders, allowed)
 
 

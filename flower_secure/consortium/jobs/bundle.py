@@ -11,11 +11,13 @@ import numpy as np
 import safetensors.numpy
 from flwr.serverapp import ServerApp
 
+from flower_secure.analyses.study.plan import Members
 from flower_secure.consortium.jobs.base import Checked, Job, holds_against
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import explain_faults, quoted
 from flower_secure.errors import FileError
 from flower_secure.files import require_replaceable, write_output
+from flower_secure.files.parsing import parse
 from flower_secure.flower import fab
 from flower_secure.flower.fab import Bundle
 from flower_secure.privacy.sum_noise import Mode
@@ -26,11 +28,18 @@ from flower_secure.sums.rules import SiteRules
 from flower_secure.tables.database import as_csv, is_query
 from flower_secure.tables.formats import read_grid
 from flower_secure.trust.approval import Config, JobTerms
+from flower_secure.trust.documents import Fields
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
 
 _MODEL_FILE, _EVALUATIONS_FILE = "model.safetensors", "evaluations.json"
+
+
+class _OwnKeys(Fields):
+    """The `[tool.flower-secure]` table of an app's pyproject.toml, which its hash covers."""
+
+    members: Members = ()
 
 
 class BundleJob(Job):
@@ -39,6 +48,10 @@ class BundleJob(Job):
     def __init__(self, app: Path) -> None:
         self._bundle = Bundle.build(app)
         self.terms = JobTerms(job=self._bundle.digest, title=self._bundle.title, epsilon=None)
+        keys = parse(
+            _OwnKeys, fab.own_keys_of(self._bundle.content), f"{app}: [tool.flower-secure]"
+        )
+        self.terms = self.terms.model_copy(update={"members": keys.members})
         self._overrides: Config = {}
 
     def allow(

@@ -16,7 +16,13 @@ from flower_secure.analyses.study.results import (
 )
 from flower_secure.analyses.study.study import RULES, STUDY, Study, conduct
 from flower_secure.analyses.study.wording import cautions, guarantee
-from flower_secure.consortium.jobs.base import Checked, Job, require_colluders, shared_schema
+from flower_secure.consortium.jobs.base import (
+    Checked,
+    Job,
+    members_of,
+    require_colluders,
+    shared_schema,
+)
 from flower_secure.consortium.records import JobRecord
 from flower_secure.consortium.wording import quoted
 from flower_secure.report.page import REPORT_FILE
@@ -32,16 +38,17 @@ if TYPE_CHECKING:
 
 
 class StudyJob(Job):
-    """A study, which needs every member and goes on by itself after any of them was away."""
+    """A study, which needs each of its members and goes on by itself after any was away."""
 
     def __init__(self, path: Path, roster: Roster) -> None:
         plan = read_plan(path)
         schema = shared_schema(path, plan.schema_file, plan.protection.epsilon)
-        self.study, self._sites = Study(plan, schema), len(roster.full)
+        members = members_of(roster, plan.members, plan.aggregation)
+        self.study, self._sites = Study(plan, schema), members.full
         self._inputs = plan.files(path)
         protection = plan.protection
         if protection.epsilon is not None and protection.noise == "distributed":
-            require_colluders(protection.colluders, roster)
+            require_colluders(protection.colluders, members)
         self.needs_ceremony = plan.aggregation == "paillier"
         self.terms = JobTerms(
             job=self.study.job.hex(),
@@ -49,6 +56,7 @@ class StudyJob(Job):
             epsilon=protection.epsilon,
             delta=protection.delta,
             noise=protection.noise,
+            members=plan.members,
             colluders=protection.colluders,
             min_sites=self._sites,
             exact=(STUDY,) * (protection.epsilon is None),

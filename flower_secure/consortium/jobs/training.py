@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flower_secure.analyses.study.plan import SchemaFile, naming_in_plan
+from flower_secure.analyses.study.plan import Members, SchemaFile, naming_in_plan
 from flower_secure.consortium.jobs.base import (
     Checked,
     Job,
     holds_against,
+    members_of,
     require_colluders,
     shared_schema,
 )
@@ -22,6 +23,7 @@ from flower_secure.consortium.wording import quoted
 from flower_secure.errors import SettingError
 from flower_secure.privacy.accounting import epsilon_at_two_sites
 from flower_secure.privacy.sum_noise import Mode
+from flower_secure.protocol.sizing import fewest_sites
 from flower_secure.setting_checks import require_choice
 from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
@@ -40,7 +42,7 @@ from flower_secure.training.summary import planned_events
 from flower_secure.training.table_recipe import table_recipe
 from flower_secure.training.tables import run_schema
 from flower_secure.trust.approval import JOB_KEY, TRAINING_APP, Config, JobTerms
-from flower_secure.trust.roster import Roster, consortium_of
+from flower_secure.trust.roster import Roster
 
 if TYPE_CHECKING:
     from flower_secure.consortium.session import Session
@@ -68,30 +70,35 @@ class TrainingPlan(BaseModel):
     format: int
     title: Annotated[str, Field(min_length=1, max_length=300)] = "Untitled training"
     schema_file: SchemaFile = None
+    members: Members = ()
     epsilon: Annotated[float, Field(gt=0, strict=True)]
     delta: Annotated[float, Field(gt=0, lt=1, strict=True)] = 1e-5
     training: dict[str, _Setting]
 
 
 class TrainingJob(Job):
-    """After an interruption it goes on from its last finished round."""
+    """It starts once a sum can be opened. After an interruption it goes on from its last round."""
 
     def __init__(self, plan: TrainingPlan, settings: Settings, roster: Roster) -> None:
         self._plan, self.settings = plan, settings
-        self._least = settings.min_sites or len(roster.full)
+        members = members_of(roster, plan.members, settings.aggregation)
+        self._least = max(settings.min_sites or 0, members.quorum, fewest_sites(members.full))
         self.needs_ceremony = settings.aggregation == "paillier"
 
     def _terms(self, shared: Settings, inputs: str, **more: Any) -> JobTerms:
         """Sites sign their run config, so `shared` must hold no path that differs among them."""
         plan = self._plan
         run_config = {k: value for k, value in shared.to_run_config().items() if k not in _UNHASHED}
-        identity = json.dumps([TABLE, plan.title, run_config, inputs], sort_keys=True)
+        identity = json.dumps(
+            [TABLE, plan.title, run_config, inputs, *plan.members], sort_keys=True
+        )
         return JobTerms(
             job=hashlib.sha256(identity.encode()).hexdigest(),
             title=plan.title,
             epsilon=plan.epsilon,
             delta=plan.delta,
             noise=cast(Mode, shared.noise),
+            members=plan.members,
             colluders=shared.colluders,
             min_sites=self._least,
             app=TRAINING_APP,
@@ -183,17 +190,17 @@ def plan_settings(plan: TrainingPlan, roster: Roster, more: Config) -> Settings:
     """Fill a plan's settings in from the roster."""
     for key in plan.training:
         require_choice(f"a key of [{TABLE}]", key, _KEYS)
-    quorum = consortium_of(roster, None).quorum
-    config: Config = {"aggregation": "secret-share", "min-sites": quorum}
+    members = members_of(roster, plan.members)
+    config: Config = {"aggregation": "secret-share", "min-sites": members.quorum}
     if is_shared := plan.training.get("noise") == "distributed":
-        config |= {"colluders": roster.colluders, "min-sites": len(roster.full)}
+        config |= {"colluders": roster.colluders, "min-sites": members.full}
     config |= {
         k: str(join_values(v)) if isinstance(v, list) else v for k, v in plan.training.items()
     }
     config |= {"epsilon": plan.epsilon, "delta": plan.delta} | more
-    settings = Settings.from_run_config(config | {"sites": len(roster.full)})
+    settings = Settings.from_run_config(config | {"sites": members.full})
     if is_shared:
-        require_colluders(settings.colluders, roster)
+        require_colluders(settings.colluders, members)
     return settings
 
 
