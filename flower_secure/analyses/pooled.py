@@ -4,6 +4,7 @@ It is for forecasts and tests. Nothing that comes from here is covered by ε.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,7 +30,10 @@ def run_pooled(
     def add_up(ask: Ask) -> Sum:
         shape = study.shape(ask)
         deviation = study.protection.site_deviation(shape, len(sites)) * len(sites) ** 0.5
-        total = sum(respondent.total(ask, shape) for respondent in respondents)
+        total = sum(
+            each.total(replace(ask, place=(at, len(sites))), shape)
+            for at, each in enumerate(respondents)
+        )
         return Sum(total + draw(0, deviation, shape.length), deviation, len(sites))
 
     return study.run(lambda asks: [add_up(ask) for ask in asks])

@@ -13,6 +13,9 @@ from flower_secure.sums.bounded.inquiry import Ask, Shape
 from flower_secure.sums.bounded.rows import Floats, Rows, Total
 from flower_secure.sums.bounded.wide_values import LARGEST
 
+SITES = "sites"
+"""A parameter of this name is the number of sites. At a site it becomes a 1 at the site's place."""
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -80,6 +83,9 @@ class Query:
             number = int if each.is_whole else float
             given[name] = values.reshape(shape) if shape else number(values[0])
         require_ask(not len(rest) and (self.check is None or self.check(**given)))
+        if SITES in given and ask.place is not None:
+            require_ask(given[SITES] == ask.place[1])
+            given[SITES] = np.eye(ask.place[1])[ask.place[0]]
         return given
 
     def shape(self, ask: Ask) -> Shape:

@@ -142,6 +142,18 @@ class Bumps(Term):
         return np.asarray((bumps - self.centres) * is_present[:, None])
 
 
+class Indicators(Term):
+    """An indicator for each of some equally large groups but the first, which no column tells."""
+
+    def __init__(self, groups: int) -> None:
+        self.names = [f"(group {number})" for number in range(1, groups)]
+        self.centres = [1 / groups] * (groups - 1)
+        self.spreads = [(groups - 1) ** 0.5 / groups] * (groups - 1)
+
+    def block(self, table: Table, dtype: DTypeLike) -> Floats:
+        raise TypeError("a table does not have the groups")
+
+
 class Contrasts(Term):
     """An indicator for each of some `levels` of a category but its `reference`, or NaN if missing.
 

@@ -19,6 +19,7 @@ from flower_secure.models.design import (
     Contrasts,
     Design,
     Floats,
+    Indicators,
     Indices,
     Marks,
     Number,
@@ -199,7 +200,9 @@ def maximise(
     """
     size = len(start)
     before = size - len(design), 0
-    spans = np.pad([isinstance(t, Contrasts) for t in design.sources] / design.spreads, before)
+    spans = np.pad(
+        [isinstance(t, Contrasts | Indicators) for t in design.sources] / design.spreads, before
+    )
     reaches = np.pad(list(map(_reach, design.sources)), before)
     scale = residual * size**0.5
     point = _bounded(Point(start, np.eye(size), scale, 3 * scale, 2 * size * information, 1))

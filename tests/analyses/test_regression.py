@@ -245,7 +245,7 @@ def test_too_many_terms_are_refused_after_the_counts_alone(tmp_path):
         ({"covariates": ["age", "y"]}, "another column than the outcome"),
         ({"reference": {"arm": "Z"}}, "'A', 'B', 'C'"),
         ({"exposure": "years"}, "poisson"),
-        ({"site_effects": True}, "exact"),
+        ({"site_effects": "random"}, "exact"),
     ],
 )
 def test_wrong_keys_are_named(tmp_path, keys, named):

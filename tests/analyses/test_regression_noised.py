@@ -1,8 +1,10 @@
 """Regressions under DP. All rows are generated."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from benchmarks.regression_studies import coverage, draw, fit, plain, repeated, study_of
@@ -170,3 +172,22 @@ def test_placed_parts_are_clipped_by_patient():
     placed = Placed(Dense(np.array([[0.5], [0.75], [0.75]])), np.array([0, 2, 2]), 3)
     assert placed.clipped_total(1, np.arange(3), 1.0) == pytest.approx([1.5])
     assert placed.take(np.array([1, 2])).total(1) == pytest.approx([1.5])
+
+
+def test_site_effects_take_out_a_confounding_site(tmp_path):
+    rng = np.random.default_rng(0)
+    site = rng.integers(0, 4, 8000)
+    dose = (site + rng.normal(size=8000)).round(2)
+    rows = pd.DataFrame({"site": site, "dose": dose, "y": 1 * (rng.logistic(size=8000) < site - 2)})
+    analysis = {"kind": "regression", "outcome": "y", "covariates": ["dose"], "site-effects": True}
+    result = rehearse(tmp_path, rows, analysis, epsilon=8.0, site_column="site")
+    (term,) = result.analyses["a0"]["terms"]
+    # Without them the estimate is about 0.5.
+    assert abs(term["estimate"]) < 5 * term["se"] < 0.3
+    study, sites = load(tmp_path, rows, analysis, epsilon=8.0, site_column="site")
+    assert "each site's own level" in study.analyses["a0"].releases
+    ask = asks_of(study, sites)[1]
+    study.shape(replace(ask, place=(3, 4)))
+    for place in [(0, 0), (3, 5)]:
+        with pytest.raises(Refusal):
+            study.shape(replace(ask, place=place))

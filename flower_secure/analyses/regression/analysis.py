@@ -16,7 +16,7 @@ from flower_secure.analyses.regression import imputation, sites, weighting
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.imputation import Imputation
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
-from flower_secure.analyses.regression.noised import NoisedMethod
+from flower_secure.analyses.regression.noised import SITE_TERMS, NoisedMethod
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
 from flower_secure.analyses.variants import crude_columns, show_subgroups
 from flower_secure.errors import AnalysisError, SettingError
@@ -62,6 +62,7 @@ class Regression(Analysis[RegressionOptions]):
         self.releases += f"; {sites.RANDOM}" * (options.site_effects == "random")
         self.releases += f"; {sites.CLUSTERED}" * bool(options.cluster)
         self.releases += f"; {sites.HETEROGENEITY}" * has_effects
+        self.releases += f"; {SITE_TERMS}" * bool(options.site_effects and not self.is_exact)
         refits = self._imputation.count - 1 if self._imputation else 0
         self._subgroups, self._crude = self._subgroup_models(), self._crude_models()
         self.releases += "; the same within each subgroup" * bool(self._subgroups)
@@ -151,7 +152,7 @@ class Regression(Analysis[RegressionOptions]):
         effects, is_imputed = options.site_effects, options.missing == "impute"
         keys = {"site-effects": effects, "cluster": options.cluster}
         for key, value in (keys | {"missing": is_imputed and options.missing}).items():
-            if value and not self.is_exact:
+            if value and value is not True and not self.is_exact:
                 raise SettingError(key, value, 'left out, unless epsilon = "exact"')
             if value and options.weights:
                 raise SettingError(key, value, "left out with weights")

@@ -8,10 +8,10 @@ import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.noised_fit import METHOD, NoisedFit, offered
-from flower_secure.analyses.query import Parameter, Query
+from flower_secure.analyses.query import SITES, Parameter, Query
 from flower_secure.analyses.regression.model import Fit, Model
 from flower_secure.errors import AnalysisError
-from flower_secure.models.design import Sample
+from flower_secure.models.design import Design, Floats, Indicators, Sample
 from flower_secure.models.noised import NoisedEstimate
 from flower_secure.sums.bounded.inquiry import Sum
 from flower_secure.sums.bounded.rows import Bins, Dense, Placed, Rows
@@ -21,6 +21,10 @@ _COUNTS_SHARE, _MEANS_SHARE = 0.02, 0.01
 _OTHER, _EVENT, _LEFT_OUT = range(3)
 # How far the first sum follows an exposure's logarithm.
 _LOG_RANGE = 12.0
+_MOST_SITES = 100
+SITE_TERMS = (
+    "each site's own level of the outcome, with noise, since each site has a term of its own"
+)
 _REMEDY = "give this analysis more of the budget, use fewer terms, or run an exact study"
 
 
@@ -41,7 +45,11 @@ class NoisedMethod:
         rest = share * (1 - _COUNTS_SHARE - _MEANS_SHARE * (len(self._first) - 1))
         size = len(model.names)
         further = {**model.parameters, "size": Parameter(size, size, is_whole=True)}
-        self._fit = NoisedFit(self.family, rest, self._cases, further, None, first + 1, model.name)
+        check = None
+        if model.options.site_effects:
+            further[SITES] = Parameter(2, _MOST_SITES, is_whole=True)
+            further["size"], check = Parameter(size, size + _MOST_SITES, is_whole=True), self._fits
+        self._fit = NoisedFit(self.family, rest, self._cases, further, check, first + 1, model.name)
         self.queries = [*self._first, *self._fit.queries.values()]
         self.last_step = max(step for query in self.queries for step in query.steps)
 
@@ -61,6 +69,10 @@ class NoisedMethod:
             )
         mean, offset = self._level(means[0], patients) if means else (events / patients, 0.0)
         summary = means[0].values / patients if means else np.zeros(0)
+        if self.model.options.site_effects:
+            if counts.sites > _MOST_SITES:
+                raise AnalysisError(f"under DP, site effects are for at most {_MOST_SITES} sites")
+            given[SITES], design = counts.sites, Design([Indicators(counts.sites), *design.terms])
         start = np.pad(self.family.start(mean, summary), (0, len(design)))
         start[0] -= offset
         information = self.family.information(mean)
@@ -69,8 +81,17 @@ class NoisedMethod:
         )
         return self._conclude(estimate, counts)
 
-    def _cases(self, table: Table, size: int, **given: Any) -> Sample:
-        return self.model.sample(table, **given)
+    def _fits(self, size: int, sites: int, **_: Any) -> bool:
+        return size == len(self.model.names) + sites - 1
+
+    def _cases(self, table: Table, size: int, sites: Floats | None = None, **given: Any) -> Sample:
+        """A site's indicator is an ordinary term. Its own intercept would couple its patients."""
+        sample = self.model.sample(table, **given)
+        if sites is None:
+            return sample
+        term = Indicators(len(sites))
+        own = np.tile((sites[1:] - term.centres) / term.spreads, (len(sample), 1))
+        return replace(sample, matrix=np.hstack([sample.matrix[:, :1], own, sample.matrix[:, 1:]]))
 
     def _patients(self, table: Table, given: dict[str, Any]) -> Sample:
         """Weigh the cases so that each patient counts once."""
@@ -108,6 +129,10 @@ class NoisedMethod:
 
     def _conclude(self, estimate: NoisedEstimate, counts: Sum) -> Fit:
         model, design = self.model, self.model.covariates.design
+        if model.options.site_effects:
+            estimate = estimate.in_units(
+                np.delete(np.eye(len(estimate.errors)), range(1, counts.sites), 0)
+            )
         estimate = estimate.in_units(model.widened(model.spread * model.design.to_own_units()))
         constant = model.centre * np.eye(len(model.names))[0]
         estimate = replace(estimate, coefficients=estimate.coefficients + constant)
@@ -117,6 +142,7 @@ class NoisedMethod:
                 "the noise swamps the information on every term, as with few patients, collinear "
                 f"covariates, separation or a schema whose centres are far off: {_REMEDY}"
             )
+        fit = fit.of(design.names) if model.options.site_effects else fit
         others, events, left_out = counts.values
         return Fit(
             fit,

@@ -24,12 +24,14 @@ class Ask:
     """One step of an analysis. Only its parameters, such as coefficients, are the coordinator's.
 
     `part` tells apart the asks of one step, and `analysis` those of several analyses in one sum.
+    `place` is not sent. A site fills it in: its number in the cohort, from 0, and their count.
     """
 
     step: int = 0
     part: str = ""
     parameters: Floats = field(default_factory=lambda: np.zeros(0))
     analysis: str = ""
+    place: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -196,7 +196,8 @@ class BoundedWork(Work[BoundedLayout]):
 
     def _answer(self, respondent: Respondent, plan: Plan | None) -> tuple[Words, list[int]]:
         inquiry, layout, gate = respondent.inquiry, self.layout, self.gate
-        asks, protection = [each.read() for each in layout.asks], inquiry.protection
+        place, protection = _place_in(plan, self.member.site), inquiry.protection
+        asks = [replace(each.read(), place=place) for each in layout.asks]
         shapes = [inquiry.shape(ask) for ask in asks]
         if plan is not None and (plan.length, plan.wide) != lengths_of(shapes):
             raise WireError("the plan's length is not that of its asks")
@@ -249,6 +250,16 @@ class BoundedWork(Work[BoundedLayout]):
             return None
         asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
         return f"{account.name}/{hashlib.sha256(asked + _cohort_of(plan)).hexdigest()}"
+
+
+def _place_in(plan: Plan | None, site: int) -> tuple[int, int]:
+    """Go by names if there are any, which outlast a node's restart. A light site has no place."""
+    if plan is None:
+        return 0, 0
+    names = plan.names
+    return sorted(plan.cohort, key=lambda each: (names.get(each, ""), each)).index(site), len(
+        plan.cohort
+    )
 
 
 def _cohort_of(plan: Plan | None) -> bytes:
