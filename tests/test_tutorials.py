@@ -1,4 +1,4 @@
-"""The third tutorial, on a consortium, is followed in tests/consortium/test_manual.py."""
+"""The tutorials that need a consortium are followed in tests/consortium."""
 
 import os
 import re

@@ -152,6 +152,8 @@ class Budget:
         Whether the client gives noised evaluations.
     evaluation_epsilon
         Their own budget, or None if they are paid for out of the plan's ε.
+    evaluations
+        How many of them the run may have.
     """
 
     plan: BudgetSettings
@@ -159,6 +161,7 @@ class Budget:
     flower_run: int
     evaluates: bool
     evaluation_epsilon: float | None
+    evaluations: int
 
     def begun(self) -> Spending | None:
         """Give the run's spending under local noise, if it has had a round."""
@@ -208,8 +211,8 @@ class Budget:
         """Price one evaluation, which must leave training what it still needs."""
         self._assume_evaluations(run)
         done = len(run.events(EVALUATE)) + run.unseen.evaluations
-        if done >= self.plan.rounds:
-            detail = f"the run has had its {self.plan.rounds} evaluations, one for each round"
+        if done >= self.evaluations:
+            detail = f"the run has had its {self.evaluations} evaluations"
             raise Refusal("budget-spent", detail + unseen_advice(run))
         if self.evaluation_epsilon is None:
             self._require_within([*run.training(), *run.ahead(), *self._evaluations()])
@@ -265,11 +268,11 @@ class Budget:
             )
 
     def _evaluations(self, count: int | None = None) -> list[GaussianEvent]:
-        """List so many evaluations, by default one for each round."""
+        """List so many evaluations, by default all."""
         plan = self.plan
         epsilon = self.evaluation_epsilon or _EVALUATION_SHARE * plan.epsilon
-        noise = calibrate_noise(epsilon, plan.delta, 1.0, int(plan.rounds))
-        return [GaussianEvent(noise, steps=int(plan.rounds) if count is None else count)]
+        noise = calibrate_noise(epsilon, plan.delta, 1.0, int(self.evaluations))
+        return [GaussianEvent(noise, steps=int(self.evaluations) if count is None else count)]
 
     def _evaluations_within(self, run: RunAccount) -> list[GaussianEvent]:
         is_within = self.evaluation_epsilon is None and (self.evaluates or run.events(EVALUATE))
@@ -277,7 +280,7 @@ class Budget:
 
     def _assume_evaluations(self, run: RunAccount) -> None:
         if (unseen := run.unseen.evaluations) and (self.evaluates or self.evaluation_epsilon):
-            run.assume(EVALUATE, self._evaluations(min(unseen, int(self.plan.rounds))))
+            run.assume(EVALUATE, self._evaluations(min(unseen, int(self.evaluations))))
 
     @property
     def _part(self) -> dict[str, int]:

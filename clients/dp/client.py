@@ -1,7 +1,8 @@
 """`DPClient`: a Flower client that trains a torch model with DP-SGD."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, Literal, cast
 
 import torch
@@ -18,6 +19,7 @@ from flower_secure.clients.dp.clipping import MOST_ROWS, Clipper
 from flower_secure.clients.dp.device import choose_device, fresh_generators, withheld_errors
 from flower_secure.clients.dp.evaluation import Scorer
 from flower_secure.clients.dp.loss import Loss, RowLoss
+from flower_secure.clients.dp.metrics import Metric, PatientMetrics
 from flower_secure.clients.dp.model import Weights, tensors_in, trainable
 from flower_secure.clients.dp.reading import Features, read_table
 from flower_secure.clients.dp.rows import Rows
@@ -36,6 +38,7 @@ from flower_secure.clients.dp.step import (
 )
 from flower_secure.clients.mod_rules import read_rules
 from flower_secure.errors import Refusal, SettingError
+from flower_secure.models.metrics import auc_of_cells
 from flower_secure.privacy.account import Events, RunAccount
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.sum_noise import MODES
@@ -43,7 +46,7 @@ from flower_secure.protocol.base import Memory
 from flower_secure.setting_checks import require_choice, require_count, require_positive
 from flower_secure.sums import handoff
 from flower_secure.sums.gate import Gate
-from flower_secure.sums.messages import DP_SETTINGS, EVALUATE, TRAIN, Metrics
+from flower_secure.sums.messages import AUC_HISTOGRAM, DP_SETTINGS, EVALUATE, TRAIN, Metrics
 from flower_secure.sums.release import Floats, Noised, Price, Request, Sums, release
 from flower_secure.sums.site import Result
 
@@ -76,7 +79,7 @@ class DPClient(NumPyClient):
         The budget of all that the client releases in the run, for each patient, or for each row
         without `patients`.
     rounds
-        How many times the run may call `fit` under local noise, and a noised `evaluate` under any.
+        How many times the run may call `fit` under local noise.
     noise
         "local": the client adds the noise. "distributed" or "central": `fit` hands one gradient
         sum to `secure_mod`, if the strategy's noise is of that mode, has this
@@ -135,6 +138,11 @@ class DPClient(NumPyClient):
         Whether only the trainable weights travel. The global model is then `trainable_part(model)`.
     physical_batch_size
         About how many rows go through the model at once. By default, as many as fit in about 1 GB.
+    metrics
+        What `evaluate` gives beside the loss: "accuracy", "dice", "auc", or a function of one
+        patient's logits and labels that gives values from 0 to 1.
+    evaluations
+        How many noised evaluations the run may have, by default `rounds`. Fewer have less noise.
 
     Raises
     ------
@@ -175,6 +183,8 @@ class DPClient(NumPyClient):
         trainable_only: bool = False,
         physical_batch_size: int | None = None,
         batch_size: int | None = None,
+        metrics: Sequence[str | Metric] = (),
+        evaluations: int | None = None,
     ) -> None:
         if offer := handoff.current():
             offer.has_dp_client = True
@@ -191,6 +201,9 @@ class DPClient(NumPyClient):
         if evaluation_epsilon not in (None, EXACT):
             require_positive("evaluation_epsilon", evaluation_epsilon)
         self._evaluation_epsilon = evaluation_epsilon
+        self._evaluations = rounds if evaluations is None else evaluations
+        require_count("evaluations", self._evaluations)
+        self._metrics = PatientMetrics.of(metrics)
         require_positive("loss_bound", loss_bound)
         self._loss_bound = float(loss_bound)
         require_count("max_rows_per_patient", max_rows_per_patient)
@@ -254,8 +267,9 @@ class DPClient(NumPyClient):
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Give the held-out patients' mean loss and their number, or weight 0 without `held_out`.
 
-        Both are noised, and the metrics have the run's ε so far. An exact evaluation, which must be
-        asked for, gives the mean over the rows.
+        Both are noised, as are the `metrics`, which come with the run's ε so far. An exact
+        evaluation, which must be asked for, gives means over the rows. `secure_mod` takes the AUC's
+        histogram into the sum by itself.
         """
         rows, gate, offer = self._held_out, self._gate(), handoff.current()
         if gate.rules.evaluate == "refuse":
@@ -267,11 +281,16 @@ class DPClient(NumPyClient):
         if rows is None or not len(rows):
             return 0.0, 0, {}
         if offer is None:
-            gate.let_out("evaluation", ["loss"])
+            auc = [AUC_HISTOGRAM] * self._metrics.has_auc
+            gate.let_out("evaluation", ["loss", *self._metrics.functions, *auc])
         rows.note()
         self._weights.load(parameters)
         at_once = self._physical_batch_size or _rows_to_score(rows)
-        return *Scorer(self._model, self._loss, self._device, at_once).mean_loss(rows), {}
+        wanted = replace(self._metrics, is_exact=True)
+        scorer = Scorer(self._model, self._loss, self._device, at_once, wanted)
+        scorer.check_metrics(rows)
+        loss, count, metrics = scorer.exact(rows)
+        return loss, count, _for_app(metrics, offer)
 
     def _evaluate_with_noise(
         self, parameters: NDArrays, rows: Rows, gate: Gate
@@ -283,21 +302,22 @@ class DPClient(NumPyClient):
             offer = None  # It is for the app alone, and must not take the update's place.
         # The check refuses a model that keeps state, by which one row could move another's loss.
         at_once = self._checked_clipper(parameters, gate, offer, rows).rows_at_once
-        scorer = Scorer(self._model, self._loss, self._device, at_once)
+        scorer = Scorer(self._model, self._loss, self._device, at_once, self._metrics)
+        scorer.check_metrics(rows)
 
         def compute(sums: Sums) -> Result:
             rows.note()
             with fresh_generators(self._device):
-                loss, size = scorer.noised_loss(
+                loss, size, metrics = scorer.noised(
                     sums, rows, self._most_rows, self._loss_bound, alone=gate.rules.pin is not None
                 )
             name = "loss" if offer is None else offer.task.loss_name
-            return Result(size, metrics={name: loss, **self._spent(sums.spent)})
+            return Result(size, metrics={name: loss, **metrics, **self._spent(sums.spent)})
 
         request = Request(EVALUATE, budget.evaluation_price, self._held_out_by_patient)
         result = _hand_over(offer, release(gate, request, compute))
-        loss, *_ = result.metrics.values()
-        return cast(float, loss), int(result.weight), _dp_settings(result)
+        (_, loss), *others = result.metrics.items()
+        return cast(float, loss), int(result.weight), _for_app(dict(others), offer)
 
     def _train_locally(self, parameters: NDArrays) -> tuple[NDArrays, int, dict[str, Scalar]]:
         plan, gate, offer = self._plan, self._gate(), handoff.current()
@@ -404,7 +424,7 @@ class DPClient(NumPyClient):
         is_noised = gate.rules.evaluate != "refuse" and not self._is_exact(gate)
         own = None if self._evaluation_epsilon in (None, EXACT) else float(self._evaluation_epsilon)
         evaluates = is_noised and self._held_out is not None
-        return Budget(self._plan, gate, self._context.run_id, evaluates, own)
+        return Budget(self._plan, gate, self._context.run_id, evaluates, own, self._evaluations)
 
     def _spent(self, events: Events) -> Metrics:
         delta = float(self._plan.delta)
@@ -432,6 +452,16 @@ def _hand_over(offer: handoff.Handoff | None, noised: Noised[Result]) -> Result:
     if offer is not None:
         offer.noised = noised
     return noised.value
+
+
+def _for_app(metrics: Metrics, offer: handoff.Handoff | None) -> dict[str, Scalar]:
+    """Give an AUC's histogram to the mod, or where there is none read the site's own AUC."""
+    if isinstance(cells := metrics.pop(AUC_HISTOGRAM, None), list):
+        if offer is None:
+            metrics |= auc_of_cells(cells)
+        else:
+            offer.histogram = {AUC_HISTOGRAM: cells}
+    return cast(dict[str, Scalar], metrics)
 
 
 def _dp_settings(result: Result) -> dict[str, Scalar]:

@@ -95,6 +95,11 @@ class RowLoss:
             )
         return valid_rows(loss, outputs, labels, is_default=self._loss is None)
 
+    def logits(self, output: Any) -> Tensor:
+        """Give the outputs as logits. Only `BCELoss` tells that they are probabilities."""
+        outputs = _widened(main_output(output))
+        return outputs.logit() if isinstance(self._loss, nn.BCELoss) else outputs
+
     def check_labels(self, output: Any, labels: Tensor) -> None:
         """Refuse unless all labels suit the loss."""
         valid, allowed = self.valid(output, labels)

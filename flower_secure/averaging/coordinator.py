@@ -28,7 +28,16 @@ from flower_secure.protocol.base import CoordinatorProtocol, require_sites
 from flower_secure.protocol.link import Steps
 from flower_secure.protocol.messages import LEAST_LIMIT, MAX_BITS, Plan, SumId, site_limit
 from flower_secure.sums.coordinator import Call, Coordinator, Needs
-from flower_secure.sums.messages import QUERY, TRAIN, Contribution, Form, Metrics, is_array, shown
+from flower_secure.sums.messages import (
+    AUC_HISTOGRAM,
+    QUERY,
+    TRAIN,
+    Contribution,
+    Form,
+    Metrics,
+    is_array,
+    shown,
+)
 from flower_secure.sums.round import Round
 
 _log = logging.getLogger("flwr.secure")
@@ -279,7 +288,7 @@ class Averaging:
         return replace(
             mean,
             tensors=with_constants(mean.tensors, self._sent),
-            metrics=self._with_extremes(mean.metrics),
+            metrics=_with_auc(self._with_extremes(mean.metrics)),
             is_unweighted=mean.weight == len(current.report.counted) and self._none_weighs_more(),
         )
 
@@ -299,6 +308,17 @@ class Averaging:
                 self._earlier.left_behind.add(f"{scale.name}-max")
                 _log.warning("For the extremes of %r, every site must allow that name.", scale.name)
         return metrics
+
+
+def _with_auc(metrics: Metrics) -> Metrics:
+    """Replace the sites' summed histogram by the AUC of all their patients together."""
+    if not isinstance(cells := metrics.pop(AUC_HISTOGRAM, None), list):
+        return metrics
+    from flower_secure.models.metrics import auc_of_cells  # It loads SciPy, which sites spare.
+
+    if not (figures := auc_of_cells(cells)):
+        _log.warning("The AUC is withheld: the noise hides an outcome, or risks are too alike.")
+    return metrics | figures
 
 
 def _for_ranges(sum_id: SumId) -> SumId:

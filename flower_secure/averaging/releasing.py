@@ -46,10 +46,10 @@ def _exact(offer: Handoff) -> Update:
     kind = _KINDS.get(task.purpose, "answer")
     gate.require_allowed(kind)
     try:
-        result = offer.run()
-        update = _listed_metrics(
-            gate, Update.check(task, _listed_arrays(gate, result or Result(0)))
-        )
+        result = offer.run() or Result(0)
+        if task.purpose == EVALUATE:
+            result = replace(result, metrics={**result.metrics, **offer.histogram})
+        update = _listed_metrics(gate, Update.check(task, _listed_arrays(gate, result)))
     except Exception as error:
         code = error.code if isinstance(error, Refusal) else "site-error"
         # Every round, these two come from a site that has nothing to evaluate on.

@@ -1,5 +1,6 @@
 """How well risks rank and match outcomes: from a histogram of patients, or from rows at hand."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,8 @@ Z = 1.959964
 _POSITION = 0.3
 # How far a bin's mean risk may lie from the usual one, in half widths of the bin.
 _POSITION_SPREAD = 0.2
+# The delta method needs totals well above their noise, and bins that tell most pairs apart.
+_LEAST_DEVIATIONS, _MOST_TIED = 3, 0.5
 
 
 def binned_auc(without: Floats, events: Floats) -> float | None:
@@ -123,6 +126,22 @@ class RiskHistogram:
         if self.variances is not None:
             return self.variances
         return np.asarray(np.append(self.without, self.events).clip(0) + self.deviation**2)
+
+
+def auc_of_cells(cells: Sequence[float]) -> dict[str, float]:
+    """Give the AUC and its 95% interval, from counts without and with the event and their variance.
+
+    Give nothing if the noise could hide either outcome, or if most pairs lie in one bin.
+    """
+    (without, events), deviation = np.reshape(cells[:-1], (2, -1)), max(cells[-1], 0) ** 0.5
+    if min(without.sum(), events.sum()) < max(
+        1, _LEAST_DEVIATIONS * deviation * len(events) ** 0.5
+    ):
+        return {}
+    if without @ events > _MOST_TIED * without.sum() * events.sum():
+        return {}
+    found = RiskHistogram(without, events, np.zeros(len(events)), deviation).auc_interval()
+    return dict(zip(("auc", "auc-low", "auc-high"), map(float, found), strict=True))
 
 
 @dataclass(frozen=True, eq=False)

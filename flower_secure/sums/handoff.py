@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from flower_secure.encoding.model import Model, Tensor
 from flower_secure.privacy.sum_noise import NoiseTerms
 from flower_secure.sums.gate import Gate
+from flower_secure.sums.messages import Metrics
 from flower_secure.sums.release import Noised
 from flower_secure.sums.site import Result, Task
 
@@ -33,6 +34,8 @@ class Handoff:
         Set when a `DPClient` is built, whose refusals may reach the coordinator.
     noised
         Set by `DPClient` to what it released: under terms an `Update`, and otherwise a `Result`.
+    histogram
+        Set by `DPClient` to the metric for an AUC, which Flower's `evaluate` cannot return.
     changed_start
         Whether `DPClient` began from other weights than those that were sent.
     respondent
@@ -46,6 +49,7 @@ class Handoff:
     round: int = 0
     has_dp_client: bool = False
     noised: Noised[Any] | None = None
+    histogram: Metrics = field(default_factory=dict)
     changed_start: bool = False
     respondent: Any = None
 

@@ -17,6 +17,8 @@ MAX_NAME_LENGTH = 200
 
 # The only metrics that leave a site in clear.
 DP_SETTINGS = ("dp-epsilon", "dp-delta", "dp-noise-multiplier", "dp-sample-rate", "dp-steps")
+AUC_HISTOGRAM = "auc-histogram"
+"""`DPClient`'s counts by outcome and risk, and last the variance of their noise. They add up."""
 
 Metrics = dict[str, float | list[float]]
 DpSettings = Annotated[
@@ -141,7 +143,9 @@ def shown(name: str) -> str:
 def is_total(name: str, totals: Collection[str]) -> bool:
     """Tell whether a metric is added as it is, and not times the weight."""
     parts = parts_of(name)
-    return shown(name) in totals or (parts is not None and parts.kind in ("total", "steps"))
+    return shown(name) in (*totals, AUC_HISTOGRAM) or (
+        parts is not None and parts.kind in ("total", "steps")
+    )
 
 
 def is_array(name: str) -> bool:

@@ -149,9 +149,10 @@ def test_an_exact_study_lets_no_update_out(parties):
 
 
 def test_a_noised_app_is_validated_within_its_epsilon_and_listed_with_it(parties, app, run):
-    parties.approve(folder := app(NOISED.format("held_out=rows")), *UNDER_EPSILON)
+    folder = app(NOISED.format("held_out=rows, metrics=['dice']"))
+    parties.approve(folder, *UNDER_EPSILON)
     assert run(folder) == []
-    assert "loss" in evaluations(parties)[0]
+    assert evaluations(parties)[0].keys() == {"round", "num-examples", "loss", "dice"}
     assert listed(parties).endswith("ε = 1, finished")
     assert parties.statement("north").exact == ()
 

@@ -86,7 +86,7 @@ def test_the_spellings_in_an_old_ledger_add_up(tmp_path):
 def test_so_do_the_rounds_of_a_run(tmp_path):
     def take_round(ledger):
         plan = BudgetSettings(1.0, 1e-5, 4, 1, 1.0, 5, "constant")
-        budget = Budget(plan, Gate(SiteRules(ledger=ledger), 9), 9, False, None)
+        budget = Budget(plan, Gate(SiteRules(ledger=ledger), 9), 9, False, None, 1)
         with budget.gate.account() as run:
             return budget.round_price(run, 5)[1].rounds
 

@@ -33,6 +33,7 @@ class Seen:
     replies: list = field(default_factory=list)
     read: list = field(default_factory=list)
     totals: list = field(default_factory=list)
+    is_adding: bool = False
 
     def note(self, report, read):
         self.replies.append((dict(report.bytes_up), dict(report.faults)))
@@ -46,7 +47,9 @@ def watch(monkeypatch):
     def begin():
         def spy(sums, units, clipped_total, bound):
             def noting(chosen):
+                seen.is_adding = True
                 seen.totals.append((total := clipped_total(chosen)) / bound)
+                seen.is_adding = False
                 return total
 
             return add(sums, units, noting, bound)
@@ -68,7 +71,7 @@ def assert_alike(one, other, answered, most_read):
 
 
 @pytest.mark.parametrize("odd", ODD_ROWS, ids=["extreme", "many huge rows", "ordinary"])
-@pytest.mark.parametrize("kind", ["local", "distributed", "evaluation"])
+@pytest.mark.parametrize("kind", ["local", "distributed", "evaluation", "metrics"])
 def test_training_and_evaluation(watch, tmp_path, kind, odd):
     """The client plans one round, and the coordinator asks for two."""
 
@@ -77,8 +80,11 @@ def test_training_and_evaluation(watch, tmp_path, kind, odd):
 
         def loss(outputs, labels):
             # The rows that the client makes up to check a model have labels under 2.
-            read.append(int((labels >= 2).sum()))
+            read.append(len(labels) * seen.is_adding if kind == "metrics" else (labels >= 2).sum())
             return (outputs - labels).abs()
+
+        def steep(outputs, labels):
+            return (outputs / 2).clamp(max=1.5).abs()
 
         def client_fn(context):
             features = np.random.default_rng(context.node_id).normal(size=(30, 2))
@@ -88,6 +94,9 @@ def test_training_and_evaluation(watch, tmp_path, kind, odd):
             settings = {"epsilon": 1.0, "rounds": 1, "steps_per_round": 1, "public_size": 15}
             settings |= {"noise": "local" if noise is None else kind, "sample_rate": 1.0}
             settings |= {"patients": ids, "held_out": (*rows, ids), "loss": loss}
+            if kind == "metrics":
+                settings |= {"metrics": ["accuracy", "dice", "auc", steep]}
+                settings |= {"held_out": (features, ids % 2, ids)}
             return DPClient(torch.nn.Linear(2, 1), *rows, context=context, **settings).to_client()
 
         def keys(site):
@@ -97,13 +106,13 @@ def test_training_and_evaluation(watch, tmp_path, kind, odd):
 
         def after_round(number, arrays):
             if number:
-                seen.note(strategy.reports[-1], sum(read))
+                seen.note(strategy.reports[-1], int(sum(read)))
             read.clear()
 
         noise = None
         if kind == "distributed":
             noise = PatientNoise(mode=kind, epsilon=1.0, rounds=1, sample_rate=1.0)
-        unused = "fraction_train" if kind == "evaluation" else "fraction_evaluate"
+        unused = "fraction_evaluate" if kind in ("local", "distributed") else "fraction_train"
         strategy = SecretShareStrategy(FedAvg(**{unused: 0}), noise=noise)
         grid = LocalGrid(ClientApp(client_fn=client_fn, mods=[secure_mod]), 3, keys)
         strategy.start(grid, record(MODEL), 2, evaluate_fn=after_round)

@@ -58,7 +58,7 @@ def with_odd_first_row(kind):
 
 def noised_loss(model, loss, table, bound):
     sums = Sums(Request("evaluate", None, True), [GaussianEvent(1.0)], [])
-    return evaluation.Scorer(model, loss, CPU).noised_loss(sums, table, 32, bound, alone=True)
+    return evaluation.Scorer(model, loss, CPU).noised(sums, table, 32, bound, alone=True)[:2]
 
 
 def moved_by_the_first_row(kind, total_of):
