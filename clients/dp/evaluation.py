@@ -125,7 +125,7 @@ class Scorer:
         if not self._metrics.width:
             return np.asarray(means[:, None])
         columns = self._loss.logits(outputs).cpu(), batch.labels
-        parts = map(self._metrics.part, *(each.split(sizes.tolist()) for each in columns))
+        parts = map(self._metrics.part, *(torch.split(each, sizes.tolist()) for each in columns))
         return np.column_stack([means, [*parts]])
 
     def _tried(self, piece: Rows, alone: bool) -> Floats:
