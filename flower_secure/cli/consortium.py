@@ -1,6 +1,8 @@
 """`flower-secure consortium`"""
 
+import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +12,11 @@ from flower_secure.cli.options import (
     PassphraseFile,
     Pkcs11Module,
     Token,
+    Witness,
     ask_passphrase,
     make_locker,
 )
-from flower_secure.errors import SettingError
+from flower_secure.errors import FlowerSecureError, SettingError
 
 if TYPE_CHECKING:
     from flower_secure.consortium.folders import CoordinatorFolder
@@ -34,6 +37,7 @@ Systemd = Annotated[bool, Option("--systemd", help="Print a systemd unit that ru
 Out = Annotated[Path, Option(metavar="DIR", help="Folder for the results.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="The longest wait without progress.")]
 Anew = Annotated[bool, Option("--anew", help="Do not go on with an interrupted execution.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, for monitoring.")]
 TIMEOUT_SECONDS = 3600.0
 
 
@@ -41,6 +45,7 @@ TIMEOUT_SECONDS = 3600.0
 def create(
     folder: Folder,
     address: Annotated[str, Option(metavar="HOST:PORT", help="Where the hospitals will connect.")],
+    witness: Witness = None,
     passphrase_file: PassphraseFile = None,
     pkcs11_module: Pkcs11Module = None,
     token: Token = None,
@@ -49,7 +54,7 @@ def create(
     from flower_secure.consortium import founding
 
     locker = make_locker(passphrase_file, pkcs11_module, token)
-    invitation = founding.create(folder, address, locker, passphrase_file)
+    invitation = founding.create(folder, address, locker, passphrase_file, witness)
     echo(f"Send {invitation} to each hospital. It holds no secret.")
     echo("Each answers with its card.json, for `flower-secure consortium admit`.")
 
@@ -145,24 +150,50 @@ def run(
 
 
 @consortium.command()
-def status(folder: Folder) -> None:
+def repair(folder: Folder) -> None:
+    """After a restore, put back the roster and the job records that the backup lacks."""
+    from flower_secure.consortium.folders import CoordinatorFolder, holding
+    from flower_secure.consortium.records import CoordinatorWitness
+
+    own = CoordinatorFolder.at(folder)
+    with holding(own.folder / "job.lock", f"a job is running in {folder}: wait for it to end"):
+        was_behind = CoordinatorWitness(own).repair()
+    echo("Repaired. A new audit log begins." if was_behind else "There is nothing to repair.")
+
+
+@consortium.command()
+def status(folder: Folder, as_json: Json = False) -> None:
     """Say who is connected, what is approved and has run, and what is wrong."""
+    from flower_secure.consortium.folders import CoordinatorFolder
     from flower_secure.consortium.status import of_consortium
 
-    show_status(of_consortium(_open(folder)))
+    show_status(lambda: of_consortium(CoordinatorFolder.at(folder)), as_json)
 
 
-def show_status(found: "Status") -> None:
+def show_status(find: Callable[[], "Status"], as_json: bool) -> None:
     """Print a status, and exit with 1 if anything is wrong."""
-    echo("\n".join([*found.lines, *(f"Problem: {problem}" for problem in found.problems)]))
+    from flower_secure.consortium.status import Status
+
+    try:
+        found = find()
+    except FlowerSecureError as error:
+        if not as_json:
+            raise
+        found = Status(problems=[f"{error}."])
+    if as_json:
+        echo(json.dumps(found.fields(), indent=2))
+    else:
+        echo("\n".join([*found.lines, *(f"Problem: {problem}" for problem in found.problems)]))
     if found.problems:
         raise Exit(1)
 
 
 def _open(folder: Path) -> "CoordinatorFolder":
     from flower_secure.consortium.folders import CoordinatorFolder
+    from flower_secure.consortium.records import CoordinatorWitness
 
-    return CoordinatorFolder.at(folder)
+    CoordinatorWitness(own := CoordinatorFolder.at(folder)).keep_up()
+    return own
 
 
 def _announce(folder: Path, roster: "Roster") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option, Typer, confirm, echo
 
-from flower_secure.cli.consortium import Systemd, show_status
+from flower_secure.cli.consortium import Json, Systemd, show_status
 from flower_secure.cli.options import (
     OneRowPerPatient,
     PassphraseFile,
@@ -221,11 +221,11 @@ def repair(
 
 
 @site.command()
-def status(folder: Folder) -> None:
+def status(folder: Folder, as_json: Json = False) -> None:
     """Say who is connected, what is approved and spent, and what is wrong."""
     from flower_secure.consortium.status import of_site
 
-    show_status(of_site(_open(folder)))
+    show_status(lambda: of_site(_open(folder)), as_json)
 
 
 def _run_node(folder: "SiteFolder", policy: "Policy") -> None:

@@ -91,6 +91,11 @@ class CoordinatorFolder(PartyFolder):
         return self.folder / "passphrase-path"
 
     @property
+    def witness_path(self) -> Path:
+        """Names the folder of its witness."""
+        return self.folder / "witness-path"
+
+    @property
     def control_address(self) -> Path:
         """Says where on loopback the running SuperLink takes runs."""
         return self.folder / "control-address"

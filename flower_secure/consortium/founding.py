@@ -6,6 +6,7 @@ from datetime import datetime
 from pathlib import Path
 
 from flower_secure.consortium.folders import CoordinatorFolder
+from flower_secure.consortium.records import CoordinatorWitness
 from flower_secure.crypto import channel
 from flower_secure.errors import FileError, SettingError
 from flower_secure.files import write_atomically
@@ -26,10 +27,18 @@ COORDINATOR = "coordinator"
 AUTHORITY_CONTEXT = channel.label("authority/lock")
 
 
-def create(path: Path, address: str, locker: Locker, passphrase_file: Path | None) -> Path:
+def create(
+    path: Path,
+    address: str,
+    locker: Locker,
+    passphrase_file: Path | None,
+    witnesses: Path | None = None,
+) -> Path:
     """Make a consortium with no members yet, and return its invitation's file."""
     require_reachable(address)
     folder, key = CoordinatorFolder(path), certificates.new_key()
+    if witnesses is not None:
+        folder.require_outside(witnesses)
     locked = AuthorityKey(lock=locker(certificates.private_pem(key), AUTHORITY_CONTEXT))
     folder.make(folder.invitation, folder.authority_key, folder.certificate, folder.roster)
     invitation = Invitation(
@@ -41,6 +50,7 @@ def create(path: Path, address: str, locker: Locker, passphrase_file: Path | Non
     if passphrase_file is not None:
         write_atomically(folder.passphrase_path, os.fsencode(passphrase_file.absolute()))
     documents.create({folder.invitation: invitation, folder.authority_key: locked})
+    CoordinatorWitness(folder, witnesses)
     return folder.invitation
 
 
@@ -95,6 +105,7 @@ def _install(
     roster = Roster.of(cards, colluders, (), invitation.coordinator, access)
     if not folder.roster.exists() or folder.read_roster() != roster:
         folder.adopt(roster)
+    CoordinatorWitness(folder).keep_up()
     return roster
 
 

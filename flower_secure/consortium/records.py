@@ -1,17 +1,19 @@
-"""The coordinator's records: each execution, which a resume needs, and the sites' heads."""
+"""The coordinator's records: each execution, their witness, and the heads of the sites' logs."""
 
 import logging
+import os
 import secrets
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from flower_secure.consortium.folders import CoordinatorFolder
 from flower_secure.errors import FileError
-from flower_secure.files import write_atomically
+from flower_secure.files import set_aside, write_atomically
 from flower_secure.trust import documents
 from flower_secure.trust.approval import JobTerms
-from flower_secure.trust.documents import Document, Hex32, read
+from flower_secure.trust.documents import Document, Hex32, read, read_bytes
 from flower_secure.trust.roster import Roster
 
 _log = logging.getLogger("flwr.secure")
@@ -78,6 +80,62 @@ def begin(folder: Path, terms: JobTerms, roster: Roster, *, anew: bool) -> JobRe
     )
     documents.create({record.path(folder): record})
     return record
+
+
+class CoordinatorWitness:
+    """A copy of the roster and the job records, outside the folder, so that a restore is noticed.
+
+    An older folder would admit a member that has left, and forget which exact figures are out.
+    """
+
+    def __init__(self, folder: CoordinatorFolder, parent: Path | None = None) -> None:
+        if not folder.witness_path.exists():
+            place = folder.witness_under(parent, folder.read_invitation().coordinator)
+            write_atomically(folder.witness_path, os.fsencode(place))
+        place = folder.require_outside(Path(os.fsdecode(read_bytes(folder.witness_path))))
+        self._folder, self._copy = folder, CoordinatorFolder(place)
+
+    def keep_up(self) -> None:
+        """Refuse a folder that is older than the copy, and copy what is new in any other."""
+        folder, copy = self._folder, self._copy
+        if self._lost_roster() or _ahead(copy.jobs, folder.jobs):
+            raise FileError(
+                f"{folder.folder} is older than its witness {copy.folder}, as after a restore: "
+                "run `flower-secure consortium repair`"
+            )
+        documents.replace({each.path(copy.jobs): each for each in _ahead(folder.jobs, copy.jobs)})
+        if folder.roster.exists():
+            roster = folder.read_roster()
+            if not (copy.roster.exists() and copy.read_roster() == roster):
+                documents.replace({copy.roster: roster})
+
+    def repair(self) -> bool:
+        """Put back what the folder lacks, and tell whether it lacked anything."""
+        folder, roster = self._folder, self._lost_roster()
+        if not ((lost := _ahead(self._copy.jobs, folder.jobs)) or roster):
+            return False
+        # Sites have seen lines that this log lacks, so it cannot go on under their numbers.
+        set_aside(folder.audit_log)
+        if roster is not None:
+            folder.adopt(roster)
+        documents.replace({each.path(folder.jobs): each for each in lost})
+        return True
+
+    def _lost_roster(self) -> Roster | None:
+        if not self._copy.roster.exists():
+            return None
+        return None if self._folder.has_had(roster := self._copy.read_roster()) else roster
+
+
+def _ahead(folder: Path, other: Path) -> list[JobRecord]:
+    """List the records of one folder that the other lacks, or has as unfinished."""
+    known = {(each.job, each.execution): each.finished or "" for each in all_records(other)}
+    return [
+        each
+        for each in all_records(folder)
+        if (each.job, each.execution) not in known
+        or (each.finished and not known[each.job, each.execution])
+    ]
 
 
 class Heads:

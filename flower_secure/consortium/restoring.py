@@ -9,10 +9,11 @@ from flower_secure.consortium.folders import SiteFolder
 from flower_secure.consortium.joining import ledger_of, open_policy, void_approvals
 from flower_secure.consortium.status import ask_coordinator, require_current, uplink_of
 from flower_secure.errors import FileError, LinkError, Refusal
+from flower_secure.files import set_aside
 from flower_secure.flower import envelope
 from flower_secure.flower.node_task import Answer, NodeTask
 from flower_secure.flower.runtime import Backoff, ErrorCode
-from flower_secure.privacy.ledger_repair import LedgerRepair, set_aside
+from flower_secure.privacy.ledger_repair import LedgerRepair
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.trust import journal
 from flower_secure.trust.audit.chain import Chain

@@ -67,8 +67,10 @@ def run_job(
         if job.terms.exact:
             require_no_difference(folder, session.members, job.terms.columns)
         record = records.begin(folder.jobs, job.terms, roster, anew=anew)
+        (witness := records.CoordinatorWitness(folder)).keep_up()
         failures = job.conduct(session, record, out)
         record.finish(folder.jobs, **job.shown_cost(session))
+        witness.keep_up()
         return failures
 
     busy = f"another job is running in {folder.folder}: wait for it to end"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -22,7 +22,7 @@ from flower_secure.consortium.folders import (
     is_held,
 )
 from flower_secure.consortium.joining import ledger_of, open_policy
-from flower_secure.consortium.records import all_records
+from flower_secure.consortium.records import CoordinatorWitness, all_records
 from flower_secure.consortium.wording import budget, quoted
 from flower_secure.errors import FileError, LinkError, Refusal
 from flower_secure.flower.uplink import ABOUT_PATH, Uplink
@@ -40,6 +40,7 @@ _Short = Annotated[str, Field(max_length=64)]
 # The SuperLink turns away a node whose clock is 150 s ahead, or 305 s behind.
 _MOST_CLOCK_SECONDS = 130
 _RENEW_BEFORE = timedelta(days=30)
+_TERMS = {"job", "title", "epsilon"}
 
 
 class _Note(BaseModel):
@@ -75,10 +76,16 @@ class About(_Note):
 
 @dataclass
 class Status:
-    """Lines that say how things stand, and one for each fault."""
+    """Lines that say how things stand, one for each fault, and the same facts for a program."""
 
     lines: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def fields(self) -> dict[str, Any]:
+        """Give what `status --json` prints. What could not be found out is left out."""
+        verdict = {"ok": not self.problems, "problems": self.problems}
+        return {"format": 1, "release": __version__, **verdict, **self.facts}
 
 
 def of_consortium(folder: CoordinatorFolder) -> Status:
@@ -87,19 +94,29 @@ def of_consortium(folder: CoordinatorFolder) -> Status:
     access, about = access_of(roster, folder.roster), ask_own(folder)
     running = "is not running" if about is None else f"is running at {access.address}"
     status.lines += [f"The SuperLink {running}.", f"Roster {roster.fingerprint}"]
+    status.facts = {"running": about is not None, "roster": roster.fingerprint}
     status.problems += certificate_problems(folder)
+    try:
+        CoordinatorWitness(folder).keep_up()
+    except FileError as error:
+        status.problems.append(f"{error}.")
     if about is None:
         status.problems.append("The port is closed: run `flower-secure consortium serve`.")
     elif about.release != __version__:
         status.problems.append(f"The SuperLink runs release {quoted(about.release)}: restart it.")
+    sites = status.facts["sites"] = {}
     for name in access.node_keys if about else ():
         assert about is not None
         seen, is_there = about.sightings.get(name), name in (about.connected or ())
         status.lines.append(f"{name} is {'connected' if is_there else 'not connected'}.")
+        told = seen.note.model_dump(include={"release", "approved"}) if seen else {}
+        sites[name] = {"connected": is_there, **told}
         for job, title in seen.note.approved.items() if seen else ():
             status.lines.append(f"  Has approved {quoted(title)} ({quoted(job)[1:13]})")
         status.problems += site_problems(name, seen, is_there, roster.fingerprint)
+    jobs = status.facts["jobs"] = []
     for record in all_records(folder.jobs):
+        jobs.append(record.model_dump(include={*_TERMS, "exact", "started", "finished"}))
         state = "finished" if record.finished else "not finished"
         title = f"{quoted(record.title)} ({record.job[:12]})"
         status.lines.append(
@@ -114,6 +131,7 @@ def of_site(folder: SiteFolder) -> Status:
     is_running = is_held(folder.service_lock)
     status.lines.append(f"The node of {policy.name} is {'running' if is_running else 'stopped'}.")
     status.lines.append(f"Roster {policy.roster.fingerprint}")
+    status.facts = {"name": policy.name, "running": is_running, "roster": policy.roster.fingerprint}
     if not is_running:
         status.problems.append("The node is stopped: run `flower-secure site start`.")
     head: Marks = {}
@@ -199,6 +217,7 @@ def _add_link(status: Status, folder: SiteFolder, policy: Policy, is_running: bo
         )
     if about.connected is not None:
         names = [card.name for card in policy.roster.full if card.name in about.connected]
+        status.facts["connected"] = names
         status.lines.append(f"Connected to {uplink.address}: {', '.join(names) or 'nobody'}")
     if is_running and not problems and policy.name not in (about.connected or ()):
         problems.append("The node is not connected yet. If that lasts, its own log says why.")
@@ -214,10 +233,17 @@ def _add_ledger(status: Status, policy: Policy) -> None:
         spent = spent_epsilon(events, ledger.delta)
         approvals = [(a, a.allowance.is_used(account)) for a in all_approvals(policy.approvals)]
     status.lines.append(f"Spent ε = {spent:.3f} of {ledger.cap:g}. The ledger is {ledger.path}")
-    for name in policy.data_sets if len(policy.data_sets) > 1 else ():
+    status.facts |= {"spent": spent, "cap": ledger.cap, "data_sets": {}, "approvals": []}
+    for name in policy.data_sets:
         spent = spent_epsilon((own := ledger_of(policy, name)).events(), own.delta)
-        status.lines.append(f"  The data set {quoted(name)} has spent {spent:.3f} of {own.cap:g}.")
+        status.facts["data_sets"][name] = {"spent": spent, "cap": own.cap}
+        if len(policy.data_sets) > 1:
+            line = f"  The data set {quoted(name)} has spent {spent:.3f} of {own.cap:g}."
+            status.lines.append(line)
     for approval, is_used in approvals:
+        status.facts["approvals"].append(
+            approval.terms.model_dump(include=_TERMS) | {"used": is_used}
+        )
         terms, state = approval.terms, "used" if is_used else "not used yet"
         title = f"{quoted(terms.title)} ({terms.job[:12]})"
         status.lines.append(f"Approved {title}, {budget(terms.epsilon)}, {state}")

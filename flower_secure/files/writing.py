@@ -19,6 +19,7 @@ import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from urllib.parse import quote
@@ -55,6 +56,14 @@ def create_atomically(path: Path, content: bytes, mode: int) -> None:
     with drafted(path.parent, content, mode) as draft, suppress(FileExistsError):
         os.link(draft, path)
     sync_folder(path.parent)
+
+
+def set_aside(path: Path) -> None:
+    """Keep a file, if it is there, under a name that says when it was last in use."""
+    if os.path.lexists(path):
+        time = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+        with naming_failure(path):
+            path.rename(path.with_stem(f"{path.stem}-until-{time}"))
 
 
 @contextmanager

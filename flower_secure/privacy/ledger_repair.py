@@ -4,11 +4,9 @@ import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from pathlib import Path
 
 from flower_secure.errors import Refusal
-from flower_secure.files import write_atomically
+from flower_secure.files import set_aside, write_atomically
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.accounting import GaussianEvent, shortfall
 from flower_secure.privacy.ledger import Ledger, LedgerAccount
@@ -89,13 +87,6 @@ class LedgerRepair:
             set_aside(self._path)
         if not os.path.lexists(self._path):
             set_aside(self._path.with_name(f"{self._path.name}-journal"))
-
-
-def set_aside(path: Path) -> None:
-    """Keep a file, if it is there, under a name that says when it was last in use."""
-    if os.path.lexists(path):
-        time = datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
-        path.rename(path.with_stem(f"{path.stem}-until-{time}"))
 
 
 def _id(event: Entry) -> int:

@@ -128,7 +128,7 @@ class TokenLock(Fields):
 
     @classmethod
     def around(cls, secret: bytes, context: bytes, pin: str, module: str, token: str) -> Self:
-        """Have the token make a new key, and lock a secret under it."""
+        """Have the token make a new key, lock a secret under it, and show that it opens."""
         key_id, nonce = secrets.token_bytes(16), secrets.token_bytes(12)
         with _token_session(module, token, pin, writable=True) as session:
             from pkcs11 import Attribute, KeyType, MechanismFlag
@@ -147,13 +147,21 @@ class TokenLock(Fields):
                 },
             )
             locked = key.encrypt(secret, **_gcm(nonce, context))
-        return cls(
+        lock = cls(
             module=module,
             token=token,
             key_id=key_id.hex(),
             nonce=nonce.hex(),
             ciphertext=locked.hex(),
         )
+        # Some tokens choose their own nonce, or do not keep the key. The secret has no other copy.
+        try:
+            if not secrets.compare_digest(lock.open(context, pin), secret):
+                raise FileError("it gives back something else")
+        except FileError as error:
+            detail = f"the token {token!r} cannot open what it has just locked, so nothing is saved"
+            raise FileError(f"{detail}: {error}") from None
+        return lock
 
     def open(self, context: bytes, pin: str) -> bytes:
         """Return the secret."""

@@ -210,6 +210,10 @@ class Keyring:
         """Take over a roster that has been checked, and retire the earlier one with its key."""
         self._switch(self._installed(), {self.roster: roster})
 
+    def has_had(self, roster: Roster) -> bool:
+        """Tell whether a roster is the present one, or was retired here."""
+        return roster in self._installed().values() or self._archived(roster).exists()
+
     def retire(self) -> None:
         """Destroy the share and retire the key and the roster, with nothing in their place."""
         if not (installed := self._installed()):

@@ -1,5 +1,6 @@
 """A folder that is put back from a backup is noticed, and gets no ε back."""
 
+import json
 import shutil
 from contextvars import copy_context
 
@@ -13,8 +14,9 @@ from flower_secure.clients.node import worker
 from flower_secure.clients.node.supernode import Node
 from flower_secure.consortium import status
 from flower_secure.consortium.folders import SiteFolder
+from flower_secure.consortium.jobs.study import StudyJob
 from flower_secure.consortium.joining import ledger_of, open_policy
-from flower_secure.consortium.records import Heads
+from flower_secure.consortium.records import Heads, all_records
 from flower_secure.consortium.restoring import WitnessedNode
 from flower_secure.consortium.serving import Listeners
 from flower_secure.errors import FileError, LinkError, Refusal, RoundError
@@ -225,3 +227,36 @@ def test_a_witness_inside_the_folder_is_refused(parties):
     with pytest.raises(FileError, match="must lie outside"):
         command("site", "join", parties.hub.invitation, *words)
     assert not (parties.folder / "east").exists()
+
+
+def test_a_restored_coordinator_gets_back_its_roster_and_its_records(parties, monkeypatch):
+    hub, backup = parties.hub, parties.folder / "backup"
+    shutil.copytree(hub.folder, backup)
+    fingerprint = parties.admit(parties.join("east"))
+    monkeypatch.setattr(StudyJob, "conduct", lambda *_: [])
+    command("consortium", "run", hub.folder, parties.plan(epsilon="exact"))
+    (record,) = all_records(hub.jobs)
+    shutil.rmtree(hub.folder)
+    backup.rename(hub.folder)
+    with pytest.raises(FileError, match="consortium repair"):
+        command("consortium", "serve", hub.folder, "--systemd")
+    assert "consortium repair" in status.of_consortium(hub).problems[0]
+    command("consortium", "repair", hub.folder)
+    assert (hub.read_roster().fingerprint, all_records(hub.jobs)) == (fingerprint, [record])
+    told = json.loads(command("consortium", "status", hub.folder, "--json"))
+    assert (told["ok"], told["running"], len(told["problems"])) == (False, False, 1)
+    assert [(job["exact"], job["finished"]) for job in told["jobs"]] == [(True, record.finished)]
+
+
+def test_a_sites_status_is_json_whatever_is_wrong(north, begun):
+    def told():
+        return json.loads(command("site", "status", "--dir", north.site.folder, "--json"))
+
+    found, spent = told(), north.spent()["north"]
+    assert found["data_sets"] == {"north": {"spent": spent, "cap": 3}}
+    assert [(each["epsilon"], each["used"]) for each in found["approvals"]] == [(1, True)]
+    assert (found["running"], found["connected"], found["spent"]) == (False, [], spent)
+    north.restore()
+    assert "spent" not in told()
+    north.site.policy.unlink()
+    assert not told()["ok"]

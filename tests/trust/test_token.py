@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from flower_secure.trust import identity
 from flower_secure.trust.documents import read
 from flower_secure.trust.roster import Card, KeyFile, Roster
 
@@ -81,3 +82,10 @@ def test_a_missing_token_library_or_extra(token, refused, monkeypatch):
     assert "nothing.so" in refused(IDENTITY.replace(str(MODULE), "nothing.so"))
     monkeypatch.setitem(sys.modules, "pkcs11", None)
     assert "pip install python-pkcs11" in refused(IDENTITY)
+
+
+def test_a_token_that_chooses_its_own_nonce_leaves_no_identity(token, refused, monkeypatch):
+    real = identity._gcm
+    monkeypatch.setattr(identity, "_gcm", lambda _, context: real(os.urandom(12), context))
+    assert "cannot open what it has just locked" in refused(IDENTITY)
+    assert not Path("e/identity.json").exists()
