@@ -1,4 +1,7 @@
-"""Rewrite the tables of docs/explanation/performance.md from the figures in out/bench/."""
+"""Rewrite the tables of docs/explanation/performance.md from the figures in out/bench/.
+
+A table keeps the rows that it has, and an empty block gets all of its benchmark's figures.
+"""
 
 import json
 import re
@@ -9,12 +12,24 @@ from benchmarks.figures import BENCHMARKS, OUT, ROOT, Figure
 PAGE = ROOT / "docs/explanation/performance.md"
 
 
-def replace_block(page: str, name: str, lines: list[str]) -> str:
-    """Put lines between the comments <!-- name --> and <!-- end -->."""
+def find_block(page: str, name: str) -> re.Match[str]:
+    """Find what lies between the comments <!-- name --> and <!-- end -->."""
     block = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", page, re.DOTALL)
     if block is None:
         sys.exit(f"{PAGE} has no block <!-- {name} -->")
+    return block
+
+
+def replace_block(page: str, name: str, lines: list[str]) -> str:
+    block = find_block(page, name)
     return page[: block.start(1)] + "\n".join(lines) + "\n\n" + page[block.end(1) :]
+
+
+def table(block: str, measured: dict[str, str]) -> list[str]:
+    names = re.findall(r"^\| (.*?) \|", block, re.MULTILINE)[1:] or list(measured)
+    if gone := [name for name in names if name not in measured]:
+        sys.exit(f"{PAGE} has rows that no benchmark gives: {gone}")
+    return ["| Figure | Measured |", "|---|---|", *(f"| {n} | {measured[n]} |" for n in names)]
 
 
 def main() -> None:
@@ -25,13 +40,12 @@ def main() -> None:
             continue
         saved = json.loads(path.read_text(encoding="utf-8"))
         machines.add(saved["machine"])
-        lines = ["| Figure | Measured | Target |", "|---|---|---|"]
-        for fields in saved["figures"]:
-            del fields["missed"]
-            figure = Figure(**fields)
-            lines.append(f"| {figure.name} | {figure.measured} | {figure.verdict} |")
-        before, after = saved["load_average"]
-        lines += ["", f"Load average: {before:.1f} before, {after:.1f} after."]
+        measured = {
+            each["name"]: Figure(each["name"], each["value"], each["unit"]).measured
+            for each in saved["figures"]
+        }
+        lines = table(find_block(page, name)[1], measured)
+        lines += ["", f"Load average: {max(saved['load_average']):.1f}."]
         page = replace_block(page, name, lines)
     page = replace_block(page, "machine", [f"Measured on {each}." for each in sorted(machines)])
     PAGE.write_text(page, encoding="utf-8")

@@ -41,12 +41,19 @@ def page() -> str:
     for path in MODULES:
         module = import_module(f"flower_secure.{path}")
         lines.append(f"## `{module.__name__}`\n")
+        if path == "errors":
+            lines += [_error(name, getattr(module, name)) for name in sorted(module.__all__)]
+            continue
         # A class that others refer to comes before them.
         for name in sorted(
             module.__all__, key=lambda name: (name != "SecureStrategy", name.lower())
         ):
             lines += _entry(name, getattr(module, name), described)
-    return "\n".join(lines)
+    return "\n".join(lines) + "\n"
+
+
+def _error(name: str, error: type) -> str:
+    return f"- `{name}`: {' '.join((error.__doc__ or '').split())}"
 
 
 def _entry(name: str, value: Any, described: set[str]) -> Iterator[str]:
@@ -83,14 +90,16 @@ def _signature(name: str, function: Any) -> str:
 
 
 def _docstring(value: Any) -> Iterator[str]:
-    """Turn each NumPy-style section into a table."""
+    """Turn each NumPy-style section into a list."""
     prose, *sections = re.split(r"\n(\w+)\n-{4,}\n", inspect.cleandoc(value.__doc__ or ""))
-    yield prose.strip() + "\n"
+    if prose:
+        yield prose.strip() + "\n"
     for title, body in zip(sections[::2], sections[1::2], strict=True):
-        yield f"| {title} | |\n|---|---|"
+        if title not in ("Parameters", "Attributes"):
+            yield f"{title}:\n"
         for term, meaning in re.findall(r"^(\S.*)\n((?: +.*\n?)+)", body, re.MULTILINE):
             names = ", ".join(f"`{each}`" for each in term.partition(" :")[0].split(", "))
-            yield f"| {names} | {' '.join(meaning.split())} |"
+            yield f"- {names}: {' '.join(meaning.split())}"
         yield ""
 
 

@@ -42,7 +42,7 @@ _PATIENTS_A_SITE = 1000
 
 @dataclass(frozen=True)
 class Situation:
-    """What `flower-secure advise` is told. docs/how-to/overhead.md explains each field."""
+    """What `flower-secure advise` is told. Its `--help` explains each field."""
 
     sites: int
     values: int

@@ -50,3 +50,12 @@ def test_a_missed_target_is_saved_and_fails_the_run(tmp_path, monkeypatch, capsy
 def test_the_page_has_a_block_for_each_table(name):
     text = page.replace_block(page.PAGE.read_text(encoding="utf-8"), name, ["new"])
     assert f"<!-- {name} -->\nnew\n\n<!-- end -->" in text
+
+
+def test_a_table_keeps_its_rows_and_an_empty_one_gets_all():
+    measured = {"a": "1 s", "b": "2 s"}
+    assert page.table("", measured)[2:] == ["| a | 1 s |", "| b | 2 s |"]
+    block = "| Figure | Measured |\n|---|---|\n| b | 9 s |\n"
+    assert page.table(block, measured)[2:] == ["| b | 2 s |"]
+    with pytest.raises(SystemExit, match="no benchmark gives"):
+        page.table(block, {"a": "1 s"})
