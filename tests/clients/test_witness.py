@@ -1,12 +1,14 @@
 """The mod gives a site's ledger a witness, wherever the site's audit log is."""
 
+import shutil
+
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from flower_secure.strategies import SecretShareStrategy, SiteNoise
 from tests.consortium_files import make_consortium
 from tests.grid import LocalGrid, first_model, message_app, record
-from tests.pinned_grid import grid_of, log_of, pinned_strategy
+from tests.pinned_grid import grid_of, pinned_strategy
 
 NOISE = SiteNoise(mode="local", epsilon=1, rounds=1, clipping_norm=1)
 DP = {"dataset": "ward", "epsilon-cap": 9.0, "unit": "site"}
@@ -41,13 +43,14 @@ def test_a_deleted_ledger_is_noticed_in_a_later_run(key, value, folder, tmp_path
     assert len(list((tmp_path / folder).glob("*.witness"))) == 4
 
 
-def test_so_it_is_under_a_policy_whose_log_was_moved_aside(tmp_path):
+def test_so_is_a_policys_whole_folder_that_was_restored(tmp_path):
     def train(run):
         strategy = pinned_strategy(files, "secret-share", FedAvg(fraction_evaluate=0), noise=NOISE)
         return left_out(strategy, grid_of(files, message_app(), run))
 
     files = make_consortium(tmp_path, 4, dp={"ledger": "ledger.db", **DP})
+    shutil.copytree(tmp_path / "site-0", tmp_path / "backup")
     assert train(1) == {}
-    (tmp_path / "site-0/ledger.db").unlink()
-    log_of(files, "site-0").rename(tmp_path / "old.jsonl")
+    shutil.rmtree(tmp_path / "site-0")
+    (tmp_path / "backup").rename(tmp_path / "site-0")
     assert train(2) == {101: "ledger-damaged"}
