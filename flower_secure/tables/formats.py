@@ -90,6 +90,8 @@ def read_grid(
         limits.check(path, path.stat().st_size, limits.BYTES, "bytes")
         if suffix in (".xls", ".xlsb", ".ods", ".zip"):
             raise FileError(f"{path} is not {_FORMATS}: save it as one of these")
+        if suffix in (".sqlite", ".sqlite3", ".db", ".duckdb"):
+            raise FileError(f"{path} is a database: give a .sql file with a query on it instead")
         if suffix in (".xlsx", ".xlsm"):
             from flower_secure.tables.workbooks import read_workbook
 

@@ -198,6 +198,12 @@ def test_an_app_that_cannot_be_imported_is_not_approved(parties, app, code, caus
     assert not list(all_approvals(parties.site("north").approvals))
 
 
+def test_a_database_in_place_of_a_query_is_named(parties):
+    (database := parties.folder / "omop.sqlite").write_bytes(b"SQLite format 3\0\xe9")
+    with pytest.raises(FileError, match="is a database"):
+        parties.approve(parties.plan(), "--data", database)
+
+
 def test_none_of_its_code_runs_before_the_consent(parties):
     marking = MarkingApp(parties.folder / "marking")
     with pytest.raises(SettingError, match="--exact"):

@@ -34,7 +34,9 @@ def evaluate(make_client):
     return run
 
 
-@pytest.mark.parametrize("kind", ["ledger", "no ledger", "exact"])
+@pytest.mark.parametrize(
+    "kind", ["ledger", pytest.param("no ledger", marks=pytest.mark.slow), "exact"]
+)
 def test_the_auc_is_that_of_all_sites_patients_together(tmp_path, kind):
     sites = {node: patients(node, shift=2 * (node - 102)) for node in (101, 102, 103)}
 
