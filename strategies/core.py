@@ -77,6 +77,11 @@ class StrategyCore(Generic[Wrapped]):
         A `PatientNoise` or a `SiteNoise`. Leave it out if each site's `DPClient` adds local noise.
     max_norm
         A round whose mean is further than this from the global model (L2) is rejected.
+    leave_out_outliers
+        Whether a site whose update is far longer than the median's is named and left out. It is
+        off by default, except in a consortium's own apps without noise.
+    max_weight
+        A site that weighs more is named and left out. It is fixed for the run.
     roster
         A consortium's roster file. It selects the pinned level of trust.
     key
@@ -124,6 +129,8 @@ class StrategyCore(Generic[Wrapped]):
         keep: float = 1.0,
         noise: SumNoise | None = None,
         max_norm: float | None = None,
+        leave_out_outliers: bool | None = None,
+        max_weight: float | None = None,
         roster: FilePath | None = None,
         key: FilePath | None = None,
         identity: FilePath | None = None,
@@ -152,6 +159,8 @@ class StrategyCore(Generic[Wrapped]):
         summing = _build_protocol(protocol, options, risks, _path(roster), _path(key))
         if membership is not None and isinstance(noise, SumNoise):
             noise = noise.allowing_for(read(membership.roster, Roster).colluders)
+        if leave_out_outliers is None and not (membership and membership.is_own_app and not noise):
+            leave_out_outliers = False
         settings = AveragingOptions(
             min_sites,
             bits,
@@ -160,6 +169,8 @@ class StrategyCore(Generic[Wrapped]):
             keep,
             max_norm,
             scales=scales_of(extreme_metrics or {}),
+            leave_out_outliers=leave_out_outliers,
+            max_weight=max_weight if membership is None else membership.limit(max_weight),
         )
         self._coordinator = AveragingCoordinator(summing, settings)
         if transcripts is not None:
@@ -412,6 +423,8 @@ class Options(TypedDict, total=False):
     keep: float
     noise: SumNoise | None
     max_norm: float | None
+    leave_out_outliers: bool | None
+    max_weight: float | None
     roster: FilePath | None
     identity: FilePath | None
     passphrase_file: FilePath | None

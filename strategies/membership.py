@@ -75,6 +75,16 @@ class Membership:
     members: tuple[str, ...] = ()
     coordinators: list[Coordinator] = field(default_factory=list)
     results: Results = field(default_factory=Results)
+    is_own_app: bool = False
+    max_weight: float | None = None
+    """The one that the job's approvals show."""
+
+    def limit(self, max_weight: float | None) -> float | None:
+        """Return the job's `max_weight`. Every site would decline another."""
+        if max_weight not in (None, self.max_weight):
+            allowed = "the max-weight of the app's [tool.flower-secure], which sites approve"
+            raise SettingError("max_weight", max_weight, allowed)
+        return self.max_weight
 
     def key_for(self, protocol: str) -> Path | None:
         """Return the public key's file, if the protocol has one."""

@@ -4,6 +4,7 @@ A round usually takes one sum, and a second attempt when a site does not fit the
 """
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,7 +23,14 @@ from flower_secure.averaging.update import (
 )
 from flower_secure.averaging.vector import Vector
 from flower_secure.encoding.model import Model, is_real, model_digest
-from flower_secure.encoding.ranges import Magnitudes, Precision, Scaling, coarse_grid, fitting_bits
+from flower_secure.encoding.ranges import (
+    SMALLEST,
+    Magnitudes,
+    Precision,
+    Scaling,
+    coarse_grid,
+    fitting_bits,
+)
 from flower_secure.errors import SettingError
 from flower_secure.protocol.base import CoordinatorProtocol, require_sites
 from flower_secure.protocol.link import Steps
@@ -30,7 +38,9 @@ from flower_secure.protocol.messages import LEAST_LIMIT, MAX_BITS, Plan, SumId, 
 from flower_secure.sums.coordinator import Call, Coordinator, Needs
 from flower_secure.sums.messages import (
     AUC_HISTOGRAM,
+    OUTLIER,
     QUERY,
+    TOO_HEAVY,
     TRAIN,
     Contribution,
     Form,
@@ -44,6 +54,13 @@ _log = logging.getLogger("flwr.secure")
 
 # The guess fits weights from 1, and a weight times a change of up to 33 million.
 _GUESS, _GUESSED_WEIGHT, _MOST_GUESSED_VALUES = 4.0**12, 0.25, 20_000
+# Times the top of the median's band, so from 16 to 64 times the median norm.
+_OUTLYING = 16
+_DWARFING = 10
+_CAUSES = {
+    OUTLIER: "its update is far longer than the median's",
+    TOO_HEAVY: "its weight is above max_weight",
+}
 
 
 class AveragingCoordinator(Coordinator):
@@ -71,7 +88,12 @@ class AveragingCoordinator(Coordinator):
 
         def sums(current: Round) -> Steps[Mean]:
             earlier = self._earlier.setdefault(current.sum_id.series, EarlierRounds())
-            return Averaging(current, options, earlier, model, call.instructions).run()
+            try:
+                return (
+                    yield from Averaging(current, options, earlier, model, call.instructions).run()
+                )
+            finally:
+                _name_faulty_sites(current)
 
         return (yield from self.conduct(call, needs, sums))
 
@@ -110,10 +132,13 @@ class Averaging:
             keep=options.keep,
             noise=self._noise,
             resumes=options.resumes,
+            max_weight=options.max_weight,
+            counts_norms=current.sum_id.purpose == TRAIN
+            and options.leave_out_outliers is not False,
         )
         self._layout = earlier.holders.plan(current, layout)
         self._value_bounds: dict[int, float] = {}
-        self._collections = 0
+        self._collections, self._has_counted = 0, False
 
     @cached_property
     def _precision(self) -> Precision:
@@ -154,7 +179,7 @@ class Averaging:
     def _may_guess(self) -> bool:
         """A small model's first sum takes a grid that fits most, and saves a sum of counts."""
         options, values = self._options, sum(tensor.size for tensor in self._model.values())
-        is_plain = options.bits is None and options.keep == 1
+        is_plain = options.bits is None and options.keep == 1 and not self._layout.counts_norms
         most_bits = self._round.protocol.bit_range(len(self._round.cohort))[1]
         # The lattice scheme pays for a wide modulus in security.
         return is_plain and values <= _MOST_GUESSED_VALUES and most_bits == MAX_BITS
@@ -169,13 +194,28 @@ class Averaging:
     def _settle_ranges(self, attempt: _Attempt) -> Steps[Sequence[int]]:
         """Open the counts of magnitudes, and return the sites to go on with."""
         counts, counted = yield from self._round.open(attempt.plan, attempt.replies)
-        seen, tensors = Magnitudes.read(counts.words), len(self._model)
-        self._earlier.magnitudes = replace(seen, bounds=seen.bounds[:tensors])
+        seen, tensors = Magnitudes.read(counts.words, self._layout.counts_norms), len(self._model)
+        self._has_counted = True
+        # An outlier's marks must not coarsen the grid beyond what the others could need.
+        most = seen.most_weight * (self._norm_bound(seen) or math.inf)
+        marked = zip(seen.bounds, self._model.values(), strict=False)
+        bounds = tuple(min(bound, most) if x.dtype.kind == "f" else bound for bound, x in marked)
+        self._earlier.magnitudes = replace(seen, bounds=bounds)
         large = attempt.vector.layout.from_zero
         self._value_bounds = dict(zip(large, seen.bounds[tensors:], strict=True))
         # Waiting again for a site that has just gone silent would cost another timeout.
         answering = [site for site in counted if site not in self._round.link.silent]
         return answering if len(answering) >= attempt.plan.min_sites else counted
+
+    def _norm_bound(self, seen: Magnitudes | None) -> float | None:
+        """Return the norm above which a site is an outlier, if any is."""
+        # A small site's own noise makes its update long.
+        is_spared = self._options.leave_out_outliers is None and self._earlier.is_noised
+        if seen is None or seen.median_norm is None or is_spared:
+            return None
+        # If most sites have not moved in this round, they give no measure for those that have.
+        is_still = self._has_counted and seen.median_norm == SMALLEST
+        return None if is_still else _OUTLYING * seen.median_norm
 
     def _collect(self, sum_id: SumId, cohort: Sequence[int]) -> Steps[_Attempt]:
         purpose = sum_id.purpose
@@ -185,6 +225,7 @@ class Averaging:
         varying = {
             "ranges": grid.ranges,
             "least_weight": grid.least_weight,
+            "norm_bound": self._norm_bound(self._earlier.magnitudes) if purpose == TRAIN else None,
             "from_zero": grid.from_zero,
             "unbiased": self._options.bits is not None,
             # A grid that may not keep the tolerance is judged by each tensor's own count.
@@ -199,6 +240,7 @@ class Averaging:
         vector = Vector(sum_id, self._model, layout, site_limit(grid.bits, len(cohort)))
         plan = self._round.plan(sum_id, cohort, vector.length, grid.bits, layout, vector.wide)
         replies = yield from self._round.collect(plan)
+        self._earlier.is_noised |= layout.counts_norms and bool(self._round.report.public)
         if any(reply.form is not None for reply in replies.values()):
             replies = self._agree_on_form(replies)
         self._note_metrics(TRAIN if purpose == RANGES else purpose, replies)
@@ -282,6 +324,7 @@ class Averaging:
                 current.protocol.tolerance,
             )
         current.count(counted)
+        self._report_weight(mean.weight)
         self._earlier.holders.note_mean(
             current.sum_id, self._layout, counted, current.link.failures
         )
@@ -291,6 +334,19 @@ class Averaging:
             metrics=_with_auc(self._with_extremes(mean.metrics)),
             is_unweighted=mean.weight == len(current.report.counted) and self._none_weighs_more(),
         )
+
+    def _report_weight(self, weight: float) -> None:
+        report, seen = self._round.report, self._earlier.magnitudes
+        report.weight = weight
+        if report.purpose == TRAIN and seen and weight > (1 + _DWARFING) * seen.others_weight:
+            report.is_dominated = True
+            _log.warning(
+                "In round %d one site weighs over %d times all the others together, of %g in all, "
+                "so the mean is nearly its own. If that is a mistake, max_weight names the site.",
+                report.round,
+                _DWARFING,
+                weight,
+            )
 
     def _none_weighs_more(self) -> bool:
         """Weights such as 0.5 and 1.5 add up like two of 1. A training's counts tell them apart."""
@@ -319,6 +375,13 @@ def _with_auc(metrics: Metrics) -> Metrics:
     if not (figures := auc_of_cells(cells)):
         _log.warning("The AUC is withheld: the noise hides an outcome, or risks are too alike.")
     return metrics | figures
+
+
+def _name_faulty_sites(current: Round) -> None:
+    for site, code in current.link.failures.items():
+        if code in _CAUSES:
+            name, number = current.directory[site].name or site, current.sum_id.round
+            _log.warning("Site %s is left out of round %d: %s.", name, number, _CAUSES[code])
 
 
 def _for_ranges(sum_id: SumId) -> SumId:

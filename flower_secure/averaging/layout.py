@@ -13,7 +13,7 @@ from flower_secure.errors import SettingError
 from flower_secure.privacy.sum_noise import NoiseTerms, SumNoise
 from flower_secure.protocol.messages import Bytes32, SiteId
 from flower_secure.protocol.wire import Message
-from flower_secure.setting_checks import use_python_numbers
+from flower_secure.setting_checks import require_positive, use_python_numbers
 from flower_secure.sums.messages import Form, Metrics, MetricShapes, qualified
 
 MOST_STEPS = 1000
@@ -75,6 +75,11 @@ class Layout(Message):
     """At the pinned level, a hash of all that is sent with the model."""
     ranges: tuple[Annotated[float, Field(gt=1e-100, lt=1e100)], ...] = ()
     least_weight: float = 0.0
+    max_weight: Annotated[float, Field(gt=0)] | None = None
+    counts_norms: bool = False
+    """Whether the table of magnitudes has a row for the norm of a site's change."""
+    norm_bound: Annotated[float, Field(gt=0)] | None = None
+    """A site whose change has a larger norm is an outlier."""
     from_zero: tuple[Annotated[int, Field(ge=0)], ...] = ()
     """The positions of the tensors whose values are sent, in place of their change. A sum of the
     counts alone has a further row for the values of each."""
@@ -109,6 +114,7 @@ class Layout(Message):
         varying = (
             "ranges",
             "least_weight",
+            "norm_bound",
             "from_zero",
             "unbiased",
             "grouped",
@@ -132,6 +138,9 @@ class AveragingOptions:
     resumes: int | None = None
     scales: tuple[Scale, ...] = ()
     further: bool = False
+    leave_out_outliers: bool | None = False
+    """None leaves them out unless a site reports noise of its own."""
+    max_weight: float | None = None
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
@@ -143,6 +152,10 @@ class AveragingOptions:
             raise SettingError("total_metrics", self.total_metrics, "a list of names")
         if not (isinstance(self.keep, int | float) and LEAST_KEEP <= self.keep <= 1):
             raise SettingError("keep", self.keep, f"a share of the values, {LEAST_KEEP} to 1")
+        if not isinstance(self.leave_out_outliers, bool | None):
+            raise SettingError("leave_out_outliers", self.leave_out_outliers, "True or False")
+        if self.max_weight is not None:
+            require_positive("max_weight", self.max_weight)
         norm = self.max_norm
         if norm is not None and not (isinstance(norm, int | float) and norm > 0):
             raise SettingError("max_norm", norm, "a number above 0")
@@ -158,6 +171,9 @@ class AveragingOptions:
         if noise.mode != "local" and self.keep < 1:
             allowed = f"1 under {noise.mode} noise, which does not cover what a site holds back"
             raise SettingError("keep", self.keep, allowed)
+        if noise.mode != "local" and self.leave_out_outliers is not False:
+            allowed = f"False under {noise.mode} noise, which clips each update already"
+            raise SettingError("leave_out_outliers", self.leave_out_outliers, allowed)
         if noise.mode == "central" and self.bits is not None:
             allowed = "left unset under central noise, which would have to cover the rounding"
             raise SettingError("bits", self.bits, allowed)

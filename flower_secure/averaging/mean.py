@@ -49,6 +49,8 @@ class EarlierRounds:
     velocity: dict[str, Tensor] = field(default_factory=dict)
     """Under momentum, each trained tensor's latest change."""
     counts: BatchCounts = field(default_factory=BatchCounts)
+    is_noised: bool = False
+    """Whether a site has reported DP settings with an update whose norm is counted."""
 
 
 def read_mean(

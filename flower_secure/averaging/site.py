@@ -32,6 +32,7 @@ from flower_secure.sums.handoff import Handoff
 from flower_secure.sums.messages import (
     DP_SETTINGS,
     QUERY,
+    TOO_HEAVY,
     TRAIN,
     Contribute,
     Contribution,
@@ -86,7 +87,8 @@ class AveragingWork(Work[Layout]):
                 pending.put(own_label, update)
 
         metrics, share, fitted = summable_metrics(update), None, self._fitted(update)
-        in_range = fitted is None or vector.in_range(fitted)
+        is_outlier = fitted is not None and vector.is_outlier(fitted)
+        in_range = fitted is None or (vector.in_range(fitted) and not is_outlier)
         if (
             fitted is not None
             and in_range
@@ -104,6 +106,7 @@ class AveragingWork(Work[Layout]):
         return Contribution(
             share=share,
             in_range=in_range,
+            is_outlier=is_outlier,
             metrics=metrics,
             form=None if update.form == layout.form else update.form or form_of(task.model),
             dp_settings=dp_settings(update),
@@ -161,8 +164,18 @@ class AveragingWork(Work[Layout]):
             raise Refusal(
                 NO_COMPRESSION, "the site sends whole updates only, and `keep` is under 1"
             )
+        if layout.max_weight is not None:
+            self._require_fixed(layout.max_weight)
         work_id = sum_id.model_copy(update={"purpose": task.purpose, "attempt": 0})
         return work_id, self.label(work_id, layout.of_work(), layout.instructions)
+
+    def _require_fixed(self, max_weight: float) -> None:
+        """A limit that varied would find the site's weight, by bisection."""
+        approved, written = self.gate.rules.max_weights, max_weight.hex().encode()
+        if approved is not None and max_weight not in approved:
+            raise Refusal("wrong-max-weight", "the approval did not show this max_weight")
+        if self.member.memory.setdefault("max-weight", written) != written:
+            raise Refusal("wrong-max-weight", "the run has had another max_weight")
 
     def _work(self, work_id: SumId, min_sites: int, alone: bool) -> Update:
         """Run the task, once a round. It is not `alone` if it is to be merged with another's."""
@@ -192,7 +205,10 @@ class AveragingWork(Work[Layout]):
             gate = replace(gate, run=resumes, is_resumed=True)
         terms = terms if task.purpose == TRAIN else None
         offer = Handoff(gate, task, terms, min_sites, work_id.round)
-        return self._with_steps(released_update(offer))
+        update = released_update(offer)
+        if update.weight > (most := self.layout.max_weight or math.inf):
+            raise Refusal(TOO_HEAVY, f"the weight is above the strategy's max_weight, {most:g}")
+        return self._with_steps(update)
 
 
 SUM_KINDS = (AveragingWork, BoundedWork)
@@ -222,6 +238,8 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
     if layout.noise is not None and layout.has_public_ranges:
         if plan.sum_id.purpose != TRAIN or layout.keep < 1 or layout.carries:
             raise Refusal("unsafe-noise", "this noise covers one whole update, and nothing else")
+        if layout.counts_norms or layout.norm_bound is not None:
+            raise Refusal("unsafe-noise", "the update's norm does not have all of its noise yet")
         check_grid(layout.noise, plan, layout.ranges)
 
 

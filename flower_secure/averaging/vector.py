@@ -69,7 +69,7 @@ class Vector:
     def _places(self) -> list[slice]:
         purpose, tensors = self.sum_id.purpose, len(self.model)
         sizes = selected_sizes(self.model, self.selection) if purpose == TRAIN else []
-        rows = max(self._rows, default=-1) + 2
+        rows = max(self._rows, default=-1) + 2 + self.layout.counts_norms
         rows += len(self.layout.from_zero) if purpose == RANGES else 0
         counts = tensors + 2 if self.layout.has_public_ranges else ranges.BUCKETS * rows
         sizes.append(counts if purpose in (TRAIN, RANGES) else 0)
@@ -104,6 +104,16 @@ class Vector:
         fits &= max(map(abs, update.counts)) <= min(self.layout.ranges, default=0) * _RANGE_MARGIN
         return fits and update.weight >= self.layout.least_weight
 
+    def is_outlier(self, update: Update) -> bool:
+        """Tell whether an update is longer than the plan allows."""
+        return self.layout.norm_bound is not None and self._norm(update) > self.layout.norm_bound
+
+    def _norm(self, update: Update) -> float:
+        """The unweighted change's L2 norm, without counters: those grow with a site's size."""
+        pairs = zip(self.model.values(), update.pairs, strict=True)
+        squares = (fixed_point.squared_change(*pair) for x, pair in pairs if x.dtype.kind == "f")
+        return min(math.sqrt(sum(squares)), ranges.LARGEST)
+
     def _values_magnitudes(self, update: Update) -> dict[int, float]:
         """The weight times the largest value, of each tensor that is measured from zero."""
         return {
@@ -130,11 +140,13 @@ class Vector:
             values = self._values_magnitudes(update) if self.sum_id.purpose == RANGES else {}
             largest = np.zeros(max(self._rows, default=-1) + 1)
             np.maximum.at(largest, np.array(self._rows, np.intp), update.magnitudes)
-            ranges.count_magnitudes([*largest, *values.values(), update.weight], out[self.counts])
+            norm = [self._norm(update)] if layout.counts_norms else []
+            marks = [*largest, *values.values(), update.weight, *norm]
+            ranges.count_magnitudes(marks, out[self.counts])
 
     def read_magnitudes(self, total: Integers) -> ranges.Magnitudes:
         """Return what the summed counts say, with a bound for each tensor."""
-        seen = ranges.Magnitudes.read(total[self.counts])
+        seen = ranges.Magnitudes.read(total[self.counts], self.layout.counts_norms)
         return replace(seen, bounds=tuple(seen.bounds[row] for row in self._rows))
 
     def scalars(self, update: Update) -> list[int]:

@@ -57,7 +57,15 @@ def run_job(
     roster = folder.read_roster()
     is_part = members_of(roster, job.terms.members).full < len(roster.full)
     members = job.terms.members if is_part else ()
-    membership = Membership(folder.roster, folder.key, signer, folder.audit_log, members)
+    membership = Membership(
+        folder.roster,
+        folder.key,
+        signer,
+        folder.audit_log,
+        members,
+        is_own_app=job.terms.is_exact_app,
+        max_weight=job.terms.max_weight,
+    )
     session = Session(folder, roster, membership, checked_timeout(timeout), show)
     if job.needs_ceremony:
         require_ceremony(folder.key)

@@ -24,6 +24,8 @@ _FIXES = {
     "no-patient-ids": "cannot tell its patients apart: give DPClient their ids, or approve with "
     "--one-row-per-patient",
     "no-handler": "has no function for it, or gave DPClient no held_out rows",
+    "outlier": "has an update far longer than the median's: check its units and its data",
+    "too-heavy": "weighs more than the app's max-weight",
     "budget-spent": "has too little ε left in its ledger",
 }
 

@@ -29,6 +29,11 @@ def largest_change(tensor: Tensor, start: Tensor | None = None) -> float:
     return float(np.max(peaks, initial=0.0))
 
 
+def squared_change(tensor: Tensor, start: Tensor | None = None) -> float:
+    """Return the sum of the squares of tensor - start."""
+    return sum(float(change @ change) for _, change in _changes(tensor, start))
+
+
 def quantize(
     tensor: Tensor, start: Tensor | None, scale: float, out: Integers, dither: Stream | None = None
 ) -> None:

@@ -1,7 +1,8 @@
 """Each tensor's range, and the modulus, from summed counts of magnitudes.
 
 A site puts one count in each row of a table: the row of each tensor for its weight times its
-largest change, and a last row for its weight. The columns are powers of four.
+largest change, a row for its weight and, if outliers are left out, a last one for the L2 norm of
+its unweighted change. The columns are powers of four.
 """
 
 import math
@@ -21,6 +22,7 @@ BUCKETS = 96
 _LEAST_EXPONENT = -64
 SMALLEST = 2.0**_LEAST_EXPONENT
 LARGEST = SMALLEST * 4.0 ** (BUCKETS - 1)
+_TOPS = SMALLEST * 4.0 ** np.arange(BUCKETS)
 
 # Spare bits go first to room for growth, which saves exchanges, and then to precision.
 LEAST_HEADROOM, _MOST_HEADROOM = 2.0, 64.0
@@ -55,15 +57,24 @@ class Magnitudes:
     bounds: tuple[float, ...]
     least_weight: float
     most_weight: float = math.inf
+    others_weight: float = math.inf
+    """A bound on the total weight of all sites but the heaviest."""
+    median_norm: float | None = None
+    """The top of the median band of the norms, the upper one for an even count."""
 
     @classmethod
-    def read(cls, counts: Integers) -> "Magnitudes":
+    def read(cls, counts: Integers, has_norms: bool = False) -> "Magnitudes":
         """Read a summed table."""
-        rows = [np.flatnonzero(row) for row in counts.reshape(-1, BUCKETS)]
-        if not all(row.size for row in rows):
+        table, median_norm = counts.reshape(-1, BUCKETS), None
+        if not table.any(axis=1).all():
             raise RoundError("failed-check", "the counts of magnitudes have an empty row")
-        *bounds, most_weight = (SMALLEST * 4.0 ** int(row[-1]) for row in rows)
-        return cls(tuple(bounds), SMALLEST * 4.0 ** (int(rows[-1][0]) - 1), most_weight)
+        if has_norms:
+            table, running = table[:-1], np.cumsum(table[-1])
+            median_norm = float(_TOPS[np.argmax(running > running[-1] // 2)])
+        *bounds, most_weight = (float(_TOPS[np.flatnonzero(row)[-1]]) for row in table)
+        least_weight = float(_TOPS[np.flatnonzero(table[-1])[0]]) / 4
+        others = table[-1] - (most_weight == _TOPS)
+        return cls(tuple(bounds), least_weight, most_weight, float(others @ _TOPS), median_norm)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from flower_secure.protocol.messages import Identity, Plan, Share, SiteId, SumId
 from flower_secure.protocol.wire import Blob, Message
 
 QUERY = "query"
+OUTLIER, TOO_HEAVY = "outlier", "too-heavy"
 MAX_METRICS = 4096
 MAX_METRIC_LENGTH = 1 << 16
 MAX_NAME_LENGTH = 200
@@ -95,6 +96,7 @@ class Contribution(Message):
 
     share: Share | None
     in_range: bool = True
+    is_outlier: bool = False
     metrics: MetricShapes = ()
     form: Form | None = None
     """The site's tensors, if they are not just those of the plan."""

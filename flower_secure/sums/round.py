@@ -13,6 +13,7 @@ from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import (
     DP_SETTINGS,
+    OUTLIER,
     Contribute,
     Contribution,
     HandedOver,
@@ -60,6 +61,9 @@ class RoundReport:
         and the contributions, "setup" those before them, and "open" those after.
     most_spent
         The highest `epsilon`, with its `delta`, that any site has reported in the run.
+    weight, is_dominated
+        The mean's total weight, and whether a training's counts show that one site weighs over
+        ten times all the others together.
     """
 
     round: int
@@ -80,12 +84,15 @@ class RoundReport:
     shared: dict[int, Mapping[str, Any]] = field(default_factory=dict)
     traffic: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     most_spent: EarlierSpend = field(default_factory=EarlierSpend)
+    weight: float = 0
+    is_dominated: bool = False
 
     def metrics(self) -> dict[str, float]:
         """Return the figures that a strategy adds to the round's metrics."""
         up = sum(self.bytes_up.values())
         figures: dict[str, float] = {
             "secure-sites": len(self.counted),
+            "secure-weight": float(self.weight),
             "secure-exchanges": self.exchanges,
             "secure-bytes-up": up,
             "secure-bytes-down": sum(self.bytes_down.values()),
@@ -201,7 +208,7 @@ class Round:
         shares = {}
         for site, reply in replies.items():
             if reply.share is None:
-                self.link.failures[site] = "does-not-fit"
+                self.link.failures[site] = OUTLIER if reply.is_outlier else "does-not-fit"
             else:
                 shares[site] = reply.share
         return (yield from open_sum(self.protocol, self.link, plan, shares))

@@ -126,6 +126,8 @@ class SiteRules:
         How long a reply takes if it may have needed the rows, or 0 for as long as the work.
     exact_app
         Whether an app's own updates and answers may enter sums. Only an approval sets it.
+    max_weights
+        The limits on a weight that an approval showed, or None for any one limit a run.
     """
 
     min_sites: int = 2
@@ -143,6 +145,7 @@ class SiteRules:
     compression: bool = True
     reply_seconds: float = 0.0
     exact_app: bool = False
+    max_weights: Collection[float] | None = None
 
     @property
     def needs_noise(self) -> bool:

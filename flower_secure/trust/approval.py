@@ -58,6 +58,8 @@ class JobTerms(Fields):
         The installed ClientApp and its settings. A bundle brings its own, and leaves them empty.
     node_config, files
         What the app reads at this site. Each of `files` is written out, and its key gets the path.
+    max_weight
+        The only limit on a site's weight that the job may set.
     """
 
     job: Hex32
@@ -74,6 +76,7 @@ class JobTerms(Fields):
     run_config: Config = Field(default_factory=dict)
     node_config: Config = Field(default_factory=dict)
     files: dict[str, str] = Field(default_factory=dict)
+    max_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
     @property
     def is_exact_app(self) -> bool:
@@ -160,7 +163,8 @@ class Approval(Document):
 
     def content(self) -> dict[str, Any]:
         """Leave out the later keys that are not set, so that a new one voids no approval."""
-        terms = self.terms.model_dump(exclude=None if self.terms.members else {"members"})
+        unset = {key for key in ("members", "max_weight") if not getattr(self.terms, key)}
+        terms = self.terms.model_dump(exclude=unset)
         return self.model_dump(exclude_defaults=True) | {"terms": terms}
 
     @property
@@ -213,6 +217,7 @@ class Approval(Document):
             # The site was told which kind of figure leaves.
             evaluate="refuse" if rules.evaluate == "refuse" else evaluate,
             exact_app=self.terms.is_exact_app,
+            max_weights=[self.terms.max_weight] if self.terms.max_weight else [],
             # An app's metrics are in the code that was approved.
             metrics=rules.metrics if self.terms.app else None,
             changed_update="refuse",

@@ -151,8 +151,9 @@ def test_patient_noise_needs_a_clipped_sum():
         lambda layout: {"noise": layout.noise.model_copy(update={"sample_rate": 0.01})},
         lambda layout: {"noise": layout.noise.model_copy(update={"colluders": 3})},
         lambda layout: {"keep": 0.5},
+        lambda layout: {"norm_bound": 1.0},
     ],
-    ids=["coarse grid", "fine grid", "claimed sampling", "no honest site", "thinning"],
+    ids=["coarse grid", "fine grid", "claimed sampling", "no honest site", "thinning", "norm"],
 )
 def test_a_site_refuses_terms_that_would_void_its_epsilon(change):
     federation = Federation("secret-share", noise=site_noise("distributed"))

@@ -142,6 +142,28 @@ def test_an_app_without_noise_runs_once_where_it_is_approved_as_exact(parties, a
     assert "an app's update without noise" in "".join(describe(statement))
 
 
+def test_an_app_without_noise_has_its_outlier_named(parties, app, run, caplog):
+    in_days = "ages *= 365 if 'north' in context.node_config['data'] else 1\n    arrays ="
+    parties.approve(folder := app(EXACT.replace("arrays =", in_days)), "--exact")
+    with pytest.raises(RoundError, match="1 × outlier"):
+        run(folder)
+    assert "Site north is left out" in caplog.text
+
+
+def test_an_apps_max_weight_is_shown_and_is_the_only_one(parties, app, run):
+    folder = app(EXACT)
+    (folder / "pyproject.toml").write_text(PROJECT + "[tool.flower-secure]\nmax-weight = 20")
+    assert "weighs over 20," in parties.approve(folder, "--exact")
+    (approval,) = all_approvals(parties.site("north").approvals)
+    assert approval.narrow(load_policy(parties.site("north").policy).dp).max_weights == [20]
+    with pytest.raises(RoundError, match="3 × too-heavy"):
+        run(folder)
+    sys.modules.pop("ages", None)
+    (folder / "ages.py").write_text(SERVER.replace("noise=noise", "max_weight=21") + EXACT)
+    with pytest.raises(SettingError, match="max-weight of the app"):
+        run(folder)
+
+
 def test_an_exact_study_lets_no_update_out(parties):
     parties.approve(parties.plan(epsilon="exact"), "--exact", at=["north"])
     (approval,) = all_approvals(parties.site("north").approvals)

@@ -106,6 +106,10 @@ def test_an_approval_and_a_record_keep_their_members():
     assert (approval.data_set, record.columns) == ("wards", ("age",))
 
 
+def test_an_approval_keeps_its_max_weight():
+    assert read(SAMPLES.parents[1] / "3/max-weight.json", Approval).terms.max_weight == 50_000
+
+
 def test_an_approval_opens_with_its_snapshot():
     (path,) = (folder := SAMPLES.parents[1] / "3" / "approvals").glob("*.json")
     approval = read(path, Approval)

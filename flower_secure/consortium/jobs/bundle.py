@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import safetensors.numpy
 from flwr.serverapp import ServerApp
+from pydantic import Field
 
 from flower_secure.analyses.study.plan import Members
 from flower_secure.consortium.jobs.base import Checked, Job, holds_against
@@ -40,6 +41,9 @@ class _OwnKeys(Fields):
     """The `[tool.flower-secure]` table of an app's pyproject.toml, which its hash covers."""
 
     members: Members = ()
+    max_weight: float | None = Field(
+        None, alias="max-weight", gt=0, allow_inf_nan=False, strict=True
+    )
 
 
 class BundleJob(Job):
@@ -51,7 +55,7 @@ class BundleJob(Job):
         keys = parse(
             _OwnKeys, fab.own_keys_of(self._bundle.content), f"{app}: [tool.flower-secure]"
         )
-        self.terms = self.terms.model_copy(update={"members": keys.members})
+        self.terms = self.terms.model_copy(update=dict(keys))
         self._overrides: Config = {}
 
     def allow(
@@ -80,6 +84,8 @@ class BundleJob(Job):
             "Read them all. They run with the node's rights, and only if the ClientApp has "
             "secure_mod first and sends nothing by another way does the rest hold."
         )
+        if terms.max_weight:
+            yield f"If this site weighs over {terms.max_weight:,.12g}, it is named and left out."
         if (epsilon := terms.epsilon) is None:
             yield "Its updates and metrics leave without noise, in the secure sums of one run."
             yield (
