@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PANDAS_3 := .venv/pandas-3
+OLDEST_FLOWER := .venv/flower-1.40
 
-.PHONY: demo test test-slow test-pandas-3 test-all lint bench install
+.PHONY: demo test test-slow test-pandas-3 test-oldest-flower test-all lint bench install
 
 demo: $(INSTALLED)
 	$(BIN)/flower-secure simulate --noise distributed --min-sites 5 --colluders 1 --rounds 25
@@ -28,7 +29,18 @@ test-pandas-3: $(INSTALLED) $(PANDAS_3)
 $(PANDAS_3): | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-deps --target $@ 'pandas>=3,<4'
 
-test-all: test test-slow test-pandas-3
+# The drop-in, the consortium's network and one run on Ray, with the oldest Flower laid over .venv.
+test-oldest-flower: export PYTHONPATH := $(CURDIR)/$(OLDEST_FLOWER)
+test-oldest-flower: $(INSTALLED) $(OLDEST_FLOWER)
+	$(BIN)/python -c 'import flwr; assert flwr.__version__.startswith("1.40.")'
+	$(BIN)/pytest -m 'not slow' --numprocesses 2 --dist worksteal \
+		tests/strategies tests/clients/test_mod.py tests/consortium/test_network.py
+	$(BIN)/pytest tests/simulations/launch/test_engine.py
+
+$(OLDEST_FLOWER): | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ 'flwr==1.40.*'
+
+test-all: test test-slow test-pandas-3 test-oldest-flower
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
