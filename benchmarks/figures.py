@@ -22,6 +22,7 @@ BENCHMARKS = (
     "packed",
     "mlp_upload",
     "thousand_sites",
+    "ten_thousand_sites",
     "scaling",
     "compression",
     "rehearsal",

@@ -47,7 +47,7 @@ def site_cost(sheet: Sheet) -> dict[str, object]:
 
 
 def round_on_ray(sheet: Sheet) -> dict[str, Laps]:
-    laps, _ = race_on_ray((PLAIN, LATTICE), SITES, VALUES, turns=7)
+    laps = race_on_ray((PLAIN, LATTICE), SITES, VALUES, turns=7)
     for name, each in laps.items():
         sheet.add(f"A round on Ray: {name}", each.median("seconds"), "s")
     ours, plain = laps[LATTICE].each("seconds"), laps[PLAIN].each("seconds")
@@ -59,7 +59,7 @@ def round_on_ray(sheet: Sheet) -> dict[str, Laps]:
 
 
 def round_with_training(sheet: Sheet) -> dict[str, Laps]:
-    laps, _ = race_on_ray((PLAIN, LATTICE), SITES, VALUES, turns=3, rows=ROWS)
+    laps = race_on_ray((PLAIN, LATTICE), SITES, VALUES, turns=3, rows=ROWS)
     for name, each in laps.items():
         sheet.add(f"With an epoch of {ROWS:,} rows a site: {name}", each.median("seconds"), "s")
     ratio = median_ratio(laps[LATTICE].each("seconds"), laps[PLAIN].each("seconds"))

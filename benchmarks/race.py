@@ -13,14 +13,19 @@ from benchmarks import workload
 from benchmarks.contenders import build_round
 from benchmarks.local_grid import LocalGrid
 from benchmarks.site_app import build_app
+from benchmarks.stopwatch import family_seconds
 
 
 @dataclass(frozen=True)
 class Lap:
-    """One round. Only a local grid meters the CPU time and the bytes, of the median site."""
+    """One round. Only a local grid meters the added time and the bytes, of the median site.
+
+    `cpu_seconds` are those of this process and of Ray's, which it started.
+    """
 
     seconds: float
     error: float
+    cpu_seconds: float
     added_seconds: float = 0.0
     bytes_up: float = 0.0
 
@@ -79,12 +84,12 @@ class Race:
         self._silent.update(sites[:dropped])
         self._number += 1
         start = ArrayRecord(self._model)
-        started = time.perf_counter()
+        cpu_before, started = family_seconds(), time.perf_counter()
         mean = self._rounds[name](self._number, start)
-        seconds = time.perf_counter() - started
+        seconds, cpu_seconds = time.perf_counter() - started, family_seconds() - cpu_before
         error = workload.largest_error(mean.to_numpy_ndarrays(), self._model, sites[dropped:])
         if not isinstance(grid, LocalGrid):
-            return Lap(seconds, error)
+            return Lap(seconds, error, cpu_seconds)
         meters = [statistics.median(each.values()) for each in (grid.added_seconds, grid.bytes_up)]
         grid.clear_meters()
-        return Lap(seconds, error, *meters)
+        return Lap(seconds, error, cpu_seconds, *meters)

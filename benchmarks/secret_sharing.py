@@ -28,7 +28,7 @@ def site_cost(sheet: Sheet) -> dict[str, Laps]:
 
 def round_on_ray(sheet: Sheet) -> dict[str, Laps]:
     sites = 100
-    laps, _ = race_on_ray((PLAIN, *RIVALS), sites, values=100_000, turns=3)
+    laps = race_on_ray((PLAIN, *RIVALS), sites, values=100_000, turns=3)
     sheet.add("100 × 100k, neighbours of a site, in both", graph_size(sites, RISKS)[0])
     for name, each in laps.items():
         sheet.add(f"100 × 100k, a round on Ray: {name}", each.median("seconds"), "s")

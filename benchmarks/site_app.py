@@ -54,6 +54,7 @@ def build_app(inner_mods: Sequence[Mod] = ()) -> ClientApp:
             return secagg(message, context)
         return (secure if envelope.NAME in message.content else plain)(message, context)
 
+    switch.query()(lambda message, context: Message(RecordDict(), reply_to=message))
     return switch
 
 

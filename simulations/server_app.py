@@ -7,6 +7,7 @@ from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
 from flower_secure.errors import SettingError
+from flower_secure.flower.runtime import is_simulated
 from flower_secure.simulations.ledgers import virtual_ledgers
 from flower_secure.simulations.plain import PlainFedAvg
 from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerprint, load_problem
@@ -39,6 +40,11 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    if is_simulated(grid):
+        # It loads Ray, which a deployment does without. Our launcher has called it already.
+        from flower_secure.flower.simulation import quicken_engine
+
+        quicken_engine()
     with telling_failure():
         if names_study(context.run_config):
             from flower_secure.simulations.study import StudyRun, coordinate_study

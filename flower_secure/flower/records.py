@@ -5,6 +5,7 @@ import inspect
 import io
 import math
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -15,8 +16,6 @@ from flwr.compat.common import recorddict_compat as compat
 
 from flower_secure.encoding.model import Model, Tensor, is_real
 from flower_secure.sums.messages import Metrics, NameKind, parts_of, qualified
-
-_LONGEST_HEADER = 10_000
 
 
 def to_model(record: ArrayRecord) -> dict[str, Tensor]:
@@ -67,12 +66,19 @@ def _view(array: Array) -> Tensor:
 
 def _find_values(array: Array) -> tuple[int, Tensor] | None:
     """Return where the values begin, and a view of them, if the array has the usual format."""
-    header = io.BytesIO(array.data[:_LONGEST_HEADER])
-    if array.stype != SType.NUMPY or np.lib.format.read_magic(header) != (1, 0):
+    data = array.data
+    if array.stype != SType.NUMPY or np.lib.format.read_magic(io.BytesIO(data[:8])) != (1, 0):
         return None
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(header)
-    flat = np.frombuffer(array.data, dtype, math.prod(shape), header.tell())
-    return header.tell(), flat.reshape(shape, order="F" if fortran_order else "C")
+    start = 10 + int.from_bytes(data[8:10], "little")  # The magic, the header's length, the header.
+    shape, fortran_order, dtype = _read_header(data[8:start])
+    flat = np.frombuffer(data, dtype, math.prod(shape), start)
+    return start, flat.reshape(shape, order="F" if fortran_order else "C")
+
+
+@lru_cache(maxsize=256)
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Parse an array's header, which takes longer than a small array's sum, and seldom changes."""
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
 
 
 def further_metrics(records: Mapping[str, Any], kind: NameKind) -> Metrics:

@@ -31,6 +31,11 @@ def send_as(run: int, node: int) -> None:
     TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run, node
 
 
+def is_simulated(grid: object) -> bool:
+    """Tell whether a grid is that of Flower's simulation engine, which runs in this process."""
+    return type(grid).__name__ == "InMemoryGrid"
+
+
 class Backoff:
     """How often to ask a SuperLink, which never calls back.
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from flower_secure.protocol import wire
 from flower_secure.protocol.wire import Blob, Message
@@ -22,6 +22,16 @@ Count = Annotated[int, Field(ge=0, le=MAX_SITES)]
 Word = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,40}$")]
 Name = Annotated[str, Field(max_length=64)]
 Bytes32 = Annotated[bytes, Field(min_length=32, max_length=32)]
+
+
+def _in_range(ids: tuple[int, ...]) -> tuple[int, ...]:
+    if ids and not 0 <= min(ids) <= max(ids) < 1 << 64:
+        raise ValueError("a site's id is out of range")
+    return ids
+
+
+# Every site reads all the ids of a cohort. As a tuple of `SiteId` they take six times as long.
+SiteIds = Annotated[tuple[int, ...], Field(max_length=MAX_SITES), AfterValidator(_in_range)]
 
 
 class SumId(Message):
@@ -93,7 +103,7 @@ class Plan(Message):
     """All that is public about one sum. Its digest enters every key derived for it."""
 
     sum_id: SumId
-    cohort: Annotated[tuple[SiteId, ...], Field(max_length=MAX_SITES)]
+    cohort: SiteIds
     min_sites: Annotated[Count, Field(ge=2)]
     length: Annotated[int, Field(ge=0, le=MAX_VALUES)]
     bits: Annotated[int, Field(ge=2, le=MAX_BITS)]

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -86,6 +87,7 @@ def launch(
     ) as folder:
         home = Path(folder)
         environment = os.environ | prepare_offline_home(home, ray_address)
+        environment["PATH"] = os.pathsep.join([_write_engine(home), environment["PATH"]])
         # An interrupted app cannot remove its own temporary files.
         environment |= {"TMPDIR": folder, "RAY_TMPDIR": folder}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
@@ -134,6 +136,16 @@ def require_ray_head(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise SettingError("ray-address", address, f"that of a running head ({error})") from None
+
+
+def _write_engine(home: Path) -> str:
+    """Write our `flwr-simulation`, which the SuperLink starts by name, and return its folder."""
+    script = home / "bin" / "flwr-simulation"
+    script.parent.mkdir()
+    command = shlex.join([sys.executable, "-P", "-m", "flower_secure.flower.simulation"])
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
+    script.chmod(0o700)
+    return str(script.parent)
 
 
 def _federation_config(nodes: int, ray_address: str | None) -> str:

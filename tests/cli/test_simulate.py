@@ -39,13 +39,13 @@ def follow(process, until, running="raylet"):
     for line in process.stdout:
         seen.update(psutil.Process(process.pid).children(recursive=True))
         if line.startswith(until):
-            assert running in map(name_of, seen)
+            assert any(running in command_of(each) for each in seen)
             return seen
     pytest.fail(f"the command ended before it printed {until!r}")
 
 
-def name_of(process):
-    return process.as_dict(["name"])["name"] if process.is_running() else ""
+def command_of(process):
+    return " ".join(process.as_dict(["cmdline"])["cmdline"] or ()) if process.is_running() else ""
 
 
 def survivors(processes):
@@ -121,7 +121,7 @@ def test_a_second_run_on_a_spent_ledger_is_refused_in_one_line(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "until", "running"),
-    [(signal.SIGINT, "Round 1/", "raylet"), (signal.SIGTERM, "Diabetes", "flwr-simulation")],
+    [(signal.SIGINT, "Round 1/", "raylet"), (signal.SIGTERM, "Diabetes", "flower.simulation")],
     ids=["ctrl-c-in-training", "sigterm-while-ray-starts"],
 )
 def test_an_interrupted_run_fails_and_leaves_no_process(tmp_path, stop, until, running):
