@@ -152,7 +152,9 @@ class Averaging:
             return (yield from self._open_mean((yield from self._collect(sum_id, cohort))))
         purpose = sum_id.purpose
         if purpose == TRAIN and self._earlier.magnitudes is None and self._may_guess():
-            self._earlier.magnitudes = Magnitudes((_GUESS,) * len(self._model), _GUESSED_WEIGHT)
+            # The widest modulus holds the guess of 3,000 sites. More must share that room.
+            guess = _GUESS * min(1, 3000 / len(cohort))
+            self._earlier.magnitudes = Magnitudes((guess,) * len(self._model), _GUESSED_WEIGHT)
         unsettled = purpose == TRAIN and not self._earlier_ranges_serve(cohort)
         if not unsettled:
             attempt = yield from self._collect(sum_id, cohort)
