@@ -5,10 +5,11 @@ import tracemalloc
 
 import msgpack
 import pytest
+from pydantic import TypeAdapter, ValidationError
 
 from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
-from flower_secure.protocol.messages import Declined, Hello, Identity, Share
+from flower_secure.protocol.messages import Declined, Hello, Identity, Share, SiteIds
 from flower_secure.protocol.paillier import Dealt, Part
 from flower_secure.protocol.secret_share import Seeds
 from flower_secure.sums.messages import Contribute, Contribution
@@ -112,3 +113,11 @@ def test_fuzzed_frames_decode_or_raise_a_wire_error(protocol, caplog):
         except WireError:
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("stranger", [-1, 1 << 64, 0.5])
+def test_a_cohort_holds_only_what_can_be_a_nodes_id(stranger):
+    ids = TypeAdapter(SiteIds)
+    assert ids.validate_python((0, (1 << 64) - 1)) == (0, (1 << 64) - 1)
+    with pytest.raises(ValidationError):
+        ids.validate_python((7, stranger, 8))
