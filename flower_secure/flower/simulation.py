@@ -70,7 +70,7 @@ class _Pickled:
     """Stands for an object on its way to Ray's workers, which each time get a fresh copy of it."""
 
     def __init__(self, thing: object) -> None:
-        self._bytes = cloudpickle.dumps(thing)
+        self._bytes = cloudpickle.dumps(thing)  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[object, tuple[bytes]]:
         return pickle.loads, (self._bytes,)
