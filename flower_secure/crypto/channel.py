@@ -1,9 +1,11 @@
 """Keys between sites, whose messages all pass through the coordinator."""
 
+import hashlib
 import secrets
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
+from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -11,9 +13,12 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from flower_secure.errors import WireError
 
-_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
-_NONCE_BYTES = 12
-ENVELOPE_OVERHEAD = _NONCE_BYTES + 16
+_RUN_SUITE = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_CARD_SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+_KEM_KEY_BYTES, _HALF_BYTES, _NONCE_BYTES, _TAG_BYTES = 1184, 32, 12, 16
+RUN_KEY_BYTES = _KEM_KEY_BYTES + 32
+SEALED_HALF_BYTES = hpke.KEM.MLKEM768_X25519.enc_length() + _HALF_BYTES + _TAG_BYTES
+ENVELOPE_OVERHEAD = _NONCE_BYTES + _TAG_BYTES
 
 
 def label(purpose: str, *parts: bytes) -> bytes:
@@ -27,32 +32,83 @@ def derive(secret: bytes, info: bytes, length: int = 32) -> bytes:
     return HKDF(SHA256(), length, salt=None, info=info).derive(secret)
 
 
-class ChannelKey:
-    """A site's X25519 key."""
+class RunKey:
+    """A site's key for one run: ML-KEM-768 with X25519, both from one secret.
+
+    The two ends of a pair each seal half a key to the other, and hash the halves together, as in
+    the SHARE phase of SKEME (Krawczyk 1996). A sealed half is not signed: whoever replaces or
+    withholds it still lacks the recipient's own half.
+    """
+
+    def __init__(self, site: int, secret: bytes) -> None:
+        kem = MLKEM768PrivateKey.from_seed_bytes(derive(secret, label("run/kem"), 64))
+        curve = X25519PrivateKey.from_private_bytes(derive(secret, label("run/dh")))
+        self._site, self._secret = site, secret
+        self._key = hpke.MLKEM768X25519PrivateKey(kem, curve)
+        self.public = kem.public_key().public_bytes_raw() + curve.public_key().public_bytes_raw()
+
+    def seal_half(self, peer: int, peer_key: bytes) -> bytes:
+        """Seal this site's half for a peer. A half for another id or key is unrelated to it."""
+        address = _half_address(self._site, self.public, peer, peer_key)
+        return seal(derive(self._secret, address, _HALF_BYTES), peer_key, address)
+
+    def agree(self, peer: int, peer_key: bytes, sealed: bytes, context: bytes, size: int) -> bytes:
+        """Derive a pair's bytes from this site's half and the peer's, which may be empty."""
+        me = self._site
+        mine = derive(self._secret, _half_address(me, self.public, peer, peer_key), _HALF_BYTES)
+        theirs = sealed and self.unseal(sealed, _half_address(peer, peer_key, me, self.public))
+        halves = (mine, theirs) if me < peer else (theirs, mine)
+        ids = (site.to_bytes(8) for site in sorted((me, peer)))
+        return derive(label("halves", *halves), label("pair", context, *ids), size)
+
+    def unseal(self, sealed: bytes, info: bytes) -> bytes:
+        """Open what `seal` addressed to this key."""
+        return _unseal(_RUN_SUITE, self._key, sealed, info)
+
+
+def _half_address(sender: int, sender_key: bytes, recipient: int, recipient_key: bytes) -> bytes:
+    # The ids matter: a site that claims another's key must not get that one's halves.
+    ends = sender.to_bytes(8), sender_key, recipient.to_bytes(8), recipient_key
+    return hashlib.sha256(label("half", *ends)).digest()
+
+
+def seal(secret: bytes, run_key: bytes, info: bytes) -> bytes:
+    """Encrypt with HPKE to the public side of a `RunKey`."""
+    try:
+        kem = MLKEM768PublicKey.from_public_bytes(run_key[:_KEM_KEY_BYTES])
+        curve = X25519PublicKey.from_public_bytes(run_key[_KEM_KEY_BYTES:])
+        return _RUN_SUITE.encrypt(secret, hpke.MLKEM768X25519PublicKey(kem, curve), info=info)
+    except ValueError:
+        raise WireError("a peer's public key is not valid") from None
+
+
+class CardKey:
+    """The X25519 key on a member's card. Only its share of a Paillier key is sealed to it."""
 
     def __init__(self, secret: bytes) -> None:
         self._key = X25519PrivateKey.from_private_bytes(secret)
         self.public = self._key.public_key().public_bytes_raw()
 
-    def agree(self, peer: bytes, purpose: str, context: bytes, length: int) -> bytes:
-        """Derive bytes that only this site and the peer can, the same at both ends."""
-        try:
-            shared = self._key.exchange(X25519PublicKey.from_public_bytes(peer))
-        except ValueError:
-            raise WireError("a peer's public key is not valid") from None
-        return derive(shared, label(purpose, context, *sorted((self.public, peer))), length)
-
     def unseal(self, sealed: bytes, info: bytes) -> bytes:
-        """Open what `seal` addressed to this key."""
-        try:
-            return _SUITE.decrypt(sealed, self._key, info=info)
-        except InvalidTag:
-            raise WireError("a sealed secret is damaged or meant for another key") from None
+        """Open what `seal_to_card` addressed to this key."""
+        return _unseal(_CARD_SUITE, self._key, sealed, info)
 
 
-def seal(secret: bytes, recipient: bytes, info: bytes) -> bytes:
-    """Encrypt to a public key with HPKE."""
-    return _SUITE.encrypt(secret, X25519PublicKey.from_public_bytes(recipient), info=info)
+def seal_to_card(secret: bytes, card_key: bytes, info: bytes) -> bytes:
+    """Encrypt with HPKE to the public side of a `CardKey`."""
+    return _CARD_SUITE.encrypt(secret, X25519PublicKey.from_public_bytes(card_key), info=info)
+
+
+def _unseal(
+    suite: hpke.Suite,
+    key: X25519PrivateKey | hpke.MLKEM768X25519PrivateKey,
+    sealed: bytes,
+    info: bytes,
+) -> bytes:
+    try:
+        return suite.decrypt(sealed, key, info=info)
+    except (InvalidTag, ValueError):
+        raise WireError("a sealed secret is damaged or meant for another key") from None
 
 
 def close_envelope(key: bytes, content: bytes, address: bytes) -> bytes:

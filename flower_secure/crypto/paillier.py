@@ -60,6 +60,16 @@ def add(key: PublicKey, vectors: Iterable[Sequence[mpz]]) -> list[mpz]:
     return total
 
 
+def add_twice(key: PublicKey, vectors: Sequence[Sequence[mpz]]) -> list[mpz]:
+    """Do as `add`, and raise WireError unless `phe`, which shares none of our code, agrees."""
+    total, theirs = add(key, vectors), key.to_phe()
+    for ours, *column in zip(total, *vectors, strict=True):
+        first, *others = (phe.EncryptedNumber(theirs, int(value)) for value in column)
+        if sum(others, first).ciphertext(be_secure=False) != ours:
+            raise WireError("phe adds the ciphertexts to another sum than flower-secure does")
+    return total
+
+
 def pack_slots(values: Sequence[int], bits: int, slots: int) -> list[int]:
     """Put values in [0, 2^bits) side by side, `slots` to a plaintext."""
     plaintexts = []

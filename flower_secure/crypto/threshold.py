@@ -9,6 +9,7 @@ import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
@@ -53,7 +54,7 @@ class KeyShare:
 
 
 def deal(key_bits: int, holders: int, threshold: int) -> tuple[ThresholdKey, list[KeyShare]]:
-    """Make a key and split it. The factors do not outlive this call."""
+    """Make a key, split it and try the shares. The factors do not outlive this call."""
     first = second = safe_prime(key_bits // 2)
     while second == first:
         second = safe_prime(key_bits // 2)
@@ -65,7 +66,26 @@ def deal(key_bits: int, holders: int, threshold: int) -> tuple[ThresholdKey, lis
         value = sum(term * (holder + 1) ** degree for degree, term in enumerate(coefficients))
         shares.append(KeyShare(holder, value % order))
     base = -(secrets.randbelow(modulus) ** 2) % modulus
-    return ThresholdKey(PublicKey(modulus, base), holders, threshold), shares
+    key = ThresholdKey(PublicKey(modulus, base), holders, threshold)
+    _try_shares(key, shares)
+    return key, shares
+
+
+def _try_shares(key: ThresholdKey, shares: Sequence[KeyShare]) -> None:
+    """Raise RoundError unless each share helps open a sum that `phe` encrypted and added.
+
+    Only the dealer does this: a holder that decrypted a test would decrypt whatever was called one.
+    """
+    theirs = key.public.to_phe()
+    first, second = (secrets.randbelow(theirs.max_int // 2) for _ in range(2))
+    total = [mpz((theirs.encrypt(first) + theirs.encrypt(second)).ciphertext(be_secure=False))]
+    parts = [(share.holder, decrypt_partly(key, share, total)) for share in shares]
+    for start in range(0, key.holders, key.threshold):
+        group = dict((parts * 2)[start : start + key.threshold])
+        with suppress(RoundError):
+            if decrypt(key, total, combine_parts(key, group)) == [first + second]:
+                continue
+        raise RoundError("wrong-decryption", "the new shares do not open a sum that phe encrypted")
 
 
 def decrypt_partly(key: ThresholdKey, share: KeyShare, ciphertexts: Sequence[mpz]) -> list[mpz]:

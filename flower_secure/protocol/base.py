@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from flower_secure.crypto.channel import ChannelKey
+from flower_secure.crypto.channel import RunKey
 from flower_secure.errors import RoundError, WireError
 from flower_secure.protocol.link import DAMAGED, Link, Opened, Steps
 from flower_secure.protocol.messages import MAX_BITS, TOLERANCE, Identity, Plan, Share
@@ -28,7 +28,7 @@ class SiteState:
     """Who a site is in this run, and what it remembers between messages."""
 
     site: int
-    key: ChannelKey
+    key: RunKey
     memory: Memory
     pin: Pin | None = None
 
@@ -96,8 +96,9 @@ class CoordinatorProtocol(ABC, Generic[Total]):
         Colluders need not drop out, so whatever guards against them is sized from `sampled`.
         """
 
-    def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
-        """Return what each site needs beyond the plan."""
+    def briefs(self, link: Link, plan: Plan, directory: Directory) -> Steps[Mapping[int, bytes]]:
+        """Return what each site needs beyond the plan. A site that gets none has dropped out."""
+        yield from ()
         return dict.fromkeys(plan.cohort, b"")
 
     @abstractmethod

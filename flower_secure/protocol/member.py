@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from flower_secure.crypto import ring
-from flower_secure.crypto.channel import ChannelKey
+from flower_secure.crypto.channel import RunKey
 from flower_secure.crypto.ring import Integers
 from flower_secure.errors import Refusal, WireError
 from flower_secure.protocol.base import Memory, SiteProtocol, SiteState
@@ -60,7 +60,7 @@ class Member:
     def state(self) -> SiteState:
         """What the protocols work with."""
         self.require_key()
-        return SiteState(self.site, ChannelKey(self.memory[_KEY]), self.memory, self.pin)
+        return SiteState(self.site, RunKey(self.site, self.memory[_KEY]), self.memory, self.pin)
 
     def admit(self, plan: Plan) -> None:
         """Refuse a plan that this site will not contribute to, and claim one that it will."""
@@ -91,8 +91,9 @@ class Member:
         return share.model_copy(update={"signature": self.pin.signature("contribution", *parts)})
 
     def answer(self, request: Message) -> Message:
-        """Hand a request to the protocol that takes it."""
-        name = next(kind.name for kind in site_protocols() if type(request) in kind.requests)
+        """Hand a request to the protocol that takes it, at the site's own level if both do."""
+        takers = {kind.pinned: kind for kind in site_protocols() if type(request) in kind.requests}
+        name = takers.get(self.pin is not None, next(iter(takers.values()))).name
         protocol = self._protocol(name)
         if isinstance(request, Opening):
             if request.plan.protocol != name:

@@ -3,8 +3,9 @@
 from functools import cached_property
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
+from flower_secure.crypto.channel import RUN_KEY_BYTES
 from flower_secure.protocol import wire
 from flower_secure.protocol.wire import Blob, Message
 
@@ -86,11 +87,19 @@ class Credentials(Message):
     """The hash of the app bundle that the site runs, if its node can tell."""
 
 
+def _run_key(value: object, frame: ValidationInfo) -> bytes:
+    # A stored transcript of version 2 has keys of X25519 alone. No live message may.
+    size = 32 if frame.context == 2 else RUN_KEY_BYTES
+    if not isinstance(value, bytes | memoryview) or len(value) != size:
+        raise ValueError("not a key for a run")
+    return bytes(value)
+
+
 class Identity(Message):
     """A site's key for this run."""
 
     site: SiteId
-    key: Bytes32
+    key: Annotated[bytes, PlainValidator(_run_key)]
     credentials: Credentials | None = None
 
     @property
@@ -128,8 +137,8 @@ class Plan(Message):
 
     @cached_property
     def frame(self) -> bytes:
-        """The plan as bytes."""
-        return wire.encode(self)
+        """The plan as bytes, in the version of its terms, so that a stored one keeps its digest."""
+        return wire.encode(self, version=wire.version_of(self.terms))
 
     @property
     def digest(self) -> bytes:

@@ -57,7 +57,7 @@ class Transcript(Message):
 
 def pinned_scheme(consortium: Consortium, plan: Plan) -> tuple[CeremonyKey, Scheme]:
     """Return the plan's key and scheme, or refuse unless the key is the consortium's."""
-    terms, pinned = wire.decode(plan.terms, Terms), consortium.key
+    terms, pinned = wire.decode(plan.terms, Terms, stored=True), consortium.key
     if pinned is None or terms.key.read() != pinned.key:
         raise Refusal("wrong-key", "the plan's key is not the consortium's current one")
     return pinned, scheme_for(terms.scheme, plan, pinned.key.public)
@@ -82,15 +82,16 @@ def verified_ciphertexts(consortium: Consortium, plan: Plan, signed: Signed) -> 
     return ciphertexts
 
 
-def verified_sum(consortium: Consortium, plan: Plan, offered: Sequence[Signed]) -> list[mpz]:
-    """Add contributions that are sound, distinct and enough."""
+def verified_vectors(
+    consortium: Consortium, plan: Plan, offered: Sequence[Signed]
+) -> Iterable[list[mpz]]:
+    """Return the ciphertexts of contributions that are sound, distinct and enough."""
     if len({signed.site for signed in offered}) < len(offered):
         raise WireError("a site's contribution is there twice")
     if len(offered) < plan.min_sites:
         detail = f"the sum has {len(offered)} contributions and needs {plan.min_sites}"
         raise Refusal("too-few-sites", detail)
-    vectors = (verified_ciphertexts(consortium, plan, signed) for signed in offered)
-    return paillier.add(pinned_scheme(consortium, plan)[1].key, vectors)
+    return (verified_ciphertexts(consortium, plan, signed) for signed in offered)
 
 
 def replay(consortium: Consortium, transcript: Transcript) -> Values:
@@ -98,7 +99,8 @@ def replay(consortium: Consortium, transcript: Transcript) -> Values:
     plan = transcript.plan
     consortium.check_cohort(plan)
     pinned, scheme = pinned_scheme(consortium, plan)
-    total = verified_sum(consortium, plan, transcript.contributions)
+    vectors = verified_vectors(consortium, plan, transcript.contributions)
+    total = paillier.add_twice(scheme.key, list(vectors))
     roots = paillier.from_bytes(transcript.roots, scheme.key.size)
     plaintexts = threshold.decrypt(pinned.key, total, roots)
     return scheme.from_plaintexts(plaintexts, len(transcript.contributions))
@@ -247,7 +249,8 @@ class PinnedPaillierSite(PaillierSite):
         assert isinstance(request, DecryptSigned)
         pinned, scheme = pinned_scheme(pin.consortium, request.plan)
         try:
-            total = verified_sum(pin.consortium, request.plan, request.contributions)
+            vectors = verified_vectors(pin.consortium, request.plan, request.contributions)
+            total = paillier.add(scheme.key, vectors)
         except WireError as error:
             raise Refusal("forged-contribution", str(error)) from None
         sites = [each.site for each in request.contributions]

@@ -1,8 +1,9 @@
 """Masked sums with dropout repair (Bonawitz et al. 2017, Bell et al. 2020): both halves."""
 
+import hashlib
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, ClassVar
 
@@ -28,6 +29,9 @@ SEED_BYTES = 2 * shamir.SEED_ELEMENTS
 _KEPT = "secret-share"
 _KEY_BYTES = 32
 
+# The sender's id and key, then the recipient's.
+_Edge = tuple[int, bytes, int, bytes]
+
 
 class Terms(Message):
     """The size of the graph."""
@@ -36,10 +40,25 @@ class Terms(Message):
     threshold: Annotated[Count, Field(ge=2)]
 
 
+class Pair(Message):
+    """Asks a site to seal half a key to each of these. It uses up no claim and runs no app code."""
+
+    identities: Annotated[tuple[Identity, ...], Field(max_length=MAX_NEIGHBOURS)]
+
+
+class Halves(Message):
+    """A site's sealed halves, one after another in the order of the request."""
+
+    sealed: Blob
+
+
 class Neighbours(Message):
-    """The keys of a site's neighbours, in the graph's order."""
+    """What a site needs of its neighbours, in the graph's order."""
 
     identities: tuple[Identity, ...]
+    """Empty if the plan has them."""
+    halves: tuple[Blob, ...]
+    """What each sealed to this site, or nothing if it did not answer."""
 
 
 class Unmask(Opening):
@@ -59,6 +78,7 @@ class Seeds(Message):
 class Graph:
     """A Harary graph: the cohort in a shuffled ring, each site joined to those nearest it.
 
+    The ring follows from the series and the cohort, so that the same cohort is paired only once.
     A site has a self-mask seed (row 0) and one seed for each neighbour (rows 1 and up).
     """
 
@@ -73,9 +93,10 @@ class Graph:
             raise WireError("the threshold is above the number of neighbours")
         ring = list(plan.cohort)
         if not self.complete:
-            stream = Stream(channel.derive(plan.digest, channel.label("graph")))
-            order = np.argsort(stream.words(sites, np.uint64), kind="stable")
-            ring = np.array(ring, np.uint64)[order].tolist()
+            ids = np.array(ring, "<u8")
+            seed = channel.label("graph", plan.sum_id.series.encode(), ids.tobytes())
+            words = Stream(hashlib.sha256(seed).digest()).words(sites, np.uint64)
+            ring = ids[np.argsort(words, kind="stable")].tolist()
         self._places = dict(zip(ring, range(sites), strict=True))
         self._ring = ring * 3
         self.envelope_bytes = (self.degree + 1) * SEED_BYTES + channel.ENVELOPE_OVERHEAD
@@ -104,22 +125,20 @@ class SecretShareSite(SiteProtocol):
     """Masks a vector, and later reveals the seeds whose masks do not cancel."""
 
     name = NAME
-    requests: ClassVar[tuple[type[Message], ...]] = (Unmask,)
+    requests: ClassVar[tuple[type[Message], ...]] = (Pair, Unmask)
 
     def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
         """Add the self-mask and one mask for each neighbour, and share the seeds."""
         graph, me = Graph(plan), self.state.site
         neighbours = graph.neighbours(me)
-        identities = wire.decode(brief, Neighbours).identities
-        if [identity.site for identity in identities] != neighbours:
-            raise WireError("the keys are not those of this site's neighbours")
+        told = wire.decode(brief, Neighbours)
+        peers = self.peers(plan, neighbours, told)
+        if [peer.site for peer in peers] != neighbours or len(told.halves) != len(peers):
+            raise WireError("the keys or halves are not those of this site's neighbours")
         size = _KEY_BYTES + shamir.SEED_MATERIAL_BYTES
-        # The ids matter: a site that claims another's key must not get that one's seeds.
         agreed = [
-            self.state.key.agree(
-                peer.key, "pair", plan.digest + _address(*sorted((me, peer.site))), size
-            )
-            for peer in identities
+            self.state.key.agree(peer.site, peer.key, bytes(half), plan.digest, size)
+            for peer, half in zip(peers, told.halves, strict=True)
         ]
         keys = tuple(material[:_KEY_BYTES] for material in agreed)
         materials = [secrets.token_bytes(shamir.SEED_MATERIAL_BYTES)]
@@ -142,7 +161,12 @@ class SecretShareSite(SiteProtocol):
         return Share(vector=ring.pack(words, plan.bits), attachment=b"".join([*envelopes, masked]))
 
     def answer(self, request: Message) -> Message:
-        """Reveal, for this site and each surviving neighbour, the seeds that are due."""
+        """Seal halves, or reveal the seeds that are due of this site and its neighbours."""
+        if isinstance(request, Pair):
+            if any(peer.site == self.state.site for peer in request.identities):
+                raise WireError("the site is asked to pair with itself")
+            halves = (self.state.key.seal_half(peer.site, peer.key) for peer in request.identities)
+            return Halves(sealed=b"".join(halves))
         assert isinstance(request, Unmask)
         plan, dropped, me = request.plan, frozenset(request.dropped), self.state.site
         graph = Graph(plan)
@@ -159,6 +183,10 @@ class SecretShareSite(SiteProtocol):
             revealed.append(_rows(shares)[graph.due_rows(other, dropped)])
         del self.state.memory[_KEPT]
         return Seeds(elements=np.concatenate(revealed).tobytes())
+
+    def peers(self, plan: Plan, neighbours: Sequence[int], told: Neighbours) -> Sequence[Identity]:
+        """Return the neighbours' keys, for which the open level trusts the coordinator."""
+        return told.identities
 
     def recall(self, plan: Plan, graph: Graph, dropped: frozenset[int]) -> _Kept:
         """Return the secrets of this very sum, if enough of its cohort survives."""
@@ -193,6 +221,8 @@ class SecretShareCoordinator(CoordinatorProtocol[tuple[Words, int]]):
 
     def __init__(self, risks: Risks) -> None:
         self._risks = risks
+        # By purpose, so that evaluating with other sites does not undo the pairing for training.
+        self._halves: dict[str, dict[_Edge, bytes]] = {}
 
     def least_sites(self, sites: int, sampled: int) -> int:
         """A sparse graph is safe only up to the dropout that it was sized for."""
@@ -204,15 +234,39 @@ class SecretShareCoordinator(CoordinatorProtocol[tuple[Words, int]]):
         neighbours, threshold = graph_size(sites, self._risks, sampled)
         return Terms(neighbours=neighbours, threshold=threshold)
 
-    def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
-        """Give each site its neighbours' keys."""
-        graph = Graph(plan)
-        return {
-            site: wire.encode(
-                Neighbours(identities=tuple(directory[other] for other in graph.neighbours(site)))
+    def briefs(self, link: Link, plan: Plan, directory: Directory) -> Steps[Mapping[int, bytes]]:
+        """Fetch the halves that the graph lacks, and give each site those of its neighbours."""
+        graph, halves, requests = Graph(plan), dict[_Edge, bytes](), dict[int, Pair]()
+
+        def edge(sender: int, recipient: int) -> _Edge:
+            return sender, directory[sender].key, recipient, directory[recipient].key
+
+        for known in self._halves.values():
+            for site in plan.cohort:
+                edges = (edge(site, other) for other in graph.neighbours(site))
+                halves |= {each: known[each] for each in edges if each in known}
+        self._halves[plan.sum_id.purpose.partition("-")[0]] = halves
+        for site in plan.cohort:
+            if owed := [peer for peer in graph.neighbours(site) if edge(site, peer) not in halves]:
+                requests[site] = Pair(identities=tuple(directory[peer] for peer in owed))
+        answers = (yield from link.ask(requests, Halves)) if requests else {}
+        lost, size = set(requests), channel.SEALED_HALF_BYTES
+        for site, answer in answers.items():
+            if len(answer.sealed) != size * len(requests[site].identities):
+                link.failures[site] = DAMAGED
+                continue
+            lost.remove(site)
+            for at, peer in enumerate(requests[site].identities):
+                halves[edge(site, peer.site)] = bytes(answer.sealed[at * size : (at + 1) * size])
+
+        def brief(site: int) -> Neighbours:
+            peers = graph.neighbours(site)
+            return Neighbours(
+                identities=() if plan.identities else tuple(directory[peer] for peer in peers),
+                halves=tuple(halves.get(edge(peer, site), b"") for peer in peers),
             )
-            for site in plan.cohort
-        }
+
+        return {site: wire.encode(brief(site)) for site in plan.cohort if site not in lost}
 
     def share_bytes(self, plan: Plan) -> tuple[int, int]:
         """Return the sizes of the masked vector and of the envelopes and wide numbers."""

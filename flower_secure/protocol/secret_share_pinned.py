@@ -1,25 +1,24 @@
 """Secret sharing against a coordinator that lies: all agree on one list of dropouts first."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from flower_secure.errors import Refusal, RoundError, WireError
 from flower_secure.protocol import wire
-from flower_secure.protocol.base import Directory
 from flower_secure.protocol.link import SLOW, Link, Steps
-from flower_secure.protocol.messages import Opening, Plan, Share, SiteId
+from flower_secure.protocol.messages import Identity, Opening, Plan, Share, SiteId
 from flower_secure.protocol.pinning import Consortium
 from flower_secure.protocol.secret_share import (
     Graph,
     Neighbours,
+    Pair,
     SecretShareCoordinator,
     SecretShareSite,
     Terms,
     Unmask,
 )
 from flower_secure.protocol.sizing import Risks
-from flower_secure.protocol.values import Values
-from flower_secure.protocol.wire import Frame, Message
+from flower_secure.protocol.wire import Message
 
 NAME = "pinned-secret-share"
 
@@ -72,7 +71,7 @@ class PinnedSecretShareSite(SecretShareSite):
     """Masks against every other member, and reveals seeds only for the agreed list."""
 
     name, pinned = NAME, True
-    requests = (Endorse, UnmaskAgreed)
+    requests = (Pair, Endorse, UnmaskAgreed)
 
     def check(self, plan: Plan) -> None:
         """Insist on the complete graph, and on the quorum as the threshold."""
@@ -82,14 +81,15 @@ class PinnedSecretShareSite(SecretShareSite):
             detail = f"the graph must be complete, with a threshold of {pin.consortium.quorum}"
             raise Refusal("weak-threshold", detail)
 
-    def protect(self, plan: Plan, brief: Frame, values: Values) -> Share:
+    def peers(self, plan: Plan, neighbours: Sequence[int], told: Neighbours) -> Sequence[Identity]:
         """Take the neighbours' keys from the plan's signed identities."""
         known = {identity.site: identity for identity in plan.identities}
-        neighbours = tuple(known[site] for site in Graph(plan).neighbours(self.state.site))
-        return super().protect(plan, wire.encode(Neighbours(identities=neighbours)), values)
+        return [known[site] for site in neighbours]
 
     def answer(self, request: Message) -> Message:
-        """Sign a list, or reveal the seeds that a signed list calls for."""
+        """Seal halves, sign a list, or reveal the seeds that a signed list calls for."""
+        if isinstance(request, Pair):
+            return super().answer(request)
         assert isinstance(request, Endorse | UnmaskAgreed)
         pin, plan = self.state.pinned, request.plan
         if isinstance(request, Endorse):
@@ -120,10 +120,6 @@ class PinnedSecretShareCoordinator(SecretShareCoordinator):
     def terms(self, sites: int, sampled: int) -> Terms:
         """Use the complete graph."""
         return _terms(self.consortium, sites)
-
-    def briefs(self, plan: Plan, directory: Directory) -> Mapping[int, bytes]:
-        """The plan has the keys."""
-        return dict.fromkeys(plan.cohort, b"")
 
     def unmask_requests(
         self, link: Link, plan: Plan, shares: Mapping[int, Share]

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, PlainValidator
 
 from flower_secure.errors import MismatchError, WireError
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 1 << 32
 MAX_HEADER_BYTES = 1 << 22
 DIGEST_BYTES = 32
@@ -54,8 +54,8 @@ class Message(BaseModel):
 Expected = TypeVar("Expected", bound=Message)
 
 
-def encode(message: Message, reply_to: bytes = b"") -> bytes:
-    """Write a frame."""
+def encode(message: Message, reply_to: bytes = b"", *, version: int | None = None) -> bytes:
+    """Write a frame. An earlier `version` is only for a hash that stored files hold."""
     blobs: list[Frame] = []
 
     def plain(value: Any) -> Any:
@@ -70,7 +70,7 @@ def encode(message: Message, reply_to: bytes = b"") -> bytes:
         return value
 
     header = msgpack.packb([type(message).__name__, reply_to, plain(message)])
-    parts = [_MAGIC + VERSION.to_bytes(2) + len(header).to_bytes(4), header, *blobs]
+    parts = [_MAGIC + (version or VERSION).to_bytes(2) + len(header).to_bytes(4), header, *blobs]
     _check_sizes(sum(map(len, parts)) + DIGEST_BYTES, len(header))
     hasher = hashlib.sha256()
     for part in parts:
@@ -88,8 +88,13 @@ def version_of(frame: Frame) -> int:
     return int.from_bytes(frame[4:6])
 
 
-def decode(frame: Frame, *expected: type[Expected], reply_to: bytes = b"") -> Expected:
-    """Read a frame that must be of one of these types, and must answer this request."""
+def decode(
+    frame: Frame, *expected: type[Expected], reply_to: bytes = b"", stored: bool = False
+) -> Expected:
+    """Read a frame that must be of one of these types, and must answer this request.
+
+    Only a `stored` one may be of version 2. Validators get the frame's version as their context.
+    """
     view = memoryview(frame)
     if len(view) < _PREFIX_BYTES + DIGEST_BYTES or view[:4] != _MAGIC:
         raise WireError("the message is not a flower-secure frame")
@@ -97,7 +102,7 @@ def decode(frame: Frame, *expected: type[Expected], reply_to: bytes = b"") -> Ex
     _check_sizes(len(view), header_bytes)
     if hashlib.sha256(view[:-DIGEST_BYTES]).digest() != digest_of(view):
         raise WireError("the message does not match its digest")
-    if (version := version_of(view)) != VERSION:
+    if (version := version_of(view)) != VERSION and not (stored and version == 2):
         raise MismatchError(
             f"the other side speaks protocol version {version} and this side {VERSION}: "
             "install the same release of flower-secure at the coordinator and at every site"
@@ -106,7 +111,7 @@ def decode(frame: Frame, *expected: type[Expected], reply_to: bytes = b"") -> Ex
     try:
         name, answers, fields = _read_header(body[:header_bytes], body[header_bytes:])
         kind = {kind.__name__: kind for kind in expected}[name]
-        message = kind.model_validate(fields)
+        message = kind.model_validate(fields, context=version)
     except (ValueError, TypeError, KeyError, msgpack.UnpackException):
         names = " or ".join(kind.__name__ for kind in expected)
         raise WireError(f"the message is not a well-formed {names}") from None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from flower_secure.crypto import channel
 from flower_secure.errors import MismatchError, RoundError, SettingError, WireError
 from flower_secure.protocol.base import CoordinatorProtocol, require_sites
 from flower_secure.protocol.link import (
@@ -240,7 +241,12 @@ class Coordinator:
         return [site for site in cohort if (site, purpose) in state.greeted]
 
     def _enrol(self, state: _Series, link: Link, identity: Identity) -> bool:
-        """Note an identity, unless it is forged or its member is online as another node."""
+        """Note an identity, unless it is unusable, forged, or its member is online elsewhere."""
+        try:
+            # One bad key would make all its neighbours decline.
+            channel.seal(b"", identity.key, b"")
+        except WireError:
+            return False
         if (consortium := self._protocol.consortium) is not None:
             try:
                 name = consortium.credentials(identity, state.run).name

@@ -8,7 +8,7 @@ from typing import Any
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory, open_sum, require_sites
 from flower_secure.protocol.link import Link, Steps
-from flower_secure.protocol.messages import EarlierSpend, Plan, SumId
+from flower_secure.protocol.messages import MAX_BITS, EarlierSpend, Plan, SumId
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Message
 from flower_secure.sums.messages import (
@@ -132,7 +132,11 @@ class Round:
 
     def gather_parcels(self, layout: Message) -> Steps[None]:
         """Have the light sites do their work, which the next `collect` takes to their relays."""
-        by_name = {self.directory[site].name: self.directory[site] for site in self.cohort}
+        if not self.light:
+            return
+        # Relays may be lost in pairing, which must show before a light site is charged.
+        ready = yield from self._briefs(self.plan(self.sum_id, self.cohort, 0, MAX_BITS, layout))
+        by_name = {self.directory[site].name: self.directory[site] for site in ready}
         requests, written = {}, wire.encode(layout)
         for site in self.light:
             signed = self.directory[site].credentials
@@ -180,12 +184,10 @@ class Round:
 
     def collect(self, plan: Plan) -> Steps[dict[int, Contribution]]:
         """Ask the plan's sites for their shares, and take in what the replies say in clear."""
-        briefs = self.protocol.briefs(plan, self.directory)
+        briefs = yield from self._briefs(plan)
         requests = {
-            site: Contribute(
-                plan=plan, brief=briefs[site], parcels=tuple(self._parcels.pop(site, ()))
-            )
-            for site in plan.cohort
+            site: Contribute(plan=plan, brief=brief, parcels=tuple(self._parcels.pop(site, ())))
+            for site, brief in briefs.items()
         }
         replies = yield from self.link.ask(requests, Contribution, with_task=True)
         if replies:
@@ -217,6 +219,12 @@ class Round:
         """Report these sites, and those that they relayed, as in the round's result."""
         relayed = (light for light, relay in self.report.relays.items() if relay in summed)
         self.report.counted = tuple(dict.fromkeys([*summed, *relayed]))
+
+    def _briefs(self, plan: Plan) -> Steps[Mapping[int, bytes]]:
+        with self.link.timing("setup"):
+            briefs = yield from self.protocol.briefs(self.link, plan, self.directory)
+        require_sites(self.link, len(briefs), plan.min_sites)
+        return briefs
 
     def _note_settings(self, site: int, values: Sequence[float | None]) -> None:
         settings = zip(DP_SETTINGS, values, strict=True)

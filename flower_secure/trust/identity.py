@@ -222,7 +222,7 @@ class UnlockedIdentity:
         self.name = name
         signing = channel.derive(seed, channel.label("identity/signing"))
         self._signing = Ed25519PrivateKey.from_private_bytes(signing)
-        self._sealing = channel.ChannelKey(channel.derive(seed, channel.label("identity/sealing")))
+        self._sealing = channel.CardKey(channel.derive(seed, channel.label("identity/sealing")))
 
     @property
     def card(self) -> Card:

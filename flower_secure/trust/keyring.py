@@ -78,7 +78,8 @@ def hold_ceremony(
     written: dict[Path, Document] = {out / ROSTER_FILE: roster}
     for card, share in zip(holders, shares, strict=True):
         secret = share.value.to_bytes(dealt.public.size)
-        sealed = channel.seal(secret, bytes.fromhex(card.sealing_key), _address(key, card.name))
+        recipient = bytes.fromhex(card.sealing_key)
+        sealed = channel.seal_to_card(secret, recipient, _address(key, card.name))
         written[delivered_share(out, card.name)] = ShareFile(
             holder=card.name, key=key.fingerprint, epoch=epoch, sealed=sealed.hex()
         )

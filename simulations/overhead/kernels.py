@@ -31,7 +31,8 @@ from flower_secure.simulations.overhead.engine import (
 # Rough sizes of what travels beside the update: counts of magnitudes, the weight and the check
 # value, a message's fields, a site's id in a plan, and a neighbour's public key.
 _EXTRA_VALUES, _WIDE_NUMBERS = 2 * ranges.BUCKETS, 2
-_FRAME_BYTES, _ID_BYTES, _IDENTITY_BYTES = 300, 9, 55
+_FRAME_BYTES, _ID_BYTES = 300, 9
+_NEIGHBOUR_BYTES = 55 + channel.RUN_KEY_BYTES + channel.SEALED_HALF_BYTES
 
 _SAMPLE_VALUES, _SAMPLE_PARTS, _SAMPLE_SEEDS = 1 << 18, 18, 4
 _REPEATS = 3
@@ -118,7 +119,7 @@ class Workload:
         if setup.method == SECRET_SHARE:
             envelope = (neighbours + 1) * SEED_BYTES + channel.ENVELOPE_OVERHEAD
             left = neighbours - self.lost_neighbours
-            task = setup.model_bytes + plan + neighbours * _IDENTITY_BYTES
+            task = setup.model_bytes + plan + neighbours * _NEIGHBOUR_BYTES
             share = _FRAME_BYTES + masked + neighbours * envelope + _WIDE_NUMBERS * wide.BYTES
             request = plan + left * envelope
             answer = (left + 1) * (self.lost_neighbours + 1) * SEED_BYTES
@@ -129,6 +130,8 @@ class Workload:
             share = _FRAME_BYTES + masked + self.ciphertexts * 2 * number
             answer = self.ciphertexts * number
             request = plan + 3 * number + (2 * setup.survivors if self.pinned else 1) * answer
+            # Sealing a key share adds about as much as sealing a half.
+            request += 0 if self.pinned else channel.SEALED_HALF_BYTES
             openers = self.committee[0]
         total = setup.sites * task + setup.survivors * share + openers * (request + answer)
         exchanges = 3 if self.pinned and (setup.method == SECRET_SHARE or setup.dropped) else 2

@@ -8,7 +8,7 @@ import pytest
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from flower_secure.averaging.layout import Layout
-from flower_secure.crypto import paillier, proofs, shamir, threshold
+from flower_secure.crypto import channel, paillier, proofs, shamir, threshold
 from flower_secure.errors import MismatchError, RoundError, WireError
 from flower_secure.flower.envelope import Keys, instructions_digest
 from flower_secure.privacy.ledger import Ledger
@@ -84,7 +84,7 @@ def test_a_scheme_that_the_policy_does_not_list():
 def test_inventing_sites(scheme, trick):
     federation, requests = held(scheme, Contribute)
     identities, pin = list(requests[1].plan.identities), federation.rules[COLLUDER].pin
-    invented = Identity(site=2, key=b"k" * 32)
+    invented = Identity(site=2, key=channel.RunKey(2, b"k" * 32).public)
     identities[1] = {
         "unsigned": invented,
         "swapped key": altered(identities[1], key=invented.key),
@@ -325,7 +325,10 @@ def test_a_colluder_that_claims_the_victims_key_does_not_get_its_seeds(monkeypat
     monkeypatch.setattr(
         shamir, "stream_of", lambda seed: seeds.append(seed.tobytes()) or expand(seed)
     )
-    assert ask_with(federation, requests[2], site=2, identities=(*plan.identities[:4], twin)).share
+    # With no halves from the others, only the site's own and the ids can tell the seeds apart.
+    brief = wire.encode(sharing.Neighbours(identities=(), halves=(b"",) * 4))
+    request = altered(requests[2], brief=brief)
+    assert ask_with(federation, request, site=2, identities=(*plan.identities[:4], twin)).share
     assert len(set(seeds)) == 5
 
 

@@ -141,7 +141,7 @@ def test_a_run_that_was_killed_does_not_fail_the_runs_after_it(files):
         raise KeyboardInterrupt
 
     grid = grid_of(files, message_app(), 2)
-    grid.loses = lambda message: len(grid.sent) == 5 and kill(message)
+    grid.loses = lambda message: len(grid.sent) == 8 and kill(message)
     with pytest.raises(KeyboardInterrupt):
         under_message_api(files, "secret-share", grid)
     under_message_api(files, "secret-share", grid_of(files, message_app(), 3))

@@ -98,17 +98,22 @@ def test_any_threshold_of_shares_gives_the_seeds_and_one_fewer_does_not(threshol
 
 
 def test_pair_keys_agree_and_depend_on_the_context():
-    left, right = channel.ChannelKey(b"l" * 32), channel.ChannelKey(b"r" * 32)
-    key = left.agree(right.public, "pair", b"one", 32)
-    assert key == right.agree(left.public, "pair", b"one", 32)
-    assert key != left.agree(right.public, "pair", b"two", 32)
-    with pytest.raises(WireError):
-        left.agree(bytes(32), "pair", b"one", 32)
+    left, right = channel.RunKey(1, b"l" * 32), channel.RunKey(2, b"r" * 32)
+    to_left, to_right = right.seal_half(1, left.public), left.seal_half(2, right.public)
+    assert (len(left.public), len(to_left)) == (1216, 1168)
+    key = left.agree(2, right.public, to_left, b"one", 32)
+    assert key == right.agree(1, left.public, to_right, b"one", 32)
+    assert key != left.agree(2, right.public, to_left, b"two", 32)
 
 
-def test_a_sealed_secret_opens_for_its_recipient_and_purpose_only():
-    mine, other = channel.ChannelKey(b"l" * 32), channel.ChannelKey(b"r" * 32)
-    sealed = channel.seal(b"secret", mine.public, b"info")
+@pytest.mark.parametrize(
+    ("make", "seal"),
+    [(lambda key: channel.RunKey(1, key), channel.seal), (channel.CardKey, channel.seal_to_card)],
+    ids=["run", "card"],
+)
+def test_a_sealed_secret_opens_for_its_recipient_and_purpose_only(make, seal):
+    mine, other = make(b"l" * 32), make(b"r" * 32)
+    sealed = seal(b"secret", mine.public, b"info")
     assert mine.unseal(sealed, b"info") == b"secret"
     for key, info in ((other, b"info"), (mine, b"else")):
         with pytest.raises(WireError):

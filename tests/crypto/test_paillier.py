@@ -9,6 +9,7 @@ import pytest
 from flower_secure.crypto import paillier, threshold
 from flower_secure.crypto.paillier import PublicKey
 from flower_secure.errors import RoundError
+from tests.stored_keys import SHORT_KEY_BITS
 
 
 @pytest.fixture
@@ -50,6 +51,20 @@ def test_phe_decrypts_our_ciphertexts(dealt):
     plaintexts = [0, 1, 10100, key.modulus - 1]
     ciphertexts = paillier.encrypt(key, plaintexts, key.draw_exponents(4))
     assert [private.raw_decrypt(int(value)) for value in ciphertexts] == plaintexts
+
+
+@pytest.mark.parametrize("wrong", range(5))
+def test_the_dealer_lets_out_no_key_with_a_wrong_share(monkeypatch, wrong):
+    share = threshold.KeyShare
+    monkeypatch.setattr(threshold, "KeyShare", lambda at, value: share(at, value + (at == wrong)))
+    with pytest.raises(RoundError, match="that phe encrypted"):
+        threshold.deal(SHORT_KEY_BITS, 5, 3)
+
+
+def test_the_dealer_notices_a_wrong_plaintext(monkeypatch):
+    monkeypatch.setattr(threshold, "decrypt", lambda *_: [0])
+    with pytest.raises(RoundError, match="that phe encrypted"):
+        threshold.deal(SHORT_KEY_BITS, 5, 3)
 
 
 def test_any_three_holders_open_a_sum_of_phes_ciphertexts(dealt):

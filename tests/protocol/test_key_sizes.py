@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from flower_secure.protocol.messages import Identity
 from flower_secure.protocol.paillier import Deal
 
-HOLDERS = tuple(Identity(site=site, key=bytes([site]) * 32) for site in (1, 2))
+HOLDERS = tuple(Identity(site=site, key=bytes([site]) * 1216) for site in (1, 2))
 
 
 @pytest.mark.parametrize("key_bits", [0, 1024, 2047, 2**20])

@@ -11,11 +11,11 @@ from flower_secure.errors import MismatchError, WireError
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Hello, Identity, Share, SiteIds
 from flower_secure.protocol.paillier import Dealt, Part
-from flower_secure.protocol.secret_share import Seeds
+from flower_secure.protocol.secret_share import Halves, Seeds
 from flower_secure.sums.messages import Contribute, Contribution
 from tests.engine import PROTOCOLS, Federation, random_round, read_request, refusal_code
 
-REPLIES = (Identity, Declined, Dealt, Part, Seeds, Contribution)
+REPLIES = (Identity, Declined, Dealt, Part, Halves, Seeds, Contribution)
 
 
 def sealed(body):

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+import sqlite3
 import tracemalloc
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,7 +39,8 @@ class Fixed:
 
     @property
     def digest(self):
-        return hashlib.sha256(wire.encode(self.protection) + repr(self.shapes).encode()).digest()
+        protection = wire.encode(self.protection, version=2)
+        return hashlib.sha256(protection + repr(self.shapes).encode()).digest()
 
     def shape(self, ask):
         return self.shapes[ask.step]
@@ -188,6 +191,14 @@ def test_an_inquiry_that_could_not_finish_spends_nothing(tmp_path):
     assert spent(tmp_path) == 0
     with pytest.raises(RoundError, match="1 × budget-spent"):
         add(federation, inquiry)
+
+
+def test_a_ledger_keeps_an_answer_under_the_name_that_earlier_releases_gave_it(tmp_path):
+    inquiry = Fixed(DISTRIBUTED)
+    add(with_ledgers(Federation("secret-share"), tmp_path, cap=9), inquiry, resumable=True)
+    name = "7/606c24f1aab3135d1e26cb0c56d541511bfd63e0dc60692d32b3ab3f854dcead"
+    with closing(sqlite3.connect(tmp_path / "1.db")) as ledger:
+        assert f"inquiry/{inquiry.digest.hex()}/{name}" in "".join(ledger.iterdump())
 
 
 def test_a_repeat_gets_the_same_noise_for_free_and_no_step_gets_other_noise(tmp_path):

@@ -22,7 +22,7 @@ from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.protocol import wire
 from flower_secure.protocol.messages import Declined, Identity
-from flower_secure.protocol.secret_share import Seeds
+from flower_secure.protocol.secret_share import Halves, Seeds
 from flower_secure.strategies import PatientNoise, SecretShareStrategy, legacy
 from flower_secure.sums.messages import Contribution
 from tests.consortium_files import make_consortium
@@ -168,8 +168,10 @@ def in_clear(grid):
     for request, written in zip(grid.sent, grid.received, strict=True):
         reply = envelope.read_reply(message_from_proto(Proto.FromString(written)).content)
         asked = wire.digest_of(envelope.read_request(request.content).frame)
-        answer = wire.decode(reply.frame, Identity, Contribution, Seeds, Declined, reply_to=asked)
-        fields = {name: value for name, value in answer if name not in ("key", "share", "elements")}
+        kinds = Identity, Halves, Contribution, Seeds, Declined
+        answer = wire.decode(reply.frame, *kinds, reply_to=asked)
+        random = "key", "sealed", "share", "elements"
+        fields = {name: value for name, value in answer if name not in random}
         site = request.metadata.dst_node_id
         seen[site].append((len(reply.frame), fields, reply.keys, dict(reply.shared)))
     return seen

@@ -58,7 +58,7 @@ def test_every_party_keeps_a_log_with_no_setting(logs):
     assert outcome["model"] == site[-1]["model"] == model_digest(first_model()).hex()
     assert outcome["new_model"] == model_digest(tensors(model)).hex()
     assert outcome["counted"] == site[-1]["participants"] == ["101", "102", "103"]
-    assert (outcome["run"], outcome["round"], outcome["protocol_version"]) == (str(RUN), 1, 2)
+    assert (outcome["run"], outcome["round"], outcome["protocol_version"]) == (str(RUN), 1, 3)
     used = [line["plan"] for line in site if line.get("share_used") == "key"]
     assert used == [opened["plan"] for opened in outcome["opened"]]
     assert (logs / "site-101.jsonl").stat().st_mode & 0o777 == 0o600

@@ -143,8 +143,8 @@ def test_a_damaged_or_misplaced_share(files, keys, refused):
 
 @pytest.mark.parametrize("value", [0, 12345])
 def test_a_share_that_unseals_but_is_not_the_keys(files, keys, refused, monkeypatch, value):
-    seal = channel.seal
-    monkeypatch.setattr(channel, "seal", lambda _, *to: seal(value.to_bytes(256), *to))
+    seal = channel.seal_to_card
+    monkeypatch.setattr(channel, "seal_to_card", lambda _, *to: seal(value.to_bytes(256), *to))
     printed = fingerprint(keys(ROTATE))
     assert "does not match the key's verifier" in refused(install("a", printed))
 

@@ -248,7 +248,8 @@ class BoundedWork(Work[BoundedLayout]):
         """Name the asks and the whole cohort, in a way that outlasts the run."""
         if not (self.layout.asks and self.layout.execution.resumable and self.has_everyone(plan)):
             return None
-        asked = wire.encode(self.layout.model_copy(update={"instructions": b""}))
+        # Ledgers hold these names, so they do not follow the wire's version.
+        asked = wire.encode(self.layout.model_copy(update={"instructions": b""}), version=2)
         return f"{account.name}/{hashlib.sha256(asked + _cohort_of(plan)).hexdigest()}"
 
 

@@ -234,7 +234,7 @@ def _read_transcript(path: Path) -> Transcript | StoredTranscript:
     try:
         if is_frame(frame):
             return decode(frame, StoredTranscript)
-        return wire.decode(frame, Transcript)
+        return wire.decode(frame, Transcript, stored=True)
     except MismatchError:
         check_format(path, "transcript", wire.version_of(frame), wire.VERSION)
         raise

@@ -205,9 +205,9 @@ def proven_digest(consortium: Consortium, transcript: StoredTranscript) -> bytes
     slots = key.public.slots(plan.bits)
     count = -(-width // slots)
 
-    vectors = (_verified(consortium, plan, key.public, count, each) for each in offered)
+    vectors = [_verified(consortium, plan, key.public, count, each) for each in offered]
     roots = paillier.from_bytes(transcript.roots, key.public.size)
-    plaintexts = threshold.decrypt(key, paillier.add(key.public, vectors), roots)
+    plaintexts = threshold.decrypt(key, paillier.add_twice(key.public, vectors), roots)
     shifted = np.array(paillier.unpack_slots(plaintexts, plan.bits, slots), np.int64)
     total = ring.zeros(width, plan.bits)
     total[:] = shifted[:width] - len(offered) * limit
