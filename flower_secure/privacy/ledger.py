@@ -21,7 +21,7 @@ from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
 from flower_secure.privacy.ledger_statement import Statement, read_statements
 from flower_secure.privacy.sum_noise import MODES, UNITS
-from flower_secure.privacy.witness import witnessing
+from flower_secure.privacy.witness import CHANGES, witnessing
 from flower_secure.setting_checks import (
     require_choice,
     require_count,
@@ -231,6 +231,16 @@ class LedgerAccount(Account):
         return value
 
     def keep(self, key: str, value: bytes) -> None:
+        # Not by `recall`, since a repair must be able to write over a damaged value.
+        query = "SELECT {} FROM kept_values WHERE dataset = ? AND key = ?"
+        found = self._database.execute(query.format("value"), (self._keeper, key)).fetchone()
+        if found != (value,):
+            count = query.format("coalesce(sum(CAST(value AS INTEGER)), 0)")
+            (changes,) = self._database.execute(count, (self._keeper, CHANGES)).fetchone()
+            self._store(key, value)
+            self._store(CHANGES, b"%d" % (changes + 1))
+
+    def _store(self, key: str, value: bytes) -> None:
         digest = hashlib.sha256(value).digest()
         self._database.execute("REPLACE INTO kept VALUES (?, ?, ?)", (self._keeper, key, digest))
         self._database.execute(

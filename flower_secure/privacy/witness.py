@@ -18,6 +18,8 @@ from flower_secure.privacy.account import Allowance
 
 FORMAT = 1
 SUFFIX = ".witness"
+CHANGES = "changes"
+"""The key under which a ledger counts the changes of its kept values."""
 # Processes may note their positions out of turn, so the furthest of the last lines counts.
 _TAIL_BYTES = 16_384
 
@@ -36,10 +38,14 @@ Line = dict[str, Any]
 
 
 class Position(NamedTuple):
-    """A ledger's numbers of spends and of exact figures, and a digest of those spends."""
+    """A ledger's numbers of spends, exact figures and `CHANGES`, and a digest of those spends.
+
+    An answer or a claim can be kept with no new spend, and must not be forgotten either.
+    """
 
     spends: int
     exact: int
+    changes: int
     digest: str
 
     @classmethod
@@ -51,9 +57,14 @@ class Position(NamedTuple):
             [spends],
         ).fetchall()
         (exact,) = database.execute("SELECT coalesce(sum(times), 0) FROM exact").fetchone()
+        (changes,) = database.execute(
+            "SELECT coalesce(sum(CAST(value AS INTEGER)), 0) FROM kept_values WHERE key = ?",
+            [CHANGES],
+        ).fetchone()
         # The key tells apart two files with the same spends.
         (key,) = database.execute("SELECT key FROM tag_key").fetchone()
-        return cls(len(rows), exact, hashlib.sha256(ascii([key, rows]).encode()).hexdigest())
+        digest = hashlib.sha256(ascii([key, rows]).encode()).hexdigest()
+        return cls(len(rows), exact, changes, digest)
 
 
 class Witness:
@@ -79,7 +90,8 @@ class Witness:
         """Refuse a ledger that lacks an entry which it once had."""
         if (seen := self._seen) is not None:
             found = Position.of(database, seen.spends)
-            if found.digest != seen.digest or found.exact < seen.exact:
+            is_behind = found.exact < seen.exact or found.changes < seen.changes
+            if is_behind or found.digest != seen.digest:
                 raise self._refusal("it is an older copy, or another ledger")
             self._is_complete &= Position.of(database) == seen
         self._before = entries_of(database)
@@ -132,7 +144,8 @@ def read_lines(path: Path, content: bytes) -> Iterator[tuple[Position, Line]]:
         with suppress(ValueError, TypeError, KeyError):
             line = json.loads(text)
             check_format(path, "witness", line["format"], FORMAT)
-            yield Position(int(line["spends"]), int(line["exact"]), str(line["digest"])), line
+            counts = int(line["spends"]), int(line["exact"]), int(line.get("changes", 0))
+            yield Position(*counts, str(line["digest"])), line
 
 
 def witness_file(place: Path, ledger: Path) -> Path:

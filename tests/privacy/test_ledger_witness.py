@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from flower_secure.errors import Refusal
+from flower_secure.privacy.account import Allowance
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
+from flower_secure.privacy.ledger_repair import LedgerRepair
 from flower_secure.privacy.witness import witness_file
 
 SAMPLES = Path(__file__).parents[1] / "formats"
@@ -40,6 +42,37 @@ def test_a_ledger_that_is_behind_is_refused_until_the_witness_is_removed(ledger,
     Path(re.search("remove (.*) to go on", refusal.value.detail)[1]).unlink()
     charge(ledger, run=2)
     assert len(ledger.events(2)) == 1
+
+
+def test_a_copy_with_every_spend_is_refused_if_it_lacks_a_kept_answer(ledger):
+    def keep(value):
+        with ledger.transaction() as account:
+            account.keep("occasion", value)
+
+    charge(ledger)
+    keep(b"paid")
+    copy = ledger.path.read_bytes()
+    keep(b"paid")
+    ledger.path.write_bytes(copy)
+    keep(b"a noised answer")
+    ledger.path.write_bytes(copy)
+    with pytest.raises(Refusal, match="ledger-damaged"):
+        keep(b"fresh noise")
+
+
+def test_a_repair_closes_an_exact_execution_that_the_backup_never_knew(ledger):
+    def begin(approval):
+        with ledger.transaction() as account:
+            Allowance(approval, 0, 1e-5, "rows").hold_to(account, 7, begins=True)
+
+    charge(ledger)
+    copy = ledger.path.read_bytes()
+    begin("first")
+    ledger.note_exact(1, "analysis")
+    ledger.path.write_bytes(copy)
+    LedgerRepair([ledger]).carry_out(whole_cap=False)
+    with pytest.raises(Refusal, match="data-changed"):
+        begin("second")
 
 
 def test_an_older_copy_is_refused_even_after_it_has_grown_unwitnessed(ledger):
