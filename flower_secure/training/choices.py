@@ -79,7 +79,7 @@ SCENARIOS = {
         bits=8,
         fraction=0.1,
         dropout=0.1,
-        most_sites=1000,
+        most_sites=10_000,
         unit="site",
         unit_name="device",
         # Syncing a thousand files to disk, only to remove them, can take a minute.

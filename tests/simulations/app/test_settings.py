@@ -139,3 +139,9 @@ def test_the_generated_app_is_the_repository_s_app(tmp_path, pytestconfig):
     )
     assert generated["tool"]["flwr"] == root["tool"]["flwr"]
     assert generated["project"].items() <= root["project"].items()
+
+
+def test_iot_takes_ten_thousand_sites_and_no_more():
+    assert Settings(scenario="iot", sites=10_000).cohort_size == 1000
+    with pytest.raises(SettingError, match="sites = 10001"):
+        Settings(scenario="iot", sites=10_001)
