@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -91,14 +91,7 @@ class Graph:
             raise WireError(f"{sites} sites cannot each have {self.degree} neighbours")
         if self.threshold > self.degree + 1:
             raise WireError("the threshold is above the number of neighbours")
-        ring = list(plan.cohort)
-        if not self.complete:
-            ids = np.array(ring, "<u8")
-            seed = channel.label("graph", plan.sum_id.series.encode(), ids.tobytes())
-            words = Stream(hashlib.sha256(seed).digest()).words(sites, np.uint64)
-            ring = ids[np.argsort(words, kind="stable")].tolist()
-        self._places = dict(zip(ring, range(sites), strict=True))
-        self._ring = ring * 3
+        self._places, self._ring = _ring_of(plan.sum_id.series, plan.cohort, not self.complete)
         self.envelope_bytes = (self.degree + 1) * SEED_BYTES + channel.ENVELOPE_OVERHEAD
 
     def neighbours(self, site: int) -> list[int]:
@@ -111,6 +104,20 @@ class Graph:
         """List a survivor's seeds whose masks do not cancel in the sum."""
         neighbours = enumerate(self.neighbours(site), start=1)
         return [0, *(row for row, other in neighbours if other in dropped)]
+
+
+@lru_cache(maxsize=2)
+def _ring_of(
+    series: str, cohort: tuple[int, ...], shuffled: bool
+) -> tuple[Mapping[int, int], list[int]]:
+    """Return each site's place, and the ring three times over. Simulated sites share the work."""
+    ring = list(cohort)
+    if shuffled:
+        ids = np.array(ring, "<u8")
+        seed = channel.label("graph", series.encode(), ids.tobytes())
+        words = Stream(hashlib.sha256(seed).digest()).words(len(ring), np.uint64)
+        ring = ids[np.argsort(words, kind="stable")].tolist()
+    return {site: place for place, site in enumerate(ring)}, ring * 3
 
 
 class _Kept(Message):
