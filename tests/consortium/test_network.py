@@ -169,7 +169,8 @@ def test_a_clock_may_be_two_minutes_off(hub, monkeypatch, lead, admitted):
 
 
 def test_an_execution_is_resumed_after_the_clock_was_set_back(tmp_path, monkeypatch):
-    job = tmp_path, SimpleNamespace(job="a" * 64, title="t", epsilon=1.0), "b" * 64
+    terms = SimpleNamespace(job="a" * 64, title="t", epsilon=1.0, members=(), exact=False)
+    job = tmp_path, terms, SimpleNamespace(fingerprint="b" * 64, full=())
     with monkeypatch.context() as ahead:
         ahead.setattr(records, "now", lambda: "2999-01-01T00:00:00.000+00:00")
         records.begin(*job, anew=False).finish(tmp_path)
