@@ -3,8 +3,6 @@
 Flower finds a node's requests by checking all that wait, checks them all again whenever it looks
 for replies, and pickles the ClientApp anew for each. Here each node has a queue, a look for replies
 checks little else, and the app is pickled once.
-
-    python -m flower_secure.flower.simulation ...    is `flwr-simulation ...` with these changes
 """
 
 import pickle
@@ -81,7 +79,8 @@ def _submit_pickled(pool: BasicActorPool, call: object, job: Any) -> Any:
     return _submit(pool, call, pickled)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Do as the command `flwr-simulation` does, with these changes."""
     from flwr.simulation.app import flwr_simulation
 
     quicken_engine()

@@ -142,7 +142,9 @@ def _write_engine(home: Path) -> str:
     """Write our `flwr-simulation`, which the SuperLink starts by name, and return its folder."""
     script = home / "bin" / "flwr-simulation"
     script.parent.mkdir()
-    command = shlex.join([sys.executable, "-P", "-m", "flower_secure.flower.simulation"])
+    # With -m, an app's own import would load the module again, and take our changes for Flower's.
+    program = "from flower_secure.flower.simulation import main; main()"
+    command = shlex.join([sys.executable, "-P", "-c", program])
     script.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
     script.chmod(0o700)
     return str(script.parent)

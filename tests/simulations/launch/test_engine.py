@@ -42,6 +42,9 @@ def main(grid, context):
         time.sleep(0.1)
     replies = grid.send_and_receive([Message(RecordDict(), nodes[0], "query") for _ in range(3)])
     print("SEEN", sum(each.has_content() for each in replies), grid.state.get_message_ins.__name__)
+    from flower_secure.flower.simulation import quicken_engine
+    quicken_engine(False)
+    print("UNDONE", grid.state.get_message_ins.__name__)
 """
 
 
@@ -117,3 +120,4 @@ def test_the_launcher_gives_any_app_the_queues(tmp_path):
     lines = []
     run_flower_app(tmp_path, {}, nodes=1, on_line=lines.append)
     assert "SEEN 3 _take_from_queue" in "\n".join(lines)
+    assert "UNDONE get_message_ins" in "\n".join(lines)
