@@ -84,7 +84,7 @@ class HeldBack:
         memory = self.member.memory
         stored = {name: memory.pop(name) for name in list(memory) if name.startswith(_VALUES)}
         carried = stored if self.layout.carries else {}
-        memory[_NAME] = _name_of(self.work_id, self.layout) + self._setting
+        self.set_carriable(True)
         if not carried and all(indices is None for indices in selection):
             return update
         sent = []
@@ -97,6 +97,11 @@ class HeldBack:
                 change[indices] = 0
                 memory[name] = bytes(raw_bytes(change.astype(np.float32)))
         return replace(update, tensors=sent, starts=None)
+
+    def set_carriable(self, may_carry: bool) -> None:
+        """Say whether a later sum may carry this round's values. If not, the site sits it out."""
+        name = _name_of(self.work_id, self.layout) + self._setting
+        self.member.memory[_NAME] = name if may_carry else b""
 
     @property
     def _setting(self) -> bytes:

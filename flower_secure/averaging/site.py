@@ -88,6 +88,8 @@ class AveragingWork(Work[Layout]):
 
         metrics, share, fitted = summable_metrics(update), None, self._fitted(update)
         is_outlier = fitted is not None and vector.is_outlier(fitted)
+        if plan.sum_id.purpose == TRAIN:
+            held_back.set_carriable(not is_outlier)
         in_range = fitted is None or (vector.in_range(fitted) and not is_outlier)
         if (
             fitted is not None
@@ -227,6 +229,8 @@ def _check_vector(plan: Plan, vector: Vector, relaying: bool) -> None:
         plan.sum_id.purpose != TRAIN or layout.least_weight != band_top(layout.least_weight)
     ):
         raise Refusal("unsafe-range", "whether the site fits would tell its weight too exactly")
+    if layout.norm_bound is not None and plan.sum_id.purpose != TRAIN:
+        raise Refusal("unsafe-range", "only the sum of an update may ask about its norm")
     if layout.from_zero and (
         max(layout.from_zero) >= len(vector.model) or layout.keep < 1 or layout.noise is not None
     ):

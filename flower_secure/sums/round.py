@@ -7,7 +7,7 @@ from typing import Any
 
 from flower_secure.protocol import wire
 from flower_secure.protocol.base import CoordinatorProtocol, Directory, open_sum, require_sites
-from flower_secure.protocol.link import Link, Steps
+from flower_secure.protocol.link import SLOW, Link, Steps
 from flower_secure.protocol.messages import MAX_BITS, EarlierSpend, Plan, SumId
 from flower_secure.protocol.values import Values
 from flower_secure.protocol.wire import Message
@@ -213,7 +213,13 @@ class Round:
                 self.link.failures[site] = OUTLIER if reply.is_outlier else "does-not-fit"
             else:
                 shares[site] = reply.share
-        return (yield from open_sum(self.protocol, self.link, plan, shares))
+        failures = self.link.failures
+        left_out = {site: code for site, code in failures.items() if site not in shares}
+        try:
+            return (yield from open_sum(self.protocol, self.link, plan, shares))
+        finally:
+            # A key holder is asked though it is left out. Its being late must not hide why it is.
+            failures |= {site: code for site, code in left_out.items() if failures[site] == SLOW}
 
     def count(self, summed: Sequence[int]) -> None:
         """Report these sites, and those that they relayed, as in the round's result."""

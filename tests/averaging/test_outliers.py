@@ -10,14 +10,19 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from flower_secure import strategies
+from flower_secure.averaging.layout import Layout
 from flower_secure.errors import RoundError, SettingError
+from flower_secure.protocol import wire
+from flower_secure.protocol.link import SLOW
+from flower_secure.protocol.messages import Opening
 from flower_secure.simulations.scenarios.nhanes import deal, load_nhanes
 from flower_secure.strategies import SiteNoise, legacy
+from flower_secure.sums.messages import Contribute, Contribution
 from flower_secure.sums.rules import SiteRules
-from flower_secure.sums.site import Result
+from flower_secure.sums.site import Result, read_request
 from tests import grid
 from tests.engine import PROTOCOLS, Federation, assert_mean, random_round
-from tests.pinned import SCHEMES, Pinned
+from tests.pinned import SCHEMES, Pinned, altered
 from tests.stored_keys import SHORT_KEY_BITS
 
 GUARDS = {"leave_out_outliers": True, "max_weight": 10_000}
@@ -107,6 +112,51 @@ def test_a_sudden_outlier_is_in_no_opened_mean_and_comes_back(scheme, caplog):
     assert_mean(federation.average(model, results), results, 1e-5)
 
 
+@pytest.mark.parametrize("level", [Federation, Pinned])
+@pytest.mark.parametrize("code", ["outlier", "too-heavy"])
+def test_a_faulty_key_holder_that_is_not_waited_for_is_still_named(level, code, caplog):
+    federation, (model, results) = level("packed", **GUARDS), random_round(0, size=2)
+    faulty = scaled(results[0]) if code == "outlier" else replace(results[0], weight=1e9)
+
+    def carry(site, frame, deliver):
+        request = read_request(frame)
+        is_late = site == 1 and isinstance(request, Opening)
+        return [SLOW if is_late else deliver(frame)]
+
+    federation.carry = carry
+    federation.average(model, [faulty, *results[1:]])
+    assert federation.report.left_out == {1: code}
+    assert "Site 1 is left out of round 1" in caplog.text
+
+
+def test_a_sum_of_counts_is_no_further_question_about_the_norm():
+    federation = Pinned("secret-share", **GUARDS)
+    federation.average(*random_round(0, size=2))
+    request = federation.requests(Contribute)[0][1]
+    sum_id = altered(request.plan.sum_id, round=2)
+    assert sum_id.purpose == "train-ranges"
+    layout = wire.encode(altered(wire.decode(request.plan.layout, Layout), norm_bound=1e-9))
+    request = altered(request, plan=altered(request.plan, sum_id=sum_id, layout=layout))
+    assert federation.ask(1, request, Contribution) == "unsafe-range"
+
+
+def test_what_an_outlier_held_back_enters_no_later_mean():
+    federation = Federation("secret-share", leave_out_outliers=True, keep=0.95)
+    model = {"w": np.zeros((100, 10))}
+    honest = [Result(1, {"w": model["w"] + 0.1})] * 5
+    means = [federation.average(model, [scaled(honest[0], by), *honest[1:]]) for by in (70, 1, 1)]
+    assert max(mean.tensors["w"].max() for mean in means) == pytest.approx(0.2)
+    assert left_out(federation) == [{1: "outlier"}, {1: "not-held-back"}, {}]
+
+
+def test_a_site_that_the_recount_clears_keeps_what_it_held_back():
+    federation = Federation("secret-share", leave_out_outliers=True, keep=0.5)
+    model, results = random_round(0)
+    for by in (1, 1000, 1000):
+        federation.average(model, [scaled(result, by) for result in results])
+    assert left_out(federation) == [{}] * 3
+
+
 def test_a_steady_round_costs_no_exchange_and_a_spike_at_most_sites_leaves_nobody_out():
     federation, (model, results) = Federation("secret-share", **GUARDS), random_round(0)
     for _ in range(2):
@@ -129,7 +179,8 @@ def test_an_outlier_is_found_under_compression(options):
     federation, (model, results) = Federation("secret-share", **GUARDS, **options), random_round(0)
     for _ in range(3):
         federation.average(model, [scaled(results[0]), *results[1:]])
-    assert left_out(federation) == [{1: "outlier"}] * 3
+    second = "not-held-back" if "keep" in options else "outlier"
+    assert left_out(federation) == [{1: "outlier"}, {1: second}, {1: "outlier"}]
 
 
 def test_three_sites_cannot_finish_but_name_the_outlier():
