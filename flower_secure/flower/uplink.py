@@ -31,6 +31,8 @@ ABOUT_PATH = "/v1/fleet/about"
 # OpenSSL's codes for a certificate that is not valid yet, and for one that is no longer.
 _TOO_EARLY, _EXPIRED = 9, 10
 NO_PROXY = "none"
+# These carry no note, since writing one reads the site's files.
+_MOST_FREQUENT = ("/pull-messages", "/pull-object", "/push-object")
 # A connection that stays silent for this long is taken as cut. A slow line's buffers may hold an
 # upload that has left the node, so each byte adds to the time.
 _SILENT_SECONDS, _LEAST_BYTES_A_SECOND = 15, 20_000
@@ -73,7 +75,7 @@ class Uplink:
         """Add the note, the signature and a time limit to a request."""
         seconds = _SILENT_SECONDS + len(context.request.content) / _LEAST_BYTES_A_SECOND
         context.request.extensions["timeout"] = httpx.Timeout(seconds).as_dict()
-        if note := self.note():
+        if not context.request.url.path.endswith(_MOST_FREQUENT) and (note := self.note()):
             context.request.headers[NOTE_HEADER] = note
         return NodeAuthHttpInterceptor(self.key, self.key.public_key()).intercept(
             context, call_next
