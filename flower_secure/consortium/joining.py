@@ -165,7 +165,7 @@ def keep_proxy(folder: SiteFolder, given: str | None) -> str | None:
     proxy = read_proxy(text)
     if given or text not in (kept, NO_PROXY):
         _edit_policy(folder.policy, {"proxy": text})
-    return proxy and proxy.url.netloc.decode()
+    return None if proxy is None else proxy.url.netloc.decode()
 
 
 def open_policy(folder: SiteFolder) -> Policy:

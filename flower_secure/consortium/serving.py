@@ -111,7 +111,7 @@ def _bind(address: str) -> list[socket.socket]:
     sockets: list[socket.socket] = []
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        places = {place: family for family, *_, place in found}
+        places: dict[Any, int] = {place: family for family, *_, place in found}
         if host != _THIS_MACHINE and (_THIS_MACHINE, port) in places:
             places = {(each, port): family for family, each in _EVERYWHERE.items()}
         for left, (place, family) in enumerate(places.items(), 1 - len(places)):
