@@ -161,6 +161,6 @@ def test_own_figures_come_after_the_reply_and_only_if_it_answers(parties, monkey
         assert coordinator.refused("too-large") == 3
     else:
         coordinator.add_up(coordinator.first_asks())
-    # The three greetings come first.
-    assert sent_before == ([] if declines else [4, 5, 6])
+    # The three greetings come first, and then the three answers to the pairing.
+    assert sent_before == ([] if declines else [7, 8, 9])
     assert len(list(parties.folder.glob("*/results/*/odds.json"))) == len(sent_before)

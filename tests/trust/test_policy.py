@@ -61,6 +61,9 @@ def test_a_rule_means_the_same_in_a_policy_and_in_a_node_config(files):
     assert [name for name, value in vars(SiteRules()).items() if vars(rules)[name] == value] == [
         "pin",
         "metrics",
+        # Only an approval sets these.
+        "exact_app",
+        "max_weights",
     ]
 
 
