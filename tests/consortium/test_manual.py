@@ -80,8 +80,8 @@ class Manual:
         each = "\n".join(line.format(words, name) for name in at)
         return self.run(f'{each}\nfor pid in "${{pids[@]}}"; do wait $pid || exit 1; done')
 
-    def write_plan(self, file, epsilon, *covariates):
-        odds = {"name": "odds", "kind": "regression", "outcome": "diabetes"}
+    def write_plan(self, file, epsilon, *covariates, outcome="diabetes"):
+        odds = {"name": "odds", "kind": "regression", "outcome": outcome}
         plan = {"format": 1, "schema": "schema.toml", "epsilon": epsilon}
         analysis = [odds | {"covariates": covariates}]
         (self.folder / file).write_text(tomli_w.dumps(plan | {"analysis": analysis}))
@@ -242,7 +242,11 @@ def test_a_hospital_that_left_is_shut_out_and_the_others_go_on(manual):
     for name in NAMES[:2]:
         words = f"--dir {name} --roster hub/roster.json --fingerprint {fingerprint}"
         assert "uses this roster from now on" in manual.run(f"flower-secure site start {words}")
-    manual.write_plan("pair.toml", "exact", "male")
+    # All three have had an exact study of these columns, so the difference would be west's.
+    manual.write_plan("again.toml", "exact", "male")
+    refused = manual.run("flower-secure study again.toml --consortium hub --out pair", status=1)
+    assert "exact-difference" in refused
+    manual.write_plan("pair.toml", "exact", "pulse", outcome="smoked")
     manual.approve("pair.toml --exact", at=NAMES[:2])
     manual.run("flower-secure study pair.toml --consortium hub --out pair")
     assert manual.results("pair")["sites"] == 2

@@ -42,7 +42,8 @@ SITES = (*NAMES, "east", "centre")
 DEATHS = {"name": "table", "kind": "describe", "columns": ["died"]}
 EPSILON, CUT_SHARE, TIMEOUT_SECONDS = 0.4, 0.01, 120
 # A study's messages are too small for a leak to show, so runs with large ones are abandoned too.
-BALLAST_BYTES, BALLAST_RUNS = 2_000_000, max(2, 30 // JOBS)
+# They must far outweigh the 20 MB or so by which a new SuperLink grows in its first jobs.
+BALLAST_BYTES, BALLAST_RUNS = 2_000_000, max(2, 120 // JOBS)
 
 
 class Soak:
