@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.conditions import Values
@@ -205,9 +204,3 @@ def together(
         due = {at: waiting.pop(at) for at in sorted(waiting) if waiting[at][0].step == step}
         opened = iter((yield [ask for asks in due.values() for ask in asks]))
         totals = {at: [next(opened) for _ in asks] for at, asks in due.items()}
-
-
-def row_weights(table: Table) -> np.typing.NDArray[np.float64]:
-    """Weigh each row by one over its patient's rows, so that no patient adds more than one."""
-    _, owners, sizes = np.unique(table.patients, return_inverse=True, return_counts=True)
-    return np.asarray(1 / sizes[owners])
