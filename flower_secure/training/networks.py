@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import normalize, one_hot, pad
+from torch.nn.functional import linear, normalize, one_hot, pad
 
 from flower_secure.clients.dp.check import check_layers
 from flower_secure.clients.dp.loss import Loss, RowLoss
 from flower_secure.errors import SettingError
 from flower_secure.tables.features import ROW_NORM
 from flower_secure.tables.patients import Patients
-from flower_secure.training.problem import BIAS_INPUT, HEAD_CLIPPING_NORM, Weights
+from flower_secure.training.problem import BIAS_INPUT, HEAD_CLIPPING_NORM, Outputs, Weights
 from flower_secure.training.table_recipe import (
     COUNT,
     ERROR_SCALE,
+    INTERCEPT_INPUT,
     LEAST_LENGTH_KEY,
     STAGE_KEY,
     TALLY,
@@ -154,26 +155,42 @@ class TableModule(nn.Module):
     """
 
     def __init__(
-        self, model: nn.Module, features: int, classes: int, bound: float, config: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        features: int,
+        outputs: Outputs,
+        bound: float,
+        config: Mapping[str, Any],
     ) -> None:
         super().__init__()
-        self.model, self._classes, self._bound = model, classes, bound
+        self.model, self._classes, self._bound = model, outputs.classes, bound
+        self._emphasis = None if outputs.emphasis is None else torch.tensor(outputs.emphasis)
         self._stage = config.get(STAGE_KEY, TRAIN)
         self._least_length = float(config.get(LEAST_LENGTH_KEY, 0))
         if self._stage == TRAIN:
             self._bound /= _steepness(model, features)
         else:
             model.requires_grad_(False).eval()
-            self.add_module(TALLY, tally := nn.Linear(1, 2 * classes))
+            self.add_module(TALLY, tally := nn.Linear(1, 2 * outputs.classes))
             nn.init.zeros_(tally.weight).requires_grad_(False)
             nn.init.zeros_(tally.bias)
 
     def forward(self, rows: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Give the outputs that are trained, the logits, and each row's length and weight."""
-        # The 1 is the intercept's input.
-        logits, lengths = self.model(rows), (rows.square().sum(1, keepdim=True) + 1).sqrt()
-        trained = logits if self._stage == TRAIN else self.get_submodule(TALLY)(0 * shares)
-        return trained, logits, lengths, shares
+        if self._stage != TRAIN:
+            return (
+                self.get_submodule(TALLY)(0 * shares),
+                self.model(rows),
+                _lengths(rows, 1),
+                shares,
+            )
+        if self._emphasis is None:
+            return (logits := self.model(rows)), logits, _lengths(rows, 1), shares
+        # The gradient of this is the emphasised row, whatever its value.
+        emphasised = rows * self._emphasis
+        trained = INTERCEPT_INPUT * self.model(emphasised / INTERCEPT_INPUT)
+        logits = linear(rows, *(each.detach() for each in self.model.parameters()))
+        return trained, logits, _lengths(emphasised, INTERCEPT_INPUT), shares
 
     def loss(self, outputs: tuple[Tensor, Tensor, Tensor, Tensor], labels: Tensor) -> Tensor:
         """Give a loss whose steepest descent, for each row, is that row's part of the sum."""
@@ -197,6 +214,10 @@ class TableModule(nn.Module):
         else:
             worst = (chances.square().sum(1) + 1 - 2 * chances.amin(1)).sqrt()
         return errors / (lengths * worst[:, None]).clamp(min=self._least_length)
+
+
+def _lengths(rows: Tensor, intercept_input: float) -> Tensor:
+    return (rows.square().sum(1, keepdim=True) + intercept_input**2).sqrt()
 
 
 def row_shares(patients: Patients, most_rows: int) -> NDArray[np.float32]:

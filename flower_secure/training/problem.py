@@ -34,11 +34,19 @@ HEAD_CLIPPING_NORM, BIAS_INPUT = 0.1, 0.3
 
 @dataclass(frozen=True)
 class Outputs:
-    """A model's classes, the name of any tensor that is added to its logits, and its kind."""
+    """What the recipe for tables knows of a model.
+
+    Attributes
+    ----------
+    intercept
+        The name of any tensor that is added to its logits.
+    emphasis
+        Only for a linear model: each feature's factor in a row's gradient, or one for them all.
+    """
 
     classes: int
     intercept: str | None
-    is_linear: bool
+    emphasis: tuple[float, ...] | None
 
 
 @dataclass(frozen=True, kw_only=True)

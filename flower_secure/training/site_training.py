@@ -47,8 +47,8 @@ def train_round(
     names = [*module.state_dict(), f"{TALLY}.weight", f"{TALLY}.bias"]
     work = _Work(module, (patients.features,), patients)
     if recipe.steered is not None:
-        width, classes = patients.features.shape[1], recipe.steered.classes
-        module = TableModule(module, width, classes, recipe.clipping_norm, config)
+        width = patients.features.shape[1]
+        module = TableModule(module, width, recipe.steered, recipe.clipping_norm, config)
         # Plain steps add up a patient's rows as they are.
         most_rows = 1 if settings.noise == "off" else cast(int, config.get(MOST_ROWS_KEY, 1))
         shares = row_shares(patients, most_rows)

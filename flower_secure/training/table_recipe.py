@@ -3,11 +3,12 @@
 In every round each site gives one sum over all its patients, and the coordinator does the rest:
 
 1. The first rounds count the classes. That starts the intercept, and sets the length of a step.
-2. The middle rounds are steps of gradient descent, whose results are averaged.
+2. The middle rounds are steps of gradient descent, whose results are averaged. A linear model's
+   weights decay while they are no larger than the noise would make them.
 3. The last rounds measure each class's errors, and shift the intercept until they cancel. They
    also tell whose risks the noise still hides, so that those can be withheld.
 
-`table_module` has the sites' half. A constant called tuned was chosen on the tables that
+`TableModule` is the sites' half. A constant called tuned was chosen on the tables that
 benchmarks/table_training.py lists as `TUNED_ON`.
 """
 
@@ -45,7 +46,14 @@ _ROUNDS_PER_COUNT, _ROUNDS_PER_LEVEL = 25, 10
 # After fewer steps all risks are still close to their mean, so they are wrong at any level.
 _LEAST_STEPS = 5
 # Tuned: the noise that all steps together may add to a weight, and the most momentum.
-_LINEAR_WEIGHT_NOISE, _NETWORK_WEIGHT_NOISE, _MOST_MOMENTUM = 0.4, 0.25, 0.8
+_LINEAR_WEIGHT_NOISE, _NETWORK_WEIGHT_NOISE, _MOST_MOMENTUM = 0.6, 0.25, 0.8
+# Tuned: the rate at which a weight near 0 decays over all steps, and the share of the steps' noise
+# variance at which a weight's square halves that rate.
+_DECAY, _FAINT = 7.0, 0.1
+# Tuned: what stands for the intercept in a linear model's gradient, beside a row of `ROW_NORM`.
+INTERCEPT_INPUT = 0.5
+# Tuned: added to a feature's variance, as a share of the largest, to bound its emphasis.
+_LEAST_VARIANCE = 0.02
 # Tuned: a step grows by this factor while the cosine of two gradients in a row is above the next
 # figure, and halves when it is below minus that. The last bounds the growth in all.
 _GROWTH, _COSINE, _MOST_GROWTH = 1.3, 0.3, 16
@@ -60,7 +68,19 @@ _LINEAR_LEVEL_PRIOR, _NETWORK_LEVEL_PRIOR = 0.2, 0.5
 MOST_LEVEL_NOISE, _SPARE_LEVEL_NOISE = 0.15, 0.04
 _MOST_ROWS = 32
 
-_LOGISTIC = Outputs(classes=2, intercept="bias", is_linear=True)
+_LOGISTIC = Outputs(classes=2, intercept="bias", emphasis=(1.0,))
+
+
+def emphasis_of(variances: Floats) -> tuple[float, ...]:
+    """Give each feature the factor variance^(-1/4), scaled so that a usual row keeps its length.
+
+    A level of a category varies far less than a number, so the same noise drowns its gradient.
+    The power is tuned: -1/2 would spend as much of the bound on a rare level as on a number.
+    """
+    variances = variances / (variances.max() or 1) + _LEAST_VARIANCE
+    return tuple(
+        (variances**-0.25 * math.sqrt(variances.sum() / np.sqrt(variances).sum())).tolist()
+    )
 
 
 def table_recipe(
@@ -162,7 +182,7 @@ class Steering:
     ) -> Weights:
         """Go as far as the noise allows. Where so long a step is unstable, momentum carries on."""
         outputs, steps = self._outputs, self._last_step - self._counts
-        allowed = _LINEAR_WEIGHT_NOISE if outputs.is_linear else _NETWORK_WEIGHT_NOISE
+        allowed = _LINEAR_WEIGHT_NOISE if outputs.emphasis else _NETWORK_WEIGHT_NOISE
         wanted = allowed / (noise * math.sqrt(steps)) if noise else math.inf
         sizes = memory.get("sizes", np.full(outputs.classes, size / outputs.classes))
         first = 1 / _curvature(sizes)
@@ -171,11 +191,16 @@ class Steering:
         momentum = min(1 - rate / wanted, _MOST_MOMENTUM)
         done, weights = _advance(memory, "steps"), {}
         for name, sent in self._sent.items():
-            move = momentum * memory.get(f"move/{name}", 0.0) + rate * sums[name]
-            memory[f"move/{name}"] = np.asarray(move)
+            emphasis = None if name == outputs.intercept else outputs.emphasis
+            move = momentum * memory.get(f"move/{name}", 0.0) + rate * sums[name] * (emphasis or 1)
+            memory[f"move/{name}"], moved = np.asarray(move), sent + move
+            if emphasis and noise:
+                faint = _FAINT * steps * (rate / (1 - momentum) * noise) ** 2
+                squares = memory.get(f"average/{name}", 0.0) ** 2
+                moved *= np.exp(-_DECAY / steps * faint / (faint + squares))
             # Step t counts t times, so the noise is averaged and the way from the start is not.
-            average = _average(memory, f"average/{name}", sent + move, 2 / (done + 1))
-            weights[name] = np.asarray(average if is_last else sent + move, sent.dtype)
+            average = _average(memory, f"average/{name}", moved, 2 / (done + 1))
+            weights[name] = np.asarray(average if is_last else moved, sent.dtype)
         return weights
 
     def _level(
@@ -189,7 +214,7 @@ class Steering:
         # For a rare class this is log(observed / expected), which is right at any distance.
         shifts = np.log(np.maximum(1 + (1 - sizes / sizes.sum()) * errors / variances, 0.1))
         # This round counts as much as each earlier one, and training as far as it is trusted.
-        prior = _LINEAR_LEVEL_PRIOR if self._outputs.is_linear else _NETWORK_LEVEL_PRIOR
+        prior = _LINEAR_LEVEL_PRIOR if self._outputs.emphasis else _NETWORK_LEVEL_PRIOR
         shifts /= done + (error_noise / variances / prior) ** 2
         is_settled = np.abs(shifts) * done <= 1
         is_clear = error_noise / math.sqrt(done) <= MOST_LEVEL_NOISE * sizes

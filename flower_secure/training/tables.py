@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError, SettingError
+from flower_secure.models.design import Design
 from flower_secure.tables.cells import name_key, value_key
 from flower_secure.tables.drafting import GIVES_AWAY, draft_schema
 from flower_secure.tables.features import feature_names
@@ -30,7 +31,7 @@ from flower_secure.training.problem import (
     Weights,
 )
 from flower_secure.training.settings import Settings
-from flower_secure.training.table_recipe import table_recipe
+from flower_secure.training.table_recipe import emphasis_of, table_recipe
 
 if TYPE_CHECKING:
     from torch import nn
@@ -209,8 +210,9 @@ def table_model(name: str, schema: Schema) -> Classifier:
 def table_training(settings: Settings, schema: Schema) -> tuple[Classifier, Recipe]:
     """Give the model that the settings name, and its recipe."""
     model = table_model(settings.model, schema)
-    intercept = _find_intercept(model, len(feature_names(schema)))
-    outputs = Outputs(len(schema.classes), intercept, is_linear=isinstance(model, LogisticModel))
+    design = Design.for_prediction(schema.feature_columns)
+    emphasis = emphasis_of(design.variances) if isinstance(model, LogisticModel) else None
+    outputs = Outputs(len(schema.classes), _find_intercept(model, len(design)), emphasis)
     return model, table_recipe(settings, outputs=outputs)
 
 

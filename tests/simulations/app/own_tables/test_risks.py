@@ -15,6 +15,7 @@ from flower_secure.simulations.scenarios.loading import FINGERPRINT_KEY, fingerp
 from flower_secure.strategies import SecretShareStrategy
 from flower_secure.training import table_recipe
 from flower_secure.training.networks import TableModule
+from flower_secure.training.problem import Outputs
 from flower_secure.training.settings import Settings
 from flower_secure.training.strategy import FedAvgInTurns, steering_of
 from flower_secure.training.table_recipe import (
@@ -53,12 +54,13 @@ def scored(settings, *more):
     return pd.DataFrame(csv.DictReader(result.stdout.splitlines())), result.stderr
 
 
-def parts_of_rows(stage, classes, rows, labels, weights):
+def parts_of_rows(stage, classes, rows, labels, weights, emphasis):
     """Give each row's gradient, as `DPClient` would find it, for a bound of 1."""
     model = torch.nn.Linear(rows.shape[1], len(weights))
     model.weight.data, model.bias.data = weights, weights[:, 0].clone()
+    outputs = Outputs(classes, "bias", emphasis)
     module = TableModule(
-        model, rows.shape[1], classes, 1.0, {STAGE_KEY: stage, LEAST_LENGTH_KEY: 2}
+        model, rows.shape[1], outputs, 1.0, {STAGE_KEY: stage, LEAST_LENGTH_KEY: 2}
     )
     trained = [each for each in module.parameters() if each.requires_grad]
     losses = module.loss(module(rows, torch.ones(len(rows), 1)), labels)
@@ -66,14 +68,15 @@ def parts_of_rows(stage, classes, rows, labels, weights):
     return torch.stack([torch.cat([part.flatten() for part in each]) for each in gradients]), model
 
 
+@pytest.mark.parametrize("emphasis", [None, (0.7, 1.0, 2.5)])
 @pytest.mark.parametrize("classes", [2, 3, 7])
 @pytest.mark.parametrize("stage", [COUNT, TRAIN, LEVEL])
-def test_no_row_of_a_logistic_model_is_clipped_and_its_errors_cancel(stage, classes):
+def test_no_row_of_a_logistic_model_is_clipped_and_its_errors_cancel(stage, classes, emphasis):
     generator = torch.Generator().manual_seed(classes)
     rows = torch.randn(30, 3, generator=generator) * torch.logspace(-2, 1, 30)[:, None]
     weights = torch.randn(1 if classes == 2 else classes, 3, generator=generator)
     found = [
-        parts_of_rows(stage, classes, rows, torch.full((30,), float(label)), weights)
+        parts_of_rows(stage, classes, rows, torch.full((30,), float(label)), weights, emphasis)
         for label in range(classes)
     ]
     parts = torch.stack([each for each, _ in found], dim=1)
@@ -150,6 +153,31 @@ def test_a_level_too_far_off_for_one_shift_is_not_called_known():
 
     assert is_known(60)
     assert not is_known(10)
+
+
+def test_a_rarer_level_gets_more_emphasis_and_a_usual_row_keeps_its_length(settings_for):
+    frame = cohort(400, 0).assign(ward=["icu"] * 40 + ["east", "west"] * 180)
+    problem = load_problem(settings_for(frame))
+    rows = np.concatenate([site.features for site in problem.sites])
+    emphasis = np.array(problem.recipe.steered.emphasis)
+    assert (np.argsort(emphasis.round(2))[-1], len(emphasis)) == (rows.var(axis=0).argmin(), 5)
+    assert emphasis.max() > 1.6 * emphasis.min()
+    assert np.square(rows * emphasis).mean() == pytest.approx(np.square(rows).mean(), rel=0.05)
+
+
+def test_a_weight_that_noise_explains_decays_and_a_clear_one_stays():
+    settings = Settings(noise="local", epsilon=1.0, rounds=25)
+    steering = steering_of(settings, table_recipe.table_recipe(settings))
+    first = {"weight": np.array([[0.05, 3.0]], np.float32), "bias": np.full(1, 0.05, np.float32)}
+    memory = {"count-rounds": np.array(1), "sizes": np.array([5000.0, 500.0])}
+    weights = first
+    for server_round in range(2, 24):
+        sent, _ = steering.ask(memory, server_round, weights)
+        weights, _ = steering.conclude(memory, server_round, sent, weight=1.0, sites=5)
+    faint, clear = (weights["weight"] / first["weight"])[0]
+    assert faint < 0.1
+    assert clear > 0.7
+    assert weights["bias"] == pytest.approx(first["bias"])
 
 
 def train(settings, rounds, checkpoint=None, steered=True):
