@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from flower_secure.analyses import rehearse_study
+from flower_secure.consortium.folders import CoordinatorFolder
 from flower_secure.consortium.founding import AUTHORITY_CONTEXT
-from flower_secure.consortium.records import JobRecord
+from flower_secure.consortium.records import CoordinatorWitness, JobRecord, all_records
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError
 from flower_secure.tables.database import read_query
@@ -132,3 +133,12 @@ def test_a_query_runs(tmp_path):
         (tmp_path / name).touch()
     rows = [column.by_row() for column in read_query(query).columns]
     assert rows == [["9007199254740993"], ["61.5"], ["A"], [""]]
+
+
+def test_a_coordinators_witness_puts_back_its_roster_and_its_record(tmp_path):
+    copy = shutil.copytree(SAMPLES.parents[1] / "3/coordinator", tmp_path / "copy")
+    (hub := CoordinatorFolder(tmp_path / "hub")).folder.mkdir()
+    hub.witness_path.write_text((copy / "witness-path").read_text().replace("/srv", str(copy)))
+    assert CoordinatorWitness(hub).repair()
+    assert hub.read_roster() == read(SAMPLES / "roster.json", Roster)
+    assert [record.columns for record in all_records(hub.jobs)] == [("age",)]

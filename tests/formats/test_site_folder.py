@@ -17,6 +17,7 @@ from flower_secure.flower.uplink import Uplink
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.privacy.witness import witness_file
+from flower_secure.trust.policy import load_policy
 
 SAMPLES = Path(__file__).parent / "3"
 SPENT = 0.11818012657
@@ -72,3 +73,19 @@ def test_the_sample_witness_and_signed_head_open(restore, monkeypatch):
     assert not Repair(site, whole_cap=False).is_known
     shutil.copytree(SAMPLES / "witness", witness, dirs_exist_ok=True)
     assert 2 < spent_after_repair(site) < 2.05
+
+
+def test_a_policy_and_a_ledger_with_two_data_sets_open(restore, tmp_path):
+    site = restore()
+    for sample in (SAMPLES / "data-sets").iterdir():
+        shutil.copyfile(sample, site.folder / sample.name)
+    policy = load_policy(site.policy)
+    assert policy.witness.resolve() == tmp_path / "witness"
+    assert (policy.proxy, policy.dp.one_row_per_patient) == ("http://proxy.example:3128", True)
+    assert policy.data_sets == {"north": site.folder / "north.csv", "xrays": site.folder / "xrays"}
+    first, second = (policy.rules({}, name).ledger for name in policy.data_sets)
+    assert (first.cap, second.cap, second.shared_cap) == (3, 1, None)
+    assert first.events(7) == second.events(8) == [GaussianEvent(9.0)]
+    assert [figure.kind for figure in read_statements(site.ledger)[1].exact] == ["update"]
+    with first.transaction(create=False) as account:
+        assert account.recall("step 0") == b"noised"
