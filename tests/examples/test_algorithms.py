@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, Message
+from flwr.cli.config_utils import load_and_validate
 from flwr.clientapp import ClientApp
 
 from flower_secure.clients import secure_mod
@@ -11,11 +12,12 @@ from flower_secure.strategies import SecretShareStrategy
 from tests.grid import LocalGrid, assert_close
 
 ROUNDS = 4
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
 def apps(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/algorithms")
+    monkeypatch.syspath_prepend(EXAMPLES / "algorithms")
     return import_module("algorithms.apps")
 
 
@@ -69,3 +71,11 @@ def test_fednova_moves_by_the_effective_steps_times_the_normalised_change(apps):
         share * (arrays[0] - start) for share, (arrays, _) in zip(shares, replies, strict=False)
     )
     assert_close(models[1].to_numpy_ndarrays()[:1], [start + steps * change])
+
+
+@pytest.mark.parametrize(
+    "app", sorted(EXAMPLES.glob("*/pyproject.toml")), ids=lambda p: p.parent.name
+)
+def test_flwr_run_finds_the_apps_of_every_example(app):
+    """It reads the source, where it takes only a plain assignment for a name."""
+    load_and_validate(app)

@@ -13,7 +13,8 @@ from flower_secure.strategies import SecretShareStrategy
 STRATEGIES = {"scaffold": scaffold.Scaffold, "fednova": fednova.FedNova, "fedbn": FedAvg}
 REPLIES = {"scaffold": scaffold.reply, "fednova": fednova.reply, "fedbn": fedbn.reply}
 
-server, client = ServerApp(), ClientApp(mods=[secure_mod])
+server = ServerApp()
+client = ClientApp(mods=[secure_mod])
 
 
 @server.main()
