@@ -271,7 +271,7 @@ def check_column(
             return
         is_code, is_clear = np.isin(values, found), np.isin(values, codes.clear)
         asked = [*map(show, found)]
-        or_a_cap = OR_A_CAP * any(code > usual[1] for code in found)
+        or_a_cap = OR_A_CAP * any(code > usual[1] and code not in codes.clear for code in found)
     else:
         keys = cells.value_keys(column.key)
         texts = np.array([labels.get(k, text) for k, text in zip(keys, cells.listed, strict=True)])

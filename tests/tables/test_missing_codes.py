@@ -205,6 +205,16 @@ def test_a_capped_age_stops_the_check_and_a_small_sites_chance_gaps_do_not(write
         assert read_table(path, schema).numbers("age").tolist() == ages
 
 
+def test_the_check_offers_a_cap_only_where_one_settles_the_code(write):
+    plain, capped = (by_hand("dose", f"range = [0, 400]\n{cap}") for cap in ("", "cap = 390"))
+    with pytest.raises(FileError, match="as cap"):
+        read_table(path := write(coded("dose", 888)), plain)
+    assert read_table(path, capped).numbers("dose").max() == 390
+    for schema in (plain, capped):
+        with pytest.raises(FileError, match=r"'999' may be a code(?!.*as cap)"):
+            read_table(write(coded("dose", 999)), schema)
+
+
 def test_scoring_stops_only_where_the_file_can_be_mended(write):
     with pytest.raises(FileError, match=r"column 'ph': .* empty the cell"):
         read_table(write(coded("ph", -1)), by_hand("ph", "range = [6.5, 8]"), labelled=False)
