@@ -64,25 +64,32 @@ def roles_of(covariates: Sequence[Covariate]) -> dict[str, Role]:
 class Coefficients:
     """A fit in the columns' own units, unrounded. What is withheld has a value of NaN.
 
-    `freedom` is that of Student's distribution, where that replaces the normal one.
+    `freedom` is that of Student's distribution, where that replaces the normal one. If the fit can
+    be solved for its cells' counts, `cells` has the smallest that each value rests on.
     """
 
     names: Sequence[str]
     values: Floats
     covariance: Floats
     freedom: float | None = None
+    cells: Sequence[float] = ()
 
     def of(self, names: Sequence[str]) -> Self:
         """Keep some."""
         places = [self.names.index(name) for name in names]
-        return type(self)(
-            names, self.values[places], self.covariance[np.ix_(places, places)], self.freedom
-        )
+        covariance = self.covariance[np.ix_(places, places)]
+        cells = [self.cells[at] for at in places] if self.cells else ()
+        return type(self)(names, self.values[places], covariance, self.freedom, cells)
 
     def combined(self, names: Sequence[str], weights: Floats) -> Self:
         """Give weighted sums of them, a row of `weights` for each."""
         values = np.where(weights != 0, weights * self.values, 0).sum(axis=1)
-        return type(self)(names, values, weights @ self.covariance @ weights.T, self.freedom)
+        cells = np.where(weights != 0, self.cells, np.inf).min(1).tolist() if self.cells else ()
+        return type(self)(names, values, weights @ self.covariance @ weights.T, self.freedom, cells)
+
+    def printed(self, disclosure: Disclosure, figures: str = ESTIMATES) -> list[Estimate]:
+        """Give the `estimates` as they may be printed among these `figures`."""
+        return disclosure.estimates(self.estimates(), self.cells, figures)
 
     def estimates(self) -> list[Estimate]:
         """Give each one's interval and test."""
@@ -179,7 +186,7 @@ class Covariates:
         is_whole = not (is_coarse or np.isnan(fit.values).any())
         return {
             "reference": self.references,
-            "terms": [each.as_data() for each in disclosure.estimates(fit.estimates())],
+            "terms": [each.as_data() for each in fit.printed(disclosure)],
             "joint_p": {name: coarse_p(p) if is_coarse else p for name, p in tests.items()},
             "covariance": fit.covariance.tolist() if is_whole else None,
         }

@@ -7,8 +7,10 @@ then prints through its `Disclosure`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import pairwise, repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +25,12 @@ from flower_secure.tables.schema import Column
 from flower_secure.tables.table import Table
 
 Marks = NDArray[np.bool_]
+Pair = tuple[Column, Column]
 
 ESTIMATES = "estimates"
 """The `figures` of a model's basis."""
+CRUDE, SUBGROUPS = "crude estimates", "estimates in subgroups"
+"""Those of its figures that can give way alone."""
 PATIENTS_A_TERM = 3
 # A smaller difference is the sum's own rounding.
 _NONE = 1e-4
@@ -127,26 +132,32 @@ class Basis:
         What they are, such as "estimates". Of two such bases that differ by few patients, the
         later gives way. Plain summaries have "", and give way to everything.
     by
-        Each level of these categories is a part, and so are the rows that have one of the numbers.
+        Each level of these categories is a part, and so are the rows that have one of the numbers,
+        and each cell of a pair of categories.
     crossed
         Cuts all those again: by a category, or by whether this gives a row more than 0, as for
         an event.
     can_coarsen
         Whether it gives way by `Disclosure.step` or `estimates`. If not, the analysis is withheld.
+    solvable
+        Names the figures, if any, whose digits can be solved for the size of every part. They give
+        way even if a single part is few patients from those of earlier such figures.
     """
 
     rows: Callable[[Table], NDArray[Any]]
     figures: str = ""
-    by: Sequence[Column] = ()
+    by: Sequence[Column | Pair] = ()
     crossed: Column | Callable[[Table], NDArray[Any]] | None = None
     can_coarsen: bool = False
+    solvable: str = ""
 
     def names(self) -> tuple[list[str], list[str]]:
         """Name the whole and its parts by `by`, and the whole and its parts by `crossed`."""
         by = [name for column in self.by for name in _part_names(column)]
         if isinstance(self.crossed, Column):
             return ["", *by], ["", *_part_names(self.crossed)]
-        return ["", *by], ["", *["(events)"] * bool(self.crossed)]
+        sides = ["(events)", "(others)"] if self.solvable else ["(events)"]
+        return ["", *by], ["", *sides * bool(self.crossed)]
 
     def members(self, table: Table) -> sparse.csr_array:
         """Mark each row's sets: for each of the second `names`, one for each of the first."""
@@ -159,7 +170,7 @@ class Basis:
         seconds = [firsts[0]]
         if self.crossed is not None:
             codes = _part_codes(self.crossed, table)[rows]
-            seconds.append(np.where(codes < 0, -1, 1 + codes))
+            seconds.append(np.where(codes < 0, 2 if self.solvable else -1, 1 + codes))
         places = np.array(
             [np.where((a < 0) | (b < 0), -1, a + width * b) for a in firsts for b in seconds]
         )
@@ -168,11 +179,18 @@ class Basis:
         return sparse.csr_array(sparse.csr_array(marks, (len(table), width * height)) > 0)
 
 
-def _part_names(column: Column) -> list[str]:
+def _part_names(column: Column | Pair) -> list[str]:
+    if isinstance(column, tuple):
+        return [f"{a} × {b}" for a in _part_names(column[0]) for b in _part_names(column[1])]
     return [f"{column.name}: {level}" for level in column.levels] or [column.name]
 
 
-def _part_codes(part: Column | Callable[[Table], NDArray[Any]], table: Table) -> NDArray[np.intp]:
+def _part_codes(
+    part: Column | Pair | Callable[[Table], NDArray[Any]], table: Table
+) -> NDArray[np.intp]:
+    if isinstance(part, tuple):
+        first, second = (_part_codes(each, table) for each in part)
+        return np.where((first < 0) | (second < 0), -1, first * len(part[1].levels) + second)
     if not isinstance(part, Column):
         return np.where(part(table) > 0, 0, -1)
     if part.type == "number":
@@ -224,12 +242,21 @@ class Disclosure:
         """Give the step for a mean of values with this spread, or 0 unless it must give way."""
         return _round_step(_PATIENTS_A_STEP * spread / patients * (figures in self.gives_way))
 
-    def estimates(self, terms: Sequence[Estimate]) -> list[Estimate]:
-        """Give a model's terms. If it gives way, they are coarse, and it may give no covariance."""
-        if (sizes := self.gives_way.get(ESTIMATES)) is None:
+    def estimates(
+        self, terms: Sequence[Estimate], cells: Sequence[float] = (), figures: str = ESTIMATES
+    ) -> list[Estimate]:
+        """Give a model's terms. If it gives way, they are coarse, and it may give no covariance.
+
+        `cells` has for each term the smallest cell that it could be solved for.
+        """
+        own = self.gives_way.get(figures) if len(cells) else None
+        if (sizes := self.gives_way.get(ESTIMATES, own)) is None:
             return list(terms)
         usual = min(sizes[""], sizes.get("(events)") or math.inf)
-        return [_coarse(term, min(usual, sizes.get(term.term) or usual)) for term in terms]
+        return [
+            _coarse(term, min(usual, sizes.get(term.term) or usual, cell))
+            for term, cell in zip(terms, cells if len(cells) else repeat(usual), strict=False)
+        ]
 
 
 def _coarse(term: Estimate, patients: float) -> Estimate:
@@ -314,39 +341,30 @@ class Overlap:
         first, second = np.triu_indices(sets)
         grams[:, first, second] = grams[:, second, first] = total[sets:].reshape(self._views, -1)
         grams[0] = np.rint(grams[0])
-        pegs: dict[int, int] = {}
-        is_near = self._is_cut
-        for gram, sizes in zip(grams, [np.diag(grams[0]), np.rint(total[:sets])], strict=False):
-            span, apart = _Span(gram), set()
-            for at in range(sets):
-                distance, parts = span.nearest(at)
-                if _NONE < distance < least - _NONE:
-                    pegs.setdefault(round(sizes[at]), round(parts @ sizes))
-                else:
-                    span.add(at)
-                    apart.add(round(sizes[at]))
-            is_near |= bool(pegs)
-            # Pegs go by a count's value, and must not move another that only happens to have it.
-            pegs = {size: peg for size, peg in pegs.items() if size not in apart}
+        rivals, known = self._rivals(grams)
+        near, apart = self._near_counts(grams, total[:sets], known)
         patients = np.diag(grams[0]).tolist()
-        for name, basis, start, rival in self._rivals(grams):
+        for name, basis, figures, start, rival in rivals:
             own, (by, crossed) = disclosures[name], basis.names()
-            own.gives_way[basis.figures] = {
+            own.gives_way[figures] = {
                 **dict(zip(by, patients[start:], strict=False)),
                 **dict(zip(crossed, patients[start :: len(by)], strict=False)),
             }
             cause = f"differ from those of {rival!r} by fewer than {least}, in all or in one part"
+            if self._is_cut:
+                cause = f"may {cause}"
             fix = "To avoid this, give both the same patients, as with include"
             if basis.can_coarsen:
                 own.warnings.append(
                     f"Its patients {cause}. So that the difference gives nobody away, its "
-                    f"{basis.figures} have fewer digits, which their intervals allow for. {fix}."
+                    f"{figures} have fewer digits, which their intervals allow for. {fix}."
                 )
             else:
-                why = f"its patients {cause}, so its {basis.figures} would give those away"
+                why = f"its patients {cause}, so its {figures} would give those away"
                 own.error = AnalysisError(f"{why}. {fix}")
-        if is_near or any(own.gives_way for own in disclosures.values()):
-            for own in disclosures.values():
+        if self._is_cut or near or rivals:
+            for name, own in disclosures.items():
+                pegs = _pegs(near, apart, ()) | _pegs(near, apart, disclosures.keys() - {name})
                 own.base, own.pegs, own.gives_way[""] = own.coarse_base, pegs, {}
                 own.warnings.append(
                     f"Counts are rounded to the nearest {own.base}, and need not add up, so that "
@@ -355,33 +373,77 @@ class Overlap:
                     "Summaries such as means are rounded more coarsely too."
                 )
 
-    def _rivals(self, grams: Floats) -> Iterator[tuple[str, Basis, int, str]]:
-        """List each basis that must give way, where its sets start, and to which analysis."""
+    def _near_counts(
+        self, grams: Floats, rows: Floats, known: Collection[int]
+    ) -> tuple[list[tuple[str, int, int]], list[tuple[str, int]]]:
+        """List by analysis the counts that are near what others tell, with that, and the rest."""
+        names = [name for name, _ in self._bases]
+        each = zip(names, starmap(range, pairwise(self._starts)), strict=True)
+        # Before all others come the counts that a reader can solve for.
+        order = sorted(each, key=lambda pair: pair[1].start not in known)
+        near, apart = [], []
+        for gram, sizes in zip(grams, [np.diag(grams[0]), np.rint(rows)], strict=False):
+            span = _Span(gram)
+            for name, own in order:
+                found = dict(span.take_in(own, self._least))
+                near += [(name, round(sizes[at]), round(found[at] @ sizes)) for at in found]
+                apart += [(name, round(sizes[at])) for at in own if at not in found]
+        return near, apart
+
+    def _rivals(self, grams: Floats) -> tuple[list[tuple[str, Basis, str, int, str]], list[int]]:
+        """List what must give way: its analysis, basis, figures, first set and rival analysis.
+
+        Also list the first set of each basis that can still be solved for its counts.
+        """
         spans: dict[str, list[_Span]] = {}
         owners: dict[int, str] = {}
+        rivals, known, counted = [], [], list(map(_Span, grams))
         for (name, basis), start in zip(self._bases, self._starts, strict=False):
             if not basis.figures:
                 continue
             width, height = map(len, basis.names())
-            own = [*range(start, start + width), *range(start, start + width * height, width)[1:]]
+            every = range(start, start + width * height)
+            own = [*every[:width], *every[width::width]]
             earlier = spans.setdefault(basis.figures, list(map(_Span, grams)))
-            near = (
-                parts
-                for span in earlier
-                for at in own
-                for distance, parts in [span.nearest(at)]
-                if _NONE
-                < distance
-                < min(self._least, math.inf if at == start else _SOLVABLE + 1) - _NONE
-                and parts.any()
-            )
-            if (parts := next(near, None)) is not None:
-                yield name, basis, start, owners[int(np.flatnonzero(parts)[-1])]
-                continue
-            for at in own:
-                owners[at] = name
+            figures, rival = basis.figures, next(self._close_values(earlier, own), None)
+            if rival is None and basis.solvable:
+                trial = [span.copy() for span in counted]
+                figures, rival = basis.solvable, next(self._close_counts(trial, every), None)
+                if rival is None:
+                    known, counted = [*known, start], trial
+            if rival is not None:
+                rivals.append((name, basis, figures, start, owners[rival]))
+            if rival is None or figures != basis.figures:
+                owners |= dict.fromkeys(every, name)
                 for span in earlier:
-                    span.add(at)
+                    for at in own:
+                        span.add(at)
+        return rivals, known
+
+    def _close_values(self, spans: Sequence["_Span"], own: Sequence[int]) -> Iterator[int]:
+        """Give the earlier sets from which the whole, or a part's values, would follow."""
+        for span in spans:
+            for at in own:
+                distance, parts = span.nearest(at)
+                least = self._least if at == own[0] else min(self._least, _SOLVABLE + 1)
+                if _NONE < distance < least - _NONE:
+                    yield from np.flatnonzero(parts)[-1:].tolist()
+
+    def _close_counts(self, spans: Sequence["_Span"], own: range) -> Iterator[int]:
+        """Take in a basis's sets, and give the earlier ones that would leave a small count."""
+        if self._is_cut:
+            yield from spans[0].sets
+        for span in spans:
+            for _, parts in span.take_in(own, self._least):
+                yield from np.flatnonzero(parts[: own.start])[-1:].tolist()
+
+
+def _pegs(
+    near: Sequence[tuple[str, int, int]], apart: Sequence[tuple[str, int]], without: Collection[str]
+) -> dict[int, int]:
+    """Pegs go by a count's value, and must not move another that only happens to have it."""
+    fixed = {size for name, size in apart if name not in without}
+    return {size: peg for name, size, peg in near[::-1] if not (name in without or size in fixed)}
 
 
 def _size(basis: Basis) -> int:
@@ -393,8 +455,26 @@ class _Span:
 
     def __init__(self, gram: Floats) -> None:
         self._gram, self._inverse = gram, np.zeros((0, 0))
-        self._sets: list[int] = []
+        self.sets: list[int] = []
         self._independent: list[int] = []
+
+    def copy(self) -> "_Span":
+        """Give one that can grow apart from this."""
+        other = copy(self)
+        other.sets, other._independent = [*self.sets], [*self._independent]
+        return other
+
+    def take_in(self, sets: range, least: int) -> Iterator[tuple[int, Floats]]:
+        """Add these sets, but for those that are few patients from one of them: give those."""
+        # A last level follows from the others exactly, which would hide that it is near another.
+        before = self.copy()
+        for at in sets:
+            found = (span.nearest(at) for span in (before, self))
+            parts = next((p for distance, p in found if _NONE < distance < least - _NONE), None)
+            if parts is None:
+                self.add(at)
+            else:
+                yield at, parts
 
     def nearest(self, at: int) -> tuple[float, Floats]:
         """Give the fewest patients found by which a set differs from one of them, and which one.
@@ -404,15 +484,15 @@ class _Span:
         gram, parts = self._gram, np.zeros(len(self._gram))
         parts[self._independent] = np.rint(self._inverse @ gram[self._independent, at])
         distance = gram[at, at] - 2 * parts @ gram[at] + parts @ gram @ parts
-        alone = gram[at, at] - 2 * gram[at, self._sets] + np.diag(gram)[self._sets]
+        alone = gram[at, at] - 2 * gram[at, self.sets] + np.diag(gram)[self.sets]
         if alone.min(initial=math.inf) < distance:
             distance, parts[:] = alone.min(), 0
-            parts[self._sets[alone.argmin()]] = 1
+            parts[self.sets[alone.argmin()]] = 1
         return float(distance), parts
 
     def add(self, at: int) -> None:
         """Take in a set, and update the inverse of the independent sets' products."""
-        self._sets.append(at)
+        self.sets.append(at)
         products = self._gram[self._independent, at]
         weights = self._inverse @ products
         if (rest := self._gram[at, at] - weights @ products) > 10 * _NONE:

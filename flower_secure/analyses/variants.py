@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.analysis import Role
 from flower_secure.analyses.covariates import Coefficients, Covariate, Covariates, ProductOf
-from flower_secure.analyses.disclosure import ESTIMATES, Disclosure, coarse_p
+from flower_secure.analyses.disclosure import ESTIMATES, SUBGROUPS, Disclosure, coarse_p
 from flower_secure.analyses.estimates import show_p, show_terms
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.models.design import Contrasts, Product, Spline
@@ -69,9 +69,9 @@ def show_subgroups(
         assert isinstance(levels, Contrasts)
         names = [f"{by}: {levels.column.levels[code]}" for code in levels.levels]
         picks = np.array([[1, *(name == each for each in levels.names)] for name in names])
-        effects = found.of([*terms[of].names, *crossed]).combined(names, picks).estimates()
-        effects, p = disclosure.estimates(effects), found.of(crossed).joint_p()
-        p = coarse_p(p) if ESTIMATES in disclosure.gives_way else p
+        combined = found.of([*terms[of].names, *crossed]).combined(names, picks)
+        effects, p = combined.printed(disclosure, SUBGROUPS), found.of(crossed).joint_p()
+        p = coarse_p(p) if {ESTIMATES, SUBGROUPS} & {*disclosure.gives_way} else p
         if p is None:
             warnings.append(f"Some subgroups by {by!r} have no estimate, since {why_withheld}.")
         data[by] = {"terms": [each.as_data() for each in effects], "interaction_p": p}

@@ -277,3 +277,102 @@ def test_a_difference_among_three_or_of_some_rows_is_found(tmp_path, has_ids, se
     disclosures = {rule: Disclosure(10) for rule in sets}
     overlap.settle(sum(overlap.query.rows(site).values for site in sites), disclosures)
     assert [ESTIMATES in each.gives_way for each in disclosures.values()] == [0, 0, is_close]
+
+
+ODDS = {"kind": "regression", "outcome": "died", "covariates": ["sex"]}
+WITH_BMI = {"include": {"bmi": ">0"}}
+
+
+def in_cells(sizes, lacking):
+    """Give women who lived and died, then men, and of each cell some more who lack bmi."""
+    cell = np.repeat(np.tile(range(4), 2), [*sizes, *lacking])
+    rng, has_bmi = np.random.default_rng(0), np.arange(len(cell)) < sum(sizes)
+    columns = {"sex": np.where(cell < 2, "f", "m"), "died": np.where(cell % 2, "yes", "no")}
+    columns |= {"bmi": np.where(has_bmi, rng.normal(27, 4, len(cell)).round(1), np.nan)}
+    return pd.DataFrame(columns | {"id": "", "days": 1, "lab": rng.normal(400, SD, len(cell))})
+
+
+def results_of(folder, frame, *analyses, **keys):
+    study, sites = prepare(folder, frame, *analyses, **keys)
+    return StudyResult(study, pooled(study, sites), 1, len(sites)).as_json()["analyses"]
+
+
+def women_by_outcome(found):
+    """Solve the intercept, log(died / lived), and its variance, 1 / died + 1 / lived."""
+    odds, variance = np.exp(found["terms"][0]["estimate"]), found["terms"][0]["se"] ** 2
+    return np.array([1 + 1 / odds, 1 + odds]) / variance
+
+
+@pytest.mark.parametrize("cell", [0, 1], ids=["lived", "died"])
+def test_two_fits_of_one_category_cannot_be_solved_for_a_small_count(tmp_path, cell):
+    """Many lack bmi, in all and of each sex, but only a few of the women with one outcome."""
+    right = []
+    for few in (3, 6, 9, 10):
+        lacking = np.where(np.arange(4) == cell, few, 20)
+        frame = in_cells(np.array([83, 65, 72, 78]) - lacking, lacking)
+        first, later = results_of(tmp_path, frame, ODDS, ODDS | WITH_BMI).values()
+        assert women_by_outcome(first) == pytest.approx((83, 65))
+        solved = women_by_outcome(first) - women_by_outcome(later)
+        right.append(np.allclose(solved, lacking[:2], atol=0.1))
+    assert right == [False, False, False, True]
+
+
+@pytest.mark.parametrize("covariates", [["sex"], ["sex", "lab"]])
+def test_a_later_fit_is_the_same_for_several_counts_of_a_rare_cell(tmp_path, covariates):
+    """Four of the women who died lack bmi, and they are the reference."""
+    later, seen = ODDS | WITH_BMI | {"covariates": covariates}, set()
+    for died in (14, 15, 16):
+        frame = in_cells((400, died, 200, 200), (20, 20 - died, 20, 20))
+        found = results_of(tmp_path, frame, ODDS, later)["a1"]
+        term = next(t for t in found.get("crude", found["terms"]) if t["term"] == "sex: m")
+        seen.add((term["estimate"], term["se"]))
+        # A fit that is adjusted for a number has no cells to be solved for.
+        assert (found["covariance"] is None) == (covariates == ["sex"])
+    assert len(seen) < 3
+
+
+def test_the_cells_of_subgroups_are_compared_too(tmp_path):
+    """Of those who lack bmi, only four are women with a high lab, and every margin is large."""
+    frame = in_cells((80, 80, 80, 80), (20, 20, 40, 40))
+    frame.loc[320:359, "lab"] = np.where(np.arange(40) % 10, 300, 500)
+    table = TABLE | {"columns": ["band"], "by": "sex"}
+    split = ODDS | {"subgroups": {"of": "sex", "by": ["band"]}}
+    derive = {"band": {"cut": "lab", "at": [400]}}
+    found = results_of(tmp_path, frame, table, split | WITH_BMI, derive=derive)
+    assert any("Counts are rounded" in line for line in found["a0"]["warnings"])
+    first, later = results_of(tmp_path, frame, split, split | WITH_BMI, derive=derive).values()
+    assert later["covariance"] is not None
+    for each, is_coarse in (first, False), (later, True):
+        error = each["subgroups"]["band"]["terms"][1]["se"]
+        assert (error == round(error, 3)) == is_coarse
+
+
+def test_a_table_beside_a_fit_says_the_same_of_one_missing_value_as_of_nine(tmp_path):
+    """The fit gives the 41 women who died, and 41 + 1 would be the only total that rounds to 40."""
+    tables = []
+    for few in (1, 9):
+        frame = in_cells((61, 41, 72, 88), (0, few, 0, 0))
+        frame.loc[frame.bmi.isna(), "sex"] = None
+        found = results_of(tmp_path, frame, TABLE | {"columns": ["sex"], "by": "died"}, ODDS)
+        assert women_by_outcome(found["a1"]) == pytest.approx((61, 41))
+        tables.append(found["a0"])
+    assert tables[0] == tables[1]
+    assert tables[0]["groups"]["yes"]["columns"]["sex"]["smd"] == pytest.approx(0.3, abs=0.1)
+
+
+@pytest.mark.parametrize("cell", range(4))
+def test_a_table_and_a_fit_that_differ_in_any_one_cell_are_rounded(tmp_path, cell):
+    frame = in_cells((61, 43, 52, 58), np.where(np.arange(4) == cell, 9, (10, 40, 40, 10)))
+    table = TABLE | {"columns": ["sex"], "by": "died"}
+    groups = results_of(tmp_path, frame, table, ODDS | WITH_BMI)["a0"]["groups"]
+    level = groups[("no", "yes")[cell % 2]]["columns"]["sex"]["levels"]["fm"[cell // 2]]
+    assert level["n"] == (60, 45, 50, 60)[cell]
+
+
+def test_a_fit_of_two_categories_withholds_the_level_with_few_events(tmp_path):
+    """Its covariance would give each cell's patients, and with the risks the level's events."""
+    both = ODDS | {"covariates": ["sex", "band"]}
+    derive = {"band": {"cut": "lab", "at": [400]}}
+    found = results_of(tmp_path, in_cells((80, 80, 60, 4), [0] * 4), both, derive=derive)["a0"]
+    assert [term["se"] is None for term in found["terms"]] == [False, True, False]
+    assert found["covariance"] is None

@@ -155,6 +155,8 @@ class TableOne:
     def cut_digits(self, disclosure: Disclosure) -> None:
         """Keep of each exact figure only what is printed. More could be solved for hidden ones."""
         for at in range(len(self.overall.summaries)):
+            if disclosure.base > 1:
+                self._forget_hidden_totals(at, disclosure.least)
             digits, finer = _digits(self.overall.summaries[at])
             fewest = min(g.summaries[at].size or math.inf for g in (self.overall, *self.groups))
             for group in (self.overall, *self.groups):
@@ -174,6 +176,24 @@ class TableOne:
                     summary.hidden and _cut(summary.hidden),
                     (digits, finer),
                 )
+
+    def _forget_hidden_totals(self, at: int, least: int) -> None:
+        """Let a column tell of its hidden values only what the printed counts leave over.
+
+        A model's digits may give one of them, and then the edge of their total's rounding could
+        give the other.
+        """
+        for group in self.groups:
+            pair, summary = (group, self.groups[self.reference]), group.summaries[at]
+            own = [each.summaries[at] for each in pair]
+            if summary["smd"].is_known and any(each.hidden for each in own):
+                counts = np.array([[c.n.value for c in (*s.levels, s.missing)] for s in own])
+                is_shown = np.isfinite(counts).all(axis=0)
+                rest = [each.n.value for each in pair] - counts[:, is_shown].sum(axis=1)
+                printed = np.column_stack([counts[:, :-1][:, is_shown[:-1]], rest.clip(least)])
+                summary.figures["smd"] = difference_of_shares(printed)
+        for group in (self.overall, *self.groups):
+            group.summaries[at].hidden = None
 
     def as_data(self, cells: Cells) -> dict[str, Any]:
         """Return the entry in results.json."""

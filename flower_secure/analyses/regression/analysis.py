@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.analysis import Analysis, Coordination, Size, together
-from flower_secure.analyses.covariates import Coefficients
-from flower_secure.analyses.disclosure import ESTIMATES, is_small
+from flower_secure.analyses.covariates import Coefficients, Level
+from flower_secure.analyses.disclosure import CRUDE, ESTIMATES, SUBGROUPS, is_small
 from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.regression import imputation, sites, weighting
@@ -20,7 +20,7 @@ from flower_secure.analyses.regression.noised import SITE_TERMS, NoisedMethod
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
 from flower_secure.analyses.variants import crude_columns, show_subgroups
 from flower_secure.errors import AnalysisError, SettingError
-from flower_secure.models.design import Contrasts, Floats, Indices, Product
+from flower_secure.models.design import Floats, Indices
 from flower_secure.report.findings import Curves, Findings, Forest, Listing, show_count
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
@@ -76,7 +76,8 @@ class Regression(Analysis[RegressionOptions]):
         self.queries += [query for method in self._methods for query in method.queries]
         if self._weighting and self.is_exact:
             self._declare_sandwiches(self._weighting)
-        self.bases = [each.basis() for each in (model, *self._subgroups.values())]
+        self.bases = [model.basis(self._solvable())]
+        self.bases += [m.basis(SUBGROUPS * m.has_only_categories) for m in self._subgroups.values()]
         if self._weighting:
             rows = self._weighting.model.rows
             self.bases = [replace(b, rows=partial(_both, b.rows, rows)) for b in self.bases]
@@ -100,7 +101,7 @@ class Regression(Analysis[RegressionOptions]):
             warnings.append(f"Some estimates are withheld, since {self._too_few}.")
         data = {"family": self.options.family, **self._counts(fit)}
         data |= model.covariates.data(coefficients, disclosure)
-        estimates = disclosure.estimates(coefficients.of(model.covariates.design.names).estimates())
+        estimates = coefficients.of(model.covariates.design.names).printed(disclosure)
         crude = self._crude_estimates(others[len(self._subgroups) :])
         data |= {"crude": [each.as_data() for each in crude]} if crude else {}
         units, cohort = model.covariates.units("estimate"), self._cohort(fit)
@@ -169,6 +170,14 @@ class Regression(Analysis[RegressionOptions]):
     def _is_between_sites(self) -> bool:
         return self.options.site_effects == "random" or bool(self.options.cluster)
 
+    def _solvable(self) -> str:
+        """Name the figures whose digits give each level's patients and events, if any do."""
+        model = self.model
+        # A linear fit's covariance is that of its terms' products, whatever the other terms are.
+        if model.has_only_categories or (model.covariates.levels and not model.family.is_ratio):
+            return ESTIMATES
+        return CRUDE * any(each.has_only_categories for each in self._crude.values())
+
     def _subgroup_models(self) -> dict[str, Model]:
         if (subgroups := self.options.subgroups) is None:
             return {}
@@ -225,15 +234,17 @@ class Regression(Analysis[RegressionOptions]):
     def _without_small_cells(self, model: Model, fit: Fit) -> Coefficients:
         """Withhold estimates from which a small count of events, or of others, would follow.
 
-        They would where the groups of a category alone decide the fit: as its only covariate.
+        They would where categories alone decide the fit. If it has a term for each cell, any term
+        helps to solve for the others.
         """
-        is_plain = all(isinstance(t, Contrasts | Product) for t in model.covariates.design.terms)
-        is_saturated = is_plain and len(model.covariates.columns) <= 1 + bool(
-            model.covariates.cells
-        )
-        if is_saturated and any(is_small(n, self.options.min_cell) for n in fit.levels.ravel()):
-            return replace(fit.coefficients, values=fit.coefficients.values * np.nan)
-        return fit.coefficients
+        found, least = fit.coefficients, self.options.min_cell
+        if not (self.is_exact and model.has_only_categories):
+            return found
+        cells = _smallest_cells(model, fit)
+        is_withheld = np.array([is_small(size, least) for size in cells])
+        if len(model.covariates.columns) <= 1 + bool(model.covariates.cells):
+            is_withheld |= any(is_small(size, least) for size in fit.levels.ravel())
+        return replace(found, values=np.where(is_withheld, np.nan, found.values), cells=cells)
 
     @property
     def _too_few(self) -> str:
@@ -244,8 +255,8 @@ class Regression(Analysis[RegressionOptions]):
         for model, fit in zip(self._crude.values(), fits, strict=True):
             if isinstance(fit, Fit):
                 found = self._without_small_cells(model, fit)
-                estimates += found.of(model.covariates.design.names).estimates()
-        return self.disclosure.estimates(estimates)
+                estimates += found.of(model.covariates.design.names).printed(self.disclosure, CRUDE)
+        return estimates
 
     def _beside(self, fit: Fit) -> dict[str, dict[str, str]]:
         """Give each level's patients and events, unless one of its column has few of either."""
@@ -317,6 +328,23 @@ class Regression(Analysis[RegressionOptions]):
         exposure = f" per unit of {model.exposure.name}" if model.exposure else ""
         outcome = f"“{model.event}”" if model.event else model.outcome.name
         return f"A {model.family.title} regression of {outcome}{exposure}"
+
+
+def _smallest_cells(model: Model, fit: Fit) -> list[float]:
+    """Give each term's fewest patients, events or others: in its levels, or in their references."""
+    references = {f"{name}: {level}" for name, level in model.covariates.references.items()}
+    owners = {term: name for name, each in model.covariates.terms.items() for term in each.names}
+
+    def rests_on(term: str, group: Sequence[Level]) -> bool:
+        levels = {f"{column.name}: {column.levels[code]}" for column, code in group}
+        is_own = term not in owners or any(c.name in owners[term].split(" × ") for c, _ in group)
+        return is_own and levels <= {*references, *term.split(" × ")}
+
+    pairs = [*zip(model.groups, fit.levels.min(axis=1).tolist(), strict=True)]
+    return [
+        min((size for group, size in pairs if size and rests_on(term, group)), default=fit.patients)
+        for term in fit.coefficients.names
+    ]
 
 
 def _both(first: Any, second: Any, table: Table) -> Indices:

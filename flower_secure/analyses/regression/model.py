@@ -240,12 +240,18 @@ class Model:
         alone = [*self.covariates.levels, *self._ordered]
         return [*([level] for level in alone), *self.covariates.cells]
 
-    def basis(self) -> Basis:
+    @property
+    def has_only_categories(self) -> bool:
+        """Whether the counts and totals of some cells decide its fit."""
+        return all(column.type == "category" for column in self.covariates.columns)
+
+    def basis(self, solvable: str) -> Basis:
         """Name the patients of an exact fit, by level and by event."""
         is_imputed = self.options.missing == "impute"
         by = [c for c in self.covariates.columns if c.type == "category" or is_imputed]
         events = self._outcome if self.event or self.family.is_ratio else None
-        return Basis(self.rows, ESTIMATES, by, events, can_coarsen=True)
+        pairs = dict.fromkeys((a[0], b[0]) for a, b in self.covariates.cells if solvable)
+        return Basis(self.rows, ESTIMATES, [*by, *pairs], events, True, solvable)
 
     def rows(self, table: Table) -> Indices:
         """List a table's rows that are complete and possible."""
