@@ -30,6 +30,8 @@ Role = Literal["number", "category", "date", "any"]
 
 # A sum holds a value for each pair of terms, and a comparison one for each pair of groups.
 MOST_TERMS, MOST_GROUPS = 500, 1000
+# Of these keys' columns, findings name only the values that the plan does.
+_UNPRINTED = ("outcome", "event", "include", "strata", "model")
 
 
 class StudyOptions(BaseModel):
@@ -104,6 +106,8 @@ class Analysis(ABC, Generic[Options]):
         self.is_exact = protection.epsilon is None
         self.disclosure = Disclosure(options.min_cell)
         self._used: dict[str, Column] = {}
+        self.printed: set[Column] = set()
+        """Those of its `columns` whose levels its findings may name."""
 
     @abstractmethod
     def coordinate(self) -> Coordination[Findings]:
@@ -136,6 +140,8 @@ class Analysis(ABC, Generic[Options]):
     def use(self, key: str, name: str, role: Role = "any") -> Column:
         """Find the column that a key names, and note it as read, or raise SettingError."""
         column = find_column(self.schema, key, name, role)
+        if key not in _UNPRINTED:
+            self.printed.add(column)
         return self._used.setdefault(column.name, column)
 
     def keep_at_site(self, ask: Ask, table: Table) -> Mapping[str, Any] | None:

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from flower_secure.tables.cells import MISSING_KEYS, Cells, is_number, value_key
 from flower_secure.tables.dates import DATE
 from flower_secure.tables.missing_codes import codes_among, question
 from flower_secure.tables.outcomes import default_event, is_inverted, unsure_values
-from flower_secure.tables.schema import assignment
+from flower_secure.tables.schema import MOST_LEVELS, assignment
 
 # A value is written into a draft only if this many patients have it.
 COMMON = 10
@@ -104,10 +104,11 @@ def describe_number(values: NDArray[np.float64], is_wanted: bool = False) -> Key
     return keys
 
 
-def describe_category(tally: Tally) -> Keys:
-    """List the common values. A date is never among them."""
+def describe_category(tally: Tally, public: Collection[str] = ()) -> Keys:
+    """List the common values, of which none is a date, and those whose keys are `public`."""
     common = [key for key in _undated(tally) if tally[key].patients >= COMMON]
     rest = without(tally, sorted(common, key=lambda key: -tally[key].rows)[:MOST_CATEGORIES])
+    rest = without(rest, public)
     listed = without(tally, rest).values()
     if len(listed) + (sum(count.patients for count in rest.values()) >= COMMON) < 2 or not listed:
         return unused("Nearly always the same, or too few patients have each value.")
@@ -123,10 +124,11 @@ def describe_category(tally: Tally) -> Keys:
     return keys
 
 
-def describe_wanted_category(tally: Tally) -> Keys:
+def describe_wanted_category(tally: Tally, public: Collection[str], is_outcome: bool) -> Keys:
     """List every value of a column that a study names, unless they are too many."""
-    if not 0 < len(tally) <= MOST_CATEGORIES or _undated(tally) != list(tally):
-        return describe_category(tally)
+    most = MOST_LEVELS if is_outcome else MOST_CATEGORIES
+    if not 0 < len(tally) <= most or _undated(tally) != list(tally):
+        return describe_category(tally, public)
     shares = _shares([count.rows for count in tally.values()])
     return {"type": "category", "categories": _texts(tally, tally), "shares": shares}
 

@@ -85,13 +85,16 @@ def draft_schema(
     wanted: Mapping[str, str] | None = None,
     encoding: str | None = None,
     one_row_a_patient: bool = False,
+    public: Collection[str] = (),
+    outcomes: Collection[str] = (),
 ) -> Schema:
     """Draft one schema for all the files, with the first one's columns.
 
     `names` names the columns of files without a header, which are otherwise `column_1` and so on.
     A `positive` value that the label does not have may be a comparison, such as `>0`.
     `wanted` has the columns that a study names, each as "number", "category" or "any". They are
-    not taken for identifiers, and keep their rare values.
+    not taken for identifiers, and keep their rare values. Of very many values they keep the common
+    and the `public` ones, but those that are `outcomes` keep all.
     """
     if decimal not in (None, ".", ","):
         raise SettingError("decimal", decimal, "'.' or ','")
@@ -125,6 +128,7 @@ def draft_schema(
     if name := roles["site_column"]:
         settled[name] = unused("Divides the rows among sites.")
     drafter = Drafter(sheets, patients, decimal)
+    drafter.public, drafter.outcomes = public, {*map(name_key, outcomes)}
     if name := roles["label"]:
         settled[name], positive = _draft_label(drafter, name, positive)
     types = {spelled[name_key(name)]: kind for name, kind in (wanted or {}).items()}
@@ -175,6 +179,8 @@ class Drafter:
         self.sheets, self.patients, self.decimal = sheets, patients, decimal
         self.files = ", ".join(str(sheet.path) for sheet in sheets)
         self.giveaways: Giveaways | None = None
+        self.public: Collection[str] = ()
+        self.outcomes: Collection[str] = ()
         self._codes: dict[str, Codes] = {}
 
     def describe(self, names: Sequence[str], wanted: Mapping[str, str]) -> dict[str, Keys]:
@@ -318,7 +324,11 @@ class Drafter:
         settled = {*map(show, self._codes.get(name, Codes()).clear)} & {*tally}
         clear, doubtful = [*clear, *settled], [key for key in doubtful if key not in settled]
         real = without(tally, clear + doubtful)
-        keys = describe_wanted_category(real) if is_wanted else describe_category(real)
+        if is_wanted:
+            public, is_outcome = {*map(key_of, self.public)}, name_key(name) in self.outcomes
+            keys = describe_wanted_category(real, public, is_outcome)
+        else:
+            keys = describe_category(real)
         if keys["type"] != "category":
             return keys
         keys = with_codes(keys, tally, clear, doubtful) | {"as_text": as_text}

@@ -212,7 +212,7 @@ def where(column, rule, value):
         ("linear", where("dose", "mrn > 5", np.nan), "fewer than 10 patients have all"),
         ("linear", lambda f: f.eval("y = age / 3 - dose"), "follows exactly"),
         ("logistic", where("age", "arm == 'C'", np.nan), "no patient .* level 'C' of 'arm'"),
-        ("logistic", where("arm", "mrn < 3", "D"), r"fewer than 10 .* level 'D'"),
+        ("logistic", where("arm", "mrn < 3", "D"), r"fewer than 10 .* level '.other.'"),
         ("logistic", lambda f: f.assign(y=0), "no patient .* an event"),
         ("logistic", lambda f: f.assign(y=(f.mrn > 2) * 1), "fewer than 10 .* another outcome"),
         ("poisson", where("y", "mrn == 0", -2), "'y' is negative"),

@@ -295,7 +295,12 @@ BY_SITE = {"strata": "site"}
         ({"died": 0}, {}, "no events", 0),
         ({"died": FIRST_ROWS * 1}, {}, "fewer than 10 events", 0),
         ({"age": lambda f: f.age.where(FIRST_ROWS)}, {}, "fewer than 10 patients have all", 0),
-        ({"arm": lambda f: f.arm.mask(FIRST_ROWS, "D")}, {}, "group 'D' has fewer than 10", 0),
+        (
+            {"arm": lambda f: f.arm.mask(FIRST_ROWS, "D")},
+            {},
+            "group '(other)' has fewer than 10",
+            0,
+        ),
         ({"x": FIRST_ROWS * 1}, {}, "fewer than 10 patients (min-cell) have the level 'x: 1'", 0),
         (
             {"age": lambda f: f.age.mask(f.arm == "C")},

@@ -46,6 +46,8 @@ class Regression(Analysis[RegressionOptions]):
         super().__init__(options, schema, protection)
         self.model = model = Model(options, self.use, self.is_exact)
         self._check()
+        if model.family.is_ordered:
+            self.printed.add(model.outcome)
         self._weighting, share, self.queries = None, 1.0, []
         if options.weights:
             keys = options, options.reference, self.use, self.is_exact, model.rows

@@ -9,24 +9,21 @@ import numpy as np
 
 from flower_secure.analyses.pooled import run_pooled
 from flower_secure.analyses.rehearsing import execution_of, virtual_federation
+from flower_secure.analyses.study.draft import draft_for, without_rare_levels
 from flower_secure.analyses.study.plan import naming_in_plan, read_plan
 from flower_secure.analyses.study.results import Outside, StudyResult, check_folder, write_results
-from flower_secure.analyses.study.study import AddUp, Study, as_findings, conduct, draft_for
+from flower_secure.analyses.study.study import AddUp, Study, as_findings, conduct
 from flower_secure.errors import SettingError
 from flower_secure.files import require_distinct
 from flower_secure.report.findings import Findings
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Protection, Sum
-from flower_secure.tables.cells import is_number
 from flower_secure.tables.database import running_queries_once
 from flower_secure.tables.identifiers import require_separate_patients
-from flower_secure.tables.schema import OTHER, Column, Schema, load_schema
+from flower_secure.tables.schema import load_schema
 from flower_secure.tables.sites import as_sites, divide
 from flower_secure.tables.table import Table, read_columns
 
 FilePath = str | os.PathLike[str]
-# In deviations of a count that has the whole budget.
-_SEEN = 4
-_MOST_GRADES = 5
 # The noise matters least where a trial costs most.
 _MOST_TRIALS, _ROWS_IN_ALL_TRIALS, _SITES_IN_ALL_TRIALS = 10, 50_000, 200
 
@@ -115,9 +112,8 @@ def load_rehearsal(
     else:
         study = Study(plan, load_schema(path.parent / plan.schema_file))
     tables = [read_columns(file, study.schema, study.reading) for file in files]
-    is_noised_draft = plan.schema_file is None and plan.protection.epsilon is not None
-    if is_noised_draft and (pooled := _without_rare_levels(study, tables)) != study.given_schema:
-        study = Study(plan, pooled)
+    if plan.schema_file is None and (pooled := without_rare_levels(study, tables)) is not study:
+        study = pooled
         tables = [read_columns(file, study.schema, study.reading) for file in files]
     for table in tables:
         study.require_room(table)
@@ -135,52 +131,6 @@ def load_rehearsal(
     if plan.sites not in (None, len(sites)):
         raise SettingError("sites", plan.sites, f"left out, since the files make {len(sites)}")
     return study, sites
-
-
-def _without_rare_levels(study: Study, tables: Sequence[Table]) -> Schema:
-    """Pool a draft's levels that the noise would hide, since their names alone give patients away.
-
-    A level that the plan itself names is public already.
-    """
-    least = max(study.plan.min_cell, _SEEN * study.protection.multiplier)
-    named = {*_texts(study.plan.model_dump(mode="json", include={"include", "derive", "analysis"}))}
-    columns = list(study.given_schema.columns)
-    for at, column in enumerate(columns):
-        if column.type != "category" or column.name not in study.columns:
-            continue
-        # Small numbers name nothing, and a comparison such as ">2" could not place them if pooled.
-        if len(column.levels) <= _MOST_GRADES and all(map(is_number, column.categories)):
-            continue
-        pairs = (
-            np.unique(np.c_[t.patients.view(np.int64), t.codes(column.name)], axis=0)
-            for t in tables
-        )
-        counts = np.bincount(np.vstack(list(pairs))[:, 1] + 1, minlength=len(column.levels) + 1)[1:]
-        keys = set(map(column.key, named))
-        kept = [
-            code
-            for code, level in enumerate(column.categories)
-            if counts[code] >= least or column.key(level) in keys
-        ]
-        if not kept:
-            note = "At this ε too few patients have each value for a draft to name it"
-            columns[at] = Column(name=column.name, type="unused", note=f"{note}: give a schema.")
-        elif len(kept) < len(column.categories):
-            shares = [column.shares[code] for code in kept if column.shares]
-            shares += [max(0.0, round(1 - sum(shares), 2))] * bool(shares)
-            change = {"categories": tuple(column.categories[code] for code in kept), "other": True}
-            columns[at] = column.model_copy(
-                update=change | {"shares": tuple(shares), "valid": (*column.valid, OTHER)}
-            )
-    return study.given_schema.model_copy(update={"columns": tuple(columns)})
-
-
-def _texts(value: object) -> list[str]:
-    """List all the values in some of a plan's keys."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _texts(item)]
-    return [str(value)]
 
 
 def forecast(study: Study, sites: Sequence[Table]) -> tuple[list[str], dict[str, Findings]]:

@@ -24,7 +24,6 @@ from flower_secure.sums.bounded.inquiry import Ask, Part, Protection, Respondent
 from flower_secure.sums.bounded.layout import MOST_ASKS
 from flower_secure.tables import limits
 from flower_secure.tables.cells import name_key
-from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.lots import draw_lots
 from flower_secure.tables.schema import Column, Schema, build_schema
 from flower_secure.tables.table import Reading, Table
@@ -163,7 +162,7 @@ class Study:
     @property
     def reading(self) -> Reading:
         """How a site reads its file for this study."""
-        dates = [name for name, role in _roles(self.plan).items() if role == "date"]
+        dates = [name for name, role in column_roles(self.plan).items() if role == "date"]
         return Reading(self.columns, dates, self.plan.date_format)
 
     def shape(self, ask: Ask) -> Shape:
@@ -317,20 +316,8 @@ def as_findings(results: Mapping[str, Findings | AnalysisError]) -> dict[str, Fi
     }
 
 
-def draft_for(plan: StudyPlan, files: Sequence[Path]) -> Schema:
-    """Draft a schema in which each column that the plan names has the type that it needs."""
-    roles = _roles(plan)
-    return draft_schema(
-        files,
-        patient_column=plan.patient_column,
-        site_column=plan.site_column,
-        encoding=plan.encoding,
-        drop=[name for name, role in roles.items() if role == "date"],
-        wanted={name: role for name, role in roles.items() if role != "date"},
-    )
-
-
-def _roles(plan: StudyPlan) -> dict[str, Role]:
+def column_roles(plan: StudyPlan) -> dict[str, Role]:
+    """Say what each column of a file that the plan names must be."""
     roles: dict[str, Role] = {}
     options, derived = plan.options().values(), {*map(name_key, plan.derive)}
     named = [each.roles() for each in options] + [rule.roles() for rule in plan.derive.values()]
