@@ -170,7 +170,9 @@ def total_of_lab(analysis, found, frame):
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_no_count_or_value_follows_from_the_folder(tmp_path, name):
+def test_no_count_or_value_follows_from_the_folder(tmp_path, monkeypatch, name):
+    # Waiting for the disk would take a sixth of the time.
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     plan, fews = PLANS[name], np.arange(1, 10)
     counts, errors = {True: [], False: []}, {True: [], False: []}
     for few in fews:
