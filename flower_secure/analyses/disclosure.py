@@ -397,7 +397,8 @@ class Overlap:
         """
         spans: dict[str, list[_Span]] = {}
         owners: dict[int, str] = {}
-        rivals, known, counted = [], [], list(map(_Span, grams))
+        known: list[int] = []
+        rivals, counted = [], list(map(_Span, grams))
         for (name, basis), start in zip(self._bases, self._starts, strict=False):
             if not basis.figures:
                 continue

@@ -6,6 +6,7 @@ To cover a new analysis or key, add a plan to `PLANS`. All rows are generated.
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from jinja2 import Environment, FileSystemBytecodeCache
 from scipy.optimize import brentq
 from scipy.special import stdtrit
 
@@ -171,8 +173,10 @@ def total_of_lab(analysis, found, frame):
 
 @pytest.mark.parametrize("name", PLANS)
 def test_no_count_or_value_follows_from_the_folder(tmp_path, monkeypatch, name):
-    # Waiting for the disk would take a sixth of the time.
+    # Waiting for the disk and compiling the page anew would take a third of the time.
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    cached = partial(Environment, bytecode_cache=FileSystemBytecodeCache(str(tmp_path)))
+    monkeypatch.setattr("flower_secure.report.page.Environment", cached)
     plan, fews = PLANS[name], np.arange(1, 10)
     counts, errors = {True: [], False: []}, {True: [], False: []}
     for few in fews:

@@ -48,7 +48,8 @@ def without_rare_levels(study: Study, tables: Sequence[Table]) -> Study:
     least, public = max(plan.min_cell, _SEEN * noise), _public_values(plan)
     printed = lineage(column for each in study.analyses.values() for column in each.printed)
     names, scales = {column.name for column in printed}, _outcomes(plan, only_numeric=True)
-    words, numbers = [], []
+    words: list[Column] = []
+    numbers: list[Column] = []
     for column in (c for c in schema.columns if c.levels and c.name in names):
         are_numbers = all(map(is_number, column.categories))
         if are_numbers and (name_key(column.name) in scales or _are_grades(column)):
