@@ -7,6 +7,7 @@ from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
 from flower_secure.errors import SettingError
+from flower_secure.files import keep_outputs
 from flower_secure.flower.runtime import is_simulated
 from flower_secure.simulations.ledgers import virtual_ledgers
 from flower_secure.simulations.plain import PlainFedAvg
@@ -15,6 +16,7 @@ from flower_secure.training.choices import TABLES
 from flower_secure.training.coordinator import ReportingStrategy, coordinate_deployment, train
 from flower_secure.training.output import (
     AUDIT_FILE,
+    full_path,
     keep_site_logs,
     prepare_results,
     write_schema,
@@ -59,7 +61,8 @@ def main(grid: Grid, context: Context) -> None:
 def coordinate(grid: Grid, settings: Settings) -> None:
     """Train across the sites, and write the results."""
     if settings.is_deployment:
-        return coordinate_deployment(grid, settings)
+        coordinate_deployment(grid, settings)
+        return keep_outputs(full_path(settings.out))
     problem, files, run = load_problem(settings), settings.shared_files, grid.run.run_id
     folder, recipe = prepare_results(settings.out, files), problem.recipe
     strategy: ReportingStrategy = (

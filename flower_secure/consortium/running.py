@@ -12,6 +12,7 @@ from flower_secure.consortium.folders import CoordinatorFolder, holding
 from flower_secure.consortium.jobs.base import Job, members_of
 from flower_secure.consortium.session import Session
 from flower_secure.errors import FileError, SettingError
+from flower_secure.files import keep_outputs
 from flower_secure.files.parsing import parse
 from flower_secure.strategies.core import checked_timeout
 from flower_secure.strategies.membership import MEMBERSHIP, Membership, require_ceremony
@@ -78,6 +79,7 @@ def run_job(
         (witness := records.CoordinatorWitness(folder)).keep_up()
         failures = job.conduct(session, record, out)
         record.finish(folder.jobs, **job.shown_cost(session))
+        keep_outputs(out)
         witness.keep_up()
         return failures
 

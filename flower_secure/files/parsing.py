@@ -68,7 +68,8 @@ def read_toml(path: Path, most_bytes: int = MOST_BYTES, text: str | None = None)
         fields = tomllib.loads(text)
         fault = next(_faults(fields), None)
     except tomllib.TOMLDecodeError as error:
-        raise FileError(f"{path} is not valid TOML: {error}") from None
+        hint = ". A text needs quotes" * str(error).startswith("Invalid value")
+        raise FileError(f"{path} is not valid TOML: {error}{hint}") from None
     except RecursionError:
         fault = f"it has {_TOO_DEEP}"
     except ValueError:  # Python's own limit on digits.
@@ -152,7 +153,7 @@ def _hint(name: str, tables: list[type], heading: str) -> str:
         if any(name in _keys(table) and not _title(table) for table in _tables(field)):
             return f": it belongs under [{key}]"
     close = difflib.get_close_matches(name.lower(), keys, 1)
-    return f": did you mean {close[0]!r}?" if close else ""
+    return f": did you mean {close[0]!r}?" if close else f": there are {', '.join(keys)}"
 
 
 def _keys(model: type) -> dict[str, FieldInfo]:

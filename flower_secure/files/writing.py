@@ -247,6 +247,21 @@ def record_output(path: Path) -> None:
         _record(path, digest(path))
 
 
+def remove_output(path: Path) -> None:
+    """Remove an earlier result, or rename one that may hold a person's work."""
+    with naming_failure(path):
+        if _is_expendable(path):
+            path.unlink(missing_ok=True)
+        else:
+            _set_aside(path)
+
+
+def keep_outputs(folder: Path) -> None:
+    """Let no later run replace a folder's results: real sites cannot give them again for free."""
+    with naming_failure(folder / RECORD_FILE):
+        (folder / RECORD_FILE).unlink(missing_ok=True)
+
+
 def _is_expendable(path: Path) -> bool:
     return not path.exists() or not path.stat().st_size or digest(path) in _recorded(path)
 

@@ -127,7 +127,8 @@ def test_the_manuals_study_runs_once(manual):
     manual.follow("The coordinator runs it")
     assert manual.results("out")["analyses"]["risk"]["auc"] > 0.7
     assert len(list(manual.folder.glob("*/results/*/risk.json"))) == 3
-    assert "has used up" in manual.run("flower-secure study plan.toml --consortium hub", status=1)
+    again = "flower-secure study plan.toml --consortium hub --out again"
+    assert "has used up" in manual.run(again, status=1)
 
 
 def test_an_exact_study_outlasts_a_killed_node_and_superlink(manual):

@@ -96,6 +96,9 @@ def test_an_exact_study_needs_only_its_members_and_a_second_may_not_isolate_one(
         json.loads((six.folder / out / "results.json").read_text()) for out in ("plan", "rehearsal")
     )
     assert (found["sites"], found["analyses"]) == (3, expected["analyses"])
+    with pytest.raises(FileError, match="exists already, and is not overwritten"):
+        rehearse_study(plan, list(map(six.data, THREE)), out=six.folder / "plan")
+    (six.folder / "plan").rename(six.folder / "first")
     assert not six.site("east").audit_log.exists()
 
     with pytest.raises(Refusal, match="'age' for east alone"):

@@ -134,6 +134,9 @@ def test_an_app_without_noise_runs_once_where_it_is_approved_as_exact(parties, a
     assert model["0"].item() == pytest.approx(ages.mean())
     assert evaluations(parties) == [{"round": 1, "num-examples": 6, "own-name": 0.25}]
     assert listed(parties).endswith("exact, finished")
+    with pytest.raises(FileError, match="exists already, and is not overwritten"):
+        run(folder)
+    (parties.folder / "out").rename(parties.folder / "first")
     with pytest.raises(RoundError, match="approval-used"):
         run(folder)
     statement = parties.statement("north")

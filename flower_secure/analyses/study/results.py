@@ -14,7 +14,7 @@ from flower_secure.analyses.registry import COHORT
 from flower_secure.analyses.study import wording
 from flower_secure.analyses.study.study import OwnFigures, Study
 from flower_secure.errors import FileError
-from flower_secure.files import require_replaceable, write_atomically, write_output
+from flower_secure.files import remove_output, require_replaceable, write_atomically, write_output
 from flower_secure.report.charts import svg_file
 from flower_secure.report.findings import Findings
 from flower_secure.report.page import REPORT_FILE, render
@@ -123,15 +123,22 @@ def check_folder(folder: Path, study: Study, inputs: Iterable[Path | None]) -> N
     inputs = list(inputs)
     names = [REPORT_FILE, RESULTS_FILE, FLOW_FILE, OUTSIDE_PAGE, OUTSIDE_FILE]
     names += [SCHEMA_FILE] * (study.plan.schema_file is None)
+    for path in [*(folder / name for name in names), *_outdated(folder, study)]:
+        require_replaceable(path, inputs)
+
+
+def _outdated(folder: Path, study: Study) -> list[Path]:
+    """List an earlier run's files that would pass for this one's, or be shared along with them."""
     own = tuple(f"{planned.name}." for planned in study.plan.analysis)
     endings = (".csv", ".svg", ".safetensors")
-    names += [p.name for p in folder.glob("*") if p.name.startswith(own) and p.suffix in endings]
-    for name in names:
-        require_replaceable(folder / name, inputs)
+    found = [p for p in folder.glob("*") if p.name.startswith(own) and p.suffix in endings]
+    return [*found, *folder.glob("outside-epsilon.*")]
 
 
 def write_results(folder: Path, result: StudyResult) -> None:
     """Save the figures first, so that a fault in drawing them loses nothing that was paid for."""
+    for path in _outdated(folder, result.study):
+        remove_output(path)
     for name, content in _files(result):
         write_output(folder / name, content, 0o600 if name.startswith(f"{PRIVATE}/") else 0o644)
 

@@ -17,6 +17,7 @@ from flower_secure.analyses import rehearse_study
 from flower_secure.analyses.study.rehearsal import load_rehearsal
 from flower_secure.cli.main import app as cli
 from flower_secure.errors import FileError, RoundError, SettingError
+from flower_secure.files import write_output
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.simulations import client_app, run_flower_app
 from flower_secure.simulations.launch.simulate import write_app
@@ -277,7 +278,11 @@ def test_under_noise_a_draft_names_no_rare_level_that_the_plan_does_not(tmp_path
 def test_an_analysis_without_a_result_says_why_and_the_others_finish(tmp_path, patients):
     frame = patients.assign(twice=2 * patients.age)
     plan, files = write_study(tmp_path, frame, {**ODDS, "covariates": ["age", "twice"]}, TABLE)
+    earlier = [tmp_path / "out" / name for name in ("a0.csv", "outside-epsilon.json")]
+    for path in earlier:
+        write_output(path, b"an earlier run's")
     ended = run_command(plan, files, tmp_path / "out")
+    assert not any(path.exists() for path in earlier)
     results = json.loads((tmp_path / "out/results.json").read_text())["analyses"]
     assert (ended.exit_code, list(results["a0"])) == (1, ["error"])
     assert f"a0: {results['a0']['error']}" in ended.output

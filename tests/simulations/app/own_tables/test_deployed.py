@@ -35,6 +35,8 @@ def test_deployed_sites_train_on_their_own_files(deployment, noise):
     assert not (Path(settings.out) / "site-logs").exists()
     for site in sites:
         assert 0.99 < read_statements(Path(site["dp-ledger"]))[0].epsilon <= 1
+    with pytest.raises(FileError, match="exists already, and is not overwritten"):
+        run(settings, grid)
 
 
 def test_a_site_with_its_own_data_declines_without_a_ledger(deployment):
