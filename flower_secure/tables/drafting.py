@@ -54,7 +54,7 @@ from flower_secure.tables.missing_codes import (
     question,
     show,
 )
-from flower_secure.tables.outcomes import Giveaways
+from flower_secure.tables.outcomes import Giveaways, names_follow_up
 from flower_secure.tables.schema import MOST_LABEL, Column, Schema, assignment, build_schema
 from flower_secure.tables.sheet import Sheet
 from flower_secure.tables.values import read_patients
@@ -309,7 +309,9 @@ class Drafter:
             if_real = {"valid": asked} | ({} if wider == (low, high) else {"range": wider})
             keys["undecided"] = question(asked, keys["missing"], **if_real)
             keys["undecided"] += OR_A_CAP * (codes.doubtful[-1] > figures["centre"])
-        return _left_out(keys) if self.giveaways and self.giveaways.by_number(measured) else keys
+        if self.giveaways and (names_follow_up(name) or self.giveaways.by_number(measured)):
+            return _left_out(keys)
+        return keys
 
     def _category(self, name: str, cells: Cells, is_wanted: bool) -> Keys:
         as_text = any(_has_leading_zero(text) for text in cells.listed) and (

@@ -21,6 +21,11 @@ _INVERTED = re.compile(
 )
 _UNSURE = re.compile(r"unknown|missing|equivocal|inconclusive|uncertain|unclear|^maybe$|^ne$")
 _LEFT = re.compile(r"\blost\b|\bltfu\b|withdr[ae]w|\bcensored\b|drop(ped)?.?out")
+_FOLLOW_UP = re.compile(
+    r"^([dersp]|fu|os|[drp]fs|surv|obs|event|death)? ?time$|follow ?up"
+    r"|\b(fu|os|[drp]fs|surv\w*) (time|days|months|years)\b"
+    r"|\b(time|days|months|years) (to|until) (death|event|relapse|recurrence|progression)"
+)
 _LEAST_ROWS, _PURITY = 10, 0.98
 
 
@@ -40,6 +45,11 @@ def default_event(name: str, keys: Collection[str]) -> str | None:
 
 def is_inverted(text: str) -> bool:
     return bool(_INVERTED.search(words(text)))
+
+
+def names_follow_up(name: str) -> bool:
+    """Tell a follow-up time by its name. An event ends it, so it tells much of any outcome."""
+    return bool(_FOLLOW_UP.search(words(name)))
 
 
 def unsure_values(texts: Sequence[str], has_censoring: bool = False) -> list[str]:

@@ -370,6 +370,17 @@ def test_default_covariates_may_not_give_the_outcome_away(tmp_path, epsilon, col
     assert named.data["auc"] > 0.95
 
 
+def test_a_follow_up_time_is_a_covariate_only_where_the_plan_names_it(tmp_path):
+    frame = patients(600)
+    frame["dtime"] = np.random.default_rng(0).exponential(np.where(frame.died == "yes", 3, 9))
+    analyses = RISK, RISK | {"covariates": ["age", "dtime"], "held-out": 0}
+    default = pooled(*load(tmp_path, frame, analyses[0])).popitem()[1]
+    named = pooled(*load(tmp_path, frame, analyses[1])).popitem()[1]
+    assert "age" in default.data["covariates"]
+    assert "dtime" not in default.data["covariates"]
+    assert named.data["covariates"] == ["age", "dtime"]
+
+
 @pytest.mark.parametrize("epsilon", ["exact", 3.0])
 def test_patients_whose_rows_follow_their_outcome_stop_it_until_the_plan_decides(tmp_path, epsilon):
     frame = patients(3000).assign(mrn=range(3000))

@@ -174,9 +174,14 @@ def test_a_draft_leaves_out_just_the_columns_that_give_the_label_away(frame, dra
     frame["risk_score"] = (died + rng.normal(size=400)).round(2)
     frame["strong_marker"] = (3.5 * died + rng.normal(size=400)).round(2)
     frame["hba1c"] = rng.uniform(5, 6.5, 400).round(2) + 1.5 * died
+    for name in ("futime", "Follow-up (days)", "OS_MONTHS", "protime", "time_to_treatment"):
+        frame[name] = rng.exponential(np.where(died, 300, 900)).round(1)
     drafted = draft(frame)
     left_out = [c.name for c in drafted.columns if GIVES_AWAY in c.note and not c.is_read]
-    assert left_out == ["cause", "days_to_death", "last_pulse", "hba1c"]
+    assert left_out == [
+        *("cause", "days_to_death", "last_pulse", "hba1c"),
+        *("futime", "Follow-up (days)", "OS_MONTHS"),
+    ]
     text = schema_text(drafted).replace('"hba1c"\ntype = "unused"', '"hba1c"\ntype = "number"')
     assert parse_schema(text).column("hba1c").is_read
 

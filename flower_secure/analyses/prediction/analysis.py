@@ -44,6 +44,7 @@ from flower_secure.sums.bounded.inquiry import Ask, Protection
 from flower_secure.sums.bounded.rows import Bins, Rows, symmetric_length
 from flower_secure.tables.cells import name_key
 from flower_secure.tables.lots import draw_lots
+from flower_secure.tables.outcomes import names_follow_up
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.table import Table
 
@@ -215,6 +216,7 @@ class Prediction(Analysis[PredictionOptions]):
         options = self.options
         later = {name_key(name) for name in (outcome.name, *options.outcomes)}
         given = [c for c in self.schema.feature_columns if not isinstance(c, Derived)]
+        later |= {name_key(c.name) for c in given if c.range and names_follow_up(c.name)}
         every = [c.name for c in given if name_key(c.name) not in later]
         chosen = [self.use("covariates", name) for name in options.covariates or every]
         if outcome in lineage(chosen):
