@@ -105,7 +105,7 @@ def load_rehearsal(
     """Read a plan, its schema or else a draft, and the virtual hospitals' tables."""
     plan = read_plan(path)
     if not files:
-        raise SettingError("data", [], "one file or more")
+        raise SettingError("data", [], "one file or more, to rehearse, or else give --consortium")
     require_distinct(files)
     if plan.schema_file is None:
         study = Study(plan, draft_for(plan, files))
