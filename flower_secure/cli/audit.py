@@ -1,5 +1,6 @@
 """`flower-secure audit` and `ledger`, which read what a party has recorded."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -70,11 +71,25 @@ def _describe(log: "Log", checked: bool) -> str:
 
 
 def ledger(
-    path: Annotated[Path, Argument(help="The file that the node config's dp-ledger names.")],
+    path: Annotated[Path, Argument(help="A hospital's folder, or the file that dp-ledger names.")],
 ) -> None:
     """Show the privacy that a site has spent, against whom it holds, and what left outside it."""
     from flower_secure.privacy.ledger_statement import describe, read_statements
 
+    path = _current_ledger(path)
     sections = ["\n".join(describe(statement)) for statement in read_statements(path)]
     # Plain echo, so that brackets in a name are not read as markup.
     echo("\n\n".join(sections) or "Nothing is spent, and no exact figure is recorded.")
+
+
+def _current_ledger(path: Path) -> Path:
+    """Find the file. That of a consortium's site is refused if it is an older copy."""
+    from flower_secure.consortium.folders import SiteFolder
+
+    is_folder = os.path.isdir(path)
+    folder = path if is_folder else Path(os.path.realpath(path)).parent
+    if not (is_folder or os.path.exists(SiteFolder(folder).node_key)):
+        return path
+    from flower_secure.consortium.status import current_ledger
+
+    return current_ledger(SiteFolder.at(folder), None if is_folder else path)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
@@ -152,6 +153,24 @@ def require_current(policy: Policy, head: Marks) -> None:
     SiteWitness(policy).require_current(head)
     with ledger_of(policy).transaction(create=False):
         pass
+
+
+def current_ledger(folder: SiteFolder, file: Path | None) -> Path:
+    """Give a site's ledger, unless it may lack a spend. Another `file` has no witness to ask."""
+    policy = open_policy(folder)
+    ledger, witness = ledger_of(policy).path, SiteWitness(policy)
+    if file is not None and file.resolve() != ledger.resolve():
+        return file
+    head: Marks = {}
+    with suppress(LinkError):
+        head = witness.read_head(ask_coordinator(uplink_of(folder, policy)).head)
+    if not (head or witness.path.exists()):
+        raise FileError(
+            f"the witness {policy.witness} is missing, so {ledger} may be an older copy: bring "
+            "the witness back, or run `flower-secure site repair`"
+        )
+    require_current(policy, head)
+    return ledger
 
 
 def ask_coordinator(uplink: Uplink) -> About:

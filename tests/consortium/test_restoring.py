@@ -183,6 +183,25 @@ def test_the_coordinators_head_shows_a_lost_machine_whose_caps_are_charged(
         parties.approve(parties.plan(epsilon=0.01), at=["north"])
 
 
+@pytest.mark.parametrize("harm", ["folder", "ledger", "machine", "machine, offline"])
+def test_the_ledger_command_shows_no_older_copy_as_what_was_spent(north, parties, begun, harm):
+    folder, ledger = north.site.folder, north.site.ledger
+    assert f"Spent  ε = {north.spent()['north']:.3f}" in command("ledger", folder)
+    assert command("ledger", ledger) == command("ledger", folder)
+    if harm == "ledger":
+        shutil.copyfile(parties.folder / "backup" / ledger.name, ledger)
+    else:
+        north.restore()
+    if "machine" in harm:
+        shutil.rmtree(open_policy(north.site).witness)
+    north.is_reachable = harm == "machine"
+    for path in (folder, ledger):
+        with pytest.raises((Refusal, FileError), match="site repair"):
+            command("ledger", path)
+    north.repair()
+    assert f"Spent  ε = {north.spent()['north']:.3f}" in command("ledger", folder)
+
+
 def test_a_new_log_or_a_forged_head_raises_no_alarm(north, parties, begun):
     north.site.audit_log.rename(parties.folder / "old.jsonl")
     north.start()
