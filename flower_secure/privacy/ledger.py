@@ -19,7 +19,7 @@ from flower_secure.privacy import ledger_file
 from flower_secure.privacy.account import Account, Allowance, Events
 from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
 from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
-from flower_secure.privacy.ledger_statement import Statement, read_statements
+from flower_secure.privacy.ledger_statement import ApprovedJob, Statement, read_statements
 from flower_secure.privacy.sum_noise import MODES, UNITS
 from flower_secure.privacy.witness import CHANGES, witnessing
 from flower_secure.setting_checks import (
@@ -66,6 +66,8 @@ class Ledger:
         notes is refused.
     allowance
         The approval that every charge must also fit.
+    job
+        What that approval is for. It is recorded with each run that is charged.
     shared_cap
         The ε that all the file's data sets together may reach, if a patient can be in several.
     site
@@ -82,6 +84,7 @@ class Ledger:
     allowance: Allowance | None = field(default=None, compare=False)
     shared_cap: float | None = field(default=None, compare=False)
     site: str = field(default="", compare=False)
+    job: ApprovedJob | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         # A relative path would mean a fresh budget in each working folder.
@@ -179,6 +182,8 @@ class LedgerAccount(Account):
             allowance.spend(self, run_id, events, reserve)
         self._require_room([*events, *reserve])
         self._database.execute("REPLACE INTO datasets VALUES (?, ?, ?, ?)", self._dataset_row())
+        if (job := self._ledger.job) is not None:
+            self.keep(job.key(_run_key(run_id)), b"")
         origin = (self._name, _run_key(run_id), mode, now())
         scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
         self._database.executemany(

@@ -72,6 +72,8 @@ class LedgerRepair:
         database.executemany("INSERT OR IGNORE INTO datasets VALUES (?,?,?,?)", known["datasets"])
         database.executemany(_ADD_EVENT, [row[1:] for row in lost])
         database.executemany(_ADD_EXACT, [row[1:] for row in sorted(known["exact"])])
+        for dataset, key in known["jobs"]:
+            LedgerAccount(Ledger(self._path, dataset, 1), database).keep(key, b"")
         for (_, _, epsilon, delta), paid in self._paid.items():
             if last := next((row for row in reversed(lost) if _id(row) in paid), None):
                 spent = [GaussianEvent(*row[5:8]) for row in known["events"] if _id(row) in paid]

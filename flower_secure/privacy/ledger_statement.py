@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from flower_secure.errors import FileError
@@ -18,6 +18,7 @@ _IDS = {
     False: "per row (no patient ids)",
     None: "per row or patient id (unknown)",
 }
+_DECLARED = "per patient (one row each, as the site declared)"
 _EXACT = {
     "update": "an app's update without noise, in a secure sum",
     "answer": "an app's answer without noise, in a secure sum",
@@ -42,14 +43,41 @@ class Spend:
 
 
 @dataclass(frozen=True)
+class ApprovedJob:
+    """What a consortium's site had approved when it charged a run, and what it had declared."""
+
+    hash: str
+    title: str
+    columns: tuple[str, ...]
+    one_row_per_patient: bool
+
+    def key(self, run: str) -> str:
+        """Write it as the key of a kept value, since the ledger's seal covers those keys."""
+        return f"job/{run}/{json.dumps(asdict(self))}"
+
+    @classmethod
+    def from_key(cls, key: str) -> "ApprovedJob":
+        """Undo `key`."""
+        fields = json.loads(key.split("/", 2)[2])
+        return cls(**fields | {"columns": tuple(fields["columns"])})
+
+
+@dataclass(frozen=True)
 class Run:
-    """One run's spends on one data set."""
+    """One run's spends on one data set. `sizes` of its training's sums only counted patients."""
 
     run_id: int
     started: str
     modes: tuple[str, ...]
     events: tuple[GaussianEvent, ...]
     spends: tuple[Spend, ...]
+    jobs: tuple[ApprovedJob, ...] = ()
+    sizes: int = 0
+
+    @property
+    def is_declared(self) -> bool:
+        """Whether the site had declared that each patient has one row."""
+        return bool(self.jobs) and all(job.one_row_per_patient for job in self.jobs)
 
 
 @dataclass(frozen=True)
@@ -147,7 +175,14 @@ def _run(database: sqlite3.Connection, names: list[str], run: str, started: str)
         alike.setdefault(terms, []).append(event)
     spends = tuple(Spend(*terms, tuple(charged)) for terms, charged in alike.items())
     modes = tuple(dict.fromkeys(spend.mode for spend in spends))
-    return Run(int(run), started, modes, tuple(events), spends)
+    jobs = tuple(map(ApprovedJob.from_key, _kept_keys(database, f"job/{run}/*")))
+    sizes = len(_kept_keys(database, f"size/{run}/*/sums"))
+    return Run(int(run), started, modes, tuple(events), spends, jobs, sizes)
+
+
+def _kept_keys(database: sqlite3.Connection, pattern: str) -> list[str]:
+    query = "SELECT DISTINCT key FROM kept WHERE key GLOB ? ORDER BY key"
+    return [key for (key,) in database.execute(query, [pattern])]
 
 
 def _exact(database: sqlite3.Connection, spellings: list[str]) -> tuple[ExactFigure, ...]:
@@ -178,7 +213,7 @@ def describe(statement: Statement) -> Iterator[str]:
     if statement.runs:
         yield f"  In total, ε holds {_against(statement.spends)}."
     if statement.unit == "patient":
-        yield from _missing_ids(statement.spends)
+        yield from _missing_ids([s for r in statement.runs if not r.is_declared for s in r.spends])
     if statement.exact:
         yield "  Exact figures also left, and ε does not cover them. They are listed below."
     for run in statement.runs:
@@ -191,13 +226,20 @@ def describe(statement: Statement) -> Iterator[str]:
 def _run_lines(run: Run, statement: Statement) -> Iterator[str]:
     epsilon = spent_epsilon(run.events, statement.delta)
     yield f"  Run {run.run_id}, from {run.started}"
+    for job in run.jobs:
+        yield f"    Job {job.title!r} ({job.hash[:12]})"
+        if job.columns:
+            yield f"    It reads {', '.join(map(repr, job.columns))}."
     yield f"    {_budget(epsilon, statement)} by itself"
     yield f"    It holds {_against(run.spends)}."
     for spend in run.spends:
         purpose = _PURPOSES.get(spend.purpose, f"For {spend.purpose!r}")
         sums = _count(sum(event.steps for event in spend.events), "sum")
-        ids = f", {_IDS[spend.has_ids]}" if statement.unit == "patient" else ""
+        per = _DECLARED if run.is_declared and not spend.has_ids else _IDS[spend.has_ids]
+        ids = f", {per}" if statement.unit == "patient" else ""
         yield f"    {purpose}: {sums} with {spend.mode} noise{ids}"
+        if run.sizes and (spend.purpose, spend.mode) == ("train", "local"):
+            yield f"      Of these, {run.sizes} counted the site's patients before the first round."
 
 
 def _against(spends: Sequence[Spend]) -> str:

@@ -30,6 +30,7 @@ _ENTRIES = (
     "SELECT 'exact', * FROM exact",
     "SELECT 'claims', dataset, key FROM kept "
     "WHERE key GLOB 'run/*/data' OR key GLOB 'execution/*/data'",
+    "SELECT 'jobs', dataset, key FROM kept WHERE key GLOB 'job/*'",
 )
 
 Entry = tuple[Any, ...]

@@ -203,13 +203,17 @@ class Approval(Document):
 
     def narrow(self, rules: SiteRules) -> SiteRules:
         """Hold a policy's rules to these terms. An exact job is all that they can add."""
+        from flower_secure.privacy.ledger_statement import ApprovedJob
+
         assert rules.ledger is not None
+        is_declared = rules.one_row_per_patient or self.one_row_per_patient
+        job = ApprovedJob(self.terms.job, self.terms.title, self.terms.columns, is_declared)
         # Local noise is stronger than any other of the same ε.
         modes = {"local", self.terms.noise}
         evaluate: Evaluation = "exact" if self.terms.is_exact_app else "noised"
         return replace(
             rules,
-            ledger=replace(rules.ledger, allowance=self.allowance),
+            ledger=replace(rules.ledger, allowance=self.allowance, job=job),
             pin=rules.pin and rules.pin.among(self.terms.members),
             noise=modes & {*rules.noise},
             colluders=max(rules.colluders, self.terms.colluders),
@@ -223,7 +227,7 @@ class Approval(Document):
             changed_update="refuse",
             allow=(),
             exact=self.terms.exact,
-            one_row_per_patient=rules.one_row_per_patient or self.one_row_per_patient,
+            one_row_per_patient=is_declared,
         )
 
 

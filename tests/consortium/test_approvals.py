@@ -9,6 +9,7 @@ import pytest
 from flwr.app import ConfigRecord
 
 from flower_secure.analyses import rehearse_study
+from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, SettingError
 from flower_secure.flower import fab
@@ -377,3 +378,29 @@ def test_a_roster_without_colluders_trains_with_the_noise_that_its_sites_approve
     policy.write_text(policy.read_text() + "colluders = 1\n")
     with pytest.raises(SettingError, match="at least the 1 of the policy"):
         parties.approve(plan, at=["north"])
+
+
+def test_the_ledger_names_a_withdrawn_job_and_the_sites_declaration(parties):
+    without_ids(parties)
+    shown = parties.approve(plan := parties.plan(ODDS, title="Odds/\n*"), DECLARED)
+    assert "δ = 1e-05 for each patient." in shown
+    coordinator, folder = Coordinator(parties, plan), parties.folder / "north"
+    coordinator.add_up(coordinator.first_asks())
+    command("site", "withdraw", job := coordinator.job.terms.job[:12], "--dir", folder)
+    text = command("ledger", folder)
+    assert f"    Job 'Odds/\\n*' ({job})\n    It reads 'age', 'arm', 'died'.\n" in text
+    assert "per patient (one row each, as the site declared)" in text
+    assert "protected less" not in text
+    ledger = ledger_of(open_policy(parties.site("north")))
+    ledger.charge(0, [GaussianEvent(9.0)], unit="patient", mode="local", has_ids=False)
+    assert "protected less" in command("ledger", folder)
+
+
+def test_the_ledger_explains_a_trainings_further_sum(parties):
+    parties.approve(plan := parties.plan(training={"label": "died", "rounds": 1}))
+    job = read_job(plan, parties.hub.read_roster())
+    own = {"out": str(parties.folder / "out"), **hub_files(parties)}
+    coordinate_deployment(grid_for(parties, job), replace(job.settings, **own))
+    text = command("ledger", parties.folder / "north")
+    assert "Training: 2 sums with local noise, per patient id\n      Of these, 1 counted" in text
+    assert "Job 'Untitled training'" in text

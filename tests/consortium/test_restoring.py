@@ -133,6 +133,7 @@ def test_a_repair_charges_in_full_an_approval_that_the_backup_never_knew(north, 
             file.write_bytes(file.read_bytes()[:5000])
     assert "charged in full" in north.repair()
     assert 1 <= north.spent()["north"] < 1.02
+    assert "Job 'Untitled study'" in command("ledger", north.site.folder)
     north.is_reachable = True
     north.start()
     assert "nothing to repair" in north.repair()

@@ -14,7 +14,8 @@ from flower_secure.errors import Refusal
 from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger import Ledger
 from flower_secure.privacy.ledger_file import content_digest
-from flower_secure.privacy.ledger_statement import Spend, describe, read_statements
+from flower_secure.privacy.ledger_repair import LedgerRepair
+from flower_secure.privacy.ledger_statement import ApprovedJob, Spend, describe, read_statements
 
 TRAINING, SPEND = GaussianEvent(2.0, 0.1, 10), GaussianEvent(9.0)
 
@@ -87,3 +88,13 @@ def test_the_sample_of_format_2_opens(tmp_path):
     with ledger.transaction(create=False) as account:
         assert (account.progress(7), account.recall("step 0")) == ("1", b"noised")
         assert account.admit(["p1", "p2"], limit=1) == [1]
+
+
+def test_a_runs_job_is_read_from_the_sample_and_from_its_witness(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "3" / "named-job", tmp_path / "site")
+    ledger = Ledger(folder / "ledger.db", "ward", 4.0, witness=folder / "ledger.db.witness")
+    ((run,),) = (each.runs for each in read_statements(ledger.path))
+    assert run.jobs == (ApprovedJob("5e" * 32, "Deaths by arm", ("arm", "died"), True),)
+    ledger.path.unlink()
+    LedgerRepair([ledger]).carry_out(whole_cap=False)
+    assert read_statements(ledger.path)[0].runs == (run,)

@@ -62,7 +62,7 @@ def flow(study: Study, findings: Mapping[str, Findings]) -> Flow:
     return Flow("Who was left out", steps, ends)
 
 
-def guarantee(study: Study) -> list[str]:
+def guarantee(study: Study, has_declarations: bool = False) -> list[str]:
     """Say what ε means here and against whom it holds, or what protects an exact study."""
     protection = study.protection
     if protection.epsilon is None:
@@ -78,10 +78,11 @@ def guarantee(study: Study) -> list[str]:
 
     spend = [GaussianEvent(protection.multiplier)]
     twice = epsilon_at_two_sites(spend, protection.delta, protection.noise)
+    unit = "patient" if has_declarations else _unit(study)
     return [
         f"The whole study has ε = {protection.epsilon:g} and δ = {protection.delta:g} for each "
-        f"{_unit(study)}. A patient who is in two hospitals' data has ε = {twice:.2f} in all.",
-        f"Someone who thinks it an even chance that a given {_unit(study)} is in the data can be "
+        f"{unit}. A patient who is in two hospitals' data has ε = {twice:.2f} in all.",
+        f"Someone who thinks it an even chance that a given {unit} is in the data can be "
         f"{belief} after seeing every result, even knowing all the other rows.",
         f"This holds against {_adversary(study)}.",
     ]

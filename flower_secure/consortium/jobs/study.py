@@ -88,7 +88,7 @@ class StudyJob(Job):
             yield f"  How many patients lack {quoted(made.name)} as {quoted(str(made.outside))}."
         if study.overlap:
             yield "  To compare the analyses: how many patients their groups have in common."
-        yield from guarantee(study)
+        yield from guarantee(study, has_declarations=True)
         yield from cautions(study, has_declarations=True)
 
     def check_data(self, path: Path) -> Checked:
