@@ -81,10 +81,10 @@ def start(
     own, lines = _open(folder), []
     if (roster is None) != (fingerprint is None):
         raise SettingError("--fingerprint", fingerprint, "given together with --roster")
-    if roster is not None and joining.accept_roster(own, roster, str(fingerprint)):
-        lines.append("The roster has changed, so every approval is void. The ledger is kept.")
     if passphrase_file is not None:
         name_passphrase_file(own, passphrase_file)
+    if roster is not None and joining.accept_roster(own, roster, str(fingerprint)):
+        lines.append("The roster has changed, so every approval is void. The ledger is kept.")
     if (proxy or systemd) and (kept := joining.keep_proxy(own, proxy)):
         lines.append(f"From its next start, the node connects through the proxy {kept}.")
     policy = open_policy(own)

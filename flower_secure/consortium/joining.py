@@ -22,7 +22,7 @@ from flower_secure.trust import certificates, documents
 from flower_secure.trust.approval import changing_approvals
 from flower_secure.trust.audit.writing import SiteLog
 from flower_secure.trust.documents import read, read_bytes
-from flower_secure.trust.identity import Locker, new_identity
+from flower_secure.trust.identity import Locker, new_identity, unlock_identity
 from flower_secure.trust.journal import start_journal
 from flower_secure.trust.policy import Policy, load_policy, read_policy_file
 from flower_secure.trust.roster import Invitation, Roster, SiteCard, require_name
@@ -153,8 +153,8 @@ def pin_roster(folder: SiteFolder, roster: Roster) -> None:
 
 
 def name_passphrase_file(folder: SiteFolder, file: Path) -> None:
-    """Have the node read its passphrase from this file from now on."""
-    read_bytes(file)
+    """Have the node read its passphrase from this file from now on, if it is the right one."""
+    unlock_identity(folder.identity, file)
     _edit_policy(folder.policy, {"passphrase-file": str(file.absolute())})
 
 

@@ -11,6 +11,7 @@ from flower_secure.trust import documents
 from flower_secure.trust.policy import load_policy
 from flower_secure.trust.roster import Roster
 from tests.consortium.parties import NAMES, Parties, command
+from tests.consortium_files import PASSPHRASE
 
 
 def forged(parties, **changes):
@@ -151,3 +152,16 @@ def test_paillier_is_a_ceremony_away(parties):
     parties.admit(parties.join("east"))
     parties.accept("north")
     assert load_policy(parties.site("north").policy).schemes == ("secret-share",)
+
+
+def test_only_a_passphrase_file_that_unlocks_the_keys_is_saved(parties):
+    site, file = parties.site("north"), parties.folder / "passphrase"
+    words = ["site", "start", "--dir", site.folder, "--passphrase-file", file, "--systemd"]
+    before = site.policy.read_text()
+    file.write_text("another passphrase\n")
+    with pytest.raises(FileError, match="the passphrase is wrong"):
+        command(*words)
+    assert site.policy.read_text() == before
+    file.write_text(f"{PASSPHRASE}\n")
+    assert "[Service]" in command(*words)
+    assert load_policy(site.policy).passphrase_file == file
