@@ -151,8 +151,9 @@ def of_site(folder: SiteFolder) -> Status:
 def require_current(policy: Policy, head: Marks) -> None:
     """Refuse a site whose journal or ledger is damaged, or behind its witness or this head."""
     SiteWitness(policy).require_current(head)
-    with ledger_of(policy).transaction(create=False):
-        pass
+    for name in policy.data_sets:
+        with ledger_of(policy, name).transaction(create=False):
+            pass
 
 
 def current_ledger(folder: SiteFolder, file: Path | None) -> Path:

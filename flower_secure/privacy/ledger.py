@@ -17,11 +17,11 @@ from flower_secure.errors import Refusal, SettingError
 from flower_secure.files import require_writable
 from flower_secure.privacy import ledger_file
 from flower_secure.privacy.account import Account, Allowance, Events
-from flower_secure.privacy.accounting import GaussianEvent, spent_epsilon
+from flower_secure.privacy.accounting import GaussianEvent, shortfall, spent_epsilon
 from flower_secure.privacy.ledger_file import among, damaged, folded, now, spellings
 from flower_secure.privacy.ledger_statement import ApprovedJob, Statement, read_statements
 from flower_secure.privacy.sum_noise import MODES, UNITS
-from flower_secure.privacy.witness import CHANGES, witnessing
+from flower_secure.privacy.witness import CHANGES, Entry, witnessing
 from flower_secure.setting_checks import (
     require_choice,
     require_count,
@@ -41,6 +41,11 @@ EXACT_KINDS = (
 )
 
 _TAG_BYTES = 16
+# Under this tag lie the rounds that any patient may have had, though a restore lost their counts.
+_EVERYONE = b""
+_COUNTLESS = 2**40
+
+ADD_EVENT = "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 VIRTUAL_DATASET = "simulation"
 """The data set in the ledgers of virtual sites, which simulations and rehearsals share."""
@@ -130,7 +135,8 @@ class Ledger:
             witness.require_file()
             with ledger_file.writing(self.path, create=create) as database:
                 witness.begin(database)
-                yield LedgerAccount(self, database)
+                (account := LedgerAccount(self, database)).catch_up_with_repair()
+                yield account
                 line = witness.line(database, self.dataset, self.allowance)
             witness.note(line)
 
@@ -187,7 +193,7 @@ class LedgerAccount(Account):
         origin = (self._name, _run_key(run_id), mode, now())
         scope = (purpose, int(colluders), None if has_ids is None else bool(has_ids))
         self._database.executemany(
-            "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            ADD_EVENT,
             [
                 (*origin, float(e.noise_multiplier), float(e.sample_rate), int(e.steps), *scope)
                 for e in events
@@ -221,6 +227,31 @@ class LedgerAccount(Account):
             "DO UPDATE SET times = times + 1, last_time = excluded.last_time",
             (self._name, _run_key(run_id), kind, json.dumps(sorted(set(names))), time, time),
         )
+
+    def assume_whole_cap(self) -> None:
+        """Charge what the cap has left, since the record of this data set may have been lost."""
+        lacking = shortfall(self.events(), self._ledger.cap, self._ledger.delta)
+        assume(self._database, (self._name, "0", "distributed"), (None, None), lacking)
+        self.note_exact(0, "lost")
+        self.assume_rounds(_COUNTLESS)
+
+    def assume_rounds(self, rounds: int) -> None:
+        """Count these rounds against every patient's limit."""
+        self._database.execute(
+            "INSERT INTO patients VALUES (?, ?, ?) "
+            "ON CONFLICT (dataset, tag) DO UPDATE SET rounds = rounds + excluded.rounds",
+            (self._name, _EVERYONE, rounds),
+        )
+
+    def catch_up_with_repair(self) -> None:
+        """Charge a data set that a repair of the whole cap did not know, and no shared cap holds.
+
+        It may have been added after the backup, and have spent all that it had.
+        """
+        query = "SELECT dataset FROM exact WHERE kind = 'lost'"
+        charged = {name for (name,) in self._database.execute(query)}
+        if charged and charged.isdisjoint(self._names) and self._ledger.shared_cap is None:
+            self.assume_whole_cap()
 
     def recall(self, key: str) -> bytes | None:
         row = self._database.execute(
@@ -312,6 +343,15 @@ class LedgerAccount(Account):
             raise Refusal("budget-spent", detail)
 
 
+def assume(
+    database: sqlite3.Connection, origin: Entry, scope: Entry, events: Sequence[GaussianEvent]
+) -> None:
+    """Add events past any cap. `origin` is data set, run and mode, `scope` colluders and ids."""
+    for event in events:
+        release = float(event.noise_multiplier), float(event.sample_rate), int(event.steps)
+        database.execute(ADD_EVENT, (*origin, now(), *release, "repair", *scope))
+
+
 def _run_key(run_id: int) -> str:
     require_count("run_id", run_id, least=0)
     return str(int(run_id))
@@ -334,6 +374,10 @@ def _count_round(
 
     rows = database.execute(f"SELECT * FROM patients WHERE dataset {among(spellings)}", spellings)
     before = {(name, tag): rounds for name, tag, rounds in rows}
+    limit -= sum(before.get((name, _EVERYONE), 0) for name in spellings)
+    if limit <= 0:
+        detail = "a restore lost the count of as many rounds as max_rounds_per_patient allows"
+        raise Refusal("budget-spent", detail)
     after, own_keys = Counter(before), []
     for patient in patients:
         own = folded(patient)

@@ -2,14 +2,15 @@
 
 import os
 import sqlite3
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from flower_secure.errors import Refusal
 from flower_secure.files import set_aside, write_atomically
 from flower_secure.privacy import ledger_file
+from flower_secure.privacy.account import TRAIN
 from flower_secure.privacy.accounting import GaussianEvent, shortfall
-from flower_secure.privacy.ledger import Ledger, LedgerAccount
+from flower_secure.privacy.ledger import ADD_EVENT, Ledger, LedgerAccount, assume
 from flower_secure.privacy.witness import (
     Entry,
     Position,
@@ -19,7 +20,6 @@ from flower_secure.privacy.witness import (
     write_line,
 )
 
-_ADD_EVENT = "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _ADD_EXACT = (
     "INSERT INTO exact VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (dataset, run, kind, names) "
     "DO UPDATE SET times = excluded.times, last_time = excluded.last_time "
@@ -55,14 +55,11 @@ class LedgerRepair:
             for ledger in self._ledgers:
                 (account := LedgerAccount(ledger, database)).open()
                 if whole_cap:
-                    lacking = shortfall(account.events(), ledger.cap, ledger.delta)
-                    name = ledger_file.spellings(database, ledger.dataset)[0]
-                    _assume(database, (name, "0", "distributed"), (None, None), lacking)
-                    account.note_exact(0, "lost")
+                    account.assume_whole_cap()
             own = {entry[1:] for entry in entries_of(database) if entry[0] == "claims"}
             # Its noised answers may be lost, and fresh ones would average the noise away.
             for dataset, key in own | self._entries["claims"]:
-                LedgerAccount(Ledger(self._path, dataset, 1), database).keep(key, b"closed")
+                self._account(database, dataset).keep(key, b"closed")
             line = write_line(Position.of(database), {"entries": entries_of(database)})
         write_atomically(self._witness, line, 0o600)
 
@@ -70,14 +67,21 @@ class LedgerRepair:
         known = self._entries
         lost = sorted(known["events"] - {*database.execute("SELECT * FROM events")}, key=_id)
         database.executemany("INSERT OR IGNORE INTO datasets VALUES (?,?,?,?)", known["datasets"])
-        database.executemany(_ADD_EVENT, [row[1:] for row in lost])
+        database.executemany(ADD_EVENT, [row[1:] for row in lost])
         database.executemany(_ADD_EXACT, [row[1:] for row in sorted(known["exact"])])
         for dataset, key in known["jobs"]:
-            LedgerAccount(Ledger(self._path, dataset, 1), database).keep(key, b"")
+            self._account(database, dataset).keep(key, b"")
+        # The witness holds nothing of a patient, so anyone may have been in each lost round.
+        trained = (row[1] for row in lost if row[8] == TRAIN and row[10] != 0)
+        for dataset, rounds in Counter(trained).items():
+            self._account(database, dataset).assume_rounds(rounds)
         for (_, _, epsilon, delta), paid in self._paid.items():
             if last := next((row for row in reversed(lost) if _id(row) in paid), None):
                 spent = [GaussianEvent(*row[5:8]) for row in known["events"] if _id(row) in paid]
-                _assume(database, last[1:4], last[9:], shortfall(spent, epsilon, delta))
+                assume(database, last[1:4], last[9:], shortfall(spent, epsilon, delta))
+
+    def _account(self, database: sqlite3.Connection, dataset: str) -> LedgerAccount:
+        return LedgerAccount(Ledger(self._path, dataset, 1), database)
 
     def _set_aside_if_damaged(self) -> None:
         try:
@@ -93,12 +97,3 @@ class LedgerRepair:
 
 def _id(event: Entry) -> int:
     return int(event[0])
-
-
-def _assume(
-    database: sqlite3.Connection, origin: Entry, scope: Entry, events: Sequence[GaussianEvent]
-) -> None:
-    """Add events past any cap. `origin` is data set, run and mode, `scope` colluders and ids."""
-    for event in events:
-        release = float(event.noise_multiplier), float(event.sample_rate), int(event.steps)
-        database.execute(_ADD_EVENT, (*origin, ledger_file.now(), *release, "repair", *scope))

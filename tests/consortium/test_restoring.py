@@ -241,6 +241,39 @@ def test_a_repair_puts_back_exact_figures_and_every_data_set(north):
     assert read_statements(north.site.ledger) == before
 
 
+def test_a_data_set_that_the_repair_of_a_lost_machine_did_not_know_gets_no_cap_back(north, parties):
+    policy = north.site.policy
+    policy.write_text("disjoint-data-sets = true\n" + policy.read_text())
+    north.repair("--whole-cap")
+    with policy.open("a") as file:
+        file.write('\n[data-sets.scans]\ndata = "../south.csv"\nepsilon-cap = 2.0\n')
+    with pytest.raises(Refusal, match="budget-spent"):
+        parties.approve(parties.plan(epsilon=0.1), "--data-set", "scans", at=["north"])
+    policy.write_text(policy.read_text().replace("epsilon-cap = 2.0", "epsilon-cap = 2.5"))
+    parties.approve(parties.plan(epsilon=0.1), "--data-set", "scans", at=["north"])
+    assert north.spent() == pytest.approx({"north": 3, "scans": 2}, rel=0.02)
+
+
+def test_a_repair_gives_no_patient_a_round_back(north):
+    def train(limit):
+        with ledger_of(open_policy(north.site)).transaction() as account:
+            account.charge(7, [GaussianEvent(50.0)], unit="patient", mode="local", has_ids=True)
+            return account.admit(["ann"], limit)
+
+    assert train(3) == [0]
+    north.back_up()
+    assert train(3) == train(3) == [0]
+    north.restore()
+    north.repair()
+    assert [train(3), train(4), train(4)] == [[], [0], []]
+    with pytest.raises(Refusal, match="a restore lost the count"):
+        train(2)
+    north.repair("--whole-cap")
+    ledger = ledger_of(open_policy(north.site))
+    with pytest.raises(Refusal, match="a restore lost"), ledger.transaction() as account:
+        account.admit(["bob"], 1000)
+
+
 def test_a_witness_inside_the_folder_is_refused(parties):
     words = ["--name", "east", "--data", parties.data("north"), "--epsilon-cap", 1]
     words += ["--dir", parties.folder / "east", "--witness", parties.folder / "east" / "notes"]
