@@ -141,7 +141,7 @@ def require_sites(link: Link, present: int, needed: int) -> None:
             f"({link.explain(link.failures)})"
         )
         if (present, needed) == (2, 3):
-            detail += ". Of the two that are left, each could work out the other's part"
+            detail += ". Of the two that are left, each could have worked out the other's part"
         raise RoundError("too-few-sites", detail)
 
 

@@ -232,7 +232,9 @@ class Approval(Document):
 
 
 def data_changed(file: DataFile) -> Refusal:
-    """Return the refusal for a file that is not the approved one."""
+    """Return the refusal for a file that is not the approved one, or went with its approval."""
+    if (path := Path(file.path)).suffix == _SNAPSHOT and not _approval_of(path).exists():
+        return Refusal(UNAPPROVED_JOB, "the approval was withdrawn during the work")
     return Refusal(DATA_CHANGED, f"{file.path} is not as it was at the approval: approve again")
 
 
@@ -303,8 +305,12 @@ def snapshot_mode(source: Path) -> int:
     return 0o600 if os.path.exists(source) and source.stat().st_mode & 0o200 else 0o400
 
 
+def _approval_of(snapshot: Path) -> Path:
+    return snapshot.with_name(f"{snapshot.name.partition('.')[0]}.json")
+
+
 def _remove_if_spare(snapshot: Path) -> None:
-    owner = snapshot.with_name(f"{snapshot.name.partition('.')[0]}.json")
+    owner = _approval_of(snapshot)
     named = read(owner, Approval).snapshot if owner.exists() else None
     if named is None or named.path != snapshot.name:
         snapshot.unlink()

@@ -9,6 +9,9 @@ import pytest
 from flwr.app import ConfigRecord
 
 from flower_secure.analyses import rehearse_study
+from flower_secure.clients.mod_rules import APPROVAL
+from flower_secure.clients.node import study_app
+from flower_secure.consortium.approving import withdraw
 from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.running import read_job
 from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, SettingError
@@ -174,6 +177,21 @@ def test_a_withdrawn_approval_ends_at_once(parties):
     coordinator.add_up([])
     command("site", "withdraw", coordinator.job.terms.job[:8], "--dir", parties.folder / "west")
     assert coordinator.refused("unapproved-job") == 1
+
+
+@pytest.mark.parametrize("step", ["load_schema", "load_table"])
+def test_a_withdrawal_during_the_work_is_no_change_of_data(parties, monkeypatch, step):
+    def withdrawing(*arguments):
+        if (approval := APPROVAL.get()) in all_approvals(west.approvals):
+            withdraw(open_policy(west), approval.terms.job)
+        return real(*arguments)
+
+    parties.approve(plan := parties.plan(ODDS))
+    west, real = parties.site("west"), getattr(study_app, step)
+    (coordinator := Coordinator(parties, plan)).add_up([])
+    monkeypatch.setattr(study_app, step, withdrawing)
+    assert coordinator.refused("unapproved-job") == 1
+    assert "data-changed" not in parties.refusals("west")
 
 
 def test_flowers_own_node_answers_nothing_under_such_a_policy(parties):
