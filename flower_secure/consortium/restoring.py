@@ -156,4 +156,6 @@ class Repair:
             ),
             "Every approval is void, and earlier runs are refused. Check the policy, which is the "
             "backup's, and start the node.",
+            "A new audit log begins. Keep the folder that the backup replaced: the log's lines "
+            "and the results since the backup are only there.",
         ]

@@ -46,11 +46,11 @@ def grid_for(parties, job, bundle=None, names=NAMES):
 class Coordinator:
     """It has a plan, and says that this is the job `claimed`."""
 
-    def __init__(self, parties, plan, claimed=None, execution=1, bundle=None):
+    def __init__(self, parties, plan, claimed=None, execution=1, bundle=None, **options):
         self.job = read_job(plan, parties.hub.read_roster())
         self.study, self._execution = self.job.study, Execution(number=execution, resumable=True)
         self.grid = grid_for(parties, claimed or self.job, bundle)
-        self._strategy = SecretShareStrategy(**hub_files(parties))
+        self._strategy = SecretShareStrategy(**hub_files(parties), **options)
 
     def add_up(self, asks):
         return self._strategy.add_up(self.grid, ConfigRecord(), self.study, self._execution, asks)

@@ -19,7 +19,7 @@ from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.records import Heads, all_records
 from flower_secure.consortium.restoring import WitnessedNode
 from flower_secure.consortium.serving import Listeners
-from flower_secure.errors import FileError, LinkError, Refusal, RoundError
+from flower_secure.errors import AuditError, FileError, LinkError, Refusal, RoundError
 from flower_secure.flower.node_task import Answer
 from flower_secure.flower.superlink import FLEET_PREFIX, SuperLink
 from flower_secure.flower.uplink import ABOUT_PATH, Uplink
@@ -272,6 +272,38 @@ def test_a_repair_gives_no_patient_a_round_back(north):
     ledger = ledger_of(open_policy(north.site))
     with pytest.raises(Refusal, match="a restore lost"), ledger.transaction() as account:
         account.admit(["bob"], 1000)
+
+
+def test_audit_verify_says_where_a_repair_leaves_the_lines_that_a_log_lacks(north, parties):
+    def add_up(execution):
+        parties.approve(plan := parties.plan(ODDS, epsilon=0.5))
+        coordinator = Coordinator(parties, plan, execution=execution, audit_log=hub)
+        coordinator.grid.nodes[north.site.policy] = north
+        coordinator.add_up(coordinator.first_asks())
+
+    def verify(*logs):
+        return command("audit", "verify", hub, *logs, "--roster", north.site.folder)
+
+    hub = parties.hub.audit_log
+    north.start()
+    add_up(1)
+    north.back_up()
+    add_up(2)
+    replaced = shutil.copy(north.site.audit_log, parties.folder / "replaced.jsonl")
+    cut = shutil.copy(parties.folder / "backup/audit.jsonl", parties.folder / "cut.jsonl")
+    with pytest.raises(AuditError, match=r"is missing: .* at line \d+$"):
+        verify(cut)
+    north.restore()
+    assert "Keep the folder that the backup replaced" in north.repair()
+    (aside,) = north.site.folder.glob("audit-until-*.jsonl")
+    with pytest.raises(AuditError, match=r"is missing: .* If a repair"):
+        verify(aside)
+    north.start()
+    add_up(3)
+    with pytest.raises(AuditError, match=r"is missing: .* If a repair"):
+        verify(cut, north.site.audit_log)
+    assert "A new log was begun by 'north'. If a repair" in verify(north.site.audit_log)
+    assert "repair" not in verify(replaced, north.site.audit_log)
 
 
 def test_a_witness_inside_the_folder_is_refused(parties):

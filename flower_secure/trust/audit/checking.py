@@ -24,6 +24,10 @@ _REPEATS = {
     EVALUATE: "One model, or nearly the same one, was evaluated",
     QUERY: "One analysis, or queries that may be the same, were answered",
 }
+_AFTER_REPAIR = (
+    "If a repair after a restore did that, the whole earlier log is in the folder that the "
+    "backup replaced: give that one."
+)
 
 
 def compare(logs: Sequence[Log]) -> list[str]:
@@ -42,7 +46,7 @@ def _lines(logs: Sequence[Log], *events: str) -> Iterator[tuple[Log, LogLine]]:
 
 def _check_heads(logs: Sequence[Log]) -> Iterator[str]:
     """Each line that a party was shown must be in the log that it came from."""
-    copies, absent = defaultdict(list), {}
+    copies, absent, renewed = defaultdict(list), {}, _renewed(logs)
     for log in logs:
         copies[log.lines[0].log].append(log)
     for witness, line in _lines(logs):
@@ -52,6 +56,8 @@ def _check_heads(logs: Sequence[Log]) -> Iterator[str]:
             for log in copies.get(log_id, ()):
                 if number > len(log.lines):
                     detail = f"is missing: {witness.at(line)} saw the log at line {number}"
+                    if party in renewed or "-until-" in log.path.stem:
+                        detail += f". Another log has taken its place. {_AFTER_REPAIR}"
                     raise AuditError(log.at(len(log.lines) + 1), detail)
                 if log.lines[number - 1].hash != digest:
                     detail = f"is not what {witness.at(line)} saw: it or an earlier one was changed"
@@ -59,6 +65,19 @@ def _check_heads(logs: Sequence[Log]) -> Iterator[str]:
     if absent:
         some = ", ".join(map(ascii, sorted(set(absent.values()))[:5]))
         yield f"Logs that these mention, and that were not given: {len(absent)}, such as of {some}."
+    if renewed := [party for party in renewed if party in absent.values()]:
+        yield f"A new log was begun by {', '.join(map(ascii, renewed))}. {_AFTER_REPAIR}"
+
+
+def _renewed(logs: Sequence[Log]) -> list[str]:
+    """Name the members that have had several logs. At the open level, each run has its own."""
+    known = defaultdict(set)
+    for _, line in _lines(logs):
+        if line.roster is not None:
+            known["coordinator" if line.role == "coordinator" else str(line.party)].add(line.log)
+            for party, (log_id, _, _) in line.heads.items():
+                known[party].add(log_id)
+    return sorted(party for party, ids in known.items() if len(ids) > 1)
 
 
 def _check_endings(logs: Sequence[Log]) -> Iterator[str]:
