@@ -80,7 +80,10 @@ def start(
 
     own, lines = _open(folder), []
     if (roster is None) != (fingerprint is None):
-        raise SettingError("--fingerprint", fingerprint, "given together with --roster")
+        raise SettingError(
+            "give --roster and --fingerprint together. The fingerprint is the line of 64 "
+            "characters that the hospitals have compared"
+        )
     if passphrase_file is not None:
         name_passphrase_file(own, passphrase_file)
     if roster is not None and joining.accept_roster(own, roster, str(fingerprint)):

@@ -193,7 +193,8 @@ class Review:
             raise Refusal(
                 "budget-spent",
                 f"this job would take {name} from ε = {before:.3f} to {after:.3f}, past its "
-                f"cap of {cap:g}",
+                f"cap of {cap:g}: ask the coordinator for a plan with a smaller ε, or have this "
+                f"hospital decide on a higher epsilon-cap in {self._policy.path}",
             )
         promised = [event for each in waiting for event in _as_events(each.terms)]
         if spent_epsilon([*spent, *promised], delta) > cap:
@@ -238,7 +239,10 @@ def withdraw(policy: Policy, start: str) -> Approval:
     assert policy.approvals is not None
     found = [a for a in all_approvals(policy.approvals) if a.terms.job.startswith(start.lower())]
     if len(found) != 1 or not start:
-        raise SettingError("job", start, "the start of one hash that `site status` lists")
+        fault = "more than one approval has" if found and start else "no approval has"
+        raise SettingError(
+            f"{fault} a hash that begins with {start!r}: `site status` lists those that are left"
+        )
     with changing_approvals(policy.approvals):
         approval_file(policy.approvals, found[0].terms.job).unlink(missing_ok=True)
     return found[0]

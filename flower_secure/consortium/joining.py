@@ -104,7 +104,10 @@ def log_refusal(folder: SiteFolder, command: str, code: str) -> None:
 def _check_roster(folder: SiteFolder, roster: Roster, path: Path, fingerprint: str) -> None:
     advice = "do not use it until the hospitals have found out why"
     if roster.fingerprint != re.sub(r"[\s:-]", "", fingerprint).lower():
-        raise FileError(f"the roster {path} does not have the fingerprint that was given: {advice}")
+        raise FileError(
+            "check the typing of the fingerprint, which is the line of 64 characters. If that is "
+            f"right, the roster {path} does not have the fingerprint that was given: {advice}"
+        )
     access, own, invitation = (
         access_of(roster, path),
         read(folder.card, SiteCard),

@@ -67,7 +67,9 @@ def run_job(
         is_own_app=job.terms.is_exact_app,
         max_weight=job.terms.max_weight,
     )
-    session = Session(folder, roster, membership, checked_timeout(timeout), show)
+    session = Session(
+        folder, roster, membership, checked_timeout(timeout), show, bool(job.terms.exact)
+    )
     if job.needs_ceremony:
         require_ceremony(folder.key)
 

@@ -26,17 +26,22 @@ Outcome = TypeVar("Outcome")
 _PASSING = {NO_REPLY, SLOW, KEY_LOST, "unknown-sum", "expired"}
 _THIN = ("too-few-sites", "too-few-holders", "no-model")
 _FIRST_WORD_SECONDS, _NEXT_WORD_SECONDS, _LOOK_SECONDS = 10, 60, 1
+_PADDED = " Under ε, hospitals pad their replies, so a wait is normal."
 
 
 @dataclass
 class Session:
-    """One job's runs. `timeout` is the longest wait without progress."""
+    """One job's runs. `timeout` is the longest wait without progress.
+
+    `is_exact` is set for a study that is known to be exact, whose replies no site pads.
+    """
 
     folder: CoordinatorFolder
     roster: Roster
     membership: Membership
     timeout: float
     show: Callable[[str], object]
+    is_exact: bool = False
     _runs: ExitStack = field(default_factory=ExitStack)
     _run: tuple[Grid, Context] | None = None
     _opened: int = 0
@@ -91,7 +96,7 @@ class Session:
         grid, context = self._runs.enter_context(own_run(address, bundle, overrides))
         grid.names = self.members
         self._nodes = members = grid.members()
-        watch = _Watch(grid, members, least, self.show)
+        watch = _Watch(grid, members, least, self.show, "" if self.is_exact else _PADDED)
 
         def waiting(awaited: Iterable[int], seconds: float) -> None:
             self._note_progress()
@@ -154,9 +159,11 @@ class _Watch:
         members: dict[int, tuple[str, str]],
         least: int | None,
         show: Callable[[str], object],
+        reason: str,
     ) -> None:
         self._grid, self._members, self._least, self._show = grid, members, least, show
         self._looked = self._said = 0.0
+        self._reason = reason
 
     def __call__(self, awaited: Iterable[int], seconds: float) -> None:
         now = time.monotonic()
@@ -165,7 +172,7 @@ class _Watch:
         if seconds > _FIRST_WORD_SECONDS and now - self._said > _NEXT_WORD_SECONDS:
             self._said = now
             names = sorted(_name(self._members, node) for node in awaited)
-            self._show(f"Waiting for {', '.join(names)} to answer.")
+            self._show(f"Waiting for {', '.join(names)} to answer.{self._reason}")
         if (
             self._least is not None
             and seconds > _LOOK_SECONDS

@@ -12,8 +12,8 @@ from flower_secure.trust.roster import Roster
 
 _APPROVE = "run `flower-secure site approve` there"
 _FIXES = {
-    link.UNAPPROVED_JOB: "has not approved this job, with this very plan and schema and under this "
-    f"release's rules: {_APPROVE}",
+    link.UNAPPROVED_JOB: f"has not approved this job: {_APPROVE}, with this release and this very "
+    "plan and schema",
     link.APPROVAL_USED: f"has used up its approval of this job: for another execution, {_APPROVE}",
     link.DATA_CHANGED: f"has other data than it approved or began with: {_APPROVE}, and start "
     "again with --anew if any sum was opened",

@@ -9,11 +9,13 @@ import pytest
 from flwr.app import ConfigRecord
 
 from flower_secure.analyses import rehearse_study
+from flower_secure.analyses.study.study import conduct
 from flower_secure.clients.mod_rules import APPROVAL
 from flower_secure.clients.node import study_app
 from flower_secure.consortium.approving import withdraw
 from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.running import read_job
+from flower_secure.consortium.wording import explain_faults
 from flower_secure.errors import FileError, MismatchError, Refusal, RoundError, SettingError
 from flower_secure.flower import fab
 from flower_secure.privacy.accounting import GaussianEvent
@@ -177,6 +179,17 @@ def test_a_withdrawn_approval_ends_at_once(parties):
     coordinator.add_up([])
     command("site", "withdraw", coordinator.job.terms.job[:8], "--dir", parties.folder / "west")
     assert coordinator.refused("unapproved-job") == 1
+    with pytest.raises(SettingError, match=r"^no approval has a hash that begins with"):
+        withdraw(open_policy(parties.site("west")), coordinator.job.terms.job[:8])
+
+
+def test_a_study_that_cannot_start_leads_with_the_site_and_the_cause(parties):
+    def stopped(_asks):
+        raise RoundError("stopped", explain_faults({"west": "unapproved-job"}))
+
+    study = read_job(parties.plan(), parties.hub.read_roster()).study
+    with pytest.raises(RoundError, match=r"^not-admitted: west has not approved this job: run"):
+        conduct(study, stopped, print)
 
 
 @pytest.mark.parametrize("step", ["load_schema", "load_table"])
@@ -300,7 +313,7 @@ def test_approve_shows_columns_and_cost_and_asks(parties):
 
 
 def test_approve_refuses_what_the_site_could_not_do(parties):
-    with pytest.raises(Refusal, match="past its cap of 3"):
+    with pytest.raises(Refusal, match=r"past its cap of 3: ask .* smaller ε.*policy.toml"):
         parties.approve(parties.plan(epsilon=3.5))
     with pytest.raises(SettingError, match="from the roster's 1 to 2"):
         parties.approve(parties.plan(colluders=0))

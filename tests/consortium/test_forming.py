@@ -165,3 +165,10 @@ def test_only_a_passphrase_file_that_unlocks_the_keys_is_saved(parties):
     file.write_text(f"{PASSPHRASE}\n")
     assert "[Service]" in command(*words)
     assert load_policy(site.policy).passphrase_file == file
+
+
+def test_a_slip_with_the_fingerprint_is_named_as_one(parties):
+    with pytest.raises(FileError, match=r"^check the typing .* 64 characters"):
+        parties.accept("north", fingerprint="f632e2badcf12ea2")
+    with pytest.raises(SettingError, match=r"^give --roster and --fingerprint together"):
+        command("site", "start", "--dir", parties.folder / "north", "--roster", parties.hub.roster)

@@ -291,7 +291,7 @@ def conduct(
     try:
         add_up([])
     except RoundError as error:
-        detail = f"not every site admits the whole plan, so nothing was spent ({error.args[1]})"
+        detail = f"{error.args[1]}. The study did not start, so nothing was spent"
         raise RoundError("not-admitted", detail) from None
     sums = 0
 

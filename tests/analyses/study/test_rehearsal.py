@@ -203,7 +203,7 @@ def test_no_site_pays_unless_every_ledger_admits_the_whole_plan(tmp_path, patien
     rehearse_study(
         *write_study(tmp_path, patients, TABLE, epsilon=1.0, hospitals=2), ledger=ledgers
     )
-    with pytest.raises(RoundError, match=r"nothing was spent .*2 × budget-spent"):
+    with pytest.raises(RoundError, match=r"2 × budget-spent.* nothing was spent"):
         rehearse_study(*write_study(tmp_path, patients, ODDS, epsilon=0.5), ledger=ledgers)
     assert spends(ledgers, 2) == []
 
