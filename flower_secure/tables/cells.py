@@ -26,6 +26,8 @@ _PLAIN_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2
 _USUAL_MARKS = pc.SetLookupOptions(pa.array([*MISSING_MARKS, "."]))
 _SHORT_WORDS = frozenset(["y", "n", "no", "m", "f", "t"])
 _PRINTABLE = bytes(range(32, 127))
+# Made plain, the raised digits of 10⁵ or of a footnote's mark would give another number.
+_RAISED = re.compile(r"^([-+<>≤≥=\s\d.,]*[\d\s])(?=[⁰¹²³⁴-⁹]+\s*$)")
 _NO_TEXT = pa.scalar(None, pa.string())
 
 # The header is looked for among so many rows that are not empty.
@@ -42,6 +44,7 @@ SPANNED = "the cell is merged with the one to its left: give each column its own
 
 def tidy(text: str) -> str:
     """Remove the differences that a reader cannot see."""
+    text = text if text.isascii() else _RAISED.sub(r"\1^", text)
     return " ".join(unicodedata.normalize("NFKC", text).split())
 
 
@@ -82,11 +85,13 @@ class Cells:
 
     Most columns repeat a few texts, so each is stored and interpreted once. `typed` marks the
     texts that the file holds as numbers or dates, which no decimal mark or layout applies to.
+    From `rounded_from` on, the file's type cannot hold every whole number.
     """
 
     texts: pa.StringArray
     codes: NDArray[np.int32]
     typed: NDArray[np.bool_] = field(default_factory=lambda: np.array(False))
+    rounded_from: float = np.inf
 
     @classmethod
     def of(cls, column: pa.Array | Iterable[str]) -> "Cells":
@@ -122,7 +127,8 @@ class Cells:
         is_used[codes] = True
         typed = self.typed[is_used] if self.typed.ndim else self.typed
         places = is_used.cumsum(dtype=np.int32) - 1
-        return Cells(self.texts.take(np.flatnonzero(is_used)), places[codes], typed)
+        texts = self.texts.take(np.flatnonzero(is_used))
+        return Cells(texts, places[codes], typed, self.rounded_from)
 
     def by_row(self) -> list[str]:
         return [self.listed[code] for code in self.codes.tolist()]
@@ -280,13 +286,20 @@ def typed_cells(column: pa.Array | pa.ChunkedArray) -> Cells:
     try:
         texts = coded.dictionary.cast(pa.string())
     except pa.ArrowException:
-        values = coded.dictionary.to_pylist()
-        texts = pa.array([each.hex() if isinstance(each, bytes) else str(each) for each in values])
+        texts = pa.array(map(_written, coded.dictionary.to_pylist()), pa.string())
     distinct = Cells.of(pa.concat_arrays([texts, pa.array([""])]))
     codes = coded.indices.cast(pa.int32()).fill_null(len(texts)).to_numpy()
     kind = coded.dictionary.type
     is_typed = pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
-    return Cells(distinct.texts, distinct.codes[codes], np.array(is_typed))
+    rounded_from = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}.get(kind, np.inf)
+    return Cells(distinct.texts, distinct.codes[codes], np.array(is_typed), rounded_from)
+
+
+def _written(value: object) -> str:
+    if not isinstance(value, bytes):
+        return str(value)
+    text = value.decode(errors="surrogateescape")
+    return text if text.isprintable() else value.hex()
 
 
 def is_comment(row: Sequence[str]) -> bool:

@@ -119,6 +119,8 @@ def _all_days(cells: Cells, layout: str | None) -> NDArray[np.float64]:
         is_iso = cells.matches(r"\d{4}-.*") & (not layout.startswith("%Y"))
         # pandas is the quicker, in the years that it has. It would take "today" for a date.
         laid_out = cells.matches(r".*\d.*") & ~cells.typed & ~is_iso
+        # Without its first zero, 01122020 would pass for 11 February.
+        laid_out &= ~cells.matches(rf"\d{{1,{len(_ANY_DAY.strftime(layout)) - 1}}}")
         read = pd.to_datetime(texts[laid_out], format=layout, errors="coerce", utc=True)
         seconds = read.tz_localize(None).to_numpy("datetime64[s]") - np.datetime64(0, "s")
         days[laid_out], layouts[laid_out] = seconds / np.timedelta64(1, "D"), layout

@@ -173,10 +173,17 @@ def _read_fields(
     pandas pads a short line in silence, which would hide a shifted or cut-off one.
     """
     fields: list[str] = []
-    widest = 0
+    widest = line = 0
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
+        for row in rows:
             widths.append(len(row))
+            if rows.line_num > line + 1 and _holds_rows(row, separator):
+                raise FileError(
+                    f"{path}, row {len(widths)}: a quotation mark joins lines that each look like "
+                    "a row: remove the mark, or if they are one cell, its line breaks"
+                )
+            line = rows.line_num
             fields += row
             widest = max(widest, len(row))
             if len(fields) > _CELLS_AT_ONCE:
@@ -190,6 +197,12 @@ def _read_fields(
         ) from None
     limits.check_shape(path, len(widths), widest)
     yield pa.array([*fields, ""], pa.string())
+
+
+def _holds_rows(row: list[str], separator: str) -> bool:
+    """Where text is written without quoting, two stray marks make one cell of the rows between."""
+    widths = [line.count(separator) + 1 for line in separator.join(row).split("\n") if line]
+    return len(row) > 1 and len(widths) > 1 and {*widths} == {len(row)}
 
 
 def _read_parquet(path: Path) -> Grid:
@@ -255,6 +268,9 @@ def _as_shown(values: Any, shown: str, path: Path) -> Any:
         return start + (12 * years + months).astype("m8[M]") + days.astype("m8[D]")
     # SPSS always counts seconds. The others count days, or else SAS seconds and Stata milliseconds.
     if _PACKAGE_READERS[path.suffix.lower()] == "read_sav":
+        # Unlike SAS's, its MONTH shows a number from 1 to 12.
+        if shown.startswith("MONTH"):
+            return values
         start, unit = np.datetime64("1582-10-14"), 1e6
     else:
         unit = 864e8 if is_day else 1e3 if shown.startswith("%") else 1e6

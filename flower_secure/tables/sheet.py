@@ -23,6 +23,8 @@ from flower_secure.tables.cells import (
 from flower_secure.tables.formats import read_grid
 
 _TOTALS = {"total", "totals", "grand total", "sum", "average", "mean"}
+# Below a mean may come the likes of a deviation, a median and a range.
+_FOOTER_ROWS = 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,7 +133,8 @@ def cut_sheet(grid: Grid, path: Path, rows: NDArray[np.intp], header: list[str] 
     if not len(body):
         raise FileError(f"{path} has no rows below its header")
     columns = [column.take(body) for column in grid.columns]
-    _refuse_footer(path, columns, body[-1] + 1)
+    for at in range(-1, -1 - min(len(body), _FOOTER_ROWS), -1):
+        _refuse_footer(path, columns, at, body[at] + 1)
     given = header or [""] * len(columns)
     used = [at for at, name in enumerate(given) if name or not header or columns[at].filled().any()]
     names, columns = [given[at] or f"column_{at + 1}" for at in used], [columns[at] for at in used]
@@ -186,12 +189,14 @@ def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
         )
 
 
-def _refuse_footer(path: Path, columns: list[Cells], row: int) -> None:
+def _refuse_footer(path: Path, columns: list[Cells], at: int, row: int) -> None:
     """Totals, or a sentence alone in the last row, could pass for a patient."""
-    filled = (cells for cells in columns if cells.texts[cells.codes[-1]].as_py())
+    filled = (cells for cells in columns if cells.texts[cells.codes[at]].as_py())
     first, *others = islice(filled, 2)
-    text, is_single = first.texts[first.codes[-1]].as_py(), first.counts()[first.codes[-1]] == 1
-    is_note = len(columns) > 2 and not others and re.search(r"[^\W\d]{3}:? |^#\D", text)
+    text, is_single = first.texts[first.codes[at]].as_py(), first.counts()[first.codes[at]] == 1
+    is_note = (
+        at == -1 and len(columns) > 2 and not others and re.search(r"[^\W\d]{3}:? |^#\D", text)
+    )
     if is_single and (is_note or text.casefold().rstrip(":") in _TOTALS):
         what = "a footnote" if is_note else "a row of totals"
         raise FileError(f"{path}, row {row}: it seems to be {what}: remove it")

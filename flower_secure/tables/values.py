@@ -1,6 +1,6 @@
 """One column of a sheet, checked against its entry in the schema."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -16,8 +16,10 @@ from flower_secure.tables.cells import (
     is_number,
     name_key,
     numbers_of,
+    parse,
     value_key,
 )
+from flower_secure.tables.missing_codes import UNKNOWN
 from flower_secure.tables.outcomes import known_levels
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet
@@ -26,6 +28,9 @@ MISSING = -1
 # So many values outside a range, if they are also the majority, point to another unit.
 _MANY_OUTSIDE = 10
 _LEADING_ZEROS = r"(^|\D)0+(\d)", r"\1\2"
+# What stands in for an id: a word, a dash, a database's null or a spreadsheet's error.
+_NO_ID = rf"{UNKNOWN}|none|-+|\\n|#[a-z]+[!?]"
+_ROUNDED_ID = r"\d([.,]\d+)?(E\+\d\d|e\+(1[5-9]|[2-9]\d))"
 _STRAY = ".,;:\0"
 _RULES = {"half": "half of a lower limit, or as an upper one", "limit": "the limit"}
 
@@ -36,9 +41,14 @@ def read_numbers(
     """Give each row's number, or NaN."""
     cells = sheet.column(column.name)
     values = numbers_of(cells, decimal, column.censored)
+    words, is_limit = sheet.labels.get(name_key(column.name), {}), np.zeros(len(values), bool)
+    if recoded := [c for c, word in words.items() if is_number(word) and value_key(word) != c]:
+        problem = "it is a code whose value label is another number: export the number itself"
+        sheet.refuse(column.name, cells.among(recoded)[cells.codes], problem)
     if column.censored:
+        is_limit = cells.matches(f"{CENSORED}.+")
         what = f"beyond what was measured, so taken as {_RULES[column.censored]}"
-        sheet.note(column.name, cells.matches(f"{CENSORED}.+")[cells.codes], what)
+        sheet.note(column.name, is_limit[cells.codes], what)
     unreadable = np.isnan(values)
     if unreadable.any():
         texts = cells.texts.filter(unreadable).to_pylist()
@@ -67,7 +77,7 @@ def read_numbers(
             column.name, is_open[cells.codes], f"the mark may be decimal or thousands: {advice}"
         )
     for mark in filter(is_number, marks - PACKAGE_MARKS):
-        values[values == float(mark)] = np.nan
+        values[(values == float(mark)) & ~is_limit] = np.nan
     values = (values if column.cap is None else np.minimum(values, column.cap))[cells.codes]
     low, high = column.bounds
     outside = (values < low) | (values > high)
@@ -84,10 +94,7 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
     cells, words = sheet.column(column.name), sheet.labels.get(name_key(column.name), {})
     known = dict.fromkeys(marks, MISSING)
     known |= {column.key(category): code for code, category in enumerate(column.categories)}
-    by_word = {
-        code: known[key] for code, word in words.items() if (key := column.key(word)) in known
-    }
-    known, other = known | by_word, len(column.categories)
+    known, other = known | _by_labels(column, words, known), len(column.categories)
     codes = np.array([known.get(key, other) for key in cells.value_keys(column.key)], np.int32)
     unlisted = (codes := codes[cells.codes]) == other
     fault = "not one of the schema's categories"
@@ -104,6 +111,25 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
         _refuse_merged_codes(sheet, column, (codes != MISSING) & ~unlisted)
     _note_if_empty(sheet, column, codes == MISSING)
     return codes
+
+
+def _by_labels(
+    column: Column, words: Mapping[str, str], known: Mapping[str, int]
+) -> dict[str, int]:
+    """Give the place of each code that goes by its label.
+
+    With labels such as 0, 1, 2 on the codes 1, 2, 3, a mixture would merge two levels. So the whole
+    column goes by its labels, unless the schema lists more of its codes.
+    """
+    keys = {code: column.key(word) for code, word in words.items()}
+    places = {code: known[key] for code, key in keys.items() if key in known}
+    listed = {*map(column.key, column.categories)}
+    as_codes, as_labels = listed & {*keys}, listed & {*keys.values()}
+    if not as_codes & as_labels:
+        return places
+    if len(as_codes) > len(as_labels):
+        return {code: place for code, place in places.items() if place == MISSING}
+    return dict.fromkeys(as_codes, len(column.categories)) | places
 
 
 def find_labelled(sheet: Sheet, schema: Schema, codes: NDArray[np.int32]) -> NDArray[np.bool_]:
@@ -123,7 +149,10 @@ def read_patients(sheet: Sheet, column: Column, marks: Collection[str]) -> NDArr
     """
     cells = sheet.column(column.name)
     keys = cells.many_keys(column.as_text)
-    absent = np.asarray(pc.is_in(keys, pa.array(sorted(marks))))[cells.codes]
+    is_shared_word = cells.matches(r"\D+") & (cells.counts() > 1)
+    if is_shared_word.any():
+        is_shared_word &= cells.matches(_NO_ID)
+    absent = (np.asarray(pc.is_in(keys, pa.array(sorted(marks)))) | is_shared_word)[cells.codes]
     sheet.refuse(column.name, absent, "the patient is missing: fill it in, or remove the row")
     if column.similar == "different":
         keys = cells.texts
@@ -140,8 +169,12 @@ def read_patients(sheet: Sheet, column: Column, marks: Collection[str]) -> NDArr
                 f"the id differs from another only in case, zeros or spaces. If such ids are one "
                 f'patient, {advice}, and if they are not, put similar = "different" in the schema',
             )
-    rounded = (cells.matches(r"\d([.,]\d+)?E\+\d\d") & ~cells.typed)[cells.codes]
+    rounded = (cells.matches(_ROUNDED_ID) & ~cells.typed)[cells.codes]
     sheet.refuse(column.name, rounded, "a spreadsheet has rounded the id: export the ids as text")
+    if cells.rounded_from < np.inf:
+        too_long = (cells.typed & (abs(parse(cells, ".")) >= cells.rounded_from))[cells.codes]
+        problem = "the id has more digits than the file keeps of a number: export the ids as text"
+        sheet.refuse(column.name, too_long, problem)
     hashes: NDArray[np.uint64] = pd.util.hash_array(np.asarray(keys, object), categorize=False)
     return hashes[cells.codes]
 

@@ -30,6 +30,9 @@ from flower_secure.tables.cells import (
     tidy,
 )
 
+# A spreadsheet keeps 15 digits of a number.
+_ROUNDED_FROM = 1e15
+
 
 def read_workbook(path: Path, names: Collection[str]) -> Grid:
     """Read the visible sheet with the most of these names in a row."""
@@ -93,7 +96,12 @@ class _Sheet:
                     self._doubts[SPANNED, column] += range(top - 1, min(bottom, height))
         doubts = self._doubts | {(HIDDEN, at): self._hidden for at in range(width) if self._hidden}
         columns = [
-            Cells(pa.array([tidy(text) for text, _ in known]), own, np.array([t for _, t in known]))
+            Cells(
+                pa.array([tidy(text) for text, _ in known]),
+                own,
+                np.array([is_typed for _, is_typed in known]),
+                _ROUNDED_FROM,
+            )
             for known, own in zip(texts, codes, strict=True)
         ]
         return Grid(columns, doubts=doubts)
