@@ -29,7 +29,7 @@ Pair = tuple[Column, Column]
 
 ESTIMATES = "estimates"
 """The `figures` of a model's basis."""
-CRUDE, SUBGROUPS = "crude estimates", "estimates in subgroups"
+CRUDE, SUBGROUPS, COVARIANCE = "crude estimates", "estimates in subgroups", "covariance"
 """Those of its figures that can give way alone."""
 PATIENTS_A_TERM = 3
 # A smaller difference is the sum's own rounding.
@@ -228,6 +228,18 @@ class Disclosure:
     def reset(self) -> None:
         """Forget an earlier run."""
         vars(self).update(vars(Disclosure(self.least)))
+
+    def hide_cell(self, figures: str, patients: float = math.inf) -> None:
+        """Let some figures of a fit give way to a small cell of its own categories' cross-table."""
+        if {ESTIMATES, figures} & {*self.gives_way}:
+            return
+        self.gives_way[figures] = {"": patients}
+        change = f"its {figures} have fewer digits, which their intervals allow for"
+        self.warnings.append(
+            f"A cell of its categories' cross-table has fewer than {self.least} patients. So that "
+            f"the count stays hidden, {'it has no covariance' if figures == COVARIANCE else change}"
+            ". To avoid this, merge levels."
+        )
 
     def count(self, count: float) -> Any:
         """Give a count as it may be printed. One under `least` stays so, and must be hidden."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from flower_secure.analyses.analysis import Analysis, Coordination, Size, together
 from flower_secure.analyses.covariates import Coefficients, Level
-from flower_secure.analyses.disclosure import CRUDE, ESTIMATES, SUBGROUPS, is_small
+from flower_secure.analyses.disclosure import COVARIANCE, CRUDE, ESTIMATES, SUBGROUPS, is_small
 from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.regression import imputation, sites, weighting
@@ -20,7 +20,7 @@ from flower_secure.analyses.regression.noised import SITE_TERMS, NoisedMethod
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
 from flower_secure.analyses.variants import crude_columns, show_subgroups
 from flower_secure.errors import AnalysisError, SettingError
-from flower_secure.models.design import Floats, Indices
+from flower_secure.models.design import INTERCEPT, Floats, Indices
 from flower_secure.report.findings import Curves, Findings, Forest, Listing, show_count
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
@@ -28,6 +28,8 @@ from flower_secure.tables.table import Table
 
 # Each crude estimate is a fit of its own.
 _MOST_CRUDE, _LARGEST = 20, 1e60
+# Numbers with a larger p, about five standard errors, barely move the fit of the categories alone.
+_CLEAR_P = 1e-6
 
 
 class Regression(Analysis[RegressionOptions]):
@@ -84,9 +86,9 @@ class Regression(Analysis[RegressionOptions]):
             rows = self._weighting.model.rows
             self.bases = [replace(b, rows=partial(_both, b.rows, rows)) for b in self.bases]
         sizes, copies = [len(m.names) for m in models], max(q.copies for q in self.queries)
-        self.size = Size(
-            int(np.square(sizes).sum()) * copies, len(models) * max(copies, 4), sum(sizes)
-        )
+        cells = sum(each.cells for each in self._methods if isinstance(each, ExactMethod))
+        values = max(int(np.square(sizes).sum()) * copies, cells)
+        self.size = Size(values, len(models) * max(copies, 4), sum(sizes))
         if self._imputation:
             # A site holds all the imputations at once, and two working copies.
             terms = 3 * (refits + 1) * (sum(sizes) + 2)
@@ -98,13 +100,18 @@ class Regression(Analysis[RegressionOptions]):
         fit, *others = yield from together(*(self._fit(m, propensity) for m in self._methods))
         assert isinstance(fit, Fit)
         model, family, disclosure = self.model, self.model.family, self.disclosure
+        self._hide_cells(fit, others)
         coefficients, warnings = self._without_small_cells(model, fit), [*fit.warnings]
         if np.isnan(coefficients.values).any() and self.is_exact:
             warnings.append(f"Some estimates are withheld, since {self._too_few}.")
         data = {"family": self.options.family, **self._counts(fit)}
         data |= model.covariates.data(coefficients, disclosure)
+        data |= {COVARIANCE: None} if COVARIANCE in disclosure.gives_way else {}
         estimates = coefficients.of(model.covariates.design.names).printed(disclosure)
         crude = self._crude_estimates(others[len(self._subgroups) :])
+        if fit.has_small_cell and not family.is_ratio:
+            # Even rounded, their distance from the adjusted ones gives it where effects are large.
+            crude = []
         data |= {"crude": [each.as_data() for each in crude]} if crude else {}
         units, cohort = model.covariates.units("estimate"), self._cohort(fit)
         tests = [f"{name} {show_p(p)}" for name, p in data["joint_p"].items() if p is not None]
@@ -174,9 +181,7 @@ class Regression(Analysis[RegressionOptions]):
 
     def _solvable(self) -> str:
         """Name the figures whose digits give each level's patients and events, if any do."""
-        model = self.model
-        # A linear fit's covariance is that of its terms' products, whatever the other terms are.
-        if model.has_only_categories or (model.covariates.levels and not model.family.is_ratio):
+        if self.model.is_solvable:
             return ESTIMATES
         return CRUDE * any(each.has_only_categories for each in self._crude.values())
 
@@ -233,6 +238,17 @@ class Regression(Analysis[RegressionOptions]):
         found = replace(found, covariance=covariance, freedom=None)
         return replace(fit, coefficients=found, likelihood=None)
 
+    def _hide_cells(self, fit: Fit, others: Sequence[Fit | AnalysisError]) -> None:
+        """Round a fit that could be solved for a small cell. Any other loses its covariance."""
+        patients = min(fit.patients, fit.events or fit.patients)
+        if fit.has_small_cell:
+            self.disclosure.hide_cell(
+                ESTIMATES if _gives_cell(self.model, fit) else COVARIANCE, patients
+            )
+        for model, other in zip(self._subgroups.values(), others, strict=False):
+            if isinstance(other, Fit) and _gives_cell(model, other):
+                self.disclosure.hide_cell(SUBGROUPS, patients)
+
     def _without_small_cells(self, model: Model, fit: Fit) -> Coefficients:
         """Withhold estimates from which a small count of events, or of others, would follow.
 
@@ -240,13 +256,16 @@ class Regression(Analysis[RegressionOptions]):
         helps to solve for the others.
         """
         found, least = fit.coefficients, self.options.min_cell
+        if _gives_cell(model, fit):
+            found = replace(found, cells=_deciding_patients(model, fit))
         if not (self.is_exact and model.has_only_categories):
             return found
         cells = _smallest_cells(model, fit)
         is_withheld = np.array([is_small(size, least) for size in cells])
         if len(model.covariates.columns) <= 1 + bool(model.covariates.cells):
             is_withheld |= any(is_small(size, least) for size in fit.levels.ravel())
-        return replace(found, values=np.where(is_withheld, np.nan, found.values), cells=cells)
+        values = np.where(is_withheld, np.nan, found.values)
+        return replace(found, values=values, cells=found.cells or cells)
 
     @property
     def _too_few(self) -> str:
@@ -347,6 +366,33 @@ def _smallest_cells(model: Model, fit: Fit) -> list[float]:
         min((size for group, size in pairs if size and rests_on(term, group)), default=fit.patients)
         for term in fit.coefficients.names
     ]
+
+
+def _gives_cell(model: Model, fit: Fit) -> bool:
+    """Tell whether a fit's estimates and errors would give a small cell of its cross-tables."""
+    if not fit.has_small_cell or model.is_solvable:
+        return fit.has_small_cell
+    numbers = {column.name for column in model.covariates.columns if column.type == "number"}
+    terms = model.covariates.terms.items()
+    names = [t for name, term in terms if numbers & {*name.split(" × ")} for t in term.names]
+    p = fit.coefficients.of(names).joint_p()
+    return p is None or p > _CLEAR_P
+
+
+def _deciding_patients(model: Model, fit: Fit) -> list[float]:
+    """Give as few patients for each term as make its rounding cover a move between cells."""
+    found = fit.coefficients
+    # Where two categories nearly agree, the few patients in whom they differ decide the fit.
+    errors = np.sqrt(np.diag(fit.inverse))
+    inflation = np.diag(np.linalg.pinv(fit.inverse / np.outer(errors, errors)))
+    is_level = np.array([": " in name and name not in model.family.further for name in found.names])
+    is_cell = is_level | (np.array(found.names) == INTERCEPT)
+    cells = _smallest_cells(model, fit) / np.where(is_cell, inflation, 1)
+    # A move shifts a crude estimate from the adjusted one by another level's effect over the cell.
+    effect = np.abs(found.values[is_level]).max(initial=1e-30)
+    shifted = np.diag(found.covariance) * (cells / effect) ** 2
+    cells = np.where(is_cell, np.minimum(cells, shifted), cells)
+    return [max(float(size), model.options.min_cell) for size in cells]
 
 
 def _both(first: Any, second: Any, table: Table) -> Indices:

@@ -10,10 +10,8 @@ import numpy as np
 
 from flower_secure.analyses.analysis import Coordination, together
 from flower_secure.analyses.covariates import Coefficients
-from flower_secure.analyses.disclosure import (
-    require_patients,
-    require_room_for_terms,
-)
+from flower_secure.analyses.cross_tables import CrossTables
+from flower_secure.analyses.disclosure import is_small, require_patients, require_room_for_terms
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.model import Fit, Model, Spread
 from flower_secure.analyses.regression.sites import own_effect, require_sites
@@ -45,7 +43,7 @@ class _Counts:
     """The first sum. All count patients, but for `rows`, `left_out_rows` and `sites`.
 
     `events` and `others` have a row with and without the event. `levels` has the last three for
-    each of the model's groups.
+    each of the model's groups, and `cells` some of them for each cell of its cross-tables.
     """
 
     rows: int
@@ -57,6 +55,7 @@ class _Counts:
     events: int
     others: int
     levels: Floats
+    cells: Floats
 
 
 class ExactMethod:
@@ -84,10 +83,15 @@ class ExactMethod:
         # In these the outcome has the intercept's place.
         scales = {**earlier, "scales": Parameter(1 / _LARGEST, _LARGEST, (terms,))}
         rough = Derivatives.length(terms) + model.family.summary(np.zeros(0)).shape[1]
-        counts, query = (
-            _TOTALS + (3 + self._may_cluster) * len(model.groups),
-            partial(Query, is_wide=True),
+        # A ratio's information weighs each cell by its own risk, which tells all of them apart.
+        self._tables = CrossTables(
+            model.covariates, model.has_only_categories and model.family.is_ratio
         )
+        # Robust errors of categories alone also tell each cell's events.
+        self._outcomes = 3 if model.has_only_categories and model.event else 1
+        self.cells = self._outcomes * self._tables.length
+        counts = _TOTALS + (3 + self._may_cluster) * len(model.groups) + self.cells
+        query = partial(Query, is_wide=True)
         self._counts = Query(model.name + "counts", [first], self._count, counts, 1, earlier)
         self._sizes = query(model.name + "sizes", [first], self._log_sizes, 2 * terms, 1, earlier)
         self._rough = query(model.name + "rough", [first + 1], self._roughly, rough, 1, scales)
@@ -127,9 +131,10 @@ class ExactMethod:
         model, family, kept = self.model, self.model.family, self._fitted
         given, *others = each_given
         total, sizes = yield [self._counts.ask(**given), self._sizes.ask(**given)]
-        ends = [_TOTALS, _TOTALS + 3 * len(model.groups)]
-        numbers, levels, sites = np.split(np.rint(total.values), ends)
-        counts = _Counts(*numbers.astype(int).tolist(), levels=levels.reshape(-1, 3))  # type: ignore[misc]
+        ends = [_TOTALS, _TOTALS + 3 * len(model.groups), len(total.values) - self.cells]
+        numbers, levels, sites, cells = np.split(np.rint(total.values), ends)
+        tables = levels.reshape(-1, 3), cells.reshape(self._outcomes, -1)
+        counts = _Counts(*numbers.astype(int).tolist(), *tables)  # type: ignore[call-arg]
         self._check(counts)
         is_robust = family.is_robust if model.options.robust is None else model.options.robust
         is_robust |= counts.rows > counts.patients or bool(model.options.cluster)
@@ -196,7 +201,8 @@ class ExactMethod:
             marks = [table.codes(column.name)[sample.rows] == code for column, code in group]
             counts += [sample.count_patients(np.all([*marks, each], axis=0)) for each in outcomes]
         counts += [patients > 0 for patients in counts[_TOTALS::3]] * self._may_cluster
-        return Total(np.array(counts, float))
+        cells = [self._tables.count(table, sample.rows[of]) for of in outcomes[: self._outcomes]]
+        return Total(np.concatenate([counts, *cells], dtype=float))
 
     @property
     def _has_events(self) -> bool:
@@ -377,6 +383,7 @@ class ExactMethod:
         change = np.pad(change, ((0, 0), (0, len(covariance) - size)))
         values = change @ at.coefficients + constant[kept]
         rarer, terms = min(counts.events, counts.others), len(model.covariates.design)
+        cells = counts.cells.ravel() if is_robust else counts.cells[0]
         return Fit(
             Coefficients(self.names, values, change @ covariance @ change.T, student),
             "It was fitted by maximum likelihood from exact sums over the sites, which gives the "
@@ -389,6 +396,7 @@ class ExactMethod:
             warnings=family.warnings(rarer, terms, 1.0 if is_robust else dispersion),
             likelihood=float(likelihood),
             levels=counts.levels,
+            has_small_cell=any(is_small(size, model.options.min_cell) for size in cells),
             inverse=change @ at.covariance @ change.T / (1 if family.is_ratio else scales[0] ** 2),
             sites=counts.sites,
             spread=spread,

@@ -131,6 +131,8 @@ class Fit:
     levels
         In an exact study: the patients, and those with and without an event, in each of the model's
         `groups`.
+    has_small_cell
+        In an exact study: whether its `CrossTables` have a count under `min-cell`.
     inverse
         In an exact study: the inverse of the information, in the coefficients' units.
     sites, effects
@@ -148,6 +150,7 @@ class Fit:
     warnings: Sequence[str] = ()
     likelihood: float | None = None
     levels: Floats = field(default_factory=lambda: np.zeros((0, 3)))
+    has_small_cell: bool = False
     inverse: Floats = field(default_factory=lambda: np.zeros((0, 0)))
     noise_ratio: float = 0.0
     sites: int = 0
@@ -244,6 +247,12 @@ class Model:
     def has_only_categories(self) -> bool:
         """Whether the counts and totals of some cells decide its fit."""
         return all(column.type == "category" for column in self.covariates.columns)
+
+    @property
+    def is_solvable(self) -> bool:
+        """Whether its fit's digits give the counts of its categories' cells."""
+        # A linear fit's covariance is that of its terms' products, whatever the other terms are.
+        return self.has_only_categories or bool(self.covariates.levels and not self.family.is_ratio)
 
     def basis(self, solvable: str) -> Basis:
         """Name the patients of an exact fit, by level and by event."""

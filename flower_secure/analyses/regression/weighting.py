@@ -9,6 +9,7 @@ from scipy.special import expit
 
 from flower_secure.analyses.analysis import Coordination, StudyOptions
 from flower_secure.analyses.covariates import included_codes
+from flower_secure.analyses.disclosure import is_small
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions, Use, Weights
@@ -113,7 +114,7 @@ class Weighting:
         if not self.model.is_exact:
             return Propensity(fit, given, method, {"estimand": self.weights.estimand})
         (total,) = yield [self._moments.ask(scales=1 / self._errors(fit), **given)]
-        return Propensity(fit, given, method, *self._balance(total.values))
+        return Propensity(fit, given, method, *self._balance(total.values, fit))
 
     def apply(self, table: Table, sample: Cases, **given: Any) -> Cases:
         """Weigh a sample's cases, and drop those that have no weight."""
@@ -200,7 +201,20 @@ class Weighting:
                 sums += [each @ terms, np.append(each @ each, each @ terms[:, 1:] ** 2)]
         return wide_total(np.ravel(sums))
 
-    def _balance(self, total: Floats) -> tuple[dict[str, Any], list[Listing], list[Forest]]:
+    def _with_few_in_an_arm(self, fit: Fit) -> set[str]:
+        """Name the terms of each category, or product, that has a level with few in one arm."""
+        model, few = self.model, set()
+        for group, counts in zip(model.groups, fit.levels, strict=True):
+            if any(is_small(count, model.options.min_cell) for count in counts):
+                few.add(frozenset(column.name for column, _ in group))
+        terms = model.covariates.terms.items()
+        return {
+            t for name, term in terms if frozenset(name.split(" × ")) in few for t in term.names
+        }
+
+    def _balance(
+        self, total: Floats, fit: Fit
+    ) -> tuple[dict[str, Any], list[Listing], list[Forest]]:
         sums, squares = np.moveaxis(total.reshape(2, 2, 2, -1), 2, 0)
         effective, least = sums[:, 1, 0] ** 2 / squares[:, 1, 0], self.model.options.min_cell
         if not effective.min() >= least:
@@ -211,8 +225,12 @@ class Weighting:
         means, squares = (each[..., 1:] / sums[..., :1] for each in (sums, squares))
         spreads = np.sqrt((squares[:, 0] - means[:, 0] ** 2).mean(axis=0))
         before, after = (np.round((means[1] - means[0]) / spreads, 2) + 0.0).tolist()
-        rows = [*zip(self.model.covariates.design.names, before, after, strict=True)]
-        sizes = [float(f"{each:.2g}") for each in effective]
+        names, hidden = self.model.covariates.design.names, self._with_few_in_an_arm(fit)
+        before = [None if name in hidden else b for name, b in zip(names, before, strict=True)]
+        rows = [*zip(names, before, after, strict=True)]
+        # Weights from categories alone are ratios of the cells' counts.
+        has_sizes = not (hidden and self.model.has_only_categories)
+        sizes = [float(f"{each:.2g}") if has_sizes else None for each in effective]
         data = {
             "estimand": self.weights.estimand,
             "effective_sizes": dict(zip(("others", "treated"), sizes, strict=True)),
@@ -221,11 +239,15 @@ class Weighting:
         title, axis = "Balance of the covariates", "Standardised difference"
         note = (
             f"{axis}s are for “{self.treatment.name} is {self._treated}” against the others. "
-            "Under 0.1 is the usual aim. Weighted, "
-            f"the arms count for about {sizes[1]:,.0f} and {sizes[0]:,.0f} patients."
+            "Under 0.1 is the usual aim."
         )
-        texts = [(name, f"{b:.2f}", f"{a:.2f}") for name, b, a in rows]
+        if has_sizes:
+            note += f" Weighted, the arms count for about {sizes[1]:,.0f} and {sizes[0]:,.0f} "
+            note += "patients."
+        note += f" A dash hides a level with fewer than {least} patients in an arm." * bool(hidden)
+        texts = [(name, "–" if b is None else f"{b:.2f}", f"{a:.2f}") for name, b, a in rows]
         points = [(name, after, after, after) for name, _, after in rows]
         axis += ", before (○) and after (■) weighting"
         listing = Listing("balance", title, ("Term", "Before", "Weighted"), texts, note)
-        return data, [listing], [Forest(title, axis, points, False, [row[1] for row in rows])]
+        rings = [np.nan if each is None else each for each in before]
+        return data, [listing], [Forest(title, axis, points, False, rings)]

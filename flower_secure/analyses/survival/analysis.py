@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.analysis import MOST_GROUPS, Analysis, Coordination, Size
+from flower_secure.analyses.disclosure import COVARIANCE
 from flower_secure.analyses.estimates import forecast_terms
 from flower_secure.analyses.regression import weighting
 from flower_secure.analyses.survival.exact import ExactSurvival
 from flower_secure.analyses.survival.follow_up import FollowUp, SurvivalOptions
-from flower_secure.analyses.survival.model import Model
+from flower_secure.analyses.survival.model import Fit, Model
 from flower_secure.analyses.survival.noised import NoisedSurvival
 from flower_secure.analyses.survival.report import WriteUp
 from flower_secure.analyses.variants import crude_columns
@@ -75,6 +76,8 @@ class Survival(Analysis[SurvivalOptions]):
         """Estimate, and write up."""
         figures = yield from self._method.coordinate()
         disclosure = self.disclosure
+        if any(isinstance(fit, Fit) and fit.has_small_cell for fit in figures.fits):
+            disclosure.hide_cell(COVARIANCE)
         if self.follow_up.entry:
             # Numbers at risk rise as well as fall, and a patient may be in several groups.
             disclosure = replace(disclosure, base=disclosure.coarse_base)

@@ -9,6 +9,7 @@ import numpy as np
 
 from flower_secure.analyses.analysis import Coordination
 from flower_secure.analyses.covariates import Coefficients
+from flower_secure.analyses.cross_tables import CrossTables
 from flower_secure.analyses.disclosure import is_small, require_patients, require_room_for_terms
 from flower_secure.analyses.query import Parameter, Query, wide_total
 from flower_secure.analyses.regression.weighting import Propensity
@@ -95,6 +96,9 @@ class ExactCox:
         most_points, products = MaximumLikelihood.most_points, Derivatives.length(size)
         covariates, first = model.covariates, model.first_step
         self._groups = [(), *((level,) for level in covariates.levels), *covariates.cells]
+        # Only the plan's own model prints its covariance.
+        self._tables = None if model.main else CrossTables(covariates)
+        counts = 2 * len(self._groups) + (self._tables.length if self._tables else 0)
 
         def query(
             name: str, steps: range, rows: Callable[..., Total], length: Any, **own: Parameter
@@ -119,7 +123,7 @@ class ExactCox:
         point = {"point": Parameter(-_LARGEST_COEFFICIENT, _LARGEST_COEFFICIENT, (size,))}
         hazards = Parameter(0, _LARGEST_VALUE, (2, strata, "bins"))
         steps = range(3, 3 + MaximumLikelihood.most_sums * (2 - self.by_site))
-        self._levels = query("levels", range(1), self._tally, 2 * len(self._groups))
+        self._levels = query("levels", range(1), self._tally, counts)
         self._sums = query("sums", range(1, 2), self._add_terms, size + 1)
         self._sizes = query("sizes", range(2, 3), self._spread, 2 * size, means=means)
         self._sets = query(
@@ -169,13 +173,15 @@ class ExactCox:
             self.queries.append(query("trend", last, self._trend, 2 * products, **own))
         pooled = 2 * max(most_points, size + 1) * strata * most_sets + products
         self.most_values = max(most_points * products, 4 * most_bins) if self.by_site else pooled
+        self.most_values = max(self.most_values, counts)
 
     def coordinate(self, grid: Grid, propensity: Propensity | None) -> Coordination[Fit]:
         """Fit, in the same sums as the curves or after them."""
         model, design = self.model, self.model.design
         given: dict[str, Any] = {**propensity.given} if propensity else {}
         (counts,) = yield [self._levels.ask(**given)]
-        tallies = np.rint(counts.values).reshape(-1, 2)
+        levels, crossed = np.split(np.rint(counts.values), [2 * len(self._groups)])
+        tallies = levels.reshape(-1, 2)
         self._require_levels(tallies)
         (sums,) = yield [self._sums.ask(**given)]
         cases, means = sums.values[0], _summed(sums)[1:] / sums.values[0]
@@ -246,6 +252,7 @@ class ExactCox:
             tallies[: 1 + len(model.covariates.levels)],
             None if hidden or propensity else solution.found.likelihood,
             {} if hidden else trends,
+            any(is_small(size, model.follow_up.min_cell) for size in crossed),
         )
 
     def _robust(
@@ -321,7 +328,8 @@ class ExactCox:
         for group in self._groups:
             has = [table.codes(column.name)[spells.rows] == code for column, code in group]
             tallies += spells.tally(np.all([np.ones(len(spells), bool), *has], axis=0))
-        return Total(np.array(tallies, float))
+        crossed = self._tables.count(table, spells.rows) if self._tables else np.zeros(0)
+        return Total(np.concatenate([tallies, crossed], dtype=float))
 
     def _add_terms(self, table: Table, **given: Any) -> Total:
         matrix = self.model.spells(table, **given).matrix

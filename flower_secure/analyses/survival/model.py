@@ -95,6 +95,8 @@ class Fit:
         In an exact study: its patients without and with the event, in all and then in each level.
     trends
         The p of the test of proportional hazards, by column, and under "" for all together.
+    has_small_cell
+        In an exact study: whether its `CrossTables` have a count under `min-cell`.
     """
 
     coefficients: Coefficients
@@ -102,6 +104,7 @@ class Fit:
     tallies: Floats = field(default_factory=lambda: np.zeros((0, 2)))
     likelihood: float | None = None
     trends: Mapping[str, float | None] = field(default_factory=dict)
+    has_small_cell: bool = False
 
 
 @dataclass(frozen=True)

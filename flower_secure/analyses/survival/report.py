@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flower_secure.analyses.disclosure import ESTIMATES, Disclosure, coarse_p, is_small
+from flower_secure.analyses.disclosure import COVARIANCE, ESTIMATES, Disclosure, coarse_p, is_small
 from flower_secure.analyses.estimates import show_p, show_terms
 from flower_secure.analyses.noised_fit import METHOD
 from flower_secure.analyses.survival.follow_up import FollowUp
@@ -119,6 +119,7 @@ class WriteUp:
             "proportional_hazards_p": trends.pop("", None),
             "proportional_hazards_p_by_column": trends,
         }
+        data |= {COVARIANCE: None} if COVARIANCE in disclosure.gives_way else {}
         data |= {"crude": [each.as_data() for each in crude]} if crude else {}
         note, overall = covariates.units("ratio"), data["proportional_hazards_p"]
         for title, tests in [
