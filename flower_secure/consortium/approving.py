@@ -204,10 +204,7 @@ class Review:
                 f"the cap of {cap:g} has no room for this job beside those that are "
                 f"approved and have yet to run: first take one back with `site withdraw`: {names}",
             )
-        return (
-            f"goes from {before:.3f} to about {after:.3f}, which leaves {cap - after:.3f} of its "
-            f"cap of {cap:g}."
-        )
+        return f"goes from {before:.3f} to about {after:.3f}, under its cap of {cap:g}."
 
     def _describe_padding(self, terms: JobTerms) -> Iterator[str]:
         source = "" if self._policy.reply_seconds is None else ", as the policy says"

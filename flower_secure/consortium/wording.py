@@ -12,15 +12,16 @@ from flower_secure.trust.roster import Roster
 
 _APPROVE = "run `flower-secure site approve` there"
 _FIXES = {
-    link.UNAPPROVED_JOB: f"has not approved this job: {_APPROVE}, with this release and this very "
-    "plan and schema",
+    link.UNAPPROVED_JOB: f"has not approved this job: {_APPROVE}, with this release and these "
+    "very files",
     link.APPROVAL_USED: f"has used up its approval of this job: for another execution, {_APPROVE}",
     link.DATA_CHANGED: f"has other data than it approved or began with: {_APPROVE}, and start "
     "again with --anew if any sum was opened",
     link.WRONG_ROSTER: "has another roster: give the new one to `flower-secure site start` there",
     link.WRONG_VERSION: "runs another release: install the same one everywhere",
     link.NO_REPLY: "did not answer: `flower-secure site status` there says why",
-    "noise-required": "answers only through DPClient, unless it approves the app with --exact",
+    "noise-required": "got no noised answer from the app, which failed or does not use DPClient: "
+    "its own log says which",
     "no-patient-ids": "cannot tell its patients apart: give DPClient their ids, or approve with "
     "--one-row-per-patient",
     "no-handler": "has no function for it, or gave DPClient no held_out rows",

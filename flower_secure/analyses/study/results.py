@@ -199,7 +199,7 @@ def _report(result: StudyResult, shown: Mapping[str, Findings]) -> bytes:
     return render(
         "study.html",
         result=result,
-        guarantee=wording.guarantee(study),
+        guarantee=wording.guarantee(study, has_declarations=result.outside is None),
         cautions=[*result.cautions, *common],
         methods=wording.methods(study, result.sites, result.sums),
         cohort=shown.get(COHORT),

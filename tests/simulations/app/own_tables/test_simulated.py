@@ -188,9 +188,10 @@ def test_sites_with_three_patients_or_none_stop_nothing(deployment, tmp_path, ch
     assert "Sites with no rows" in report.read_text()
 
 
-def test_the_recipe_does_not_follow_the_number_of_patients(one_file, tmp_path):
-    fewer = replace(one_file, data=write(tmp_path / "fewer.csv", visits(40)))
-    assert load_problem(fewer).recipe == load_problem(one_file).recipe
+def test_the_recipe_does_not_follow_the_number_of_patients(one_file, deployment, tmp_path):
+    many = replace(one_file, schema=deployment[0].schema)
+    fewer = replace(many, data=write(tmp_path / "fewer.csv", visits(40)))
+    assert load_problem(fewer).recipe == load_problem(many).recipe
 
 
 def test_only_a_model_that_epsilon_covers_is_set_apart_to_be_shared(one_file, deployment):
