@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,19 @@ def _cheap_keys():
     with pytest.MonkeyPatch.context() as patch:
         stored_keys.use_stored_primes(patch)
         stored_keys.allow_short_keys(patch)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remembered():
+    """Build the command line once, and stretch each passphrase with each salt once."""
+    import typer.testing
+
+    from flower_secure.trust import identity
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.testing, "_get_command", cache(typer.testing._get_command))
+        patch.setattr(identity, "_stretch", cache(identity._stretch))
         yield
 
 

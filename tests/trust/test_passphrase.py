@@ -17,5 +17,5 @@ def test_a_stretched_key_spares_argon2_only_for_its_own_passphrase_and_lock(monk
     assert task.run(other.open, b"", WORDS) == b"two"
     with pytest.raises(FileError, match="the passphrase is wrong"):
         task.run(lock.open, b"", "another passphrase")
-    monkeypatch.delattr(identity, "Argon2id")
+    monkeypatch.delattr(identity, "_stretch")
     assert task.run(lock.open, b"", WORDS) == b"one"
