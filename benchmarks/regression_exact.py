@@ -27,6 +27,7 @@ def compare(sheet: Sheet, name: str, rows: pd.DataFrame, family: str, **keys: An
     analysis = {"name": "fit", "kind": "regression", "family": family, "outcome": "y"}
     analysis |= {"covariates": covariates, **keys}
     plan = {"format": 1, "epsilon": "exact", "site-column": "site", "patient-column": "patient"}
+    plan["min-cell"] = 1  # This measures the fit, before any rounding that hides a small count.
     with tempfile.TemporaryDirectory() as folder:
         file, table = Path(folder, "plan.toml"), Path(folder, "rows.csv")
         file.write_text(tomli_w.dumps(plan | {"analysis": [analysis]}), encoding="utf-8")
