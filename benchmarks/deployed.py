@@ -102,11 +102,11 @@ def main() -> None:
     for at, (which, target) in enumerate((("The first round", 0.75), ("A steady round", 0.25))):
         sheet.add(f"{which}: plain FedAvg on Flower's nodes", plain[at], "s")
         sheet.add(f"{which}: secret sharing on Flower's nodes", theirs[at], "s")
-        sheet.add(f"{which}: secret sharing on ours", ours[at], "s")
+        sheet.add(f"{which}: secret sharing on flower-secure's nodes", ours[at], "s")
         sheet.add(f"{which}: ours over plain", ours[at] / plain[at], "×", at_most=target)
     large = [first_and_steady(runs[f"{each}, large"])[1] for each in ("plain", "ours")]
     sheet.add("5M values, a steady round: plain FedAvg", large[0], "s")
-    sheet.add("5M values, a steady round: ours", large[1], "s")
+    sheet.add("5M values, a steady round: flower-secure", large[1], "s")
     sheet.add("5M values: ours over plain", large[1] / large[0], "×", at_most=1)
     clock, cpu = runs["waiting"][-1]
     sheet.add("A coordinator in a round of 30 s, of a core", 100 * cpu / clock, "%", at_most=2)

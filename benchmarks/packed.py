@@ -55,11 +55,11 @@ def main() -> None:
     medians = {name: statistics.median(each) for name, each in times.items()}
 
     sheet.add("Encrypt: HEU", medians["heu encrypt"], "ms")
-    sheet.add("Encrypt: ours", medians["encrypt"], "ms")
+    sheet.add("Encrypt: flower-secure", medians["encrypt"], "ms")
     ratio = median_ratio(times["encrypt"], times["heu encrypt"])
     sheet.add("Encrypt, ours over HEU's", ratio, "×", at_most=1.25)
     sheet.add("Decrypt with the whole key: HEU", medians["heu decrypt"], "ms")
-    sheet.add("A key holder's part: ours", medians["part"], "ms")
+    sheet.add("A key holder's part: flower-secure", medians["part"], "ms")
     ratio = median_ratio(times["part"], times["heu decrypt"])
     sheet.add("Our part over HEU's decryption", ratio, "×", at_most=1.5)
     sheet.add("The coordinator combines the parts and opens", medians["open"], "ms")

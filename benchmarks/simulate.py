@@ -37,7 +37,7 @@ def main() -> None:
     plain, _, saved, whole = zip(*turns, strict=True)
     sheet.add("Until the model is saved: a bare `flwr run`", statistics.median(plain), "s")
     sheet.add("Until the model is saved: `simulate`", statistics.median(saved), "s")
-    sheet.add("Ours over the bare run's", median_ratio(saved, plain), "×", at_most=1.25)
+    sheet.add("`simulate` over the bare run's", median_ratio(saved, plain), "×", at_most=1.25)
     sheet.add("`simulate` with its report", statistics.median(whole), "s")
     sheet.finish(turns=turns)
 

@@ -12,19 +12,23 @@ SITES, VALUES = 1000, 10_000
 def main() -> None:
     sheet = Sheet("thousand_sites")
     heats = {
-        "Our first round, with set-up": Heat(SECRET_SHARING),
+        "The first secure round, with set-up": Heat(SECRET_SHARING),
         "Plain FedAvg on Flower's engine": Heat(PLAIN, unchanged=True),
-        "Ours under our launcher": Heat(SECRET_SHARING),
+        "Secret sharing under our launcher": Heat(SECRET_SHARING),
         "Plain FedAvg under our launcher": Heat(PLAIN),
-        "Ours on Flower's engine, as under `flwr run`": Heat(SECRET_SHARING, unchanged=True),
+        "Secret sharing on Flower's engine, as under `flwr run`": Heat(
+            SECRET_SHARING, unchanged=True
+        ),
     }
     laps, _ = run_heats(list(heats.values()), SITES, VALUES)
     _, plain, ours, _, ours_unchanged = laps
     sheet.add("Neighbours of a site", graph_size(SITES, RISKS)[0])
     for name, lap in zip(heats, laps, strict=True):
         add_times(sheet, name, lap)
-    add_ratios(sheet, "Ours under our launcher, over plain on Flower's engine", ours, plain, 2)
-    add_ratios(sheet, "Ours over plain, both on Flower's engine", ours_unchanged, plain)
+    add_ratios(
+        sheet, "Secret sharing under our launcher, over plain on Flower's engine", ours, plain, 2
+    )
+    add_ratios(sheet, "Secret sharing over plain, both on Flower's engine", ours_unchanged, plain)
     sheet.add("Largest error", max(laps[at].error for at in (0, 2, 4)), at_most=1e-6)
     sheet.finish(laps=laps)
 

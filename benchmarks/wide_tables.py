@@ -53,7 +53,7 @@ def main() -> None:
     plain, ours, narrow = zip(*turns, strict=True)
     sheet.add("5,000 columns: `pandas.read_csv`", statistics.median(plain), "s")
     sheet.add("5,000 columns: drafting and reading", statistics.median(ours), "s")
-    sheet.add("Ours over pandas", median_ratio(ours, plain), "×", at_most=25)
+    sheet.add("Drafting and reading over pandas", median_ratio(ours, plain), "×", at_most=25)
     sheet.add("500 columns over 5,000", median_ratio(narrow, ours), "×", at_most=0.125)
     sheet.finish(turns=turns)
 
