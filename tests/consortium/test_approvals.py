@@ -1,10 +1,12 @@
 """What a hospital is shown, and what it then answers a coordinator that may lie."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
+import pandas as pd
 import pytest
 from flwr.app import ConfigRecord
 
@@ -356,6 +358,30 @@ def test_rows_count_as_patients_only_if_the_site_declares_it_and_no_id_repeats(p
     with pytest.raises(FileError, match=r"""'mrn' looks like .* patient-column = "mrn" \w+ the"""):
         parties.approve(plan, "--exact", DECLARED, at=["north"])
     assert not parties.site("north").approvals.exists()
+
+
+@pytest.mark.parametrize("keys", [{}, {"training": TRAINING}], ids=str)
+@pytest.mark.parametrize(
+    ("top", "refusal"),
+    [
+        ('patient_column = "mrn"\npatient_ids = "local"', "row 202, .* at another site too"),
+        ("", "'mrn' looks like a patient's id and repeats"),
+        ('patient_column = "mrn"', None),
+        ('patient_ids = "local"', None),
+    ],
+)
+def test_an_id_at_two_of_a_hospitals_sites_is_never_miscounted(parties, keys, top, refusal):
+    def approve(ids):
+        rows.assign(mrn=ids, ward=["A"] * 200 + ["B"] * 200).to_csv(data, index=False)
+        return parties.approve(parties.plan(**keys), DECLARED, at=["north"])
+
+    rows = pd.read_csv(data := parties.data("north"))
+    schema = SCHEMA.replace('patient_column = "mrn"', f'site_column = "ward"\n{top}')
+    schema = schema.replace("columns = [", 'columns = [{ name = "ward", type = "unused" },')
+    (parties.folder / "schema.toml").write_text(schema)
+    assert "Approved" in approve(np.arange(400) // (2 if "mrn" in top else 1))
+    with pytest.raises(FileError, match=refusal) if refusal else nullcontext():
+        approve(np.arange(400) % 200)
 
 
 def test_a_declaration_by_flag_or_policy_is_what_lets_rows_without_ids_be_used(parties):
