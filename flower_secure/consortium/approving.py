@@ -29,6 +29,7 @@ from flower_secure.trust.approval import (
     write_snapshot,
 )
 from flower_secure.trust.policy import Policy
+from flower_secure.trust.site_witness import SiteWitness
 
 _HEAD = "personal-head"
 
@@ -107,7 +108,11 @@ class Review:
                 approval = approval.model_copy(
                     update={"snapshot": snapshot, "rows": snapshot.digest}
                 )
-            documents.replace({approval_file(self._approvals, terms.job): approval})
+            replaces = (file := approval_file(self._approvals, terms.job)).exists()
+            documents.replace({file: approval})
+        # A backup still has the earlier terms. A witness that is lost must stay so, for the repair.
+        if replaces and (witness := SiteWitness(self._policy)).path.exists():
+            witness.note({f"replacement/{approval.nonce}": 1})
 
     def _require_allowed(self, terms: JobTerms) -> None:
         policy, rules = self._policy, self._policy.dp

@@ -29,6 +29,7 @@ from flower_secure.trust.approval import all_approvals
 from flower_secure.trust.certificates import read_point
 from tests.consortium.parties import ODDS, command
 from tests.consortium.test_approvals import Coordinator
+from tests.deployment.marking_app import MarkingApp
 
 
 @pytest.fixture(autouse=True)
@@ -224,6 +225,24 @@ def test_a_restore_under_a_running_node_brings_back_no_withdrawn_approval(north,
         north.first_sum(plan)
     north.repair()
     assert (north.spent(), list(all_approvals(north.site.approvals))) == ({"north": 0}, [])
+
+
+def test_a_restore_brings_back_no_approval_that_was_replaced(north, parties):
+    app = MarkingApp(parties.folder / "app").folder
+    parties.approve(app, "--exact", at=["north"])
+    north.back_up()
+    parties.approve(app, "--epsilon", 0.5, at=["north"])
+    north.restore()
+    assert north.is_refused()
+    north.repair()
+    assert not list(all_approvals(north.site.approvals))
+
+
+def test_approving_again_does_not_hide_that_the_witness_is_lost(north, parties):
+    parties.approve(plan := parties.plan(), at=["north"])
+    shutil.rmtree(open_policy(north.site).witness)
+    parties.approve(plan, at=["north"])
+    assert "WHOLE CAP" in north.repair()
 
 
 def test_a_repair_puts_back_exact_figures_and_every_data_set(north):
