@@ -105,8 +105,9 @@ def _reply(
         return Message(Error(code, reason), reply_to=message)
 
     if order.failed_start is not None:
-        with suppress(Refusal, FileError, SettingError):  # Its only use here is the reply's time.
-            _admit(task, order, context, admission)
+        # The approval gives the reply's time, and the data set whose record it is.
+        with suppress(Refusal, FileError, SettingError):
+            APPROVAL.set(_admit(task, order, context, admission)[1])
         return failure(ErrorCode.MOD_FAILED_PRECONDITION, f"{envelope.NAME}: site-error")
     try:
         app = _load(task, order, context, admission)

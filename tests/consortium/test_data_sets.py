@@ -1,15 +1,20 @@
 """A site's named data sets, their own caps, and the cap that they share."""
 
-import pytest
+from contextvars import copy_context
 
+import pytest
+from flwr.app import Message, RecordDict
+
+from flower_secure.clients.node import worker
 from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.errors import FileError, Refusal, SettingError
 from flower_secure.privacy.accounting import GaussianEvent, calibrate_noise
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.training.images.reading import read_images
-from flower_secure.trust.approval import DataFile
+from flower_secure.trust.approval import JOB_KEY, DataFile
 from tests.consortium.parties import ODDS, write_patients
 from tests.consortium.test_approvals import Coordinator
+from tests.consortium.worker_grid import task_of
 from tests.images import write_listing
 
 NORTH = ["north"]
@@ -40,6 +45,18 @@ def test_a_job_reads_and_charges_the_data_set_that_its_approval_names(parties):
     # The execution cannot go on with the rows of another.
     parties.approve(plan, at=NORTH)
     assert Coordinator(parties, plan).refused("data-changed") == 1
+
+
+def test_the_death_of_a_jobs_process_is_recorded_for_its_own_data_set(parties, tmp_path):
+    add_set(parties, "wards", 2)
+    parties.approve(plan := parties.plan(ODDS), "--data-set", "wards", at=NORTH)
+    job, policy = Coordinator(parties, plan).job.terms.job, parties.site("north").policy
+    task = task_of(Message(RecordDict(), 101, "query"), b"", override_config={JOB_KEY: job})
+    config = {"secure-policy": str(policy)}
+    order = worker.Order(policy=policy, node_config=config, folder=tmp_path, failed_start=0)
+    copy_context().run(worker.answer, order.model_dump_json(), task.to_bytes(), len)
+    statements = read_statements(parties.site("north").ledger)
+    assert [each.dataset for each in statements if each.exact] == ["wards"]
 
 
 def test_a_data_set_keeps_to_its_own_cap(parties):
