@@ -50,6 +50,9 @@ _LINEAR_WEIGHT_NOISE, _NETWORK_WEIGHT_NOISE, _MOST_MOMENTUM = 0.6, 0.25, 0.8
 # Tuned: the rate at which a weight near 0 decays over all steps, and the share of the steps' noise
 # variance at which a weight's square halves that rate.
 _DECAY, _FAINT = 7.0, 0.1
+# Tuned: a linear model gets all of that noise and decay only with so many patients for each weight,
+# in deviations of the noise.
+_CLEAR = 4.0
 # Tuned: what stands for the intercept in a linear model's gradient, beside a row of `ROW_NORM`.
 INTERCEPT_INPUT = 0.5
 # Tuned: added to a feature's variance, as a share of the largest, to bound its emphasis.
@@ -164,10 +167,16 @@ class Steering:
         """
         if "sizes" not in memory:
             return 0.0
-        rarer = memory["sizes"].sum() - memory["sizes"].max()
-        sampling = math.sqrt(rarer / sum(each.size for each in self._sent.values()))
-        noise /= math.sqrt(self._last_step - self._counts)
-        return ROW_NORM * min(_NEGLIGIBLE * sampling / max(noise, 1e-9), _LONGEST_ROW)
+        sampling = math.sqrt(self._patients_a_weight(memory["sizes"]))
+        return ROW_NORM * min(_NEGLIGIBLE * sampling / self._mean_noise(noise), _LONGEST_ROW)
+
+    def _patients_a_weight(self, sizes: Floats) -> float:
+        """Count those outside the largest class, who carry the signal, for each weight."""
+        return float(sizes.sum() - sizes.max()) / sum(each.size for each in self._sent.values())
+
+    def _mean_noise(self, noise: float) -> float:
+        """Give the deviation in the mean of all steps' sums, or a trace where there is none."""
+        return max(noise / math.sqrt(self._last_step - self._counts), 1e-9)
 
     def _count(self, memory: Memory, tally: Floats, noise: float) -> Weights:
         done = _advance(memory, "count-rounds")
@@ -182,9 +191,11 @@ class Steering:
     ) -> Weights:
         """Go as far as the noise allows. Where so long a step is unstable, momentum carries on."""
         outputs, steps = self._outputs, self._last_step - self._counts
-        allowed = _LINEAR_WEIGHT_NOISE if outputs.emphasis else _NETWORK_WEIGHT_NOISE
-        wanted = allowed / (noise * math.sqrt(steps)) if noise else math.inf
         sizes = memory.get("sizes", np.full(outputs.classes, size / outputs.classes))
+        # Where the noise swamps most weights, long steps and their decay would only follow it.
+        clarity = min(self._patients_a_weight(sizes) / (_CLEAR * self._mean_noise(noise)), 1)
+        allowed = _LINEAR_WEIGHT_NOISE * clarity**0.5 if outputs.emphasis else _NETWORK_WEIGHT_NOISE
+        wanted = allowed / (noise * math.sqrt(steps)) if noise else math.inf
         first = 1 / _curvature(sizes)
         rate = memory.get("rate", first) * _growth(memory, sums, noise)
         rate = memory["rate"] = np.min([rate, wanted, _MOST_GROWTH * first])
@@ -197,7 +208,7 @@ class Steering:
             if emphasis and noise:
                 faint = _FAINT * steps * (rate / (1 - momentum) * noise) ** 2
                 squares = memory.get(f"average/{name}", 0.0) ** 2
-                moved *= np.exp(-_DECAY / steps * faint / (faint + squares))
+                moved *= np.exp(-_DECAY * clarity / steps * faint / (faint + squares))
             # Step t counts t times, so the noise is averaged and the way from the start is not.
             average = _average(memory, f"average/{name}", moved, 2 / (done + 1))
             weights[name] = np.asarray(average if is_last else moved, sent.dtype)

@@ -180,6 +180,21 @@ def test_a_weight_that_noise_explains_decays_and_a_clear_one_stays():
     assert weights["bias"] == pytest.approx(first["bias"])
 
 
+def test_steps_are_shorter_where_few_patients_stand_behind_each_weight():
+    settings = Settings(noise="local", epsilon=0.2, rounds=25)
+    steering = steering_of(settings, table_recipe.table_recipe(settings))
+
+    def rate(features):
+        memory = {"count-rounds": np.array(1), "sizes": np.array([5000.0, 600.0])}
+        first = {"weight": np.zeros((1, features), np.float32), "bias": np.zeros(1, np.float32)}
+        sent, _ = steering.ask(memory, 2, first)
+        steering.conclude(memory, 2, sent, weight=1.0, sites=5)
+        return memory["rate"]
+
+    assert rate(1) == rate(2)
+    assert rate(99) == pytest.approx(rate(24) / 2)
+
+
 def train(settings, rounds, checkpoint=None, steered=True):
     problem = load_problem(settings)
     steering = steering_of(settings, problem.recipe) if steered else None
