@@ -14,8 +14,8 @@ def main() -> None:
     heats = {
         "The first secure round, with set-up": Heat(SECRET_SHARING),
         "Plain FedAvg on Flower's engine": Heat(PLAIN, unchanged=True),
-        "Secret sharing under our launcher": Heat(SECRET_SHARING),
-        "Plain FedAvg under our launcher": Heat(PLAIN),
+        "Secret sharing under flower-secure's launcher": Heat(SECRET_SHARING),
+        "Plain FedAvg under flower-secure's launcher": Heat(PLAIN),
         "Secret sharing on Flower's engine, as under `flwr run`": Heat(
             SECRET_SHARING, unchanged=True
         ),
@@ -26,7 +26,11 @@ def main() -> None:
     for name, lap in zip(heats, laps, strict=True):
         add_times(sheet, name, lap)
     add_ratios(
-        sheet, "Secret sharing under our launcher, over plain on Flower's engine", ours, plain, 2
+        sheet,
+        "Secret sharing under flower-secure's launcher, over plain on Flower's engine",
+        ours,
+        plain,
+        2,
     )
     add_ratios(sheet, "Secret sharing over plain, both on Flower's engine", ours_unchanged, plain)
     sheet.add("Largest error", max(laps[at].error for at in (0, 2, 4)), at_most=1e-6)
