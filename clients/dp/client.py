@@ -377,6 +377,9 @@ class DPClient(NumPyClient):
             return budget.count_price(run)
 
         def compute(sums: Sums) -> bytes:
+            # A count that was paid for and then killed is not priced again.
+            with budget.gate.account() as run:
+                pool.admit(run.account)
             # A size that noise has taken to nearly zero would blow up the step.
             size = max(pool.noised_size(sums), sums.paid[0].noise_multiplier, 1)
             return round(size).to_bytes(8)

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from torch import nn
 
+from flower_secure.clients.dp.step import Pool
 from flower_secure.errors import Refusal, SettingError
 from flower_secure.privacy.accounting import spent_epsilon
 from flower_secure.privacy.sum_noise import NoiseTerms
@@ -135,6 +137,23 @@ def test_a_round_counts_for_those_not_sampled_but_not_if_it_is_refused(pool_of, 
         pool_of([10, 20], context=new_context(site | {"dp-epsilon-cap": 2.0}, run_id=99))
     assert pool_of([10, 20]) == {10, 20}
     assert pool_of([10, 20]) == set()
+
+
+def test_a_count_that_was_killed_leaves_out_the_same_patients_when_it_is_tried_again(
+    fit, new_context, site, monkeypatch
+):
+    def train(run, count):
+        data, ids = (np.ones((count, 4)), np.ones(count)), np.arange(count)
+        settings = {"public_size": None, "max_rounds_per_patient": 2, "rounds": 1}
+        return fit(model(), *data, patients=ids, context=new_context(site, run), **settings)[1]
+
+    site["dp-epsilon-cap"] = 100.0
+    train(1, 600), train(2, 600)
+    with monkeypatch.context() as killed:
+        killed.setattr(Pool, "noised_size", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(3, 900)
+    assert train(3, 900) == pytest.approx(300, abs=100)
 
 
 def test_the_limit_holds_under_distributed_noise(pool_of, site):
