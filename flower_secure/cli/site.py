@@ -194,10 +194,8 @@ def withdraw(
     """Take an approval back, and remove its snapshot. The node declines the job's next message."""
     from flower_secure.consortium import approving
     from flower_secure.consortium.joining import open_policy
-    from flower_secure.trust.site_witness import SiteWitness
 
-    gone = approving.withdraw(policy := open_policy(_open(folder)), job)
-    SiteWitness(policy).note({f"withdrawn/{gone.nonce}": 1})  # A backup still has it.
+    gone = approving.withdraw(open_policy(_open(folder)), job)
     echo(f"Withdrawn: {gone.terms.title!r}")
 
 

@@ -25,6 +25,7 @@ from flower_secure.trust.approval import (
     all_approvals,
     approval_file,
     changing_approvals,
+    nonces_of,
     reply_seconds,
     write_snapshot,
 )
@@ -108,11 +109,9 @@ class Review:
                 approval = approval.model_copy(
                     update={"snapshot": snapshot, "rows": snapshot.digest}
                 )
-            replaces = (file := approval_file(self._approvals, terms.job)).exists()
+            replaced = nonces_of([file := approval_file(self._approvals, terms.job)])
             documents.replace({file: approval})
-        # A backup still has the earlier terms. A witness that is lost must stay so, for the repair.
-        if replaces and (witness := SiteWitness(self._policy)).path.exists():
-            witness.note({f"replacement/{approval.nonce}": 1})
+            SiteWitness(self._policy).note_ended(replaced)
 
     def _require_allowed(self, terms: JobTerms) -> None:
         policy, rules = self._policy, self._policy.dp
@@ -246,7 +245,9 @@ def withdraw(policy: Policy, start: str) -> Approval:
             f"{fault} a hash that begins with {start!r}: `site status` lists those that are left"
         )
     with changing_approvals(policy.approvals):
-        approval_file(policy.approvals, found[0].terms.job).unlink(missing_ok=True)
+        withdrawn = nonces_of([file := approval_file(policy.approvals, found[0].terms.job)])
+        file.unlink(missing_ok=True)
+        SiteWitness(policy).note_ended(withdrawn)
     return found[0]
 
 

@@ -19,13 +19,14 @@ from flower_secure.privacy.witness import SUFFIX
 from flower_secure.protocol.link import WRONG_ROSTER
 from flower_secure.setting_checks import require_delta, require_positive
 from flower_secure.trust import certificates, documents
-from flower_secure.trust.approval import changing_approvals
+from flower_secure.trust.approval import changing_approvals, nonces_of
 from flower_secure.trust.audit.writing import SiteLog
 from flower_secure.trust.documents import read, read_bytes
 from flower_secure.trust.identity import Locker, new_identity, unlock_identity
 from flower_secure.trust.journal import start_journal
 from flower_secure.trust.policy import Policy, load_policy, read_policy_file
 from flower_secure.trust.roster import Invitation, Roster, SiteCard, require_name
+from flower_secure.trust.site_witness import SiteWitness
 
 _SECRET_SHARING, _PAILLIER = ["secret-share"], ["packed", "lattice"]
 _HEADING = "# This site's rules. They are read for each message, so an edit needs no restart.\n"
@@ -84,16 +85,18 @@ def accept_roster(folder: SiteFolder, path: Path, fingerprint: str) -> bool:
     pin_roster(folder, roster)
     policy = open_policy(folder)
     if is_changed := before not in (None, roster):
-        void_approvals(policy)
+        SiteWitness(policy).note_ended(void_approvals(policy))
     return is_changed
 
 
-def void_approvals(policy: Policy) -> None:
-    """Remove every approval, with its snapshot."""
+def void_approvals(policy: Policy) -> list[str]:
+    """Remove every approval, with its snapshot. Give their nonces, for the witness."""
     assert policy.approvals is not None
     with changing_approvals(policy.approvals):
-        for void in policy.approvals.glob("*.json"):
+        nonces = nonces_of(files := list(policy.approvals.glob("*.json")))
+        for void in files:
             void.unlink()
+    return nonces
 
 
 def log_refusal(folder: SiteFolder, command: str, code: str) -> None:

@@ -128,7 +128,7 @@ class Repair:
     def carry_out(self) -> list[str]:
         """Repair it, and say how it stands. Until its last step, the node refuses."""
         folder, policy, marks = self._folder, self._policy, dict(self._marks or {})
-        void_approvals(policy)
+        voided = void_approvals(policy)
         try:
             journal.read_journal(folder.journal)
             has_journal = True
@@ -148,6 +148,7 @@ class Repair:
         names = {*marks, *journal.read_journal(folder.journal)}
         closed = {_CLOSED + name.removeprefix(_RUN): 1 for name in names if name.startswith(_RUN)}
         self._witness.note(marks | closed)
+        self._witness.note_ended(voided)
         self._witness.note(self._head)
         return [
             *(

@@ -6,8 +6,9 @@ Beside it lies its snapshot, which holds the rows as they were read and checked 
 import fcntl
 import hashlib
 import os
+import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -267,6 +268,18 @@ def all_approvals(folder: Path) -> Iterator[Approval]:
     """List them, oldest first."""
     found = (read(path, Approval) for path in folder.glob("*.json"))
     yield from sorted(found, key=lambda approval: approval.granted)
+
+
+def nonces_of(files: Iterable[Path]) -> list[str]:
+    """Name these approvals. One that cannot be read gets a name that no other has."""
+
+    def nonce(file: Path) -> str:
+        try:
+            return read(file, Approval).nonce
+        except FileError:
+            return secrets.token_hex(32)
+
+    return [nonce(file) for file in files if file.exists()]
 
 
 @contextmanager

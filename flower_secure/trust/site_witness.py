@@ -1,10 +1,10 @@
 """What shows that a site's folder is an older copy: its witness, and the head of its log.
 
 The witness is a folder elsewhere. Beside the ledger's notes it has a second journal, with the
-site's runs, its withdrawals and that head. The coordinator keeps the head too, signed.
+site's runs, its ended approvals and that head. The coordinator keeps the head too, signed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidSignature
@@ -13,12 +13,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from flower_secure.crypto import channel
 from flower_secure.errors import Refusal
 from flower_secure.trust import journal
+from flower_secure.trust.approval import nonces_of
 from flower_secure.trust.audit.chain import ChainEnd
 from flower_secure.trust.identity import UnlockedIdentity
 from flower_secure.trust.policy import Policy
 
 RESTORED = "site-restored"
 _SIGNATURE_BYTES = 64
+_ENDED = "withdrawn/"
 
 Marks = Mapping[str, int]
 """Positions in a journal, by name."""
@@ -38,8 +40,18 @@ class SiteWitness:
         journal.start_journal(self.path)
         journal.raise_to(self.path, marks)
 
+    def note_ended(self, nonces: Collection[str]) -> None:
+        """Note approvals that have just been removed or replaced, since a backup still has them."""
+        if marks := {_ENDED + nonce: 1 for nonce in nonces}:
+            journal.raise_to(self._own, marks)
+            if self.path.exists():  # A witness that is lost must stay so, for the repair.
+                journal.raise_to(self.path, marks)
+
     def require_current(self, head: Marks) -> Marks:
-        """Give the site's own marks. Refuse if they lack the witness's, or the head's."""
+        """Give the site's own marks. Refuse if they lack the witness's, or the head's.
+
+        Refuse too if an approval that has ended is back, as when only `approvals/` was restored.
+        """
         witnessed = journal.read_journal(self.path) if self.path.exists() else {}
         own = journal.read_journal(self._own)
         for marks, source in (
@@ -47,11 +59,11 @@ class SiteWitness:
             (head, "the head of its log that it signed for the coordinator"),
         ):
             if not covers(own, marks):
-                raise Refusal(
-                    RESTORED,
-                    f"{self._own.parent} is older than {source}, as after a restore: "
-                    "stop the node, and run `flower-secure site repair`",
-                )
+                raise _restored(f"{self._own.parent} is older than {source}")
+        # Read after the marks: an approval goes before its end is noted.
+        folder = self._policy.approvals
+        if folder and any(_ENDED + nonce in own for nonce in nonces_of(folder.glob("*.json"))):
+            raise _restored(f"{folder} holds an approval that was withdrawn, replaced or voided")
         return own
 
     def read_head(self, signed: str) -> Marks:
@@ -78,6 +90,11 @@ def marks_of(head: ChainEnd | None) -> Marks:
 def covers(marks: Marks, others: Marks) -> bool:
     """Tell whether some marks have come as far as others."""
     return all(marks.get(name, -1) >= position for name, position in others.items())
+
+
+def _restored(sign: str) -> Refusal:
+    advice = "stop the node, and run `flower-secure site repair`"
+    return Refusal(RESTORED, f"{sign}, as after a restore: {advice}")
 
 
 def _statement(head: bytes) -> bytes:

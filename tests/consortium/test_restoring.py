@@ -238,10 +238,62 @@ def test_a_restore_brings_back_no_approval_that_was_replaced(north, parties):
     assert not list(all_approvals(north.site.approvals))
 
 
-def test_approving_again_does_not_hide_that_the_witness_is_lost(north, parties):
+def end_approval(north, plan, how):
+    (approval,) = all_approvals(north.site.approvals)
+    if how == "withdrawn":
+        command("site", "withdraw", approval.terms.job, "--dir", north.site.folder)
+    elif how == "replaced":
+        north.parties.approve(plan, "--exact", at=["north"])
+    elif how == "new roster":
+        north.parties.admit(north.parties.join("east"))
+        north.parties.accept("north")
+    else:
+        north.repair("--whole-cap")
+
+
+def test_a_restore_brings_back_no_approval_of_an_earlier_roster(north, parties):
+    parties.approve(plan := parties.plan(), at=["north"])
+    north.back_up()
+    end_approval(north, plan, "new roster")
+    north.restore()
+    assert north.is_refused()
+    north.repair()
+    assert not list(all_approvals(north.site.approvals))
+
+
+@pytest.mark.parametrize("how", ["withdrawn", "replaced", "repaired"])
+def test_an_approval_that_has_ended_does_not_come_back_by_itself(north, parties, how):
+    parties.approve(plan := parties.plan(ODDS, epsilon="exact"), "--exact")
+    north.back_up()
+    end_approval(north, plan, how)
+    north.start()
+    shutil.rmtree(north.site.approvals)
+    shutil.copytree(parties.folder / "backup" / "approvals", north.site.approvals)
+    with pytest.raises(RoundError):
+        north.first_sum(plan)
+    assert north.is_refused()
+    north.repair()
+    north.start()
+
+
+def test_a_damaged_approval_stops_no_node_and_its_end_is_witnessed(north, parties):
+    parties.approve(parties.plan(), at=["north"])
+    north.back_up()
+    (file,) = north.site.approvals.glob("*.json")
+    file.write_text("{")
+    north.start()
+    parties.admit(parties.join("east"))
+    parties.accept("north")
+    north.restore()
+    assert north.is_refused()
+
+
+@pytest.mark.parametrize("how", ["withdrawn", "replaced", "new roster"])
+def test_the_end_of_an_approval_does_not_hide_that_the_witness_is_lost(north, parties, how):
     parties.approve(plan := parties.plan(), at=["north"])
     shutil.rmtree(open_policy(north.site).witness)
-    parties.approve(plan, at=["north"])
+    status.of_site(north.site)
+    end_approval(north, plan, how)
     assert "WHOLE CAP" in north.repair()
 
 
