@@ -144,7 +144,12 @@ def load(reference: str, folder: Path) -> object:
 
 def load_client_app(reference: str, folder: Path) -> ClientApp:
     """Do as `load`, for a ClientApp."""
-    if not isinstance(app := load(reference, folder), ClientApp):
+    try:
+        app = load(reference, folder)
+    except Refusal as refusal:
+        # It must not pass for the node's own, whose code leaves and is in no ledger.
+        raise FileError(f"the bundle's {reference} refused on import: {refusal}") from refusal
+    if not isinstance(app, ClientApp):
         raise FileError(f"the bundle's {reference} is not a ClientApp")
     return app
 

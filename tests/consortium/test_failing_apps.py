@@ -19,7 +19,7 @@ from tests.deployment.marking_app import MarkingApp
 APP = """
 from flwr.clientapp import ClientApp
 from flower_secure.clients import secure_mod
-from flower_secure.errors import FileError
+from flower_secure.errors import FileError, Refusal
 
 app = ClientApp(mods=[secure_mod])
 """
@@ -34,6 +34,7 @@ FAULTS = {
     "lifespan": "@app.lifespan()\ndef read(context):\n    float('patient 4711')\n    yield\n",
     "import": "float('patient 4711')\n",
     "file on import": "raise FileError('patient 4711')\n",
+    "refusal on import": "raise Refusal('no-4711', 'patient 4711')\n",
 }
 
 
