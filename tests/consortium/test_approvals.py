@@ -260,6 +260,17 @@ def test_an_approval_lets_only_noised_figures_leave_whatever_the_policy_says(par
 
 
 @pytest.mark.slow
+def test_images_of_one_id_at_two_of_a_hospitals_sites_are_not_two_patients(parties):
+    plan = parties.plan(training={"backbone": "any/name", "classes": ["well", "ill"]})
+    plan.write_text(plan.read_text().replace('schema = "schema.toml"\n', ""))
+    listing, net = write_listing(parties.folder / "a.csv", 4), write_backbone(parties.folder / "b")
+    rows = pd.read_csv(listing).rename(columns={"patient": "mrn"})
+    rows.assign(site=["A", "B"] * 4).to_csv(listing, index=False)
+    with pytest.raises(FileError, match="'mrn' looks like a patient's id and repeats"):
+        parties.approve(plan, DECLARED, "--data", listing, "--backbone", net, at=["north"])
+
+
+@pytest.mark.slow
 def test_hospitals_train_on_images_only_with_the_coordinators_backbone(parties):
     training = {"backbone": "any/name", "classes": ["well", "ill"], "rounds": 3}
     plan = parties.plan(epsilon=2.0, training=training | {"public-size": 200})

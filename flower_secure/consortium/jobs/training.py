@@ -237,7 +237,7 @@ class ImageTraining(TrainingJob):
         """Count the images that it will train on."""
         backbone = self._backbone
         assert backbone is not None
-        images = read_images(path)
+        images = read_images(path, as_one_site=True)
         labels = images.classes_of(self._classes)
 
         def pack() -> bytes:

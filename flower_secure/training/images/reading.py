@@ -28,18 +28,23 @@ _ARRAYS = ("images", "labels", "patients", "classes")
 MOST_BYTES = 2**34
 
 
-def read_images(path: Path, *, labelled: bool = True, as_in_0_1: bool = False) -> Images:
-    """Read an .npz file, a table that lists image files, or its folder. Raises FileError."""
+def read_images(
+    path: Path, *, labelled: bool = True, as_in_0_1: bool = False, as_one_site: bool = False
+) -> Images:
+    """Read an .npz file, a table that lists image files, or its folder. Raises FileError.
+
+    With `as_one_site`, an id repeats even if its rows name different sites.
+    """
     if path.is_dir():
         if len(tables := sorted(path.glob("*.csv"))) != 1:
             raise FileError(f"{path} must hold one .csv that lists its images, not {len(tables)}")
         path = tables[0]
     if path.suffix.lower() == ".npz":
         return read_archive(path, labelled)
-    return read_listing(path, labelled, as_in_0_1)
+    return read_listing(path, labelled, as_in_0_1, as_one_site)
 
 
-def read_listing(path: Path, labelled: bool, as_in_0_1: bool = False) -> Images:
+def read_listing(path: Path, labelled: bool, as_in_0_1: bool, as_one_site: bool) -> Images:
     """Paths are relative to the table's folder."""
     sheet = read_sheet(path, (FILE, LABEL, PATIENT, SITE))
     cells = sheet.column(FILE)
@@ -59,7 +64,8 @@ def read_listing(path: Path, labelled: bool, as_in_0_1: bool = False) -> Images:
         labels = _keys(sheet, LABEL)
         patients, sites = (_keys(sheet, n) if _has(sheet, n) else None for n in (PATIENT, SITE))
         if patients is None:
-            repeated = find_repeated_id(sheet, MISSING_MARKS, None if sites is None else SITE)
+            site = None if sites is None or as_one_site else SITE
+            repeated = find_repeated_id(sheet, MISSING_MARKS, site)
     if patients is not None and sites is not None:
         moved = pd.Series(sites).groupby(patients).transform("first").to_numpy() != sites
         advice = "keep a patient at one site, or put the site before ids that are its own"
