@@ -210,6 +210,8 @@ def table_of(
         sites = read_site_names(sheet, schema.column(site), marks(schema.column(site)))
         codes[site] = sites.codes.astype(np.int32)
     if schema.one_row_a_patient:
+        if site and patient and schema.patient_ids == "local":
+            _refuse_shared_ids(sheet, patient, patients, codes[site])
         merged = _merge_rows(sheet, schema, patients, numbers | codes)
         numbers, codes = ({name: merged[name] for name in each} for each in (numbers, codes))
         firsts = ~pd.Series(patients).duplicated().to_numpy()
@@ -239,6 +241,20 @@ def sheet_for(
         orders.append([name for name in names if name != schema.label_column.name])
     settled = [HIDDEN] * schema.read_hidden_rows + [MERGED] * schema.fill_merged_cells
     return sheet_of(grid, path, names, needed, by_position=orders, settled=settled)
+
+
+def _refuse_shared_ids(
+    sheet: Sheet, column: str, patients: NDArray[np.uint64], sites: NDArray[np.int32]
+) -> None:
+    """Rows are merged by id alone, since some may name no site."""
+    named = pd.Series(sites).where(sites != MISSING)
+    differs = named.notna() & (named != named.groupby(patients).transform("first"))
+    sheet.refuse(
+        column,
+        differs.to_numpy(),
+        'the id is at another site too, where patient_ids = "local" makes it another person, and '
+        "one_row_a_patient would merge the two: put the site's name before each id",
+    )
 
 
 def _merge_rows(

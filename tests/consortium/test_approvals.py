@@ -395,6 +395,20 @@ def test_an_id_at_two_of_a_hospitals_sites_is_never_miscounted(parties, keys, to
         approve(np.arange(400) % 200)
 
 
+def test_two_people_with_one_local_id_are_not_merged_into_one_row(parties):
+    def approve(wards):
+        data.write_text(f"mrn,ward,age,arm,died\n1,{wards[0]},30,A,\n1,{wards[1]},,,no\n")
+        return parties.approve(parties.plan(), at=["north"])
+
+    data, top = parties.data("north"), 'patient_ids = "local"\none_row_a_patient = true'
+    ward = '{ name = "ward", type = "unused", merge = "first" },'
+    schema = SCHEMA.replace("columns = [", f'site_column = "ward"\n{top}\ncolumns = [{ward}')
+    (parties.folder / "schema.toml").write_text(schema)
+    assert "1 of its 1 rows" in approve(["", "A"])
+    with pytest.raises(FileError, match=r"row 3, .* at another site too"):
+        approve(["A", "B"])
+
+
 def test_a_declaration_by_flag_or_policy_is_what_lets_rows_without_ids_be_used(parties):
     without_ids(parties)
     plan, policy = parties.plan(ODDS), parties.site("west").policy
