@@ -319,7 +319,7 @@ def test_an_apps_charges_are_held_to_the_epsilon_that_the_site_named(parties):
 def test_approve_shows_columns_and_cost_and_asks(parties):
     words = ["site", "approve", parties.plan(TABLE), "--dir", parties.folder / "north"]
     shown = command(*words, answer="n\n")
-    for fact in ("columns: 'age', 'died'.", "400 of its 400 rows", "costs ε = 1.", "leaves 2.00"):
+    for fact in ("columns: 'age', 'died'.", "400 of its 400 rows", "costs ε = 1.", "cap of 3."):
         assert fact in shown
     assert not parties.site("north").approvals.exists()
     assert "Approved" in command(*words, answer="y\n")
