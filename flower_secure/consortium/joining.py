@@ -83,9 +83,10 @@ def accept_roster(folder: SiteFolder, path: Path, fingerprint: str) -> bool:
     if before != roster:
         folder.adopt(roster)
     pin_roster(folder, roster)
-    policy = open_policy(folder)
+    witness = SiteWitness(policy := open_policy(folder))
     if is_changed := before not in (None, roster):
-        SiteWitness(policy).note_ended(void_approvals(policy))
+        witness.note_ended(void_approvals(policy))
+    witness.note_roster()
     return is_changed
 
 

@@ -47,6 +47,7 @@ class WitnessedNode(Node):
         self._kept_head: Marks | None = None
         self._ask_for_head()
         require_current(policy, self._kept_head or {})
+        self._witness.require_last_roster()
         super().__init__(policy, {NODE_CONFIG_KEY: str(policy.path)}, typed)
 
     def serve(self) -> NoReturn:

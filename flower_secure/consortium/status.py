@@ -143,6 +143,7 @@ def of_site(folder: SiteFolder) -> Status:
     try:
         require_current(policy, head)
         _add_ledger(status, policy)
+        SiteWitness(policy).require_last_roster()
     except (FileError, Refusal) as error:
         status.problems.append(f"{error}.")
     return status

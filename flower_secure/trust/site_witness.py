@@ -1,7 +1,7 @@
 """What shows that a site's folder is an older copy: its witness, and the head of its log.
 
 The witness is a folder elsewhere. Beside the ledger's notes it has a second journal, with the
-site's runs, its ended approvals and that head. The coordinator keeps the head too, signed.
+site's runs, rosters, ended approvals and that head. The coordinator keeps the head too, signed.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ from flower_secure.trust.policy import Policy
 
 RESTORED = "site-restored"
 _SIGNATURE_BYTES = 64
-_ENDED = "withdrawn/"
+_ENDED, _ROSTER = "withdrawn/", "roster/"
 
 Marks = Mapping[str, int]
 """Positions in a journal, by name."""
@@ -43,9 +43,35 @@ class SiteWitness:
     def note_ended(self, nonces: Collection[str]) -> None:
         """Note approvals that have just been removed or replaced, since a backup still has them."""
         if marks := {_ENDED + nonce: 1 for nonce in nonces}:
-            journal.raise_to(self._own, marks)
-            if self.path.exists():  # A witness that is lost must stay so, for the repair.
-                journal.raise_to(self.path, marks)
+            self._note_unless_lost(marks)
+
+    def note_roster(self) -> None:
+        """Put the pinned roster after all others. One may return, as when a new member leaves."""
+        pinned, last = self._roster_positions()
+        if not 0 < pinned == last:
+            self._note_unless_lost({_ROSTER + self._policy.roster.fingerprint: last + 1})
+
+    def require_last_roster(self) -> None:
+        """Refuse a backup's roster that was replaced, since it may list a member who has left."""
+        pinned, last = self._roster_positions()
+        if pinned < last:
+            raise Refusal(
+                RESTORED,
+                "this site has accepted a later roster than the one in its folder: give "
+                "`flower-secure site start` the present one, with --roster and --fingerprint",
+            )
+
+    def _roster_positions(self) -> tuple[int, int]:
+        """Give the pinned roster's place among those accepted, or 0, and the last place."""
+        journals = [journal.read_journal(path) for path in (self._own, self.path) if path.exists()]
+        pinned = _ROSTER + self._policy.roster.fingerprint
+        places = [at for each in journals for name, at in each.items() if name.startswith(_ROSTER)]
+        return max((each.get(pinned, 0) for each in journals), default=0), max(places, default=0)
+
+    def _note_unless_lost(self, marks: Marks) -> None:
+        journal.raise_to(self._own, marks)
+        if self.path.exists():  # A witness that is lost must stay so, for the repair.
+            journal.raise_to(self.path, marks)
 
     def require_current(self, head: Marks) -> Marks:
         """Give the site's own marks. Refuse if they lack the witness's, or the head's.

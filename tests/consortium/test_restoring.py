@@ -261,6 +261,22 @@ def test_a_restore_brings_back_no_approval_of_an_earlier_roster(north, parties):
     assert not list(all_approvals(north.site.approvals))
 
 
+def test_a_restore_brings_back_no_roster_that_was_replaced(north, parties):
+    first = shutil.copy(parties.hub.roster, parties.folder / "first-roster.json")
+    north.back_up()
+    parties.admit(parties.join("east"))
+    parties.accept("north")
+    north.restore()
+    assert north.is_refused()
+    north.repair()
+    with pytest.raises(Refusal, match="a later roster"):
+        north.start()
+    assert "a later roster" in status.of_site(north.site).problems[-1]
+    for roster in (parties.hub.roster, first):  # The operator may return to an earlier one.
+        parties.accept("north", roster)
+        north.start()
+
+
 @pytest.mark.parametrize("how", ["withdrawn", "replaced", "repaired"])
 def test_an_approval_that_has_ended_does_not_come_back_by_itself(north, parties, how):
     parties.approve(plan := parties.plan(ODDS, epsilon="exact"), "--exact")
