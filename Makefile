@@ -57,4 +57,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+# pip compiles what it installs, but not an editable package.
+	$(BIN)/python -m compileall -q flower_secure clients simulations strategies
 	touch $@

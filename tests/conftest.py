@@ -1,6 +1,8 @@
 """Keeps Flower and Ray from contacting anything outside the machine, and the tests quick."""
 
 import gc
+import os
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -11,8 +13,10 @@ from flower_secure.simulations.launch.offline import prepare_offline_home
 
 # Tests run side by side, so a library's own threads would only wait for each other.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+MEMORY = "/dev/shm"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     # Libraries read these variables on import, and collection imports them before any fixture runs.
     home = tempfile.TemporaryDirectory(prefix="flower-secure-tests-")
@@ -21,6 +25,15 @@ def pytest_configure(config):
         environment.setenv(name, value)
     config.add_cleanup(home.cleanup)
     config.add_cleanup(environment.undo)
+    # The quick tests' files are small, and on a disk each ledger and key would wait to be flushed.
+    if config.option.markexpr == "not slow" and not config.option.basetemp and _has_room(MEMORY):
+        folder = tempfile.TemporaryDirectory(prefix="flower-secure-tests-", dir=MEMORY)
+        config.option.basetemp = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def _has_room(folder):
+    return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 2e9
 
 
 @pytest.hookimpl(wrapper=True)

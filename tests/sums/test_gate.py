@@ -156,7 +156,7 @@ def run(grid, mode="local", **options):
     if mode != "local":
         steps = {"sample_rate": 1.0, "clipping_norm": NORM, "learning_rate": RATE}
         noise = PatientNoise(mode=mode, epsilon=1.0, rounds=1, public_size=3 * SIZE, **steps)
-    strategy = SecretShareStrategy(Watching(**options), noise=noise)
+    strategy = SecretShareStrategy(Watching(**options), noise=noise, check_strategy=False)
     with suppress(RoundError):
         strategy.start(grid, record(MODEL), 1)
     return strategy

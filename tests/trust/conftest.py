@@ -1,4 +1,6 @@
+import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -11,9 +13,16 @@ def _no_passphrase_from_outside(monkeypatch):
     monkeypatch.delenv("FLOWER_SECURE_PASSPHRASE", raising=False)
 
 
+@pytest.fixture(scope="session")
+def _first_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    return make_consortium(folder, ["a", "b", "c", "d"], colluders=1, light={"tiny": "a"})
+
+
 @pytest.fixture
-def files(tmp_path):
-    return make_consortium(tmp_path, ["a", "b", "c", "d"], colluders=1, light={"tiny": "a"})
+def files(_first_files, tmp_path):
+    shutil.copytree(_first_files.folder, tmp_path, dirs_exist_ok=True)
+    return replace(_first_files, folder=tmp_path)
 
 
 @pytest.fixture
