@@ -194,7 +194,8 @@ def test_the_packaged_app_and_an_approved_bundle_train(manual):
     manual.approve(f"{APP} --epsilon 0.5")
     manual.run(script)
     assert (manual.folder / "bundle.npy").exists()
-    assert "approval-used" in manual.run(script, status=1)
+    assert "exists already" in manual.run(script, status=1)
+    assert "approval-used" in manual.run(f"{script} --out again", status=1)
 
 
 def test_the_public_port_starts_no_run_and_registers_no_node(manual):

@@ -87,13 +87,14 @@ def train(settings):
     """Give the direction of a run's update. The coordinator's scores and report are left out."""
     problem = load_problem(settings)
     first = problem.model.initial_weights(settings.seed)
+    # They start at 0, since the decay of any others would hide the step from the attacker.
     result = build_strategy(settings, problem.recipe).start(
         grid_for(settings, run_id=next(RUN_IDS)),
-        ArrayRecord({name: Array(values) for name, values in first.items()}),
+        ArrayRecord({name: Array(0 * values) for name, values in first.items()}),
         num_rounds=settings.num_rounds,
         train_config=ConfigRecord({FINGERPRINT_KEY: fingerprint(settings.shared_files)}),
     )
-    update = (result.arrays["weight"].numpy() - first["weight"]).ravel()
+    update = result.arrays["weight"].numpy().ravel()
     return update / np.linalg.norm(update)
 
 
