@@ -50,6 +50,8 @@ _LINEAR_WEIGHT_NOISE, _NETWORK_WEIGHT_NOISE, _MOST_MOMENTUM = 0.6, 0.25, 0.8
 # Tuned: the rate at which a weight near 0 decays over all steps, and the share of the steps' noise
 # variance at which a weight's square halves that rate.
 _DECAY, _FAINT = 7.0, 0.1
+# Fewer steps decay no faster than so many, or they would undo a weight before it has shown itself.
+_DECAY_STEPS = 20
 # Tuned: a linear model gets all of that noise and decay only with so many patients for each weight,
 # in deviations of the noise.
 _CLEAR = 4.0
@@ -208,7 +210,8 @@ class Steering:
             if emphasis and noise:
                 faint = _FAINT * steps * (rate / (1 - momentum) * noise) ** 2
                 squares = memory.get(f"average/{name}", 0.0) ** 2
-                moved *= np.exp(-_DECAY * clarity / steps * faint / (faint + squares))
+                decay = _DECAY * clarity / max(steps, _DECAY_STEPS)
+                moved *= np.exp(-decay * faint / (faint + squares))
             # Step t counts t times, so the noise is averaged and the way from the start is not.
             average = _average(memory, f"average/{name}", moved, 2 / (done + 1))
             weights[name] = np.asarray(average if is_last else moved, sent.dtype)

@@ -180,6 +180,17 @@ def test_a_weight_that_noise_explains_decays_and_a_clear_one_stays():
     assert weights["bias"] == pytest.approx(first["bias"])
 
 
+def test_a_short_run_does_not_undo_a_clear_weight():
+    settings = Settings(noise="local", epsilon=1.0, rounds=7)
+    steering = steering_of(settings, table_recipe.table_recipe(settings))
+    weights = {"weight": np.full((1, 1), 3.0, np.float32), "bias": np.zeros(1, np.float32)}
+    memory = {"count-rounds": np.array(1), "sizes": np.array([5000.0, 500.0])}
+    for server_round in range(2, 7):
+        sent, _ = steering.ask(memory, server_round, weights)
+        weights, _ = steering.conclude(memory, server_round, sent, weight=1.0, sites=5)
+    assert weights["weight"] > 2
+
+
 def test_steps_are_shorter_where_few_patients_stand_behind_each_weight():
     settings = Settings(noise="local", epsilon=0.2, rounds=25)
     steering = steering_of(settings, table_recipe.table_recipe(settings))
