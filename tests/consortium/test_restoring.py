@@ -406,7 +406,14 @@ def test_a_restored_coordinator_gets_back_its_roster_and_its_records(parties, mo
     shutil.copytree(hub.folder, backup)
     fingerprint = parties.admit(parties.join("east"))
     monkeypatch.setattr(StudyJob, "conduct", lambda *_: [])
-    command("consortium", "run", hub.folder, parties.plan(epsilon="exact"))
+    command(
+        "consortium",
+        "run",
+        hub.folder,
+        parties.plan(epsilon="exact"),
+        "--out",
+        parties.folder / "out",
+    )
     (record,) = all_records(hub.jobs)
     shutil.rmtree(hub.folder)
     backup.rename(hub.folder)
