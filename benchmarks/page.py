@@ -44,6 +44,8 @@ def main() -> None:
             each["name"]: Figure(each["name"], each["value"], each["unit"]).measured
             for each in saved["figures"]
         }
+        if len(measured) < len(saved["figures"]):
+            sys.exit(f"{name} gives two figures one name, so a row could get the wrong one")
         lines = table(find_block(page, name)[1], measured)
         lines += ["", f"Load average: {max(saved['load_average']):.1f}."]
         page = replace_block(page, name, lines)

@@ -64,8 +64,8 @@ def main() -> None:
     sheet.add(
         f"A ResNet's 200 tensors, {values:,} values: first upload", first / values, "bytes a value"
     )
-    sheet.add("The same in a steady round", steady / values, "bytes a value", at_most=4.1)
-    sheet.add("Their largest error", error, at_most=1e-6)
+    sheet.add("The ResNet in a steady round", steady / values, "bytes a value", at_most=4.1)
+    sheet.add("The ResNet's largest error", error, at_most=1e-6)
     many, one = (upload("paillier", equal_tensors(*shape))[1] for shape in ((50, 3), (1, 150)))
     sheet.add("Paillier: 150 values in 50 tensors, over the same in one", many / one, "×")
     sheet.finish()
