@@ -19,14 +19,7 @@ from flower_secure.trust import journal
 from flower_secure.trust.audit.chain import Chain
 from flower_secure.trust.identity import UnlockedIdentity
 from flower_secure.trust.policy import NODE_CONFIG_KEY, Policy
-from flower_secure.trust.site_witness import (
-    RESTORED,
-    Marks,
-    SiteWitness,
-    covers,
-    marks_of,
-    sign_head,
-)
+from flower_secure.trust.site_witness import Marks, SiteWitness, covers, marks_of, sign_head
 
 _log = logging.getLogger("flwr.secure")
 
@@ -57,7 +50,10 @@ class WitnessedNode(Node):
     def answer(self, task: NodeTask) -> Answer:
         """Note the run before the work, and the log's head before the reply leaves."""
         try:
-            self._admit(task.run_id)
+            if not self._admit(task.run_id):
+                _log.warning("Run %d began before this site was repaired.", task.run_id)
+                # The site is gone for that run, so the coordinator starts another and learns why.
+                return task.failure(ErrorCode.NODE_UNAVAILABLE, "the run has ended at this site")
             answer = super().answer(task)
             head = self._audit.end()
             self._witness.note(marks_of(head))
@@ -68,7 +64,8 @@ class WitnessedNode(Node):
             self._signed_head = sign_head(self._identity, head)
         return answer
 
-    def _admit(self, run: int) -> None:
+    def _admit(self, run: int) -> bool:
+        """Refuse if the folder is an older copy. Note the run, unless a repair has closed it."""
         backoff = Backoff()
         while self._kept_head is None:
             self._ask_for_head()
@@ -76,12 +73,13 @@ class WitnessedNode(Node):
                 backoff.pause()
         own = self._witness.require_current(self._kept_head)
         if f"{_CLOSED}{run}" in own:
-            raise Refusal(RESTORED, f"run {run} began before this site was repaired")
+            return False
         if f"{_RUN}{run}" not in own:
             # A machine's snapshot may hold this very process.
             self._ask_for_head()
             self._witness.require_current(self._kept_head)
             self._witness.note({f"{_RUN}{run}": 1})
+        return True
 
     def _ask_for_head(self) -> None:
         with suppress(LinkError):

@@ -12,12 +12,13 @@ from starlette.testclient import TestClient
 
 from flower_secure.clients.node import worker
 from flower_secure.clients.node.supernode import Node
-from flower_secure.consortium import status
+from flower_secure.consortium import session, status
 from flower_secure.consortium.folders import SiteFolder
 from flower_secure.consortium.jobs.study import StudyJob
 from flower_secure.consortium.joining import ledger_of, open_policy
 from flower_secure.consortium.records import Heads, all_records
 from flower_secure.consortium.restoring import WitnessedNode
+from flower_secure.consortium.running import read_job, run_job
 from flower_secure.consortium.serving import Listeners
 from flower_secure.errors import AuditError, FileError, LinkError, Refusal, RoundError
 from flower_secure.flower.node_task import Answer
@@ -27,8 +28,9 @@ from flower_secure.privacy.accounting import GaussianEvent
 from flower_secure.privacy.ledger_statement import read_statements
 from flower_secure.trust.approval import all_approvals
 from flower_secure.trust.certificates import read_point
+from flower_secure.trust.identity import unlock_identity
 from tests.consortium.parties import ODDS, command
-from tests.consortium.test_approvals import Coordinator
+from tests.consortium.test_approvals import Coordinator, grid_for
 from tests.deployment.marking_app import MarkingApp
 
 
@@ -151,7 +153,7 @@ def test_a_repaired_site_refuses_earlier_runs_and_executions(north, parties, beg
     parties.approve(plan, at=["north"])
     north.start()
     charged = north.spent()
-    earlier.refused("site-error")
+    assert earlier.refused("no-reply") == 1
     assert "began before this site was repaired" in caplog.text
     with pytest.raises(RoundError, match="data-changed"):
         north.first_sum(plan)
@@ -159,6 +161,33 @@ def test_a_repaired_site_refuses_earlier_runs_and_executions(north, parties, beg
     parties.approve(plan)
     north.first_sum(plan, execution=2)
     assert north.spent()["north"] > charged["north"]
+
+
+def test_a_job_that_a_repair_overtakes_goes_on_to_say_that_it_needs_approval(
+    north, parties, monkeypatch
+):
+    def open_run(*_):
+        grids.append(grid := grid_for(parties, job))
+        grid.nodes[north.site.policy] = north
+        return grid, None
+
+    def repair_once(line):
+        if line.startswith("Sum 1 "):
+            north.restore()
+            north.repair()
+            north.start()
+
+    north.back_up()
+    parties.approve(plan := parties.plan(ODDS))
+    north.start()
+    hub, job, grids = parties.hub, read_job(plan, parties.hub.read_roster()), []
+    # Nothing watches for the restart, as when the node is back between two looks.
+    monkeypatch.setattr(session.Session, "_open", open_run)
+    monkeypatch.setattr(session, "_LOOK_SECONDS", 0)
+    signer, out = unlock_identity(hub.identity, None), parties.folder / "out"
+    with pytest.raises(RoundError, match="has not approved this job"):
+        run_job(hub, job, signer, out, timeout=60, anew=False, show=repair_once)
+    assert len(grids) == 2
 
 
 @pytest.mark.parametrize("witness", ["lost", "restored"])

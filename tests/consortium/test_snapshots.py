@@ -223,7 +223,7 @@ def test_a_snapshot_that_the_disk_altered_is_not_used(parties, keys):
         with pytest.raises((RoundError, MismatchError)):
             train(parties, plan)
     else:
-        Coordinator(parties, plan).refused("data-changed")
+        assert Coordinator(parties, plan).refused("data-changed")
     assert parties.refusals("north") == ["data-changed"]
 
 
