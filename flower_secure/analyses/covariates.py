@@ -1,5 +1,7 @@
 """A plan's covariates as the terms of a model for inference."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -14,7 +16,16 @@ from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.disclosure import ESTIMATES, Disclosure, coarse_p
 from flower_secure.analyses.estimates import Estimate
 from flower_secure.errors import SettingError
-from flower_secure.models.design import Contrasts, Design, Floats, Number, Product, Spline, Term
+from flower_secure.models.design import (
+    INTERCEPT,
+    Contrasts,
+    Design,
+    Floats,
+    Number,
+    Product,
+    Spline,
+    Term,
+)
 from flower_secure.models.survival import Z_95
 from flower_secure.report.findings import Curves, Line
 from flower_secure.setting_checks import require_within
@@ -24,6 +35,8 @@ from flower_secure.tables.schema import Column
 FEWER_TERMS = "use fewer covariates, or merge the levels of a category"
 Level = tuple[Column, int]
 """A category and one of its codes."""
+Factor = tuple[Column, int | None]
+"""A level, or a number with None."""
 
 
 class ProductOf(BaseModel):
@@ -123,6 +136,10 @@ class Covariates:
         Each category's reference level, by column name. By default it is the first.
     levels, cells
         Every level that is in the model, the references too, and every pair that a product crosses.
+    factors
+        By name, what each column of the design is a product of. A name is not to be parsed.
+    order
+        The design's names, with each reference level before the others of its category.
     """
 
     def __init__(
@@ -141,6 +158,7 @@ class Covariates:
         self.levels: list[Level] = []
         self.cells: list[tuple[Level, Level]] = []
         self.terms: dict[str, Term] = {}
+        self.order: list[str] = []
         for column in self.columns:
             name, key = column.name, name_key(column.name)
             if key in knots:
@@ -157,18 +175,47 @@ class Covariates:
                 self.levels += [(column, code) for code in codes]
                 self.references[name] = column.levels[base]
                 self.terms[name] = Contrasts(column, codes, base)
+                self.order.append(f"{name}: {column.levels[base]}")
+            self.order += self.terms[name].names
+        crossed: set[frozenset[Column]] = set()
         for pair in (each.product for each in covariates if isinstance(each, ProductOf)):
             first, second = (use("product", name, "any") for name in pair)
             if first == second or not {first, second} <= {*self.columns}:
                 raise SettingError("product", list(pair), "two of the other covariates")
-            crossed = Product(self.terms[first.name], self.terms[second.name])
-            if f"{second.name} × {first.name}" not in self.terms:
-                self.terms[f"{first.name} × {second.name}"] = crossed
+            if (both := frozenset([first, second])) not in crossed:
+                crossed.add(both)
+                term = Product(self.terms[first.name], self.terms[second.name])
+                _require_distinct([*self.terms, name := f"{first.name} × {second.name}"])
+                self.terms[name] = term
+                self.order += term.names
             self.cells += [
                 (a, b) for a, b in product(self.levels, repeat=2) if (a[0], b[0]) == (first, second)
             ]
         self.design = Design([*self.terms.values()])
         require_within("terms", len(self.design), MOST_TERMS, FEWER_TERMS)
+        _require_distinct([INTERCEPT, *self.order])
+        listed = (each for term in self.design.terms for each in _factors(term))
+        self.factors = dict(zip(self.design.names, listed, strict=True))
+
+    def columns_of(self, name: str) -> set[Column]:
+        """Give the columns behind one of the design's names."""
+        return {column for column, _ in self.factors[name]}
+
+    def is_reference(self, level: Level) -> bool:
+        """Tell whether a level is the one that its category's others are compared with."""
+        column, code = level
+        return self.references.get(column.name) == column.levels[code]
+
+    def units_by_term(self, per: Per) -> dict[str, float | None]:
+        """Give the units that `per` states for each term. Plain numbers without any have None."""
+        stated = {name_key(name): size for name, size in per.items()}
+        units: dict[str, float | None] = {}
+        for name, factors in self.factors.items():
+            if given := [stated[k] for c, _ in factors if (k := name_key(c.name)) in stated]:
+                units[name] = math.prod(given)
+            elif all(isinstance(self.terms[column.name], Number) for column, _ in factors):
+                units[name] = None
+        return units
 
     def check(self, reference: Mapping[str, str], per: Per) -> None:
         """Refuse keys that name a column which is not one of these."""
@@ -234,6 +281,21 @@ def included_codes(column: Column, include: Mapping[str, Sequence[str]]) -> list
         if name_key(name) == name_key(column.name):
             allowed &= Condition("include", column, rule).of_levels()
     return [int(code) for code in np.flatnonzero(allowed)]
+
+
+def _factors(term: Term) -> list[list[Factor]]:
+    if isinstance(term, Product):
+        return [a + b for a in _factors(term.first) for b in _factors(term.second)]
+    if isinstance(term, Contrasts):
+        return [[(term.column, code)] for code in term.levels if code != term.reference]
+    assert isinstance(term, Number | Spline)
+    return [[(term.column, None)] for _ in term.names]
+
+
+def _require_distinct(names: Sequence[str]) -> None:
+    """Results go by name, so one term would stand in for the other."""
+    if again := [name for name, count in Counter(names).items() if count > 1]:
+        raise SettingError(f"the covariate {again[0]!r} is named like another term: rename it")
 
 
 def _code(column: Column, codes: Sequence[int], level: str) -> int:

@@ -66,7 +66,8 @@ def show_terms(
     name: str = "",
     note: str = "",
     *,
-    per: Mapping[str, float] | None = None,
+    per: Mapping[str, float | None] | None = None,
+    order: Sequence[str] = (),
     beside: Mapping[str, Mapping[str, str]] | None = None,
     crude: Sequence[Estimate] = (),
 ) -> tuple[Listing, Forest]:
@@ -75,7 +76,9 @@ def show_terms(
     Parameters
     ----------
     per
-        By column, how many of its units a printed estimate is for.
+        By term, how many units its printed estimate is for. With None, enough to read it.
+    order
+        That of the rows, if `beside` has reference levels.
     beside
         Further columns of text, by header and term. A term with no estimate is a reference level.
     crude
@@ -91,11 +94,8 @@ def show_terms(
         ends = {t.term: np.multiply((t.estimate, t.low, t.high), units[t.term]) for t in shown}
         return {k: (np.exp(v.clip(-700, 700)) if is_ratio else v).tolist() for k, v in ends.items()}
 
-    keys = list(adjusted)
-    for key in dict.fromkeys(key for texts in beside.values() for key in texts):
-        if key not in (*keys, INTERCEPT):
-            column = f"{key.partition(': ')[0]}: "
-            keys.insert(next((i for i, k in enumerate(keys) if k.startswith(column)), 0), key)
+    listed = {*adjusted}.union(*beside.values())
+    keys = [key for key in order or adjusted if key in listed]
     columns = [("Term", [labels.get(key, key) for key in keys])]
     columns += [(header, [texts.get(key, "") for key in keys]) for header, texts in beside.items()]
     lower = measure[:1].lower() + measure[1:]
@@ -145,10 +145,10 @@ def forecast_terms(
     return lines
 
 
-def _units(term: Estimate, per: Mapping[str, float], is_ratio: bool) -> float:
+def _units(term: Estimate, per: Mapping[str, float | None], is_ratio: bool) -> float:
     """Give the units that a term is printed for. A ratio too near 1 to read gets a power of ten."""
-    if given := [per[factor] for factor in term.term.split(" × ") if factor in per]:
-        return math.prod(given)
+    if given := per.get(term.term, 1):
+        return given
     reach = max(abs(term.low), abs(term.high))
-    is_faint = is_ratio and ": " not in term.term and 0 < reach < _FAINTEST
+    is_faint = is_ratio and 0 < reach < _FAINTEST
     return 10.0 ** math.ceil(math.log10(_FAINTEST / reach)) if is_faint else 1

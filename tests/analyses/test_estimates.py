@@ -9,7 +9,7 @@ def ratio(term, value, se):
 
 def test_a_ratio_is_printed_for_the_units_asked_or_for_enough_to_read_it():
     terms = [ratio("age", 1.03, 0.005), ratio("pgr", 0.99935, 0.0001), ratio("arm: B", 1, 0.005)]
-    listing, forest = show_terms(terms[:2], "Odds ratio", True, per={"age": 10})
+    listing, forest = show_terms(terms[:2], "Odds ratio", True, per={"age": 10, "pgr": None})
     assert [row[:4] for row in listing.rows] == [
         ("age (per 10)", "1.34", "1.22", "1.48"),
         ("pgr (per 100)", "0.94", "0.92", "0.96"),
@@ -22,7 +22,8 @@ def test_crude_estimates_counts_and_reference_levels_stand_beside_the_adjusted()
     terms = [Estimate.withheld("age"), ratio("arm: B", 2, 0.1)]
     counts = {"Events": {"arm: A": "10/50", "arm: B": "20/50"}}
     crude = [ratio("arm: B", 3, 0.1)]
-    listing, _ = show_terms(terms, "Odds ratio", True, beside=counts, crude=crude)
+    order = ["age", "arm: A", "arm: B"]
+    listing, _ = show_terms(terms, "Odds ratio", True, order=order, beside=counts, crude=crude)
     assert listing.header[1:3] == ("Events", "Crude odds ratio")
     assert listing.rows == [
         ("age", "", "", "", "", "no estimate", "", "", ""),

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from flower_secure.analyses.analysis import Analysis, Coordination, Size, together
-from flower_secure.analyses.covariates import Coefficients, Level
 from flower_secure.analyses.disclosure import COVARIANCE, CRUDE, ESTIMATES, SUBGROUPS, is_small
 from flower_secure.analyses.estimates import Estimate, forecast_terms, show_p, show_terms
 from flower_secure.analyses.query import Parameter
@@ -17,10 +16,11 @@ from flower_secure.analyses.regression.exact import ExactMethod
 from flower_secure.analyses.regression.imputation import Imputation
 from flower_secure.analyses.regression.model import Fit, Model, RegressionOptions
 from flower_secure.analyses.regression.noised import SITE_TERMS, NoisedMethod
+from flower_secure.analyses.regression.small_cells import gives_cell, without_small_cells
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
 from flower_secure.analyses.variants import crude_columns, show_subgroups
 from flower_secure.errors import AnalysisError, SettingError
-from flower_secure.models.design import INTERCEPT, Floats, Indices
+from flower_secure.models.design import Floats, Indices
 from flower_secure.report.findings import Curves, Findings, Forest, Listing, show_count
 from flower_secure.sums.bounded.inquiry import Protection
 from flower_secure.tables.schema import Schema
@@ -28,8 +28,6 @@ from flower_secure.tables.table import Table
 
 # Each crude estimate is a fit of its own.
 _MOST_CRUDE, _LARGEST = 20, 1e60
-# Numbers with a larger p, about five standard errors, barely move the fit of the categories alone.
-_CLEAR_P = 1e-6
 
 
 class Regression(Analysis[RegressionOptions]):
@@ -101,7 +99,7 @@ class Regression(Analysis[RegressionOptions]):
         assert isinstance(fit, Fit)
         model, family, disclosure = self.model, self.model.family, self.disclosure
         self._hide_cells(fit, others)
-        coefficients, warnings = self._without_small_cells(model, fit), [*fit.warnings]
+        coefficients, warnings = without_small_cells(model, fit), [*fit.warnings]
         if np.isnan(coefficients.values).any() and self.is_exact:
             warnings.append(f"Some estimates are withheld, since {self._too_few}.")
         data = {"family": self.options.family, **self._counts(fit)}
@@ -122,7 +120,8 @@ class Regression(Analysis[RegressionOptions]):
             family.measure,
             family.is_ratio,
             note=note,
-            per=self.options.per,
+            per=model.covariates.units_by_term(self.options.per),
+            order=model.covariates.order,
             beside=self._beside(fit),
             crude=crude,
         )
@@ -243,29 +242,11 @@ class Regression(Analysis[RegressionOptions]):
         patients = min(fit.patients, fit.events or fit.patients)
         if fit.has_small_cell:
             self.disclosure.hide_cell(
-                ESTIMATES if _gives_cell(self.model, fit) else COVARIANCE, patients
+                ESTIMATES if gives_cell(self.model, fit) else COVARIANCE, patients
             )
         for model, other in zip(self._subgroups.values(), others, strict=False):
-            if isinstance(other, Fit) and _gives_cell(model, other):
+            if isinstance(other, Fit) and gives_cell(model, other):
                 self.disclosure.hide_cell(SUBGROUPS, patients)
-
-    def _without_small_cells(self, model: Model, fit: Fit) -> Coefficients:
-        """Withhold estimates from which a small count of events, or of others, would follow.
-
-        They would where categories alone decide the fit. If it has a term for each cell, any term
-        helps to solve for the others.
-        """
-        found, least = fit.coefficients, self.options.min_cell
-        if _gives_cell(model, fit):
-            found = replace(found, cells=_deciding_patients(model, fit))
-        if not (self.is_exact and model.has_only_categories):
-            return found
-        cells = _smallest_cells(model, fit)
-        is_withheld = np.array([is_small(size, least) for size in cells])
-        if len(model.covariates.columns) <= 1 + bool(model.covariates.cells):
-            is_withheld |= any(is_small(size, least) for size in fit.levels.ravel())
-        values = np.where(is_withheld, np.nan, found.values)
-        return replace(found, values=values, cells=found.cells or cells)
 
     @property
     def _too_few(self) -> str:
@@ -275,7 +256,7 @@ class Regression(Analysis[RegressionOptions]):
         estimates = []
         for model, fit in zip(self._crude.values(), fits, strict=True):
             if isinstance(fit, Fit):
-                found = self._without_small_cells(model, fit)
+                found = without_small_cells(model, fit)
                 estimates += found.of(model.covariates.design.names).printed(self.disclosure, CRUDE)
         return estimates
 
@@ -299,9 +280,7 @@ class Regression(Analysis[RegressionOptions]):
     ) -> tuple[dict[str, Any], Listing, Forest]:
         assert self.options.subgroups
         found = {
-            by: (model.covariates, self._without_small_cells(model, fit))
-            if isinstance(fit, Fit)
-            else fit
+            by: (model.covariates, without_small_cells(model, fit)) if isinstance(fit, Fit) else fit
             for (by, model), fit in zip(self._subgroups.items(), fits, strict=False)
         }
         of, family = self.use("of", self.options.subgroups.of).name, self.model.family
@@ -349,50 +328,6 @@ class Regression(Analysis[RegressionOptions]):
         exposure = f" per unit of {model.exposure.name}" if model.exposure else ""
         outcome = f"“{model.event}”" if model.event else model.outcome.name
         return f"A {model.family.title} regression of {outcome}{exposure}"
-
-
-def _smallest_cells(model: Model, fit: Fit) -> list[float]:
-    """Give each term's fewest patients, events or others: in its levels, or in their references."""
-    references = {f"{name}: {level}" for name, level in model.covariates.references.items()}
-    owners = {term: name for name, each in model.covariates.terms.items() for term in each.names}
-
-    def rests_on(term: str, group: Sequence[Level]) -> bool:
-        levels = {f"{column.name}: {column.levels[code]}" for column, code in group}
-        is_own = term not in owners or any(c.name in owners[term].split(" × ") for c, _ in group)
-        return is_own and levels <= {*references, *term.split(" × ")}
-
-    pairs = [*zip(model.groups, fit.levels.min(axis=1).tolist(), strict=True)]
-    return [
-        min((size for group, size in pairs if size and rests_on(term, group)), default=fit.patients)
-        for term in fit.coefficients.names
-    ]
-
-
-def _gives_cell(model: Model, fit: Fit) -> bool:
-    """Tell whether a fit's estimates and errors would give a small cell of its cross-tables."""
-    if not fit.has_small_cell or model.is_solvable:
-        return fit.has_small_cell
-    numbers = {column.name for column in model.covariates.columns if column.type == "number"}
-    terms = model.covariates.terms.items()
-    names = [t for name, term in terms if numbers & {*name.split(" × ")} for t in term.names]
-    p = fit.coefficients.of(names).joint_p()
-    return p is None or p > _CLEAR_P
-
-
-def _deciding_patients(model: Model, fit: Fit) -> list[float]:
-    """Give as few patients for each term as make its rounding cover a move between cells."""
-    found = fit.coefficients
-    # Where two categories nearly agree, the few patients in whom they differ decide the fit.
-    errors = np.sqrt(np.diag(fit.inverse))
-    inflation = np.diag(np.linalg.pinv(fit.inverse / np.outer(errors, errors)))
-    is_level = np.array([": " in name and name not in model.family.further for name in found.names])
-    is_cell = is_level | (np.array(found.names) == INTERCEPT)
-    cells = _smallest_cells(model, fit) / np.where(is_cell, inflation, 1)
-    # A move shifts a crude estimate from the adjusted one by another level's effect over the cell.
-    effect = np.abs(found.values[is_level]).max(initial=1e-30)
-    shifted = np.diag(found.covariance) * (cells / effect) ** 2
-    cells = np.where(is_cell, np.minimum(cells, shifted), cells)
-    return [max(float(size), model.options.min_cell) for size in cells]
 
 
 def _both(first: Any, second: Any, table: Table) -> Indices:

@@ -206,11 +206,9 @@ class Weighting:
         model, few = self.model, set()
         for group, counts in zip(model.groups, fit.levels, strict=True):
             if any(is_small(count, model.options.min_cell) for count in counts):
-                few.add(frozenset(column.name for column, _ in group))
-        terms = model.covariates.terms.items()
-        return {
-            t for name, term in terms if frozenset(name.split(" × ")) in few for t in term.names
-        }
+                few.add(frozenset(column for column, _ in group))
+        covariates = model.covariates
+        return {name for name in covariates.factors if covariates.columns_of(name) in few}
 
     def _balance(
         self, total: Floats, fit: Fit

@@ -133,7 +133,8 @@ class WriteUp:
             measure,
             True,
             note=note.strip(),
-            per=follow_up.options.per,
+            per=covariates.units_by_term(follow_up.options.per),
+            order=covariates.order,
             beside=self._beside(fit),
             crude=crude,
         )
