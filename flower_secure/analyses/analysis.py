@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from flower_secure.analyses.conditions import Values
-from flower_secure.analyses.disclosure import Basis, Disclosure
+from flower_secure.analyses.disclosure import Disclosure
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.query import Query, require_ask
 from flower_secure.errors import AnalysisError, SettingError
 from flower_secure.report.findings import Findings

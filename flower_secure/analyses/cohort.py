@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from flower_secure.analyses.analysis import Analysis, Coordination, Role, StudyOptions, find_column
 from flower_secure.analyses.conditions import Condition
 from flower_secure.analyses.derive import Derived, lineage
-from flower_secure.analyses.disclosure import Basis, is_small
+from flower_secure.analyses.disclosure import is_small
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.query import Query
 from flower_secure.errors import SettingError
 from flower_secure.models.design import Marks

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -287,9 +287,11 @@ def _factors(term: Term) -> list[list[Factor]]:
     if isinstance(term, Product):
         return [a + b for a in _factors(term.first) for b in _factors(term.second)]
     if isinstance(term, Contrasts):
-        return [[(term.column, code)] for code in term.levels if code != term.reference]
+        return [
+            [(cast(Column, term.column), code)] for code in term.levels if code != term.reference
+        ]
     assert isinstance(term, Number | Spline)
-    return [[(term.column, None)] for _ in term.names]
+    return [[(cast(Column, term.column), None)] for _ in term.names]
 
 
 def _require_distinct(names: Sequence[str]) -> None:

@@ -22,7 +22,8 @@ from flower_secure.analyses.analysis import Analysis, Coordination, Role, Size, 
 from flower_secure.analyses.conditions import Condition, Event, Values
 from flower_secure.analyses.covariates import included_codes
 from flower_secure.analyses.derive import lineage
-from flower_secure.analyses.disclosure import Basis, is_small, require_patients
+from flower_secure.analyses.disclosure import is_small, require_patients
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.prediction import report
 from flower_secure.analyses.prediction.model import FORMAT, RiskModel
 from flower_secure.analyses.query import Parameter, Query

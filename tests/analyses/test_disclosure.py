@@ -18,7 +18,8 @@ from jinja2 import Environment, FileSystemBytecodeCache
 from scipy.optimize import brentq
 from scipy.special import stdtrit
 
-from flower_secure.analyses.disclosure import ESTIMATES, Basis, Disclosure, Overlap
+from flower_secure.analyses.disclosure import ESTIMATES, Disclosure
+from flower_secure.analyses.overlap import Basis, Overlap
 from flower_secure.analyses.registry import study_kinds
 from flower_secure.analyses.study.results import StudyResult, write_results
 from tests.studies import load, pooled, rehearse, write_model

@@ -17,7 +17,7 @@ from flower_secure.analyses.analysis import (
 )
 from flower_secure.analyses.describe.methods import BINS, ExactMethod, NoisedMethod
 from flower_secure.analyses.describe.table import QUARTILES, Cells, TableOne, list_table
-from flower_secure.analyses.disclosure import Basis
+from flower_secure.analyses.overlap import Basis
 from flower_secure.errors import SettingError
 from flower_secure.report.findings import Findings
 from flower_secure.setting_checks import require_within

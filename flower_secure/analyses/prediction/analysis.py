@@ -17,7 +17,8 @@ from flower_secure.analyses.analysis import (
 )
 from flower_secure.analyses.conditions import Event
 from flower_secure.analyses.derive import Derived, lineage
-from flower_secure.analyses.disclosure import Basis, is_small
+from flower_secure.analyses.disclosure import is_small
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.prediction import report
 from flower_secure.analyses.prediction.fitting import (
     COUNTS_SHARE,

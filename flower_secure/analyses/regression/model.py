@@ -21,7 +21,8 @@ from flower_secure.analyses.covariates import (
     included_codes,
     roles_of,
 )
-from flower_secure.analyses.disclosure import ESTIMATES, Basis
+from flower_secure.analyses.disclosure import ESTIMATES
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.variants import Subgroups
 from flower_secure.errors import SettingError

@@ -12,7 +12,8 @@ from pydantic_core import to_json
 from flower_secure.analyses.analysis import HELD_OUT, Analysis, Coordination, Role
 from flower_secure.analyses.cohort import Cohort, LeftOut, Selection
 from flower_secure.analyses.derive import Derived, derive, lineage, with_derived
-from flower_secure.analyses.disclosure import ESTIMATES, Overlap
+from flower_secure.analyses.disclosure import ESTIMATES
+from flower_secure.analyses.overlap import Overlap
 from flower_secure.analyses.query import require_ask
 from flower_secure.analyses.registry import COHORT, KINDS
 from flower_secure.analyses.study.labels import Labels

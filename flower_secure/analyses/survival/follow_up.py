@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from flower_secure.analyses.analysis import Role, StudyOptions
 from flower_secure.analyses.conditions import Condition, Event, Values
 from flower_secure.analyses.covariates import Covariate, Per, included_codes, roles_of
-from flower_secure.analyses.disclosure import Basis
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.regression.model import Weights
 from flower_secure.analyses.variants import Subgroups
 from flower_secure.errors import AnalysisError, SettingError

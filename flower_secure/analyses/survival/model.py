@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from flower_secure.analyses.covariates import Coefficients, Covariate, Covariates
-from flower_secure.analyses.disclosure import ESTIMATES, Basis, Disclosure, coarse_p, to_step
+from flower_secure.analyses.disclosure import ESTIMATES, Disclosure, coarse_p, to_step
+from flower_secure.analyses.overlap import Basis
 from flower_secure.analyses.query import Parameter
 from flower_secure.analyses.regression.weighting import Propensity, Weighting
 from flower_secure.analyses.survival.follow_up import FollowUp, Spells
