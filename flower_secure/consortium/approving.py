@@ -238,7 +238,15 @@ class Review:
 def withdraw(policy: Policy, start: str) -> Approval:
     """Remove the one approval whose hash begins so, and its snapshot."""
     assert policy.approvals is not None
-    found = [a for a in all_approvals(policy.approvals) if a.terms.job.startswith(start.lower())]
+    sound, damaged = [], []
+    for file in policy.approvals.glob("*.json"):
+        try:
+            sound.append(documents.read(file, Approval))
+        except FileError as error:
+            damaged.append(error)
+    found = [approval for approval in sound if approval.terms.job.startswith(start.lower())]
+    if damaged and not found:
+        raise damaged[0]
     if len(found) != 1 or not start:
         fault = "more than one approval has" if found and start else "no approval has"
         raise SettingError(
