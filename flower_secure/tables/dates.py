@@ -90,6 +90,11 @@ def read_days(sheet: Sheet, name: str, marks: set[str], layout: str | None) -> N
     sheet.refuse(name, unreadable[cells.codes], f"not a date that can be read for sure: {advice}")
     days[np.isin(np.floor(days), np.floor([_days(mark, layout) for mark in marks]))] = np.nan
     _refuse_placeholders(sheet, name, np.floor(days))
+    if "%y" in (layout or ""):
+        # Python takes 55 for 2055, and a birth in 1955 would give a negative age.
+        is_ahead = days > (datetime.now(UTC) - _EPOCH_IN_UTC).days + 2
+        problem = "its year would be in the future: export the years with four digits"
+        sheet.refuse(name, is_ahead[cells.codes], problem)
     return days[cells.codes]
 
 

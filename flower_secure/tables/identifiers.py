@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
@@ -72,6 +73,15 @@ def find_repeated_id(sheet: Sheet, missing: Iterable[str], site_column: str | No
 
     columns = zip(sheet.names, sheet.columns, strict=True)
     return next((name for name, c in columns if is_repeated_id(name, partial(counts, c))), None)
+
+
+def refuse_at_two_sites(
+    sheet: Sheet, column: str, patients: NDArray[Any], sites: NDArray[Any], advice: str
+) -> None:
+    """Refuse an id whose rows name different sites. A row with NaN for its site names none."""
+    named = pd.Series(sites)
+    differs = named.notna() & (named != named.groupby(patients).transform("first"))
+    sheet.refuse(column, differs.to_numpy(), f"the patient is at another site too: {advice}")
 
 
 def require_separate_patients(path: Path, repeated_id: str | None, how_to_name: str) -> None:

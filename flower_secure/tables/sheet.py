@@ -67,6 +67,11 @@ class Sheet:
         row = f"row {self.rows[marked.argmax()]}" + f" and {more:,} more" * (more > 0)
         return f"{self.path}, {row}, column {name!r}"
 
+    @property
+    def thousands_marks(self) -> str:
+        """The marks that may be between thousands. Files with semicolons often have points."""
+        return ",." if self.separator == ";" else ","
+
     def refuse(self, name: str, marked: NDArray[np.bool_], problem: str) -> None:
         """Raise FileError if any row is marked."""
         if marked.any():
@@ -177,15 +182,19 @@ def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
     # A separator at the end of every row, or of the header alone, is harmless.
     backwards = reversed(list(enumerate(grid.columns, 1)))
     named = next(number for number, column in backwards if column.filled()[rows[0]])
-    usual = np.bincount(widths).argmax()
-    wrong = (widths != widths[0]) & ((widths != usual) | (widths < named))
+    usual = np.bincount(widths[len(widths) > 1 :]).argmax()
+    wrong = widths < named
     for column in grid.columns[widths[0] :]:
         wrong |= column.filled()[rows]
+    model = 0
+    if not wrong.any():
+        # Among the other rows, one that is as wide as the header alone has been shifted too.
+        wrong[1:], model = widths[1:] != usual, int((widths == usual).argmax())
     if wrong.any():
         raise FileError(
             f"{path}, row {rows[wrong.argmax()] + 1}: it has {widths[wrong.argmax()]} fields, and "
-            f"row {rows[0] + 1} has {widths[0]}: remove the row if it is no patient, and quote any "
-            f"cell that holds a {grid.separator!r}"
+            f"row {rows[model] + 1} has {widths[model]}: remove the row if it is no patient, and "
+            f"quote any cell that holds a {grid.separator!r}"
         )
 
 

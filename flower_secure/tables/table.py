@@ -13,7 +13,7 @@ from flower_secure.errors import FileError, SettingError
 from flower_secure.tables.cells import HIDDEN, MERGED, PACKAGE_MARKS, Grid, value_key
 from flower_secure.tables.dates import read_days
 from flower_secure.tables.formats import read_grid
-from flower_secure.tables.identifiers import find_repeated_id
+from flower_secure.tables.identifiers import find_repeated_id, refuse_at_two_sites
 from flower_secure.tables.missing_codes import check_column, require_decided
 from flower_secure.tables.schema import Column, Schema
 from flower_secure.tables.sheet import Sheet, sheet_of
@@ -28,6 +28,10 @@ from flower_secure.tables.values import (
 
 # Fewer rows may be alike by chance.
 _MANY_ALIKE = 20
+_TWO_PEOPLE = (
+    'patient_ids = "local" makes those two people, who would count as one. Put the site\'s name '
+    "before each id"
+)
 
 
 @dataclass(frozen=True)
@@ -159,14 +163,30 @@ def read_table(path: Path, schema: Schema, *, labelled: bool = True) -> Table:
     return read_columns(path, schema, None, labelled)
 
 
-def read_columns(path: Path, schema: Schema, study: Reading | None, labelled: bool = True) -> Table:
-    """Read the columns that a study asks for, or without one those of `read_table`."""
+def read_columns(
+    path: Path,
+    schema: Schema,
+    study: Reading | None,
+    labelled: bool = True,
+    *,
+    as_one_site: bool = False,
+) -> Table:
+    """Read the columns that a study asks for, or without one those of `read_table`.
+
+    A hospital's table is read `as_one_site`: it is one in each sum, whatever its site column says.
+    """
     grid = read_grid(path, [c.name for c in schema.columns], schema.encoding)
-    return table_of(grid, path, schema, study, labelled)
+    return table_of(grid, path, schema, study, labelled, as_one_site=as_one_site)
 
 
 def table_of(
-    grid: Grid, path: Path, schema: Schema, study: Reading | None = None, labelled: bool = True
+    grid: Grid,
+    path: Path,
+    schema: Schema,
+    study: Reading | None = None,
+    labelled: bool = True,
+    *,
+    as_one_site: bool = False,
 ) -> Table:
     """Do as `read_columns` does, with a grid from anywhere. Errors name `path`.
 
@@ -205,13 +225,16 @@ def table_of(
     if patient:
         patients = read_patients(sheet, schema.column(patient), marks(schema.column(patient)))
     elif labelled:
-        repeated = find_repeated_id(sheet, schema.missing, site)
+        are_local = schema.patient_ids == "local" or not as_one_site
+        repeated = find_repeated_id(sheet, schema.missing, site if are_local else None)
     if site:
         sites = read_site_names(sheet, schema.column(site), marks(schema.column(site)))
         codes[site] = sites.codes.astype(np.int32)
+        # From here on, either of these tells patients apart by id alone.
+        if patient and schema.patient_ids == "local" and (as_one_site or schema.one_row_a_patient):
+            named = np.where(sites.isna(), np.nan, sites.codes)
+            refuse_at_two_sites(sheet, patient, patients, named, _TWO_PEOPLE)
     if schema.one_row_a_patient:
-        if site and patient and schema.patient_ids == "local":
-            _refuse_shared_ids(sheet, patient, patients, codes[site])
         merged = _merge_rows(sheet, schema, patients, numbers | codes)
         numbers, codes = ({name: merged[name] for name in each} for each in (numbers, codes))
         firsts = ~pd.Series(patients).duplicated().to_numpy()
@@ -241,20 +264,6 @@ def sheet_for(
         orders.append([name for name in names if name != schema.label_column.name])
     settled = [HIDDEN] * schema.read_hidden_rows + [MERGED] * schema.fill_merged_cells
     return sheet_of(grid, path, names, needed, by_position=orders, settled=settled)
-
-
-def _refuse_shared_ids(
-    sheet: Sheet, column: str, patients: NDArray[np.uint64], sites: NDArray[np.int32]
-) -> None:
-    """Rows are merged by id alone, since some may name no site."""
-    named = pd.Series(sites).where(sites != MISSING)
-    differs = named.notna() & (named != named.groupby(patients).transform("first"))
-    sheet.refuse(
-        column,
-        differs.to_numpy(),
-        'the id is at another site too, where patient_ids = "local" makes it another person, and '
-        "one_row_a_patient would merge the two: put the site's name before each id",
-    )
 
 
 def _merge_rows(

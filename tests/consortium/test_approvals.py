@@ -387,7 +387,10 @@ def test_rows_count_as_patients_only_if_the_site_declares_it_and_no_id_repeats(p
 @pytest.mark.parametrize(
     ("top", "refusal"),
     [
-        ('patient_column = "mrn"\npatient_ids = "local"', "row 202, .* at another site too"),
+        (
+            'patient_column = "mrn"\npatient_ids = "local"',
+            "row 202 and 199 more, .* at another site too",
+        ),
         ("", "'mrn' looks like a patient's id and repeats"),
         ('patient_column = "mrn"', None),
         ('patient_ids = "local"', None),

@@ -162,9 +162,11 @@ def test_a_failed_or_killed_approval_leaves_the_earlier_one_and_no_rows(parties,
 
 
 def test_an_export_that_is_rewritten_while_it_is_read_is_not_approved(parties, monkeypatch):
-    read = study_job.read_as_one_site
+    read = study_job.read_columns
     monkeypatch.setattr(
-        study_job, "read_as_one_site", lambda p, *more: read(write_patients(p, 9), *more)
+        study_job,
+        "read_columns",
+        lambda p, *more, **keys: read(write_patients(p, 9), *more, **keys),
     )
     with pytest.raises(FileError, match="changed while it was read"):
         parties.approve(parties.plan(), at=NORTH)

@@ -129,3 +129,47 @@ def test_a_date_of_digits_alone_needs_them_all(write):
     assert days("01121970") == 334
     with pytest.raises(FileError, match="not a date that can be read for sure"):
         days("1121970")
+
+
+@pytest.mark.parametrize(
+    ("text", "categories"),
+    [
+        ('id,x\n1,500\n2,"1,000"\n', ["500", "1"]),
+        ('id,x\n1,500\n2,"1,000"\n', ["500", "1000"]),
+        ("id,x\n1,500\n2,1\n", ["500", "1,000"]),
+        ("id;x\n1;500\n2;1.000\n", ["500", "1"]),
+    ],
+)
+def test_a_category_of_a_thousand_is_not_taken_for_one(write, text, categories):
+    with pytest.raises(FileError, match="row 3, column 'x': the mark may be decimal or thousands"):
+        read(write(text), categories=categories, other=True)
+    assert read(write(text), categories=categories, other=True, as_text=True).codes("x")[1] == 2
+
+
+def test_a_category_of_a_thousand_is_drafted_and_read_as_it_is_written(frame, write, draft):
+    frame["dose"] = np.array(["1", "1,000", "none"])[frame.index % 3]
+    schema = draft(frame)
+    assert sorted(schema.column("dose").categories) == ["1", "1,000", "none"]
+    assert len({*read_columns(write(frame), schema, Reading(["dose"])).codes("dose")}) == 3
+    assert read(write('id,x\n1,"1,000"\n'), categories=["500", "1,000"]).codes("x")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["id,note,x,\n1,a,50\n2,b,3,51\n3,c,52\n", "id,note,x\n1,a,50,\n2,51,\n3,c,52,\n"]
+)
+def test_a_separator_at_the_end_of_other_rows_hides_no_shifted_row(write, text):
+    with pytest.raises(FileError, match=r"row 3: it has \d fields, and row 2 has"):
+        read(write(text))
+    lines = text.splitlines()
+    assert read(write("\n".join(lines[:2] + lines[3:]))).numbers("x").tolist() == [50, 52]
+
+
+def test_a_year_of_two_digits_makes_no_date_in_the_future(write):
+    def days(last):
+        schema = Schema(columns=[ID, {"name": "x", "type": "unused"}], patient_column="id")
+        path = write(f"id,x\n1,02/01/70\n2,{last}\n")
+        return read_columns(path, schema, Reading(["x"], ["x"], "%d/%m/%y")).numbers("x").tolist()
+
+    assert days("01/01/00") == [1, 10957]
+    with pytest.raises(FileError, match=r"row 3, column 'x': .* four digits"):
+        days("01/01/68")

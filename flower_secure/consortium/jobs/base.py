@@ -3,20 +3,16 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from secrets import SystemRandom
 from typing import TYPE_CHECKING
 
-import pandas as pd
-
 from flower_secure.consortium.records import JobRecord
 from flower_secure.errors import FileError, SettingError
 from flower_secure.protocol.pinning import Consortium
-from flower_secure.tables.formats import read_grid
-from flower_secure.tables.identifiers import find_repeated_id
 from flower_secure.tables.schema import Schema, load_schema, require_reviewed
-from flower_secure.tables.table import Reading, Table, sheet_for, table_of
+from flower_secure.tables.table import Table
 from flower_secure.trust.approval import JobTerms
 from flower_secure.trust.roster import Roster, consortium_of
 
@@ -130,26 +126,6 @@ def shared_schema(plan: Path, name: str | None, epsilon: float | None) -> Schema
     if epsilon is not None:
         require_reviewed(schema, plan.parent / name)
     return schema
-
-
-def read_as_one_site(path: Path, schema: Schema, study: Reading | None = None) -> Table:
-    """Read a hospital's table. It is one site in every sum, whatever its site column holds."""
-    grid = read_grid(path, [column.name for column in schema.columns], schema.encoding)
-    table = table_of(grid, path, schema, study)
-    if table.sites is None:
-        return table
-    if schema.patient_ids == "local":
-        people = pd.DataFrame({"id": table.patients, "site": table.sites}).drop_duplicates()
-        if len(again := people.index[people["id"].duplicated()]):
-            raise FileError(
-                f"{path}, row {table.rows[again[0]]}, column {schema.patient_column!r}: the id is "
-                'at another site too, where patient_ids = "local" makes it another person. A '
-                "hospital tells its patients apart by id alone: put the site's name before each id"
-            )
-    elif schema.patient_column is None:
-        sheet = sheet_for(grid, path, schema, ())
-        return replace(table, repeated_id=find_repeated_id(sheet, schema.missing, None))
-    return table
 
 
 def members_of(roster: Roster, names: Sequence[str], aggregation: str = "") -> Consortium:

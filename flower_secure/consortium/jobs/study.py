@@ -20,7 +20,6 @@ from flower_secure.consortium.jobs.base import (
     Checked,
     Job,
     members_of,
-    read_as_one_site,
     require_colluders,
     shared_schema,
 )
@@ -30,6 +29,7 @@ from flower_secure.report.page import REPORT_FILE
 from flower_secure.sums.bounded.inquiry import Ask, Execution, Sum
 from flower_secure.tables.schema import schema_text
 from flower_secure.tables.snapshot import pack_table
+from flower_secure.tables.table import read_columns
 from flower_secure.trust.approval import JOB_KEY, STUDY_APP, JobTerms
 from flower_secure.trust.roster import Roster
 
@@ -130,7 +130,8 @@ class StudyJob(Job):
 
 def check_study(study: Study, path: Path) -> Checked:
     """Read a site's data for a study."""
-    table, analyses = read_as_one_site(path, study.schema, study.reading), study.analyses
+    table = read_columns(path, study.schema, study.reading, as_one_site=True)
+    analyses = study.analyses
     study.require_room(table)
     included = study.included(table).rows
 

@@ -15,7 +15,6 @@ from flower_secure.consortium.jobs.base import (
     Job,
     holds_against,
     members_of,
-    read_as_one_site,
     require_colluders,
     shared_schema,
 )
@@ -30,6 +29,7 @@ from flower_secure.tables.features import encode
 from flower_secure.tables.patients import Patients
 from flower_secure.tables.schema import Schema, schema_text
 from flower_secure.tables.snapshot import pack_features, pack_table
+from flower_secure.tables.table import read_columns
 from flower_secure.training.choices import MODELS, join_values, split_values
 from flower_secure.training.head import feature_digest, head_recipe
 from flower_secure.training.images.backbone import Backbone, fetch_backbone
@@ -178,7 +178,7 @@ class TableTraining(TrainingJob):
 
 def check_table(schema: Schema, model: str, path: Path) -> Checked:
     """Read a site's data for a training."""
-    table = read_as_one_site(path, schema)
+    table = read_columns(path, schema, None, as_one_site=True)
     # Each round does this, and here a table that is too large for it is refused in private.
     width = encode(table).features.shape[1]
     line = f"{path} fits the schema. The training uses {len(table):,} rows."

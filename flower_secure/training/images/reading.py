@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from flower_secure.errors import FileError
 from flower_secure.tables.cells import MISSING_MARKS, clashes, name_key, value_key
-from flower_secure.tables.identifiers import find_repeated_id, is_repeated_id
+from flower_secure.tables.identifiers import find_repeated_id, is_repeated_id, refuse_at_two_sites
 from flower_secure.tables.lots import name_rows
 from flower_secure.tables.sheet import Sheet, read_sheet
 from flower_secure.training.images.collection import MOST_CLASSES, Images, require_size
@@ -67,9 +67,8 @@ def read_listing(path: Path, labelled: bool, as_in_0_1: bool, as_one_site: bool)
             site = None if sites is None or as_one_site else SITE
             repeated = find_repeated_id(sheet, MISSING_MARKS, site)
     if patients is not None and sites is not None:
-        moved = pd.Series(sites).groupby(patients).transform("first").to_numpy() != sites
         advice = "keep a patient at one site, or put the site before ids that are its own"
-        sheet.refuse(PATIENT, moved, f"the patient is at another site too: {advice}")
+        refuse_at_two_sites(sheet, PATIENT, patients, sites, advice)
     return Images(
         path=path,
         picture=lambda at: read_picture(files[at], as_in_0_1),
