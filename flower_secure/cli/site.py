@@ -195,8 +195,7 @@ def withdraw(
     from flower_secure.consortium import approving
     from flower_secure.consortium.joining import open_policy
 
-    gone = approving.withdraw(open_policy(_open(folder)), job)
-    echo(f"Withdrawn: {gone.terms.title!r}")
+    echo(f"Withdrawn: {approving.withdraw(open_policy(_open(folder)), job)!r}")
 
 
 @site.command()

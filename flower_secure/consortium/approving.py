@@ -235,28 +235,31 @@ class Review:
         yield from dict.fromkeys(warnings)
 
 
-def withdraw(policy: Policy, start: str) -> Approval:
-    """Remove the one approval whose hash begins so, and its snapshot."""
+def withdraw(policy: Policy, start: str) -> str:
+    """Remove the one approval whose hash begins so, and its snapshot. Give its title.
+
+    One that is damaged goes by its file's name.
+    """
     assert policy.approvals is not None
-    sound, damaged = [], []
+    found = []
     for file in policy.approvals.glob("*.json"):
         try:
-            sound.append(documents.read(file, Approval))
-        except FileError as error:
-            damaged.append(error)
-    found = [approval for approval in sound if approval.terms.job.startswith(start.lower())]
-    if damaged and not found:
-        raise damaged[0]
+            terms = documents.read(file, Approval).terms
+            job, title = terms.job, terms.title
+        except FileError:
+            job, title = file.stem, file.name
+        found += [(file, title)] * job.startswith(start.lower())
     if len(found) != 1 or not start:
         fault = "more than one approval has" if found and start else "no approval has"
         raise SettingError(
             f"{fault} a hash that begins with {start!r}: `site status` lists those that are left"
         )
+    ((file, title),) = found
     with changing_approvals(policy.approvals):
-        withdrawn = nonces_of([file := approval_file(policy.approvals, found[0].terms.job)])
+        withdrawn = nonces_of([file])
         file.unlink(missing_ok=True)
         SiteWitness(policy).note_ended(withdrawn)
-    return found[0]
+    return title
 
 
 def _as_events(terms: JobTerms) -> list[GaussianEvent]:

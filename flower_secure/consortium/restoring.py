@@ -148,6 +148,7 @@ class Repair:
         closed = {_CLOSED + name.removeprefix(_RUN): 1 for name in names if name.startswith(_RUN)}
         self._witness.note(marks | closed)
         self._witness.note_ended(voided)
+        self._witness.catch_up()
         self._witness.note(self._head)
         return [
             *(

@@ -21,7 +21,6 @@ from flower_secure.tables.cells import (
     CENSORED,
     MISSING_KEYS,
     Cells,
-    in_doubt,
     is_number,
     limits_of,
     name_key,
@@ -319,7 +318,6 @@ class Drafter:
             identifiers.names_a_code(name)
             or any(sheet.column(name).merged_codes().any() for sheet in self.sheets)
         )
-        as_text |= any(in_doubt(s.column(name), s.thousands_marks).any() for s in self.sheets)
         key_of: Callable[[str], str] = partial(value_key, as_text=True) if as_text else value_key
         if is_cased := cells.cased_codes().any():
             key_of = written_key

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from flower_secure.tables.cells import (
     CENSORED,
     PACKAGE_MARKS,
-    Cells,
     clashes,
     in_doubt,
     is_number,
@@ -97,7 +96,6 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
     known |= {column.key(category): code for code, category in enumerate(column.categories)}
     known, other = known | _by_labels(column, words, known), len(column.categories)
     codes = np.array([known.get(key, other) for key in cells.value_keys(column.key)], np.int32)
-    _refuse_thousands(sheet, column, codes)
     unlisted = (codes := codes[cells.codes]) == other
     fault = "not one of the schema's categories"
     if not column.other:
@@ -113,23 +111,6 @@ def read_codes(sheet: Sheet, column: Column, marks: set[str]) -> NDArray[np.int3
         _refuse_merged_codes(sheet, column, (codes != MISSING) & ~unlisted)
     _note_if_empty(sheet, column, codes == MISSING)
     return codes
-
-
-def _refuse_thousands(sheet: Sheet, column: Column, codes: NDArray[np.int32]) -> None:
-    """As a number, 1,000 has the key of 1. So it must be spelled as its category is."""
-    if column.as_text or column.similar:
-        return
-    cells, listed = sheet.column(column.name), Cells.of([*column.categories, ""])
-    marks, places = sheet.thousands_marks, listed.codes[codes]
-    is_open = (in_doubt(cells, marks) | in_doubt(listed, marks)[places]) & (codes != MISSING)
-    if is_open.any():
-        is_open &= np.asarray(pc.not_equal(cells.texts, listed.texts.take(places)))
-        sheet.refuse(
-            column.name,
-            is_open[cells.codes],
-            "the mark may be decimal or thousands: list the category as the file writes it, and "
-            "give the column as_text = true in the schema",
-        )
 
 
 def _by_labels(

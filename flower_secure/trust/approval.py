@@ -266,7 +266,13 @@ def find_approval(folder: Path, job: str) -> Approval:
 
 def all_approvals(folder: Path) -> Iterator[Approval]:
     """List them, oldest first."""
-    found = (read(path, Approval) for path in folder.glob("*.json"))
+    found = []
+    for path in folder.glob("*.json"):
+        try:
+            found.append(read(path, Approval))
+        except FileError as error:
+            way_out = f"To remove it, run `flower-secure site withdraw {path.stem}`"
+            raise FileError(f"{error}. {way_out}") from None
     yield from sorted(found, key=lambda approval: approval.granted)
 
 

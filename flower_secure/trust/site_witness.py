@@ -90,7 +90,13 @@ class SiteWitness:
         folder = self._policy.approvals
         if folder and any(_ENDED + nonce in own for nonce in nonces_of(folder.glob("*.json"))):
             raise _restored(f"{folder} holds an approval that was withdrawn, replaced or voided")
+        if self.path.exists() and not covers(witnessed, _lasting(own)):
+            self.catch_up()
         return own
+
+    def catch_up(self) -> None:
+        """Tell the witness of the rosters and ended approvals that were noted while it was away."""
+        journal.raise_to(self.path, _lasting(journal.read_journal(self._own)))
 
     def read_head(self, signed: str) -> Marks:
         """Undo `sign_head`. What this site did not sign says nothing."""
@@ -116,6 +122,10 @@ def marks_of(head: ChainEnd | None) -> Marks:
 def covers(marks: Marks, others: Marks) -> bool:
     """Tell whether some marks have come as far as others."""
     return all(marks.get(name, -1) >= position for name, position in others.items())
+
+
+def _lasting(marks: Marks) -> Marks:
+    return {name: at for name, at in marks.items() if name.startswith((_ENDED, _ROSTER))}
 
 
 def _restored(sign: str) -> Refusal:

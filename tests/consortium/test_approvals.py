@@ -185,7 +185,7 @@ def test_a_withdrawn_approval_ends_at_once(parties):
         withdraw(open_policy(parties.site("west")), coordinator.job.terms.job[:8])
 
 
-def test_a_damaged_approval_keeps_no_other_from_being_withdrawn(parties):
+def test_a_damaged_approval_can_be_withdrawn_and_so_can_the_others(parties):
     parties.approve(parties.plan(epsilon=0.5), at=["west"])
     (damaged,) = (west := parties.site("west")).approvals.glob("*.json")
     parties.approve(plan := parties.plan(ODDS), at=["west"])
@@ -193,8 +193,10 @@ def test_a_damaged_approval_keeps_no_other_from_being_withdrawn(parties):
     job = read_job(plan, parties.hub.read_roster()).terms.job
     command("site", "withdraw", job[:8], "--dir", west.folder)
     assert list(west.approvals.glob("*.json")) == [damaged]
-    with pytest.raises(FileError, match=damaged.name):
-        command("site", "withdraw", job[:8], "--dir", west.folder)
+    with pytest.raises(FileError, match=f"site withdraw {damaged.stem}`"):
+        parties.approve(plan, at=["west"])
+    command("site", "withdraw", damaged.stem, "--dir", west.folder)
+    assert [file.name for file in west.approvals.iterdir()] == [".lock"]
 
 
 def test_a_study_that_cannot_start_leads_with_the_site_and_the_cause(parties):

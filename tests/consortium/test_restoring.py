@@ -321,6 +321,29 @@ def test_an_approval_that_has_ended_does_not_come_back_by_itself(north, parties,
     north.start()
 
 
+def test_a_witness_that_was_away_learns_of_a_withdrawal_afterwards(north, parties, home):
+    parties.approve(plan := parties.plan(), at=["north"])
+    north.back_up()
+    away = (witness := open_policy(north.site).witness).rename(home / "away")
+    end_approval(north, plan, "withdrawn")
+    away.rename(witness)
+    north.start()
+    north.restore()
+    assert north.is_refused()
+
+
+def test_a_witness_that_a_repair_made_anew_knows_the_last_roster(north, parties):
+    north.back_up()
+    parties.admit(parties.join("east"))
+    parties.accept("north")
+    shutil.rmtree(open_policy(north.site).witness)
+    north.repair()
+    north.restore()
+    north.repair()
+    with pytest.raises(Refusal, match="a later roster"):
+        north.start()
+
+
 def test_a_damaged_approval_stops_no_node_and_its_end_is_witnessed(north, parties):
     parties.approve(parties.plan(), at=["north"])
     north.back_up()
