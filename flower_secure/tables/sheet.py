@@ -18,7 +18,9 @@ from flower_secure.tables.cells import (
     find_header,
     is_comment,
     is_number,
+    may_be_thousands,
     name_key,
+    without_thousands,
 )
 from flower_secure.tables.formats import read_grid
 
@@ -61,16 +63,26 @@ class Sheet:
             raise FileError(f"{self.path}, column {name!r}: {problem}")
         return self.columns[found[0]]
 
+    def without_thousands(
+        self, name: str, decimal: str | None, kept: Collection[str] = ()
+    ) -> "Sheet":
+        """Take the marks between thousands out of a category's cells, but for the `kept` texts."""
+        mark = "." if decimal == "," else ","
+        if (plain := without_thousands(cells := self.column(name), mark, kept)) is cells:
+            return self
+        is_decimal = cells.matches(rf"[-+]?\d*[{mark}]\d+") & ~may_be_thousands(cells, mark)
+        problem = (
+            f"{mark!r} is a decimal mark here, so in other rows it may not be between thousands"
+        )
+        rows = (is_decimal & ~cells.typed)[cells.codes]
+        self.refuse(name, rows, f"{problem}: give all files one decimal mark, and set decimal")
+        return replace(self, columns=[plain if each is cells else each for each in self.columns])
+
     def place(self, name: str, marked: NDArray[np.bool_]) -> str:
         """Say where the marked rows of a column are, and not what they hold."""
         more = int(marked.sum()) - 1
         row = f"row {self.rows[marked.argmax()]}" + f" and {more:,} more" * (more > 0)
         return f"{self.path}, {row}, column {name!r}"
-
-    @property
-    def thousands_marks(self) -> str:
-        """The marks that may be between thousands. Files with semicolons often have points."""
-        return ",." if self.separator == ";" else ","
 
     def refuse(self, name: str, marked: NDArray[np.bool_], problem: str) -> None:
         """Raise FileError if any row is marked."""
@@ -133,7 +145,7 @@ def cut_sheet(grid: Grid, path: Path, rows: NDArray[np.intp], header: list[str] 
     """
     if not len(rows):
         raise FileError(f"{path} has no rows")
-    _check_widths(path, grid, rows)
+    _check_widths(path, grid, rows, header is not None)
     body = rows[header is not None and grid.names is None :]
     if not len(body):
         raise FileError(f"{path} has no rows below its header")
@@ -175,7 +187,7 @@ def _names_by_position(sheet: Sheet, choices: Collection[Sequence[str]]) -> list
     return list(names)
 
 
-def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
+def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp], has_header: bool) -> None:
     if grid.widths is None:
         return
     widths = grid.widths[rows]
@@ -189,7 +201,8 @@ def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp]) -> None:
     model = 0
     if not wrong.any():
         # Among the other rows, one that is as wide as the header alone has been shifted too.
-        wrong[1:], model = widths[1:] != usual, int((widths == usual).argmax())
+        wrong, model = widths != usual, int((widths == usual).argmax())
+        wrong[0] &= not has_header
     if wrong.any():
         raise FileError(
             f"{path}, row {rows[wrong.argmax()] + 1}: it has {widths[wrong.argmax()]} fields, and "

@@ -24,6 +24,7 @@ from flower_secure.tables.values import (
     read_numbers,
     read_patients,
     read_site_names,
+    settle_thousands,
 )
 
 # Fewer rows may be alike by chance.
@@ -209,6 +210,8 @@ def table_of(
         return usual | set(map(column.key, (*column.missing, *as_written)))
 
     require_decided(columns)
+    for at, column in enumerate(columns):
+        sheet, columns[at] = settle_thousands(sheet, column, schema.decimal)
     for column in columns:
         check_column(sheet, schema, column, marks(column), is_scoring=not labelled)
     numbers, codes = {}, {}

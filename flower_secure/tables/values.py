@@ -1,6 +1,6 @@
 """One column of a sheet, checked against its entry in the schema."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,16 @@ from numpy.typing import NDArray
 from flower_secure.tables.cells import (
     CENSORED,
     PACKAGE_MARKS,
+    Cells,
     clashes,
     in_doubt,
     is_number,
+    may_be_thousands,
     name_key,
     numbers_of,
     parse,
     value_key,
+    without_thousands,
 )
 from flower_secure.tables.missing_codes import UNKNOWN
 from flower_secure.tables.outcomes import known_levels
@@ -31,8 +34,40 @@ _LEADING_ZEROS = r"(^|\D)0+(\d)", r"\1\2"
 # What stands in for an id: a word, a dash, a database's null or a spreadsheet's error.
 _NO_ID = rf"{UNKNOWN}|none|-+|\\n|#[a-z]+[!?]"
 _ROUNDED_ID = r"\d([.,]\d+)?(E\+\d\d|e\+(1[5-9]|[2-9]\d))"
+_WHICH_MARK = (
+    'the mark may be decimal or thousands: put decimal = "." or decimal = "," in the schema'
+)
 _STRAY = ".,;:\0"
 _RULES = {"half": "half of a lower limit, or as an upper one", "limit": "the limit"}
+
+
+def settle_thousands(sheet: Sheet, column: Column, decimal: str | None) -> tuple[Sheet, Column]:
+    """Take the marks between thousands out of a category's cells, and of the column's lists.
+
+    Beside a decimal comma, a listed `1.125` may be a draft's figure or the file's spelling.
+    """
+    if column.as_text or column.similar == "different":
+        return sheet, column
+    listed = [*column.categories, *column.missing]
+    if column.type == "category":
+        cells = sheet.column(column.name)
+        is_open = may_be_thousands(cells, ",." if sheet.separator == ";" else ",")
+        if decimal is None and is_open.any():
+            is_open &= ~np.isin(cells.listed, listed)
+            sheet.refuse(column.name, is_open[cells.codes], _WHICH_MARK)
+        sheet = sheet.without_thousands(column.name, decimal, listed if decimal == "," else ())
+    mark = "." if decimal == "," else ","
+    if not any(mark in text for text in listed):
+        return sheet, column
+
+    def plain(texts: Sequence[str]) -> tuple[str, ...]:
+        return (*without_thousands(Cells.of(texts), mark).by_row(),)
+
+    if decimal == ",":
+        lists = {"missing": column.missing + plain(column.missing)}
+    else:
+        lists = {"categories": plain(column.categories), "missing": plain(column.missing)}
+    return sheet, column.model_copy(update=lists)
 
 
 def read_numbers(
@@ -72,10 +107,7 @@ def read_numbers(
             is_open |= in_doubt(cells, ".") & (
                 1000 * abs(values) < 2 * max(map(abs, column.bounds))
             )
-        advice = 'put decimal = "." or decimal = "," in the schema'
-        sheet.refuse(
-            column.name, is_open[cells.codes], f"the mark may be decimal or thousands: {advice}"
-        )
+        sheet.refuse(column.name, is_open[cells.codes], _WHICH_MARK)
     for mark in filter(is_number, marks - PACKAGE_MARKS):
         values[(values == float(mark)) & ~is_limit] = np.nan
     values = (values if column.cap is None else np.minimum(values, column.cap))[cells.codes]

@@ -1,21 +1,24 @@
 """Files that a careless reader would take for other values or fewer patients, without a word."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pyreadstat
 import pytest
 
 from flower_secure.errors import FileError
+from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Reading, read_columns
 
 ID = {"name": "id", "type": "unused", "tier": "identifier"}
 
 
-def read(path, **keys):
+def read(path, decimal=None, **keys):
     """Read the column x, which is a number unless it is given categories."""
     kind = {"type": "category"} if "categories" in keys else {"type": "number", "range": (0, 200)}
-    schema = Schema(columns=[ID, {"name": "x"} | kind | keys], patient_column="id")
+    schema = Schema(columns=[ID, {"name": "x"} | kind | keys], patient_column="id", decimal=decimal)
     return read_columns(path, schema, Reading(["x"]))
 
 
@@ -132,26 +135,64 @@ def test_a_date_of_digits_alone_needs_them_all(write):
 
 
 @pytest.mark.parametrize(
-    ("text", "categories"),
+    ("cell", "decimal", "keys", "code"),
     [
-        ('id,x\n1,500\n2,"1,000"\n', ["500", "1"]),
-        ('id,x\n1,500\n2,"1,000"\n', ["500", "1000"]),
-        ("id,x\n1,500\n2,1\n", ["500", "1,000"]),
-        ("id;x\n1;500\n2;1.000\n", ["500", "1"]),
+        ("1,000", ".", {"categories": ["1", "1000"]}, 1),
+        ("1,000", ",", {"categories": ["1", "1000"]}, 0),
+        ("1.000", ".", {"categories": ["1", "1000"]}, 0),
+        ("1.000", ",", {"categories": ["1", "1000"]}, 1),
+        ("1,000", ".", {"categories": ["1", "1000"], "similar": "same"}, 1),
+        ("1,000", ".", {"categories": ["2", "1000"], "missing": ["1"]}, 1),
+        ("1.125", ",", {"categories": ["1.125", "2"]}, 0),
+        ("1,000", None, {"categories": ["500", "1,000"]}, 1),
+        ("1", None, {"categories": ["500", "1,000"], "other": True}, 2),
+        ("<1,000", None, {"categories": ["<1,000", "more"]}, 0),
+        ("1,000", None, {"categories": ["500", "1"]}, None),
+        ("1.000", None, {"categories": ["500", "1000"], "other": True}, None),
     ],
 )
-def test_a_category_of_a_thousand_is_not_taken_for_one(write, text, categories):
-    with pytest.raises(FileError, match="row 3, column 'x': the mark may be decimal or thousands"):
-        read(write(text), categories=categories, other=True)
-    assert read(write(text), categories=categories, other=True, as_text=True).codes("x")[1] == 2
+def test_a_category_of_a_thousand_goes_by_the_decimal_mark(write, cell, decimal, keys, code):
+    doubt = pytest.raises(
+        FileError, match="row 2, column 'x': the mark may be decimal or thousands"
+    )
+    with doubt if code is None else nullcontext():
+        assert read(write(f"id;x\n1;{cell}\n"), decimal, **keys).codes("x").tolist() == [code]
 
 
-def test_a_category_of_a_thousand_is_drafted_and_read_as_it_is_written(frame, write, draft):
-    frame["dose"] = np.array(["1", "1,000", "none"])[frame.index % 3]
-    schema = draft(frame)
-    assert sorted(schema.column("dose").categories) == ["1", "1,000", "none"]
-    assert len({*read_columns(write(frame), schema, Reading(["dose"])).codes("dose")}) == 3
-    assert read(write('id,x\n1,"1,000"\n'), categories=["500", "1,000"]).codes("x")[0] == 1
+def test_a_category_with_the_other_decimal_mark_has_no_thousands(write):
+    path = write("id;x\n1;1,125\n2;0,5\n")
+    with pytest.raises(FileError, match="row 3, column 'x': ',' is a decimal mark here"):
+        read(path, ".", categories=["0.5", "1.125"], other=True)
+
+
+@pytest.mark.parametrize(("decimal", "first", "mark"), [(".", 1, "1,000"), (",", 2, "1.000")])
+def test_a_missing_mark_of_thousands_blanks_that_number(write, decimal, first, mark):
+    table = read(write(f"id;x\n1;{first}\n2;{mark}\n"), decimal, missing=[mark])
+    assert np.array_equal(table.numbers("x"), [first, np.nan], equal_nan=True)
+
+
+@pytest.mark.parametrize("label", [None, "x"])
+@pytest.mark.parametrize(
+    ("spellings", "number", "levels"),
+    [
+        (["1", "1,000", "500"], "0.5", ("1", "500", "1000")),
+        (["1", "1.000", "500", "1000"], "0,5", ("1", "500", "1000")),
+        (["0,000", "1,000", "0", "1"], "5", ("0", "1")),
+        (["1", "1,000", "500"], "5", None),
+    ],
+)
+def test_a_draft_settles_a_categorys_thousands_or_asks(write, spellings, number, levels, label):
+    rows = (f"{spellings[at % len(spellings)]};{at * 7 % 53}{number}\n" for at in range(240))
+    path = write("".join(["x;weight\n", *rows]))
+    with nullcontext() if levels else pytest.raises(FileError, match="give --decimal"):
+        schema = draft_schema(
+            [path],
+            label=label,
+            positive=["1"] * bool(label),
+            wanted=None if label else {"x": "category"},
+        )
+        assert schema.column("x").categories == levels
+        assert len({*read_columns(path, schema, Reading(["x"])).codes("x")}) == len(levels)
 
 
 @pytest.mark.parametrize(
@@ -164,12 +205,27 @@ def test_a_separator_at_the_end_of_other_rows_hides_no_shifted_row(write, text):
     assert read(write("\n".join(lines[:2] + lines[3:]))).numbers("x").tolist() == [50, 52]
 
 
-def test_a_year_of_two_digits_makes_no_date_in_the_future(write):
+def test_the_first_row_of_a_file_without_a_header_may_be_the_shifted_one(write):
+    columns = [
+        ID,
+        {"name": "note", "type": "unused"},
+        {"name": "x", "type": "number", "range": (0, 200)},
+    ]
+    with pytest.raises(FileError, match="row 1: it has 3 fields, and row 2 has 4"):
+        read_columns(
+            write("2,51,\n1,a,50,\n3,c,52,\n"), Schema(columns=columns, header=False), None
+        )
+
+
+@pytest.mark.parametrize("layout", ["%m/%d/%y", "%x"])
+def test_a_year_of_two_digits_makes_no_date_in_the_future_or_of_a_placeholder(write, layout):
     def days(last):
         schema = Schema(columns=[ID, {"name": "x", "type": "unused"}], patient_column="id")
-        path = write(f"id,x\n1,02/01/70\n2,{last}\n")
-        return read_columns(path, schema, Reading(["x"], ["x"], "%d/%m/%y")).numbers("x").tolist()
+        path = write(f"id,x\n1,01/02/70\n2,{last}\n")
+        return read_columns(path, schema, Reading(["x"], ["x"], layout)).numbers("x").tolist()
 
-    assert days("01/01/00") == [1, 10957]
+    assert (days("01/01/01"), days("2150-03-04")) == ([1, 11323], [1, 65806])
     with pytest.raises(FileError, match=r"row 3, column 'x': .* four digits"):
         days("01/01/68")
+    with pytest.raises(FileError, match=r"row 3, column 'x': .* an open end"):
+        days("12/31/99")
