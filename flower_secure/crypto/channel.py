@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from functools import cached_property
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
@@ -41,11 +42,18 @@ class RunKey:
     """
 
     def __init__(self, site: int, secret: bytes) -> None:
-        kem = MLKEM768PrivateKey.from_seed_bytes(derive(secret, label("run/kem"), 64))
-        curve = X25519PrivateKey.from_private_bytes(derive(secret, label("run/dh")))
         self._site, self._secret = site, secret
-        self._key = hpke.MLKEM768X25519PrivateKey(kem, curve)
-        self.public = kem.public_key().public_bytes_raw() + curve.public_key().public_bytes_raw()
+
+    @cached_property
+    def public(self) -> bytes:
+        """Both public keys."""
+        return b"".join(key.public_key().public_bytes_raw() for key in self._keys)
+
+    @cached_property
+    def _keys(self) -> tuple[MLKEM768PrivateKey, X25519PrivateKey]:
+        # A site is made anew for each message, and most need neither key.
+        kem = MLKEM768PrivateKey.from_seed_bytes(derive(self._secret, label("run/kem"), 64))
+        return kem, X25519PrivateKey.from_private_bytes(derive(self._secret, label("run/dh")))
 
     def seal_half(self, peer: int, peer_key: bytes) -> bytes:
         """Seal this site's half for a peer. A half for another id or key is unrelated to it."""
@@ -63,7 +71,7 @@ class RunKey:
 
     def unseal(self, sealed: bytes, info: bytes) -> bytes:
         """Open what `seal` addressed to this key."""
-        return _unseal(_RUN_SUITE, self._key, sealed, info)
+        return _unseal(_RUN_SUITE, hpke.MLKEM768X25519PrivateKey(*self._keys), sealed, info)
 
 
 def _half_address(sender: int, sender_key: bytes, recipient: int, recipient_key: bytes) -> bytes:
