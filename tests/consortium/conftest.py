@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 from functools import partial
 
 import pytest
@@ -30,6 +31,28 @@ def now(monkeypatch):
     return own
 
 
+@pytest.fixture(scope="session")
+def _formed(tmp_path_factory):
+    folder, home = tmp_path_factory.mktemp("formed"), tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(identity.PASSPHRASE_VARIABLE, PASSPHRASE)
+        patch.setenv("FLWR_HOME", str(home))
+        patch.setattr(identity, "MEMORY_KIB", 32)
+        level = (logger := logging.getLogger("flwr")).level
+        Parties.form(folder)
+        logger.setLevel(level)
+    return folder, home
+
+
 @pytest.fixture
-def parties(tmp_path):
-    return Parties.form(tmp_path)
+def parties(tmp_path, tmp_path_factory, _formed):
+    """A copy of one consortium, with witnesses of its own."""
+    places = dict(zip(_formed, (tmp_path, tmp_path_factory.mktemp("home")), strict=True))
+    for old, new in places.items():
+        shutil.copytree(old, new, dirs_exist_ok=True)
+    for file in (*tmp_path.glob("*/policy.toml"), tmp_path / "hub" / "witness-path"):
+        text = file.read_text()
+        for old, new in places.items():
+            text = text.replace(f"{old}/", f"{new}/")
+        file.write_text(text)
+    return Parties(tmp_path)

@@ -321,10 +321,10 @@ def test_an_approval_that_has_ended_does_not_come_back_by_itself(north, parties,
     north.start()
 
 
-def test_a_witness_that_was_away_learns_of_a_withdrawal_afterwards(north, parties, home):
+def test_a_witness_that_was_away_learns_of_a_withdrawal_afterwards(north, parties):
     parties.approve(plan := parties.plan(), at=["north"])
     north.back_up()
-    away = (witness := open_policy(north.site).witness).rename(home / "away")
+    away = (witness := open_policy(north.site).witness).rename(witness.with_name("away"))
     end_approval(north, plan, "withdrawn")
     away.rename(witness)
     north.start()

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file
 
 from flower_secure.trust.approval import all_approvals
-from tests.consortium.conftest import _passphrase, now, parties  # noqa: F401
+from tests.consortium.conftest import _formed, _passphrase, now, parties  # noqa: F401
 from tests.consortium.test_own_apps import EXACT, app, evaluations, run  # noqa: F401
 
 SAMPLES = Path(__file__).parent / "3" / "app"
