@@ -247,7 +247,7 @@ def withdraw(policy: Policy, start: str) -> str:
             terms = documents.read(file, Approval).terms
             job, title = terms.job, terms.title
         except FileError:
-            job, title = file.stem, file.name
+            job, title = file.stem.lower(), file.name
         found += [(file, title)] * job.startswith(start.lower())
     if len(found) != 1 or not start:
         fault = "more than one approval has" if found and start else "no approval has"

@@ -235,20 +235,6 @@ def in_doubt(cells: Cells, marks: str) -> NDArray[np.bool_]:
     return cells.matches(rf"({CENSORED})?[-+−]?[1-9]\d?\d?[{marks}]\d{{3}}") & ~cells.typed
 
 
-def may_be_thousands(cells: Cells, marks: str) -> NDArray[np.bool_]:
-    """Mark the texts in doubt that have a number's `value_key`, which for `1,000` is that of 1."""
-    return cells.matches(rf"[-+]?[1-9]\d?\d?[{marks}]\d{{3}}") & ~cells.typed
-
-
-def without_thousands(cells: Cells, mark: str, kept: Collection[str] = ()) -> Cells:
-    """Turn `1,000` into `1000`, if that is the mark. The `kept` texts stay."""
-    has_mark = may_be_thousands(cells, mark)
-    if not has_mark.any() or not (has_mark := has_mark & ~np.isin(cells.listed, [*kept])).any():
-        return cells
-    plain = pc.replace_substring(cells.texts, mark, "")
-    return replace(cells, texts=pc.if_else(pa.array(has_mark), plain, cells.texts))
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Grid:
     """A file with its titles, header and empty rows.

@@ -23,7 +23,6 @@ from flower_secure.tables.cells import (
     Cells,
     is_number,
     limits_of,
-    may_be_thousands,
     name_key,
     numbers_of,
     parse,
@@ -131,7 +130,6 @@ def draft_schema(
     drafter = Drafter(sheets, patients, decimal)
     drafter.public, drafter.outcomes = public, {*map(name_key, outcomes)}
     if name := roles["label"]:
-        drafter.settle_thousands([name], [n for n in spelled.values() if n not in settled])
         settled[name], positive = _draft_label(drafter, name, positive)
     types = {spelled[name_key(name)]: kind for name, kind in (wanted or {}).items()}
     described = settled | drafter.describe([n for n in spelled.values() if n not in settled], types)
@@ -194,11 +192,6 @@ class Drafter:
         for name in [name for name, codes in self._codes.items() if usual & {*codes.doubtful}]:
             described[name] = self._classify(name, wanted.get(name), usual)
         numbers = [name for name, keys in described.items() if keys["type"] == "number"]
-        coded = [
-            n for n, keys in described.items() if keys["type"] == "category" and not keys["as_text"]
-        ]
-        for name in self.settle_thousands(coded, numbers):
-            described[name] = self._category(name, self.worded(name), name in wanted)
         self.decimal = self.decimal or guess_decimal(self.sheets, numbers)
         for name in numbers:
             rule = "half" if "censored" in described[name] else None
@@ -206,22 +199,6 @@ class Drafter:
             values = np.concatenate([numbers_of(c, self.decimal, rule)[c.codes] for c in columns])
             described[name] = self._number(name, described[name], values, name in wanted)
         return described
-
-    def settle_thousands(self, categories: Sequence[str], others: Sequence[str]) -> list[str]:
-        """Turn categories such as `1,000` into 1000 where that is meant, and name their columns.
-
-        The `others` may prove the decimal mark.
-        """
-        doubted = [
-            name
-            for name in categories
-            if any(may_be_thousands(sheet.column(name), ",.").any() for sheet in self.sheets)
-        ]
-        if doubted and self.decimal is None:
-            self.decimal = guess_decimal(self.sheets, [*dict.fromkeys([*doubted, *others])])
-        for name in doubted:
-            self.sheets = [sheet.without_thousands(name, self.decimal) for sheet in self.sheets]
-        return doubted
 
     def words_of(self, name: str) -> dict[str, str]:
         """Give a column's value labels."""

@@ -18,9 +18,7 @@ from flower_secure.tables.cells import (
     find_header,
     is_comment,
     is_number,
-    may_be_thousands,
     name_key,
-    without_thousands,
 )
 from flower_secure.tables.formats import read_grid
 
@@ -62,21 +60,6 @@ class Sheet:
                 problem += f": with no header they are {self.names[0]!r} to {self.names[-1]!r}"
             raise FileError(f"{self.path}, column {name!r}: {problem}")
         return self.columns[found[0]]
-
-    def without_thousands(
-        self, name: str, decimal: str | None, kept: Collection[str] = ()
-    ) -> "Sheet":
-        """Take the marks between thousands out of a category's cells, but for the `kept` texts."""
-        mark = "." if decimal == "," else ","
-        if (plain := without_thousands(cells := self.column(name), mark, kept)) is cells:
-            return self
-        is_decimal = cells.matches(rf"[-+]?\d*[{mark}]\d+") & ~may_be_thousands(cells, mark)
-        problem = (
-            f"{mark!r} is a decimal mark here, so in other rows it may not be between thousands"
-        )
-        rows = (is_decimal & ~cells.typed)[cells.codes]
-        self.refuse(name, rows, f"{problem}: give all files one decimal mark, and set decimal")
-        return replace(self, columns=[plain if each is cells else each for each in self.columns])
 
     def place(self, name: str, marked: NDArray[np.bool_]) -> str:
         """Say where the marked rows of a column are, and not what they hold."""
@@ -194,7 +177,7 @@ def _check_widths(path: Path, grid: Grid, rows: NDArray[np.intp], has_header: bo
     # A separator at the end of every row, or of the header alone, is harmless.
     backwards = reversed(list(enumerate(grid.columns, 1)))
     named = next(number for number, column in backwards if column.filled()[rows[0]])
-    usual = np.bincount(widths[len(widths) > 1 :]).argmax()
+    usual = np.bincount(widths[len(widths) > 2 :]).argmax()
     wrong = widths < named
     for column in grid.columns[widths[0] :]:
         wrong |= column.filled()[rows]

@@ -24,7 +24,7 @@ from flower_secure.tables.values import (
     read_numbers,
     read_patients,
     read_site_names,
-    settle_thousands,
+    refuse_thousands,
 )
 
 # Fewer rows may be alike by chance.
@@ -210,9 +210,8 @@ def table_of(
         return usual | set(map(column.key, (*column.missing, *as_written)))
 
     require_decided(columns)
-    for at, column in enumerate(columns):
-        sheet, columns[at] = settle_thousands(sheet, column, schema.decimal)
     for column in columns:
+        refuse_thousands(sheet, schema, column)
         check_column(sheet, schema, column, marks(column), is_scoring=not labelled)
     numbers, codes = {}, {}
     for column in [*columns, *dates]:

@@ -1,6 +1,7 @@
 """One column of a sheet, checked against its entry in the schema."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
@@ -11,16 +12,13 @@ from numpy.typing import NDArray
 from flower_secure.tables.cells import (
     CENSORED,
     PACKAGE_MARKS,
-    Cells,
     clashes,
     in_doubt,
     is_number,
-    may_be_thousands,
     name_key,
     numbers_of,
     parse,
     value_key,
-    without_thousands,
 )
 from flower_secure.tables.missing_codes import UNKNOWN
 from flower_secure.tables.outcomes import known_levels
@@ -34,40 +32,44 @@ _LEADING_ZEROS = r"(^|\D)0+(\d)", r"\1\2"
 # What stands in for an id: a word, a dash, a database's null or a spreadsheet's error.
 _NO_ID = rf"{UNKNOWN}|none|-+|\\n|#[a-z]+[!?]"
 _ROUNDED_ID = r"\d([.,]\d+)?(E\+\d\d|e\+(1[5-9]|[2-9]\d))"
-_WHICH_MARK = (
-    'the mark may be decimal or thousands: put decimal = "." or decimal = "," in the schema'
-)
 _STRAY = ".,;:\0"
 _RULES = {"half": "half of a lower limit, or as an upper one", "limit": "the limit"}
 
 
-def settle_thousands(sheet: Sheet, column: Column, decimal: str | None) -> tuple[Sheet, Column]:
-    """Take the marks between thousands out of a category's cells, and of the column's lists.
+def refuse_thousands(sheet: Sheet, schema: Schema, column: Column) -> None:
+    """Keep a category or a mark such as `1,000` from matching 1, which has the same key.
 
-    Beside a decimal comma, a listed `1.125` may be a draft's figure or the file's spelling.
+    A category may still match itself, as it is written.
     """
     if column.as_text or column.similar == "different":
-        return sheet, column
-    listed = [*column.categories, *column.missing]
-    if column.type == "category":
-        cells = sheet.column(column.name)
-        is_open = may_be_thousands(cells, ",." if sheet.separator == ";" else ",")
-        if decimal is None and is_open.any():
-            is_open &= ~np.isin(cells.listed, listed)
-            sheet.refuse(column.name, is_open[cells.codes], _WHICH_MARK)
-        sheet = sheet.without_thousands(column.name, decimal, listed if decimal == "," else ())
-    mark = "." if decimal == "," else ","
-    if not any(mark in text for text in listed):
-        return sheet, column
+        return
+    cells = sheet.column(column.name)
+    listed = {*column.categories, *column.missing, *schema.missing}
+    marks = {",": ".", ".": ","}.get(schema.decimal or "", ",." if sheet.separator == ";" else ",")
+    is_doubtful = re.compile(rf"[-+]?[1-9]\d?\d?[{marks}]\d{{3}}").fullmatch
+    # A schema's own figures have a decimal point, whatever the file's have.
+    keys = {value_key(text) for text in listed if "," in text and is_doubtful(text)}
+    if column.type == "number":
+        if not (schema.decimal and (doubted := {*filter(is_doubtful, listed)})):
+            return
+        # The cell 9,999 is then 9999, which its own spelling among the marks would not blank.
+        keys, listed = {*map(value_key, doubted)}, set()
+    words, levels = sheet.labels.get(name_key(column.name), {}), {*map(value_key, listed)}
 
-    def plain(texts: Sequence[str]) -> tuple[str, ...]:
-        return (*without_thousands(Cells.of(texts), mark).by_row(),)
+    def is_open(text: str, is_typed: bool) -> bool:
+        if value_key(word := words.get(value_key(text), "")) in levels and word:
+            text, is_typed = word, False
+        is_odd = column.type == "category" and not is_typed and bool(is_doubtful(text))
+        return text not in listed and (is_odd or value_key(text) in keys)
 
-    if decimal == ",":
-        lists = {"missing": column.missing + plain(column.missing)}
-    else:
-        lists = {"categories": plain(column.categories), "missing": plain(column.missing)}
-    return sheet, column.model_copy(update=lists)
+    typed = np.broadcast_to(cells.typed, len(cells.texts))
+    sheet.refuse(
+        column.name,
+        np.array([*map(is_open, cells.listed, typed)], bool)[cells.codes],
+        "the mark in this value, or in the schema's, may be decimal or thousands. If it is "
+        "decimal, give --decimal or put decimal in the schema. If not, take it out, or list a "
+        "category as it is written and give its column as_text = true",
+    )
 
 
 def read_numbers(
@@ -107,7 +109,10 @@ def read_numbers(
             is_open |= in_doubt(cells, ".") & (
                 1000 * abs(values) < 2 * max(map(abs, column.bounds))
             )
-        sheet.refuse(column.name, is_open[cells.codes], _WHICH_MARK)
+        advice = 'put decimal = "." or decimal = "," in the schema'
+        sheet.refuse(
+            column.name, is_open[cells.codes], f"the mark may be decimal or thousands: {advice}"
+        )
     for mark in filter(is_number, marks - PACKAGE_MARKS):
         values[(values == float(mark)) & ~is_limit] = np.nan
     values = (values if column.cap is None else np.minimum(values, column.cap))[cells.codes]

@@ -8,7 +8,6 @@ import pyreadstat
 import pytest
 
 from flower_secure.errors import FileError
-from flower_secure.tables.drafting import draft_schema
 from flower_secure.tables.schema import Schema
 from flower_secure.tables.table import Reading, read_columns
 
@@ -137,62 +136,41 @@ def test_a_date_of_digits_alone_needs_them_all(write):
 @pytest.mark.parametrize(
     ("cell", "decimal", "keys", "code"),
     [
-        ("1,000", ".", {"categories": ["1", "1000"]}, 1),
         ("1,000", ",", {"categories": ["1", "1000"]}, 0),
         ("1.000", ".", {"categories": ["1", "1000"]}, 0),
-        ("1.000", ",", {"categories": ["1", "1000"]}, 1),
-        ("1,000", ".", {"categories": ["1", "1000"], "similar": "same"}, 1),
-        ("1,000", ".", {"categories": ["2", "1000"], "missing": ["1"]}, 1),
-        ("1.125", ",", {"categories": ["1.125", "2"]}, 0),
+        ("1,125", ",", {"categories": ["1.125", "2"]}, 0),
         ("1,000", None, {"categories": ["500", "1,000"]}, 1),
-        ("1", None, {"categories": ["500", "1,000"], "other": True}, 2),
+        ("1,000", None, {"categories": ["1", "1,000"], "as_text": True}, 1),
+        ("9,999", None, {"categories": ["1", "2"], "missing": ["9,999"]}, -1),
         ("<1,000", None, {"categories": ["<1,000", "more"]}, 0),
         ("1,000", None, {"categories": ["500", "1"]}, None),
+        ("1,000", ".", {"categories": ["1", "1000"], "similar": "same"}, None),
+        ("1.000", ",", {"categories": ["1", "1000"]}, None),
         ("1.000", None, {"categories": ["500", "1000"], "other": True}, None),
+        ("1,000", ".", {"categories": ["2", "1000"], "missing": ["1"]}, None),
+        ("1", None, {"categories": ["500", "1,000"]}, None),
+        ("1", ".", {"missing": ["1,000"]}, None),
+        ("9,999", ".", {"missing": ["9,999"]}, None),
+        ("9.999", ",", {"missing": ["9.999"]}, None),
     ],
 )
-def test_a_category_of_a_thousand_goes_by_the_decimal_mark(write, cell, decimal, keys, code):
-    doubt = pytest.raises(
-        FileError, match="row 2, column 'x': the mark may be decimal or thousands"
-    )
+def test_a_thousand_is_not_taken_for_one(write, cell, decimal, keys, code):
+    doubt = pytest.raises(FileError, match=r"row 2, column 'x': .* decimal or thousands")
     with doubt if code is None else nullcontext():
         assert read(write(f"id;x\n1;{cell}\n"), decimal, **keys).codes("x").tolist() == [code]
 
 
-def test_a_category_with_the_other_decimal_mark_has_no_thousands(write):
-    path = write("id;x\n1;1,125\n2;0,5\n")
-    with pytest.raises(FileError, match="row 3, column 'x': ',' is a decimal mark here"):
-        read(path, ".", categories=["0.5", "1.125"], other=True)
+def test_a_value_label_of_a_thousand_is_not_taken_for_one(tmp_path):
+    path = labelled(tmp_path, ["500", "5,000"])
+    for categories in (["500", "5,000"], ["1", "2"]):
+        assert read(path, categories=categories).codes("x").tolist() == [0, 1]
+    with pytest.raises(FileError, match="decimal or thousands"):
+        read(path, categories=["500", "5"])
 
 
-@pytest.mark.parametrize(("decimal", "first", "mark"), [(".", 1, "1,000"), (",", 2, "1.000")])
-def test_a_missing_mark_of_thousands_blanks_that_number(write, decimal, first, mark):
-    table = read(write(f"id;x\n1;{first}\n2;{mark}\n"), decimal, missing=[mark])
-    assert np.array_equal(table.numbers("x"), [first, np.nan], equal_nan=True)
-
-
-@pytest.mark.parametrize("label", [None, "x"])
-@pytest.mark.parametrize(
-    ("spellings", "number", "levels"),
-    [
-        (["1", "1,000", "500"], "0.5", ("1", "500", "1000")),
-        (["1", "1.000", "500", "1000"], "0,5", ("1", "500", "1000")),
-        (["0,000", "1,000", "0", "1"], "5", ("0", "1")),
-        (["1", "1,000", "500"], "5", None),
-    ],
-)
-def test_a_draft_settles_a_categorys_thousands_or_asks(write, spellings, number, levels, label):
-    rows = (f"{spellings[at % len(spellings)]};{at * 7 % 53}{number}\n" for at in range(240))
-    path = write("".join(["x;weight\n", *rows]))
-    with nullcontext() if levels else pytest.raises(FileError, match="give --decimal"):
-        schema = draft_schema(
-            [path],
-            label=label,
-            positive=["1"] * bool(label),
-            wanted=None if label else {"x": "category"},
-        )
-        assert schema.column("x").categories == levels
-        assert len({*read_columns(path, schema, Reading(["x"])).codes("x")}) == len(levels)
+def test_a_single_row_that_is_wider_than_the_header_may_be_shifted(write):
+    with pytest.raises(FileError, match="row 2: it has 4 fields, and row 1 has 3"):
+        read(write("id,x,note\n1,70,5,\n"))
 
 
 @pytest.mark.parametrize(
