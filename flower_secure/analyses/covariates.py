@@ -201,6 +201,10 @@ class Covariates:
         """Give the columns behind one of the design's names."""
         return {column for column, _ in self.factors[name]}
 
+    def has_only_numbers(self, name: str) -> bool:
+        """Tell whether one of the design's names has neither a level nor a spline in it."""
+        return all(isinstance(self.terms[column.name], Number) for column in self.columns_of(name))
+
     def is_reference(self, level: Level) -> bool:
         """Tell whether a level is the one that its category's others are compared with."""
         column, code = level
@@ -213,7 +217,7 @@ class Covariates:
         for name, factors in self.factors.items():
             if given := [stated[k] for c, _ in factors if (k := name_key(c.name)) in stated]:
                 units[name] = math.prod(given)
-            elif all(isinstance(self.terms[column.name], Number) for column, _ in factors):
+            elif self.has_only_numbers(name):
                 units[name] = None
         return units
 

@@ -75,3 +75,13 @@ def test_a_column_that_is_named_like_another_term_is_refused(tmp_path, name):
     analysis = {"kind": "regression", "outcome": "died", "covariates": covariates}
     with pytest.raises((FileError, SettingError), match="named like another term"):
         load(tmp_path, patients().rename(columns={"days": name}), analysis)
+
+
+def test_a_splines_terms_are_rounded_as_coarsely_as_levels_beside_a_small_cell(tmp_path):
+    frame = patients()
+    frame["ward"] = np.where((frame.arm == "A") ^ (frame.index < 6), "east", "west")
+    frame["days"] += frame.lab // 10
+    curve = {"spline": "lab", "knots": [4000, 5000, 6000]}
+    analysis = {"kind": "regression", "family": "linear", "outcome": "days"}
+    terms = shown(tmp_path, frame, analysis | {"covariates": ["arm", "ward", curve]})[0]["terms"]
+    assert terms[-1]["estimate"] == 200  # With a number's step it would be 202.

@@ -61,11 +61,12 @@ def _smallest_cells(model: Model, fit: Fit) -> list[float]:
 
 def _deciding_patients(model: Model, fit: Fit) -> list[float]:
     """Give as few patients for each term as make its rounding cover a move between cells."""
-    found, factors = fit.coefficients, model.covariates.factors
+    found, covariates = fit.coefficients, model.covariates
     # Where two categories nearly agree, the few patients in whom they differ decide the fit.
     errors = np.sqrt(np.diag(fit.inverse))
     inflation = np.diag(np.linalg.pinv(fit.inverse / np.outer(errors, errors)))
-    levels = [name for name, own in factors.items() if any(code is not None for _, code in own)]
+    # A spline's term may rest on the few patients near its knot, so it is rounded as a level is.
+    levels = [name for name in covariates.factors if not covariates.has_only_numbers(name)]
     is_level, is_cell = np.isin(found.names, levels), np.isin(found.names, [INTERCEPT, *levels])
     cells = _smallest_cells(model, fit) / np.where(is_cell, inflation, 1)
     # A move shifts a crude estimate from the adjusted one by another level's effect over the cell.
