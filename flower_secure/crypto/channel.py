@@ -55,6 +55,10 @@ class RunKey:
         kem = MLKEM768PrivateKey.from_seed_bytes(derive(self._secret, label("run/kem"), 64))
         return kem, X25519PrivateKey.from_private_bytes(derive(self._secret, label("run/dh")))
 
+    @cached_property
+    def _key(self) -> hpke.MLKEM768X25519PrivateKey:
+        return hpke.MLKEM768X25519PrivateKey(*self._keys)
+
     def seal_half(self, peer: int, peer_key: bytes) -> bytes:
         """Seal this site's half for a peer. A half for another id or key is unrelated to it."""
         address = _half_address(self._site, self.public, peer, peer_key)
@@ -71,7 +75,7 @@ class RunKey:
 
     def unseal(self, sealed: bytes, info: bytes) -> bytes:
         """Open what `seal` addressed to this key."""
-        return _unseal(_RUN_SUITE, hpke.MLKEM768X25519PrivateKey(*self._keys), sealed, info)
+        return _unseal(_RUN_SUITE, self._key, sealed, info)
 
 
 def _half_address(sender: int, sender_key: bytes, recipient: int, recipient_key: bytes) -> bytes:

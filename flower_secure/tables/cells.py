@@ -230,9 +230,14 @@ def numbers_of(cells: Cells, decimal: str | None, censored: str | None) -> NDArr
     return values + 0.0
 
 
+def thousands_pattern(marks: str) -> str:
+    """Give a regular expression for the likes of `1,234`, with one of these marks."""
+    return rf"[1-9]\d?\d?[{marks}]\d{{3}}"
+
+
 def in_doubt(cells: Cells, marks: str) -> NDArray[np.bool_]:
     """Mark the texts such as `1,234`, in which one of these marks may be decimal or thousands."""
-    return cells.matches(rf"({CENSORED})?[-+−]?[1-9]\d?\d?[{marks}]\d{{3}}") & ~cells.typed
+    return cells.matches(rf"({CENSORED})?[-+−]?{thousands_pattern(marks)}") & ~cells.typed
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -60,8 +60,9 @@ _PLACEHOLDERS = [
     *(f"{year}-{day}" for year in range(2050, 10000, 50) for day in ("01-01", "12-31")),
     *(f"{year}-{day}" for year in range(2049, 10000, 50) for day in ("01-01", "12-31")),
 ]
+_PLACEHOLDER_DAYS = np.array(_PLACEHOLDERS, "datetime64[D]").astype(np.float64)
 # What 9999-12-31 and 1900-01-01 become with years of two digits.
-_OF_TWO_DIGITS = ["1999-12-31", "2000-01-01"]
+_OF_TWO_DIGITS = np.array(["1999-12-31", "2000-01-01"], "datetime64[D]").astype(np.float64)
 
 
 def check_layout(layout: str) -> str:
@@ -91,7 +92,7 @@ def read_days(sheet: Sheet, name: str, marks: set[str], layout: str | None) -> N
     sheet.refuse(name, unreadable[cells.codes], f"not a date that can be read for sure: {advice}")
     days[np.isin(np.floor(days), np.floor([_days(mark, layout) for mark in marks]))] = np.nan
     is_short = bool(re.search("%[yx]", layout or ""))
-    _refuse_placeholders(sheet, name, np.floor(days), _PLACEHOLDERS + _OF_TWO_DIGITS * is_short)
+    _refuse_placeholders(sheet, name, np.floor(days), is_short)
     if is_short:
         # Python takes 55 for 2055, and a birth in 1955 would give a negative age.
         is_ahead = days > (datetime.now(UTC) - _EPOCH_IN_UTC).days + 2
@@ -103,11 +104,11 @@ def read_days(sheet: Sheet, name: str, marks: set[str], layout: str | None) -> N
 
 
 def _refuse_placeholders(
-    sheet: Sheet, name: str, days: NDArray[np.float64], listed: list[str]
+    sheet: Sheet, name: str, days: NDArray[np.float64], is_short: bool
 ) -> None:
     """Such a day may be real among shifted dates, and then others lie within a year of it."""
     codes = sheet.column(name).codes
-    is_listed = np.isin(days, np.array(listed, "datetime64[D]").astype(np.float64))
+    is_listed = np.isin(days, _PLACEHOLDER_DAYS) | (np.isin(days, _OF_TWO_DIGITS) & is_short)
     first, last = ((day - _EPOCH.date()).days for day in (_FIRST, _LAST))
     is_far = (days < first) | (days > last)
     others = days[~is_listed & ~is_far]

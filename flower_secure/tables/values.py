@@ -18,6 +18,7 @@ from flower_secure.tables.cells import (
     name_key,
     numbers_of,
     parse,
+    thousands_pattern,
     value_key,
 )
 from flower_secure.tables.missing_codes import UNKNOWN
@@ -46,7 +47,7 @@ def refuse_thousands(sheet: Sheet, schema: Schema, column: Column) -> None:
     cells = sheet.column(column.name)
     listed = {*column.categories, *column.missing, *schema.missing}
     marks = {",": ".", ".": ","}.get(schema.decimal or "", ",." if sheet.separator == ";" else ",")
-    is_doubtful = re.compile(rf"[-+]?[1-9]\d?\d?[{marks}]\d{{3}}").fullmatch
+    is_doubtful = re.compile(f"[-+]?{thousands_pattern(marks)}").fullmatch
     # A schema's own figures have a decimal point, whatever the file's have.
     keys = {value_key(text) for text in listed if "," in text and is_doubtful(text)}
     if column.type == "number":

@@ -205,5 +205,6 @@ def test_a_year_of_two_digits_makes_no_date_in_the_future_or_of_a_placeholder(wr
     assert (days("01/01/01"), days("2150-03-04")) == ([1, 11323], [1, 65806])
     with pytest.raises(FileError, match=r"row 3, column 'x': .* four digits"):
         days("01/01/68")
-    with pytest.raises(FileError, match=r"row 3, column 'x': .* an open end"):
-        days("12/31/99")
+    for placeholder in ("12/31/99", "01/01/00"):
+        with pytest.raises(FileError, match=r"row 3, column 'x': .* an open end"):
+            days(placeholder)
